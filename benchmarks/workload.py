@@ -1,0 +1,95 @@
+"""A corpus with cached features, split for training and validation, and training on it against a clock."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from megatron_ext.data.order import Order
+from megatron_ext.eagle3.acceptance import replay, run_lengths, tally
+from megatron_ext.eagle3.draft import Draft
+from megatron_ext.eagle3.features import FeatureCache
+from megatron_ext.eagle3.speculation import Transcript
+from megatron_ext.recipes.overrides import load_config
+from megatron_ext.stages.cache_features import feature_source
+from megatron_ext.stages.inputs import draft_spec, initial_draft, training_corpus
+from megatron_ext.stages.session import Session, open_session
+from megatron_ext.stages.train_eagle3 import build_trainer
+from megatron_ext.training.feed import feed
+
+_VALIDATION_EVERY = 20
+_SCHEDULE_TICKS = 1000
+
+
+@dataclass(frozen=True)
+class Point:
+    seconds: float
+    tokens: int
+    acceptance: dict[int, float]
+    """By the number of draft tokens."""
+
+
+class Workload:
+    """Every twentieth conversation is held out. Its answer must be the target's greedy one, for the replay to be exact."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.spec = session, draft_spec(session)
+        self.corpus = training_corpus(session)
+        cache = feature_source(session, self.corpus, self.spec, epochs=2, reserve=0)
+        assert isinstance(cache, FeatureCache)
+        self.cache, self.held_out = cache, np.arange(len(self.corpus)) % _VALIDATION_EVERY == 0
+        session.release_target()
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        answers = [self.corpus[i].tokens[self.corpus[i].mask] for i in np.flatnonzero(~self.held_out)]
+        return np.bincount(np.concatenate(answers), minlength=self.spec.target_vocab_size)
+
+    def new_draft(self) -> Draft:
+        return initial_draft(self.session, self.spec, self.counts)
+
+    def acceptance(self, draft: Draft, chains: Sequence[int] = (3,)) -> dict[int, float]:
+        runs = []
+        for index in np.flatnonzero(self.held_out):
+            example = self.corpus[index]
+            taps = self.cache.read([index]).taps[:-1]
+            transcript = Transcript(int(example.mask.argmax()), example.tokens.tolist(), [taps])
+            runs.append(run_lengths(draft, self.session.ends.embedding, transcript, max(chains)))
+        return {n: tally((a for one in runs for a in replay(one, n)), n)["acceptance_length"] for n in chains}
+
+    def train_for(
+        self,
+        seconds: float,
+        looks: int = 1,
+        chains: Sequence[int] = (3,),
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> Iterator[Point]:
+        """The real trainer, with its schedule spread over `seconds`. The clock stands still during each look."""
+        config, world, draft = self.session.config.train, self.session.world, self.new_draft()
+        trainer = build_trainer(self.session, self.corpus, draft, _SCHEDULE_TICKS, epochs=2)
+        order = Order(self.held_out.astype(int), [1, 0], config.global_batch_size, config.seed)
+        windows = map(order.window, itertools.count(1))
+        micro_batches = feed(windows, trainer.task, self.corpus.lengths, config.micro_batch_tokens, world)
+        spent, tokens = 0.0, 0
+        for look in range(1, looks + 1):
+            while spent < seconds * look / looks:
+                started = clock()
+                trainer.engine.seek(int(_SCHEDULE_TICKS * spent / seconds))
+                tokens += trainer.step(micro_batches).tokens
+                torch.get_device_module(world.device).synchronize()
+                spent += clock() - started
+            yield Point(spent, tokens, self.acceptance(draft, chains))
+
+
+@contextmanager
+def open_workload(overrides: Sequence[str]) -> Iterator[Workload]:
+    logging.getLogger("megatron_ext").setLevel(logging.ERROR)
+    config = load_config(["output_dir=outputs/bench", "features.cache=always", *overrides])
+    with open_session(config) as session:
+        yield Workload(session)

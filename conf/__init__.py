@@ -1,0 +1,1 @@
+"""The Hydra config groups. Hydra finds them through this package."""

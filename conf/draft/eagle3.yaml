@@ -1,0 +1,2 @@
+fc_norm: false
+norm_output: false

@@ -1,0 +1,3 @@
+# EAGLE-3.1
+fc_norm: true
+norm_output: true

@@ -1,0 +1,15 @@
+# @package _global_
+# One node of 8 GPUs. Has not run at full size.
+defaults:
+  - override /target: llama31_8b
+  - override /parallel: distributed_optimizer
+  - override /precision: bf16
+  - _self_
+
+train:
+  epochs: 2
+  global_batch_size: 64
+slurm:
+  nodes: 1
+  gpus_per_node: 8
+  cpus_per_task: 8

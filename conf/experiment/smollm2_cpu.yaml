@@ -1,0 +1,27 @@
+# @package _global_
+# Tuned for SmolLM2-135M on two CPU cores. docs/performance.md has the trials behind these values.
+defaults:
+  - override /target: smollm2_135m
+  - override /data: bundled
+  - _self_
+
+data:
+  max_length: 1024
+generate:
+  num_prompts: 500
+  max_new_tokens: 192
+draft:
+  vocab_size: 4096
+  fc_norm: true
+  depth: 4
+  chain_top_k: 1
+  chunk_rows: 4096
+train:
+  epochs: 4
+  global_batch_size: 4
+  micro_batch_tokens: 2048
+optimizer:
+  lr: 1e-3
+  warmup_fraction: 0.05
+eval:
+  every: null

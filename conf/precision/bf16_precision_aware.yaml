@@ -1,0 +1,1 @@
+name: bf16_precision_aware

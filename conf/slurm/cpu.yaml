@@ -1,0 +1,2 @@
+# One CPU rank a node.
+gpus_per_node: 0

@@ -1,0 +1,1 @@
+gpus_per_node: 8

@@ -1,0 +1,1 @@
+"""Train EAGLE-3 draft models for speculative decoding."""

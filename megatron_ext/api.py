@@ -1,0 +1,57 @@
+"""The Python API. See docs/api.md.
+
+Everything here keeps working in later releases. The other modules are the recipes' insides.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.config import Config
+from megatron_ext.errors import Interrupted, UserError
+from megatron_ext.monitoring.statistics import Statistics, l2_norm, parameter_statistics
+from megatron_ext.monitoring.straggler import Report, StragglerDetector
+from megatron_ext.recipes.overrides import load_config
+from megatron_ext.stages import Result, run
+
+__all__ = [
+    "Config",
+    "Interrupted",
+    "Report",
+    "Result",
+    "Statistics",
+    "StragglerDetector",
+    "UserError",
+    "cache_features",
+    "evaluate",
+    "export",
+    "generate",
+    "l2_norm",
+    "load_config",
+    "parameter_statistics",
+    "train",
+]
+
+
+def train(config: Config) -> Result:
+    """Trains, exports and evaluates, as `train_eagle3` does. Under a launcher, call it on every rank."""
+    return run("train_eagle3", config)
+
+
+def generate(config: Config) -> Path:
+    """Has the target write conversations, and returns their file."""
+    return run("generate", config)
+
+
+def cache_features(config: Config) -> Path:
+    """Stores the target's features, and returns their folder."""
+    return run("cache_features", config)
+
+
+def evaluate(config: Config) -> dict[str, Any]:
+    """Measures `draft.path`, and returns what it writes to `eval.json`."""
+    return run("evaluate", config)
+
+
+def export(config: Config) -> Path:
+    """Exports a checkpoint, and returns the draft's folder."""
+    return run("export", config)

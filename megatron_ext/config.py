@@ -1,0 +1,100 @@
+"""The whole config. Every recipe reads the same one, so a chain of jobs shares its overrides."""
+
+from dataclasses import dataclass, field, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.data.config import DataConfig, Source
+from megatron_ext.data.records import files_of
+from megatron_ext.eagle3.config import DraftConfig, EvalConfig, FeaturesConfig
+from megatron_ext.errors import require
+from megatron_ext.generation.config import GenerateConfig
+from megatron_ext.monitoring.config import LogConfig
+from megatron_ext.parallel.config import OptimizerConfig, ParallelConfig, PrecisionConfig, require_compatible
+from megatron_ext.slurm.config import SlurmConfig
+from megatron_ext.target.config import TargetConfig
+from megatron_ext.training.config import CheckpointConfig, TrainConfig
+
+
+@dataclass
+class Config:
+    output_dir: str = "outputs/eagle3"
+    dry_run: bool = False
+    recipe: Any = "train_eagle3"
+    target: TargetConfig = field(default_factory=TargetConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    generate: GenerateConfig = field(default_factory=GenerateConfig)
+    features: FeaturesConfig = field(default_factory=FeaturesConfig)
+    draft: DraftConfig = field(default_factory=DraftConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    slurm: SlurmConfig = field(default_factory=SlurmConfig)
+
+    def __post_init__(self) -> None:
+        require(self.output_dir, "output_dir is empty. Name a folder for the run.")
+        require_compatible(self.parallel, self.precision, self.optimizer)
+        self.prompt_sources()
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.output_dir).expanduser()
+
+    @property
+    def cache_folder(self) -> Path:
+        return Path(self.data.cache_dir or self.folder / "cache").expanduser()
+
+    @property
+    def features_folder(self) -> Path:
+        return Path(self.features.dir or self.folder / "features").expanduser()
+
+    @property
+    def generated_file(self) -> Path:
+        return Path(self.generate.output or self.folder / "conversations.jsonl").expanduser()
+
+    def prompt_sources(self) -> list[Source]:
+        return self.data.sources("generate.prompts", self.generate.prompts, self.data.split)
+
+    @property
+    def trains_on_generated(self) -> bool:
+        return not self.data.train or self.data.train == self.generate.output
+
+    def given_sources(self) -> list[Source]:
+        """What `generate` answers, or else what is trained on as it is. None, if the target writes its own prompts."""
+        return self.prompt_sources() or ([] if self.trains_on_generated else self.data.train_sources())
+
+    def training_sources(self) -> list[Source]:
+        return [Source(str(self.generated_file))] if self.trains_on_generated else self.data.train_sources()
+
+    def check(self, recipe: str) -> None:
+        """Refuses what `recipe` can't run with, as far as that is known without reading a file."""
+        for section in (*vars(self).values(), self):  # A script may have changed them since they were built.
+            if is_dataclass(section):
+                section.__post_init__()  # type: ignore[union-attr]
+        require(
+            self.target.name or recipe in ("export", "preflight"),
+            "target.name is not set. Give a hub id or a folder, as in target.name=Qwen/Qwen3-8B.",
+        )
+        require(
+            not self.dry_run or recipe == "train_eagle3",
+            f"{recipe} has no dry run. Remove dry_run=true, which is for train_eagle3 and submit.",
+        )
+        require(
+            recipe != "evaluate" or self.data.eval,
+            "data.eval is not set. Give the prompts to evaluate on, as in data.eval=bundled:eval.",
+        )
+        require(
+            self.trains_on_generated or not self.generate.prompts or recipe not in ("train_eagle3", "cache_features"),
+            "Both data.train and generate.prompts are set. Keep data.train to train on its answers as they are, "
+            "or generate.prompts to train on the target's.",
+        )
+
+    def require_data_files(self, recipe: str) -> None:
+        training = self.given_sources()
+        needed = {"generate": training, "cache_features": training, "evaluate": self.data.eval_sources()}
+        for source in {**needed, "train_eagle3": [*training, *self.data.eval_sources()]}.get(recipe, []):
+            files_of(source)

@@ -1,0 +1,1 @@
+"""Read, template, mask, order and pack conversations. Knows no model."""

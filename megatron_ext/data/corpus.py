@@ -1,0 +1,114 @@
+"""Tokenised conversations on disk, memory-mapped."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from megatron_ext.data.templating import Example
+from megatron_ext.files import digest, file_digest, read_json, require_version, write_json
+
+FORMAT_VERSION = 1
+_ROW = np.dtype([("length", "<i4"), ("source", "<i4"), ("file", "<i4"), ("number", "<i8")])
+_FILES = ("tokens.bin", "mask.bin", "rows.bin")
+
+
+@dataclass
+class Manifest:
+    """Counts what has been written for good, so that preparation can go on from there."""
+
+    version: int = FORMAT_VERSION
+    records: int = 0
+    conversations: int = 0
+    tokens: int = 0
+    cut: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    first_broken: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    fingerprint: str | None = None
+    """Names the tokens and masks. Set once the corpus is whole."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / "manifest.json"
+        if not path.exists():
+            return cls()
+        stored = read_json(path)
+        require_version(stored["version"], FORMAT_VERSION, folder)
+        return cls(**stored)
+
+
+class CorpusWriter:
+    """Appends to a corpus. What was appended after the last `commit` is dropped on reopening."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self.manifest = manifest = Manifest.read(folder)
+        self._file_numbers = {name: number for number, name in enumerate(manifest.files)}
+        self._outputs = [(folder / name).open("ab") for name in _FILES]
+        sizes = (4 * manifest.tokens, manifest.tokens, _ROW.itemsize * manifest.conversations)
+        for output, size in zip(self._outputs, sizes, strict=True):
+            output.truncate(size)
+
+    def append(self, example: Example, source: int, where: str) -> None:
+        name, _, number = where.rpartition(" ")
+        file = self._file_numbers.setdefault(name, len(self._file_numbers))
+        row = np.array((len(example.tokens), source, file, int(number)), _ROW)
+        for output, array in zip(self._outputs, (example.tokens.astype("<i4"), example.mask, row), strict=True):
+            output.write(array.tobytes())
+        self.manifest.conversations += 1
+        self.manifest.tokens += len(example.tokens)
+
+    def commit(self) -> None:
+        for output in self._outputs:
+            output.flush()
+            os.fsync(output.fileno())
+        self.manifest.files = list(self._file_numbers)
+        write_json(self._folder / "manifest.json", asdict(self.manifest))
+
+    def finish(self) -> None:
+        self.commit()
+        lengths = np.fromfile(self._folder / "rows.bin", _ROW)["length"].tolist()
+        self.manifest.fingerprint = digest([lengths, *(file_digest(self._folder / name) for name in _FILES[:2])])
+        self.commit()
+
+    def close(self) -> None:
+        for output in self._outputs:
+            output.close()
+
+
+class Corpus:
+    def __init__(self, folder: Path) -> None:
+        self.manifest = Manifest.read(folder)
+        self._tokens = np.memmap(folder / "tokens.bin", "<i4", mode="r")
+        self._mask = np.memmap(folder / "mask.bin", bool, mode="r")
+        self._rows = np.fromfile(folder / "rows.bin", _ROW)
+        self.lengths = self._rows["length"].astype(np.int64)
+        self.sources = self._rows["source"]
+        self._starts = np.concatenate([[0], self.lengths.cumsum()])
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Example:
+        span = slice(self._starts[index], self._starts[index + 1])
+        return Example(np.asarray(self._tokens[span]), np.asarray(self._mask[span]))
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[index] for index in range(len(self)))
+
+    def where(self, index: int) -> str:
+        """The file and line that a conversation came from."""
+        row = self._rows[index]
+        return f"{self.manifest.files[row['file']]} {row['number']}"
+
+    def supervised_counts(self, vocab_size: int) -> np.ndarray:
+        """How often each token id is the assistant's."""
+        counts, block = np.zeros(vocab_size, np.int64), 1 << 20
+        for start in range(0, len(self._tokens), block):
+            span = slice(start, start + block)
+            counts += np.bincount(self._tokens[span][self._mask[span]], minlength=vocab_size)
+        return counts

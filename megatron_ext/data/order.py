@@ -1,0 +1,76 @@
+"""Which conversations make up each optimizer step, and which rank takes which."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_ext.errors import require
+
+
+@dataclass(frozen=True)
+class Window:
+    """One optimizer step."""
+
+    step: int
+    """Counted from 1."""
+    epoch: int
+    conversations: list[int]
+
+
+class Order:
+    """A step's conversations depend on the seed and the step alone, never on the number of ranks."""
+
+    def __init__(self, sources: np.ndarray, weights: Sequence[float], batch_size: int, seed: int) -> None:
+        """`sources[i]` is the source of conversation i, as an index into `weights`."""
+        self._members = [np.flatnonzero(sources == source) for source in range(len(weights))]
+        self._draws = [round(len(members) * weight) for members, weight in zip(self._members, weights, strict=True)]
+        require(sum(self._draws), "The weights in data.train leave an epoch with no conversation. Raise them.")
+        self._batch_size, self._seed = batch_size, seed
+        self._shuffled: tuple[int, np.ndarray] | None = None
+        self.steps_per_epoch = math.ceil(sum(self._draws) / batch_size)
+
+    def window(self, step: int) -> Window:
+        epoch, index = divmod(step - 1, self.steps_per_epoch)
+        if self._shuffled is None or self._shuffled[0] != epoch:
+            self._shuffled = epoch, self._shuffle(epoch)
+        start = index * self._batch_size
+        return Window(step, epoch, self._shuffled[1][start : start + self._batch_size].tolist())
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        random = np.random.default_rng([self._seed, epoch])
+        drawn = [np.resize(random.permutation(ids), n) for ids, n in zip(self._members, self._draws, strict=True)]
+        return random.permutation(np.concatenate(drawn))
+
+
+def deal(conversations: Sequence[int], cost: Callable[[int], float], ranks: int) -> list[list[int]]:
+    """Gives each conversation, dearest first, to the rank that has least so far."""
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    loads = np.zeros(ranks)
+    for price, conversation in sorted(((cost(index), index) for index in conversations), reverse=True):
+        rank = loads.argmin()
+        hands[rank].append(conversation)
+        loads[rank] += price
+    return hands
+
+
+def pack(conversations: Sequence[int], lengths: np.ndarray, capacity: int) -> list[list[int]]:
+    """First fit, longest first. A conversation longer than `capacity` gets a pack of its own."""
+    packs: list[list[int]] = []
+    room: list[int] = []
+    for conversation in sorted(conversations, key=lambda index: -lengths[index]):
+        slot = next((slot for slot, free in enumerate(room) if free >= lengths[conversation]), len(packs))
+        if slot == len(packs):
+            packs.append([])
+            room.append(capacity)
+        packs[slot].append(conversation)
+        room[slot] -= lengths[conversation]
+    return packs
+
+
+def micro_batches(hands: Sequence[Sequence[int]], lengths: np.ndarray, capacity: int) -> list[list[list[int]]]:
+    """Packs each rank's hand, and evens the counts out with empty packs, since collectives need every rank."""
+    packed = [pack(hand, lengths, capacity) for hand in hands]
+    count = max(map(len, packed))
+    return [packs + [[] for _ in range(count - len(packs))] for packs in packed]

@@ -1,0 +1,55 @@
+"""Reads conversations that are to be answered, for evaluation and generation."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from megatron_ext.data.config import DataConfig, Source
+from megatron_ext.data.records import BadRecord, read_records
+from megatron_ext.data.shapes import Conversation, parse, refusal
+from megatron_ext.data.templating import ChatFormat
+from megatron_ext.errors import require
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    group: str | None = None
+
+
+def read_conversations[T](
+    sources: Sequence[Source], config: DataConfig, convert: Callable[[Conversation], T]
+) -> Iterator[T]:
+    """Gives `convert` of each conversation. It may raise `BadRecord`, which `data.on_bad_record` then decides on."""
+    skipped = 0
+    for source in sources:
+        for record in read_records(source, config.max_record_chars):
+            try:
+                yield convert(parse(record))
+            except BadRecord as error:
+                if config.on_bad_record == "stop":
+                    raise refusal(record, error) from error
+                skipped += 1
+                logger.warning("Skipped %s: %s (%d so far).", record.where, error, skipped)
+
+
+def read_eval_prompts(chat: ChatFormat, config: DataConfig, limit: int | None) -> list[Prompt]:
+    """Each conversation of `data.eval` up to its first answer. Of more than `limit`, an evenly spaced sample."""
+
+    def convert(conversation: Conversation) -> Prompt:
+        tokens = chat.prompt(conversation)
+        if not tokens:
+            raise BadRecord("the prompt is empty")
+        return Prompt(tokens, conversation.group)
+
+    found = list(read_conversations(config.eval_sources(), config, convert))
+    prompts = [prompt for prompt in found if len(prompt.tokens) < config.max_length]
+    require(prompts, f"data.eval has {len(found)} prompts, and none shorter than data.max_length={config.max_length}.")
+    if len(prompts) < len(found):
+        logger.warning("Left out %d evaluation prompts that fill data.max_length.", len(found) - len(prompts))
+    if limit is not None and len(prompts) > limit:
+        logger.info("Evaluating on %d of %d prompts (eval.max_prompts).", limit, len(prompts))
+        prompts = [prompts[index * len(prompts) // limit] for index in range(limit)]
+    return prompts

@@ -1,0 +1,72 @@
+"""Settings for the draft, its features and its evaluation."""
+
+from dataclasses import dataclass, field
+
+from megatron_ext.errors import require, require_at_least, require_choice, require_positive
+
+
+@dataclass
+class DraftConfig:
+    path: str | None = None
+    vocab_size: int = 32_000
+    taps: list[int] | None = None
+    intermediate_size: int | None = None
+    fc_norm: bool = False
+    norm_output: bool = False
+    head_init: str = "target"
+    freeze_head: bool = False
+    depth: int = 7
+    depth_decay: float = 0.8
+    chain_top_k: int | None = None
+    loss: str = "cross_entropy"
+    teacher_temperature: float = 1.0
+    anchor_fraction: float = 1.0
+    chunk_rows: int = 16_384
+
+    def __post_init__(self) -> None:
+        sizes = ("vocab_size", "intermediate_size", "depth", "chain_top_k", "chunk_rows")
+        require_positive("draft", self, *sizes, "depth_decay", "teacher_temperature")
+        require(0 < self.anchor_fraction <= 1, f"draft.anchor_fraction={self.anchor_fraction} must be in (0, 1].")
+        require_choice("draft.head_init", self.head_init, ["target", "random"])
+        require_choice("draft.loss", self.loss, ["cross_entropy", "lk_alpha", "lk_lambda"])
+        require(
+            not (self.freeze_head and self.head_init == "random"),
+            "draft.freeze_head=true would keep a random head. Set draft.head_init=target.",
+        )
+        taps = self.taps
+        # SGLang counts layer outputs, so it has no number for tap 0. Both engines collect taps in layer order.
+        require(
+            taps is None
+            or (len(taps) == 3 and all(type(tap) is int for tap in taps) and 0 < taps[0] < taps[1] < taps[2]),
+            f"draft.taps={taps} must be three rising layer numbers from 1 up, such as [2,16,29].",
+        )
+
+
+@dataclass
+class FeaturesConfig:
+    cache: str = "auto"
+    dir: str | None = None
+    shard_tokens: int = 8192
+
+    def __post_init__(self) -> None:
+        require_choice("features.cache", self.cache, ["auto", "always", "never"])
+        require_positive("features", self, "shard_tokens")
+
+
+@dataclass
+class EvalConfig:
+    num_draft_tokens: int = 3
+    max_new_tokens: int = 128
+    max_prompts: int | None = 256
+    batch_size: int = 16
+    every: int | None = 1000
+    temperatures: list[float] = field(default_factory=list)
+    longest_chain: int = 7
+
+    def __post_init__(self) -> None:
+        require_positive("eval", self, "num_draft_tokens", "max_prompts", "batch_size", "every", "longest_chain")
+        require_at_least(2, "eval", self, "max_new_tokens")
+        require(
+            all(isinstance(value, float | int) and 0 <= value < 100 for value in self.temperatures),
+            f"eval.temperatures={self.temperatures} must list numbers from 0 up.",
+        )

@@ -1,0 +1,102 @@
+"""The draft's loss, as a module that the training loop can wrap."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from megatron_ext.data.templating import Example
+from megatron_ext.eagle3.batch import Batch, Chunk, counted, lay_out, plan_chunks
+from megatron_ext.eagle3.config import DraftConfig
+from megatron_ext.eagle3.draft import Draft
+from megatron_ext.eagle3.flops import Flops
+from megatron_ext.eagle3.losses import LOSSES
+from megatron_ext.eagle3.unroll import Chains, Unroll
+from megatron_ext.target.ends import Ends
+from megatron_ext.training.task import LossSums
+
+
+def depth_weights(step_examples: Sequence[Example], config: DraftConfig) -> np.ndarray:
+    """A row's weight at each depth: the depth's share of the loss, over the whole step's supervised tokens there."""
+    shares = config.depth_decay ** np.arange(config.depth)
+    counts = np.sum([counted(example.mask, config.depth).sum(1) for example in step_examples], axis=0)
+    return shares / shares.sum() / np.maximum(counts, 1)
+
+
+def make_batch(
+    examples: Sequence[Example], weights: np.ndarray, config: DraftConfig, seeds: Sequence[Sequence[int]]
+) -> Batch:
+    """`weights` is the step's `depth_weights`. Each example's seed decides which anchors are sampled."""
+    anchors, row_weights = [], []
+    for example, seed in zip(examples, seeds, strict=True):
+        counts = counted(example.mask, config.depth)
+        starts = counts.any(0) if config.chain_top_k is None else counts[0]
+        if config.anchor_fraction < 1:
+            starts = starts & (np.random.default_rng(seed).random(len(starts)) < config.anchor_fraction)
+        anchors.append(np.flatnonzero(starts))
+        row_weights.append(counts[:, starts] * weights[:, None] / config.anchor_fraction)
+    batch = lay_out(examples)
+    return replace(batch, chunks=plan_chunks(anchors, row_weights, batch.lengths, config.chunk_rows))
+
+
+class Objective(nn.Module):
+    """Its forward pass does the backward pass too, a chunk at a time. `loss.backward()` then only hands it over."""
+
+    def __init__(self, draft: Draft, ends: Ends, config: DraftConfig) -> None:
+        super().__init__()
+        self.draft, self.settings = draft, config
+        draft.lm_head.requires_grad_(not config.freeze_head)
+        self.flops = Flops.of(draft.spec, config.freeze_head)
+        ids = draft.vocabulary.to(ends.embedding.device)
+        self._embedding, self._teacher = ends.embedding.detach(), ends.head.restricted(ids)
+        self._draft_id = ids.new_full((draft.spec.target_vocab_size,), -1)
+        self._draft_id[ids] = torch.arange(len(ids), device=ids.device)
+
+    def forward(self, batch: Batch, loss_scale: Tensor | float = 1.0) -> LossSums:
+        """The gradient is multiplied by `loss_scale`, and the loss is not."""
+        assert batch.features is not None
+        unroll = Unroll(self.draft, self._embedding, batch, batch.features.taps, self.settings.depth)
+        totals = torch.zeros(3, self.settings.depth, dtype=torch.float64, device=batch.tokens.device)
+        flops = len(batch.tokens) * self.flops.per_token
+        for chunk in batch.chunks:
+            flops += self._train_chunk(unroll, chunk, loss_scale, totals)
+        unroll.backward()
+        return LossSums(unroll.weights.attach(totals[0].sum().float()), {"accuracy": totals[1:]}, flops)
+
+    def _train_chunk(self, unroll: Unroll, chunk: Chunk, loss_scale: Tensor | float, totals: Tensor) -> float:
+        """Adds each depth's loss, hits and counted rows to `totals`. Returns the FLOPs."""
+        settings, features = self.settings, unroll.batch.features
+        assert features is not None
+        teacher = self._teacher.logits(features.final[chunk.window]).div_(settings.teacher_temperature).softmax(-1)
+        wanted = self._draft_id[features.top[chunk.window]]
+        head, chains = unroll.weights["lm_head"], Chains(unroll, chunk)
+        outputs, grads, flops = [], [], len(chunk.window) * self.flops.per_label
+        for depth in range(settings.depth):
+            outputs.append(chains.advance())
+            places, weights = chains.chunk.offsets + depth, chains.chunk.weights[depth]
+            scores = sum(s.rows * (s.stop - s.start - (s.rows - 1) / 2) for s in chains.chunk.segments)
+            flops += self.flops.depth(depth, len(places), scores)
+            with torch.no_grad():
+                logits = (outputs[-1] @ head.value.T).float()
+                hit, near = _placed(logits, wanted[places], settings.chain_top_k or 1)
+                losses, logit_grad = LOSSES[settings.loss](logits, teacher.index_select(0, places))
+                # Weight and scale meet in fp32. In fp16, the weight alone would round the gradient to zero.
+                scaled, logit_grad = (weights * loss_scale)[:, None], logit_grad.to(unroll.dtype)
+                head.accumulate(logit_grad, (outputs[-1] * scaled).to(unroll.dtype))
+                grads.append(((logit_grad @ head.value) * scaled).to(unroll.dtype))
+                totals[:, depth] += torch.stack([losses * weights, hit & (weights > 0), weights > 0]).sum(1)
+                del logits, logit_grad
+            ends_early = settings.chain_top_k is not None and depth + 1 < settings.depth
+            if ends_early and not chains.keep(near & (chains.chunk.weights[depth + 1] > 0)):
+                break
+        chains.backward(outputs, grads)
+        return flops
+
+
+def _placed(logits: Tensor, wanted: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """Whether the wanted token is first, and in the first `top_k`. One outside the vocabulary (-1) is neither."""
+    own, known = logits.gather(1, wanted.clamp(min=0)[:, None]), wanted >= 0
+    first = known & (own[:, 0] >= logits.amax(1))
+    return first, first if top_k == 1 else known & ((logits > own).sum(1) < top_k)

@@ -1,0 +1,94 @@
+"""Puts an evaluation, and how to serve the draft, into words."""
+
+import itertools
+import json
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from megatron_ext.eagle3.spec import DraftSpec
+
+SPEED_UP_ASSUMES = (
+    "The speed-up is an estimate: acceptance / (1 + draft tokens x cost), where a draft step costs its share of the "
+    "weights read. It assumes one request at a time, bound by memory bandwidth, and no engine overhead. Expect less."
+)
+
+
+def describe(report: dict[str, Any]) -> str:
+    lines = [f"Acceptance length {_figure(report)}, greedy, on {report['prompts']} prompts"]
+    rates = " ".join(f"{count / max(report['rounds'], 1):.1%}" for count in report["accepted_per_position"])
+    lines.append(f"accepted by position: {rates}")
+    lines += [f"{json.dumps(name, ensure_ascii=False)}: {_figure(part)}" for name, part in report["by_group"].items()]
+    lines += [f"after {span} tokens of context: {_figure(part)}" for span, part in report["by_context"].items()]
+    for temperature, group in itertools.groupby(report["by_chain_length"], lambda row: row["temperature"]):
+        rows = list(group)
+        best = max(rows, key=lambda row: row["estimated_speed_up"])
+        lines += [
+            f"at temperature {temperature:g}, serve num_speculative_tokens={best['num_draft_tokens']}:",
+            "  draft tokens " + "".join(f"{row['num_draft_tokens']:>7}" for row in rows),
+            "  acceptance   " + "".join(f"{row['acceptance_length'] or 1:>7.3f}" for row in rows),
+            "  speed-up     " + "".join(f"{row['estimated_speed_up']:>6.2f}x" for row in rows),
+        ]
+    return "\n  ".join([*lines, SPEED_UP_ASSUMES, "eval.temperatures=[0.7,1] measures sampling too."])
+
+
+def _figure(counted: dict[str, Any]) -> str:
+    if not counted["rounds"]:
+        return "unknown (every answer ended at its first token)"
+    return f"{counted['acceptance_length']:.3f} with {counted['num_draft_tokens']} draft tokens ({counted['rounds']} rounds)"
+
+
+def sample_pieces(tokenizer: Any, answer: Sequence[int], accepted: Sequence[int]) -> list[dict[str, Any]]:
+    """An answer's text, in stretches that the draft guessed and stretches that it didn't."""
+    guessed = [False, *(flag for count in accepted for flag in [True] * count + [False])]
+    pieces, shown, end = [], "", 0
+    for flag, run in itertools.groupby(guessed[: len(answer)]):
+        end += len(list(run))
+        text = tokenizer.decode(answer[:end]).rstrip("\ufffd")  # A character may span tokens.
+        pieces.append({"text": text[len(shown) :], "guessed": flag})
+        shown = text
+    return pieces
+
+
+def vllm_command(target: str, draft: str, num_draft_tokens: int) -> str:
+    settings = {"method": "eagle3", "model": draft, "num_speculative_tokens": num_draft_tokens}
+    return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(settings)])
+
+
+def sglang_command(target: str, draft: str, num_draft_tokens: int) -> str:
+    options = {"algorithm": "EAGLE3", "draft-model-path": draft, "num-steps": num_draft_tokens, "eagle-topk": 1}
+    options["num-draft-tokens"] = num_draft_tokens + 1  # SGLang counts the target's own token too.
+    flags = [word for name, value in options.items() for word in (f"--speculative-{name}", str(value))]
+    return shlex.join(["python", "-m", "sglang.launch_server", "--model-path", target, *flags])
+
+
+def model_card(spec: DraftSpec, about: dict[str, Any], draft: str, count: int, report: dict[str, Any] | None) -> str:
+    """`about` has the `target`, the names of the `data`, and the numbers of `conversations` and `steps`."""
+    target = about["target"]
+    facts = [
+        f"target: {target}",
+        f"data: {', '.join(about['data'])} ({about['conversations']:,} conversations, {about['steps']:,} steps)",
+        f"taps: the inputs of layers {spec.taps}",
+        f"draft vocabulary: {spec.vocab_size:,} of {spec.target_vocab_size:,}",
+    ]
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", target)
+    header = ["---", *([f"base_model: {target}"] if on_hub else []), "tags: [eagle3, speculative-decoding]", "---"]
+    sections = [
+        "\n".join(header),
+        "# EAGLE-3 draft\n\nTrained with megatron-eagle. It speeds up its target, and changes none of its output.",
+        _verbatim("\n".join(facts)),
+        "## Acceptance",
+        _verbatim(describe(report)) if report else "Not measured. `megatron-eagle evaluate` does that.",
+        "## Serving",
+        _verbatim(vllm_command(target, draft, count)),
+        "SGLang ignores this draft's `norm_before_residual` or `norm_before_fc`, so serve it with vLLM."
+        if spec.norm_before_residual or spec.norm_before_fc
+        else _verbatim(sglang_command(target, draft, count)),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _verbatim(text: str) -> str:
+    """An indented block, which no text inside can end."""
+    return "\n".join(f"    {line}" for line in text.splitlines())

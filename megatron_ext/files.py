@@ -1,0 +1,114 @@
+"""Writing files so that a kill or a full disk never leaves half of one, and naming them by content."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.errors import require
+
+
+def flush(path: Path) -> None:
+    """Forces a file's bytes, or a folder's entries, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def publish(staged: Path, final: Path) -> None:
+    """Gives a finished file or folder its real name."""
+    for path in [*staged.rglob("*"), staged]:
+        flush(path)
+    # A rename can't replace a folder, so the old one steps aside until the new one stands.
+    aside = final.with_name(f".{final.name}.old")
+    remove(aside)
+    if final.is_dir():
+        final.rename(aside)
+    staged.replace(final)
+    flush(final.parent)
+    remove(aside)
+
+
+@contextmanager
+def staging(final: Path) -> Iterator[Path]:
+    """Yields a path to write a file or folder at. It becomes `final` only if the block succeeds."""
+    final.parent.mkdir(parents=True, exist_ok=True)
+    staged = final.with_name(f".{final.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield staged
+        publish(staged, final)
+    finally:
+        remove(staged)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staging(path) as staged:
+        staged.write_text(text, encoding="utf-8", errors="surrogateescape")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def read_journal(path: Path) -> Iterator[Any]:
+    """Reads JSON lines that we appended. A last line with no end is one that a kill cut short."""
+    with path.open("rb") as lines:
+        yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+
+
+def require_version(found: object, known: int, what: Path) -> None:
+    require(found == known, f"{what} has format version {found}, and this release reads {known}. Upgrade to open it.")
+
+
+def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
+    """Says how two flat descriptions differ, or gives "" if they don't."""
+    wanted = json.loads(json.dumps(wanted))
+    keys = [key for key in stored | wanted if stored.get(key) != wanted.get(key)]
+    return "; ".join(f"{key} was {stored.get(key)} and is now {wanted.get(key)}" for key in keys)
+
+
+def digest(value: Any) -> str:
+    """A short name for any JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def content_digest(paths: Sequence[Path], memo: Path) -> str:
+    """A short name for the files' bytes. The folder `memo` spares reading an untouched file twice."""
+
+    def remembered(path: Path) -> str:
+        stat = path.stat()
+        note = memo / digest([str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+        if not note.exists():
+            write_text(note, file_digest(path))
+        return note.read_text()
+
+    with ThreadPoolExecutor(8) as pool:
+        return digest(list(pool.map(remembered, paths)))
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.2f} GB" if size >= 1e7 else f"{size / 1e6:.2f} MB"

@@ -1,0 +1,1 @@
+"""Have the target write prompts and answers."""

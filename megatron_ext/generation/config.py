@@ -1,0 +1,36 @@
+"""Settings for having the target write the training conversations."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_ext.errors import require, require_at_least, require_positive
+
+
+@dataclass
+class GenerateConfig:
+    prompts: Any = None
+    num_prompts: int = 20_000
+    output: str | None = None
+    max_new_tokens: int = 1024
+    max_prompt_tokens: int = 256
+    temperature: float = 0.0
+    top_p: float = 1.0
+    batch_size: int = 64
+    server: str | None = None
+    model: str | None = None
+    api_key_env: str = "OPENAI_API_KEY"
+    concurrency: int = 32
+    timeout_s: float = 600.0
+    retries: int = 6
+
+    def __post_init__(self) -> None:
+        counts = ("num_prompts", "max_new_tokens", "max_prompt_tokens", "batch_size", "concurrency", "timeout_s")
+        require_positive("generate", self, *counts)
+        require_at_least(0, "generate", self, "temperature", "retries")
+        require(0 < self.top_p <= 1, f"generate.top_p={self.top_p} must be above 0 and at most 1.")
+        if self.server is not None:
+            require(
+                self.server.startswith(("http://", "https://")) and not set("@?#") & set(self.server),
+                "generate.server must look like http://HOST:PORT/v1. A key goes in the variable that "
+                "generate.api_key_env names, never in the address.",
+            )

@@ -1,0 +1,68 @@
+"""Keeps finished conversations through kills, and joins them into the output file."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.errors import require
+from megatron_ext.files import differences, read_journal, read_json, remove, require_version, staging, write_json
+
+FORMAT_VERSION = 1
+
+
+class Journal:
+    """A folder beside the output. Each process appends to a file of its own, so a torn line is always a last one."""
+
+    def __init__(self, output: Path) -> None:
+        self.output = output
+        self.folder = output.with_name(f"{output.name}.parts")
+        self._mine = self.folder / f"{uuid.uuid4().hex}.jsonl"
+
+    def claim(self, settings: dict[str, Any]) -> None:
+        """Refuses an output that was begun with other settings, or that isn't ours."""
+        path = self.folder / "settings.json"
+        if not path.exists():
+            require(not self.output.exists(), f"{self.output} already exists. Choose another generate.output.")
+        elif self.output.exists() or self._parts():
+            stored = read_json(path)
+            require_version(stored["version"], FORMAT_VERSION, path)
+            changed = differences(stored["settings"], settings)
+            require(not changed, f"{self.output} was begun otherwise: {changed}. Choose another generate.output.")
+            return
+        write_json(path, {"version": FORMAT_VERSION, "settings": settings})
+
+    def finished(self) -> set[int]:
+        return {row["index"] for part in self._parts() for row in read_journal(part)}
+
+    def append(self, row: dict[str, Any]) -> None:
+        with self._mine.open("ab") as part:
+            part.write(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+
+    def publish(self) -> tuple[int, int]:
+        """Writes the output in the prompts' order. Returns how many conversations it has, and how many are cut off."""
+        written = cut_off = 0
+        with staging(self.output) as staged, staged.open("wb") as output:
+            for line in self._lines_in_order():
+                row = json.loads(line)
+                if row["messages"]:  # The model may have failed to write itself a prompt.
+                    output.write(line)
+                    written, cut_off = written + 1, cut_off + (row["finish_reason"] == "length")
+        for part in self._parts():
+            remove(part)
+        return written, cut_off
+
+    def _lines_in_order(self) -> Iterator[bytes]:
+        with ExitStack() as stack:
+            places = {}
+            for part in (stack.enter_context(path.open("rb")) for path in self._parts()):
+                while (line := part.readline()).endswith(b"\n"):
+                    places[json.loads(line)["index"]] = part, part.tell() - len(line)
+            for _, (part, offset) in sorted(places.items()):
+                part.seek(offset)
+                yield part.readline()
+
+    def _parts(self) -> list[Path]:
+        return sorted(self.folder.glob("*.jsonl"))

@@ -1,0 +1,1 @@
+"""Meters, the straggler detector, parameter statistics, trackers and the report page."""

@@ -1,0 +1,109 @@
+"""A run's report: one page, with no script and nothing to fetch."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from megatron_ext.files import read_journal, read_json, write_text
+
+logger = logging.getLogger(__name__)
+
+_MOST_POINTS = 400
+_SECTIONS = ("data", "target", "draft", "optimizer", "waiting")
+
+Series = list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Places are fractions of the plot, from its lower left corner."""
+
+    title: str
+    lines: dict[str, Series]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def write_report(folder: Path) -> None:
+    rows = list(read_journal(folder / "metrics.jsonl")) if (folder / "metrics.jsonl").exists() else []
+    evaluation = read_json(folder / "eval.json") if (folder / "eval.json").exists() else None
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    page = environment.get_template("report.html.jinja").render(
+        name=folder.absolute().name,
+        last=rows[-1] if rows else None,
+        evaluation=evaluation,
+        charts=[_chart(title, lines) for title, lines in _plots(rows, evaluation).items() if any(lines.values())],
+        ranks=_rank_times(rows),
+    )
+    write_text(folder / "report.html", page)
+    logger.info("Wrote %s.", folder / "report.html")
+
+
+def _plots(rows: Sequence[dict[str, Any]], evaluation: dict[str, Any] | None) -> dict[str, dict[str, Series]]:
+    def series(key: str) -> Series:
+        return [(row["step"], row[key]) for row in rows if row.get(key) is not None]
+
+    by_depth: dict[str, Series] = {}
+    for step, accuracies in ((row["step"], row.get("accuracy", [])) for row in rows):
+        for depth, accuracy in enumerate(accuracies):
+            if accuracy is not None:
+                by_depth.setdefault(f"depth {depth}", []).append((step, accuracy))
+    count = evaluation["num_draft_tokens"] if evaluation else next((n for _, n in series("eval_num_draft_tokens")), 0)
+    final = (
+        [(rows[-1]["step"], evaluation["acceptance_length"])] if rows and evaluation and evaluation["rounds"] else []
+    )
+    return {
+        "Loss": {"loss": series("loss")},
+        "Accuracy by depth": by_depth,
+        f"Acceptance length, {count} draft tokens": {
+            "in training": series("eval_acceptance_length"),
+            "exported": final,
+        },
+        "Learning rate": {"rate": series("lr")},
+        "Gradient norm": {"norm": series("grad_norm")},
+        "Parameter norm": {"norm": series("param_norm")},
+        "Supervised tokens per second": {"tokens": series("tokens_per_s")},
+        "TFLOP/s per device": {"TFLOP/s": series("tflops")},
+    }
+
+
+def _chart(title: str, lines: dict[str, Series]) -> Chart:
+    lines = {name: points[:: -math.ceil(len(points) / _MOST_POINTS)][::-1] for name, points in lines.items() if points}
+    xs, ys = zip(*(point for points in lines.values() for point in points), strict=True)
+    x_ticks, y_ticks = _ticks(0, max(*xs, 4)), _ticks(min(ys), max(ys))
+
+    def place(value: float, ticks: list[float]) -> float:
+        return (value - ticks[0]) / (ticks[-1] - ticks[0])
+
+    return Chart(
+        title,
+        {name: [(place(x, x_ticks), place(y, y_ticks)) for x, y in points] for name, points in lines.items()},
+        *([(place(tick, ticks), f"{tick:,.6g}") for tick in ticks] for ticks in (x_ticks, y_ticks)),
+    )
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round numbers that enclose the range."""
+    margin = max(abs(high) * 1e-3, 1e-12) if high - low < abs(high) * 1e-3 + 1e-12 else 0
+    low, high = low - margin, high + margin
+    unit = 10 ** math.floor(math.log10((high - low) / 4))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 5)
+    return [step * index for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
+
+
+def _rank_times(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    ranks: dict[int, dict[str, Any]] = {}
+    for row in rows:
+        for number, rank in enumerate(row["ranks"]):
+            total = ranks.setdefault(number, {"seconds": dict.fromkeys(_SECTIONS, 0.0), "cause": None})
+            total["host"] = rank["host"]
+            for section in _SECTIONS:
+                total["seconds"][section] += rank.get(section, 0.0)
+        for straggler in row["stragglers"]:
+            ranks[straggler["rank"]]["cause"] = straggler["cause"]
+    return list(ranks.values())

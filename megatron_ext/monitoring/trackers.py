@@ -1,0 +1,114 @@
+"""Where a row of metrics goes: `metrics.jsonl`, TensorBoard and Weights & Biases."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.errors import one_line
+from megatron_ext.files import digest, read_journal, write_text
+from megatron_ext.monitoring.config import LogConfig
+
+logger = logging.getLogger(__name__)
+
+
+class MetricsFile:
+    def __init__(self, path: Path, step: int) -> None:
+        """Drops the rows after `step`, since the run is about to make them again."""
+        self._path = path
+        kept = [row for row in read_journal(path) if row["step"] <= step] if path.exists() else []
+        write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
+
+    def write(self, row: dict[str, Any]) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps(_finite(row)) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def scalars(value: Any, name: str = "") -> Iterator[tuple[str, float]]:
+    """The numbers in a row, under names such as `accuracy/0`."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from scalars(item, f"{name}/{key}" if name else key)
+    elif isinstance(value, int | float):
+        yield name, value
+
+
+class _TensorBoard:
+    def __init__(self, folder: Path, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+
+    def write(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _WeightsAndBiases:
+    def __init__(self, folder: Path, project: str, settings: dict[str, Any]) -> None:
+        import wandb
+
+        identity = digest(str(folder.resolve()))
+        self._run = wandb.init(
+            project=project, name=folder.name, id=identity, resume="allow", dir=folder, config=settings
+        )
+        self._run.define_metric("*", step_metric="step")  # Its own step can't go back, as a resumed run's does.
+
+    def write(self, step: int, values: dict[str, float]) -> None:
+        self._run.log(values)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class Trackers:
+    """A tracker that fails is reported and dropped. The run and `metrics.jsonl` go on."""
+
+    def __init__(self, config: LogConfig, folder: Path, step: int, settings: dict[str, Any]) -> None:
+        self._file = MetricsFile(folder / "metrics.jsonl", step)
+        self._trackers: dict[str, Any] = {}
+        if config.tensorboard:
+            self._open("TensorBoard", lambda: _TensorBoard(folder, step))
+        if project := config.wandb_project:
+            self._open("Weights & Biases (the wandb extra)", lambda: _WeightsAndBiases(folder, project, settings))
+
+    def write(self, row: dict[str, Any]) -> None:
+        self._file.write(row)
+        for name, tracker in list(self._trackers.items()):
+            with self._guarded(name):
+                tracker.write(row["step"], dict(scalars(row)))
+
+    def close(self) -> None:
+        for name, tracker in list(self._trackers.items()):
+            with self._guarded(name):
+                tracker.close()
+
+    def _open(self, name: str, make: Callable[[], Any]) -> None:
+        with self._guarded(name):
+            self._trackers[name] = make()
+
+    @contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._trackers.pop(name, None)
+            logger.warning("%s failed, and the run goes on without it: %s", name, one_line(error))

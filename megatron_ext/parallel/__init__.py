@@ -1,0 +1,1 @@
+"""Ranks, and everything that imports megatron-core."""

@@ -1,0 +1,164 @@
+"""The ranks of a run, and how they wait for, stop with and fail with one another."""
+
+import faulthandler
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_ext.errors import Interrupted, UserError, one_line, require
+from megatron_ext.parallel.config import ParallelConfig
+from megatron_ext.slurm.environment import Placement
+
+_AS_LONG_AS_IT_TAKES = timedelta(days=20)
+_LOOPBACK = ("127.0.0.1", "localhost")
+
+Poll = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    timeout_s: float
+    stop_reason: Callable[[], str | None]
+    """Why this rank wants to stop, if it does."""
+    hosts: dist.ProcessGroup
+    """Gloo, so that agreeing on something never waits for a GPU. It has no timeout to speak of: see `watchdog`."""
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather[T](self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.hosts)
+        return values
+
+    def agreed_stop_reason(self) -> str | None:
+        reason = self.stop_reason()
+        wanted = torch.tensor(int(reason is not None))
+        if self.size > 1:
+            dist.all_reduce(wanted, group=self.hosts)
+        return next(filter(None, self.gather(reason))) if wanted else None
+
+    @contextmanager
+    def together(self) -> Iterator[Poll]:
+        """For work of any length, in unequal shares. All ranks leave the block at once, or all raise.
+
+        Call the yielded function wherever stopping is safe. It raises `Interrupted` if any rank was asked to stop.
+        """
+
+        def vote(done: bool, problem: str | None = None) -> bool:
+            votes = self.gather((done, problem, self.stop_reason()))
+            finished, problems, reasons = zip(*votes, strict=True)
+            if any(problems):
+                raise _SharedError(next(filter(None, problems)))
+            if any(reasons) and not all(finished):
+                raise Interrupted(next(filter(None, reasons)))
+            return all(finished)
+
+        def poll() -> None:
+            vote(done=False)
+
+        try:
+            yield poll
+        except _SharedError:
+            raise
+        except (UserError, OSError) as error:
+            vote(done=True, problem=one_line(error))
+        while not vote(done=True):
+            pass
+
+    def by_leader[T](self, work: Callable[[Poll], T]) -> T:
+        """Rank 0 does the work while the others wait, and all get its result."""
+        with self.together() as poll:
+            result: Any = work(poll) if self.leads else None
+        return self.gather(result)[0]
+
+    @contextmanager
+    def watchdog(self) -> Iterator[None]:
+        """If the block outlasts `parallel.timeout_s`, prints where each thread is and ends the process."""
+        faulthandler.dump_traceback_later(self.timeout_s, exit=True, file=sys.__stderr__ or 2)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
+class _SharedError(UserError):
+    """An error that every rank already knows of."""
+
+
+def choose_device(config: ParallelConfig, local_rank: int = 0) -> torch.device:
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    require(count, "parallel.device=cuda, but torch sees no GPU. Check the driver and CUDA_VISIBLE_DEVICES.")
+    # A launcher that binds GPUs shows each rank only its own.
+    require(count == 1 or local_rank < count, f"Rank {local_rank} of this node has no GPU: it has only {count}.")
+    return torch.device("cuda", local_rank % count)
+
+
+@contextmanager
+def join_world(
+    placement: Placement, config: ParallelConfig, stop_reason: Callable[[], str | None] = lambda: None
+) -> Iterator[World]:
+    """Uses the caller's process group if there is one."""
+    device = choose_device(config, placement.local_rank)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    ours = not dist.is_initialized()
+    if ours:
+        if placement.address in _LOOPBACK:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        timeout = timedelta(seconds=config.timeout_s)
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=_store(placement, timeout),
+            rank=placement.rank,
+            world_size=placement.size,
+            timeout=2 * timeout,  # The watchdog goes first, since it shows where a rank is stuck.
+            device_id=device if device.type == "cuda" else None,
+        )
+    hosts = dist.new_group(backend="gloo", timeout=_AS_LONG_AS_IT_TAKES)
+    world = World(dist.get_rank(), dist.get_world_size(), device, config.timeout_s, stop_reason, hosts)
+    orderly = world.size == 1
+    try:
+        yield world
+        orderly = True
+    except (Interrupted, _SharedError):
+        orderly = True
+        raise
+    finally:
+        if orderly:  # After one rank's crash, NCCL's teardown would wait for the others.
+            dist.destroy_process_group(None if ours else hosts)
+
+
+def _store(placement: Placement, timeout: timedelta) -> dist.Store:
+    if placement.size == 1:
+        return dist.HashStore()
+    serves = placement.rank == 0 and not placement.hosted
+    listener = None
+    if serves and placement.address in _LOOPBACK:  # Left alone, torch listens on every interface.
+        listener = socket.create_server(("127.0.0.1", placement.port)).detach()
+    try:
+        store = dist.TCPStore(
+            placement.address, placement.port, placement.size, serves, timeout, master_listen_fd=listener
+        )
+    except dist.DistError as error:
+        raise UserError(
+            f"Rank {placement.rank} of {placement.size} did not meet the others at {placement.address}:{placement.port}: "
+            f"{one_line(error)[:200]} Set MASTER_ADDR and MASTER_PORT to a place that all nodes reach."
+        ) from error
+    return dist.PrefixStore(f"megatron-eagle/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

@@ -1,0 +1,126 @@
+"""The checks. Every rank runs each of them, and each gives the error that it found and the most that it allows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from megatron_ext.monitoring.statistics import l2_norm
+from megatron_ext.parallel.engine import Engine
+from megatron_ext.preflight.reference import reference_run
+from megatron_ext.preflight.rehearsal import EPOCHS, Outcome, Rehearsal
+from megatron_ext.training.feed import feed
+from megatron_ext.training.task import LossSums
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    error: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit
+
+    def __str__(self) -> str:
+        return f"{'pass' if self.passed else 'FAIL'}  {self.name}: error {self.error:.1e} (at most {self.limit:.0e})"
+
+
+def run_checks(rehearsal: Rehearsal, folder: Path, exact: bool = True) -> Iterator[Finding]:
+    """`folder` is empty and shared by all ranks. `exact` says that the kernels give the same bits every time."""
+    device = rehearsal.world.device
+    # With the same dtype on both sides, a different order of sums still flips a rounding now and then.
+    rounds = rehearsal.layout.dtype(device) != torch.float32 or (device.type, rehearsal.layout.optimizer.name) == (
+        "cuda",
+        "muon",
+    )
+    limit = 3e-3 if rounds else 1e-5
+    expected, unbroken = reference_run(rehearsal), rehearsal.run(folder / "unbroken")
+    yield Finding("1. trailing window", _trailing_window(rehearsal, unbroken, expected), limit)
+    yield Finding("2. boundary micro-batch", _boundary_micro_batch(rehearsal), 1e-5)
+    yield Finding("3. gradient source", _gradient_source(rehearsal, unbroken, expected), limit)
+    yield Finding("4. parameter norm", _parameter_norm(rehearsal, unbroken), 1e-5)
+    before = rehearsal.run(folder / "broken", stop_at=2)
+    after = rehearsal.run(folder / "broken")
+    resumed = Outcome(before.rows + after.rows, after.weights)
+    yield Finding("5. throughput window", _throughput_window(rehearsal, resumed), 1e-2)
+    yield Finding("save and resume", difference(resumed, unbroken), 0.0 if exact else limit)
+
+
+def _error(found: Sequence[float | None], expected: Sequence[float]) -> float:
+    """The largest relative one. Anything missing or not a number is infinitely wrong."""
+    if len(found) != len(expected) or not all(value is not None and math.isfinite(value) for value in found):
+        return math.inf
+    return max(abs((a or 0) - b) / (abs(b) or 1) for a, b in zip(found, expected, strict=True))
+
+
+def difference(found: Outcome, expected: Outcome) -> float:
+    """In each step's loss, rate and gradient norm, and in each final weight."""
+    errors = [
+        _error(*([row[key] for row in run.rows] for run in (found, expected))) for key in ("loss", "lr", "grad_norm")
+    ]
+    distances = [float((found.weights[name] - w).norm() / w.norm()) for name, w in expected.weights.items()]
+    return max(*errors, _error(distances, [0] * len(distances)))
+
+
+def _trailing_window(rehearsal: Rehearsal, found: Outcome, expected: Outcome) -> float:
+    supervised = EPOCHS * sum(int(example.mask.sum()) for example in rehearsal.corpus)
+    return max(difference(found, expected), _error([sum(row["tokens"] for row in found.rows)], [supervised]))
+
+
+class _Probe(nn.Module):
+    """Its gradient is its input."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(8, 8)), nn.Parameter(torch.ones(8))
+
+    def forward(self, gradient: float, loss_scale: Tensor) -> LossSums:
+        total = self.weight.float().sum() + self.bias.float().sum()
+        return LossSums((total * gradient * loss_scale).sum(), {}, 0.0)
+
+
+def _boundary_micro_batch(rehearsal: Rehearsal) -> float:
+    """A gradient that only the last micro-batch has must be in its own step, whole, and not in the next."""
+    world, steps = rehearsal.world, [[0.0, 0.0, 1.0], [0.0, 0.0], [2.0], [0.5, 0.25, 0.0]]
+    engine, norms = Engine(_Probe(), rehearsal.layout, world, len(steps)), []
+    for gradients in steps:
+        engine.zero_grad()
+        for number, gradient in enumerate(gradients, 1):
+            engine.accumulate(gradient, last=number == len(gradients))
+        norms.append(engine.update().grad_norm)
+    return _error(norms, [sum(gradients) * world.size * 72**0.5 for gradients in steps])
+
+
+def _gradient_source(rehearsal: Rehearsal, found: Outcome, expected: Outcome) -> float:
+    """The logged norms are the reference's, and the gradient that reaches the moments is the clipped one."""
+    reported, wanted = found.rows[0]["parameters"]["module_grad_norms"], expected.rows[0]["grad_norms"]
+    by_module = _error([reported[name.removesuffix(".weight")] for name in wanted], list(wanted.values()))
+    trainer, config, world = rehearsal.trainer(), rehearsal.layout.optimizer, rehearsal.world
+    trainer.step(feed([rehearsal.order.window(1)], trainer.task, rehearsal.corpus.lengths, 24, world))
+    decays = {"exp_avg": config.beta1, "momentum_buffer": config.muon_momentum}
+    slices = [(key.partition("/")[0], tensor) for key, _, tensor in trainer.engine.slices()]
+    square = sum(float(tensor.double().norm() / (1 - decays[kind])) ** 2 for kind, tensor in slices if kind in decays)
+    clipped = min(config.clip_grad or math.inf, expected.rows[0]["grad_norm"])
+    return max(by_module, _error([math.sqrt(sum(world.gather(square)))], [clipped]))
+
+
+def _parameter_norm(rehearsal: Rehearsal, found: Outcome) -> float:
+    """Of the draft as it is sharded, and of a tensor whose sum in its own dtype would stall or overflow."""
+    whole = math.sqrt(sum(float(weight.double().square().sum()) for weight in found.weights.values()))
+    device = rehearsal.world.device
+    large = torch.full((3_000_017,), 99.0, dtype=rehearsal.layout.dtype(device), device=device)
+    return _error([found.rows[-1]["param_norm"], float(l2_norm([large]))], [whole, 99 * len(large) ** 0.5])
+
+
+def _throughput_window(rehearsal: Rehearsal, found: Outcome) -> float:
+    """Both epochs do the same work, so their rates times their times must agree, across a resume and an evaluation."""
+    work = [0.0] * EPOCHS
+    for row in found.rows:
+        for rank in row["ranks"]:
+            work[row["epoch"] - 1] += rank["tflops"] * sum(v for k, v in rank.items() if k not in ("host", "tflops"))
+    return _error(work[1:], work[:1]) if work[0] else math.inf

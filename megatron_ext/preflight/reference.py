@@ -1,0 +1,87 @@
+"""The rehearsal in one process of plain torch: no megatron-core, no loop of ours, no collective."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_ext.data.order import deal, micro_batches
+from megatron_ext.preflight.rehearsal import EPOCHS, Outcome, Rehearsal
+
+
+def reference_run(rehearsal: Rehearsal) -> Outcome:
+    """The model computes in the run's dtype, from fp32 masters."""
+    layout, world, corpus = rehearsal.layout, rehearsal.world, rehearsal.corpus
+    config, dtype = layout.optimizer, layout.dtype(world.device)
+    model, task = rehearsal.task()
+    masters = {name: weight.detach().to(world.device, copy=True) for name, weight in model.named_parameters()}
+    trained = {name: masters[name] for name, weight in model.named_parameters() if weight.requires_grad}
+    model.to(world.device, dtype)
+    optimizers = _optimizers(rehearsal, trained)
+    scale = layout.precision.initial_loss_scale if dtype == torch.float16 else 1.0
+    total, rows = EPOCHS * math.ceil(len(corpus) / rehearsal.train.global_batch_size), []
+    for step in range(1, total + 1):
+        window = rehearsal.order.window(step)
+        packs = [window.conversations]
+        if dtype != torch.float32:  # Each micro-batch's gradient is rounded, so the split has to be the same.
+            hands = deal(window.conversations, task.cost, world.size)
+            packs = [
+                pack
+                for hand in micro_batches(hands, corpus.lengths, rehearsal.train.micro_batch_tokens)
+                for pack in hand
+            ]
+        model.load_state_dict(masters)
+        row: dict[str, Any] = {"loss": 0.0, "lr": config.lr * (1 - (1 - config.min_lr_ratio) * (step - 1) / total)}
+        for master in trained.values():
+            master.grad = torch.zeros_like(master)
+        for batch in task.load(window, packs):
+            model.zero_grad()
+            loss = model(task.to_device(batch), scale).loss
+            loss.backward()
+            row["loss"] += loss.item()
+            for name, master in trained.items():
+                master.grad += model.get_parameter(name).grad.float() / scale  # type: ignore[operator,union-attr]
+        row["grad_norms"] = {name: float(master.grad.norm()) for name, master in trained.items()}  # type: ignore[union-attr]
+        row["grad_norm"] = float(torch.nn.utils.clip_grad_norm_(trained.values(), config.clip_grad or math.inf))
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = row["lr"]
+            optimizer.step()
+        _round_moments(optimizers[0], rehearsal)
+        rows.append(row)
+    return Outcome(rows, masters)
+
+
+def _optimizers(rehearsal: Rehearsal, weights: dict[str, Tensor]) -> list[torch.optim.Optimizer]:
+    config = rehearsal.layout.optimizer
+    by_muon = {
+        name for name, weight in weights.items() if config.name == "muon" and weight.ndim == 2 and "lm_head" not in name
+    }
+    groups = [
+        {"params": [weight], "weight_decay": config.weight_decay if weight.ndim == 2 else 0.0}
+        for name, weight in weights.items()
+        if name not in by_muon
+    ]
+    adam = torch.optim.AdamW(groups, betas=(config.beta1, config.beta2), eps=config.eps)
+    if not by_muon:
+        return [adam]
+    from emerging_optimizers.orthogonalized_optimizers import Muon
+
+    muon = Muon(
+        [weights[name] for name in by_muon],
+        momentum=config.muon_momentum,
+        nesterov=True,
+        weight_decay=config.weight_decay,
+        num_ns_steps=config.muon_steps,
+        extra_scale_factor=0.2,
+        fp32_matmul_prec="medium" if rehearsal.world.device.type == "cuda" else "highest",
+    )
+    return [adam, muon]
+
+
+def _round_moments(adam: torch.optim.Optimizer, rehearsal: Rehearsal) -> None:
+    for state in adam.state.values():
+        for name in ("exp_avg", "exp_avg_sq"):
+            if getattr(rehearsal.layout.precision, f"{name}_dtype") == "bf16":
+                state[name].copy_(state[name].bfloat16())

@@ -1,0 +1,98 @@
+"""A tiny run through the real loop, draft and checkpoints, on made-up conversations."""
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_ext.data.corpus import Corpus, CorpusWriter
+from megatron_ext.data.order import Order
+from megatron_ext.data.templating import Example
+from megatron_ext.eagle3.batch import Features
+from megatron_ext.eagle3.config import DraftConfig
+from megatron_ext.eagle3.draft import Draft
+from megatron_ext.eagle3.features import FeatureCache
+from megatron_ext.eagle3.objective import Objective
+from megatron_ext.eagle3.spec import DraftSpec
+from megatron_ext.eagle3.task import Eagle3Task
+from megatron_ext.monitoring.config import LogConfig
+from megatron_ext.monitoring.straggler import StragglerDetector
+from megatron_ext.parallel.engine import Engine
+from megatron_ext.parallel.layouts import Layout
+from megatron_ext.parallel.world import World
+from megatron_ext.target.ends import Ends, Head
+from megatron_ext.training.checkpoint import Checkpoints
+from megatron_ext.training.config import TrainConfig
+from megatron_ext.training.loop import Evaluation, Loop, Saving
+from megatron_ext.training.trainer import Trainer
+
+SPEC = DraftSpec(
+    32, 40, 2, 1, 16, 1e-5, {"rope_type": "default", "rope_theta": 1e4}, 64, 29, 24, [1, 2, 3], fc_norm=True
+)
+EPOCHS = 2
+
+
+@dataclass(frozen=True)
+class Outcome:
+    rows: list[dict[str, Any]]
+    weights: dict[str, Tensor]
+
+
+class Rehearsal:
+    """An epoch is two full steps, of several micro-batches a rank, and a last step of one conversation."""
+
+    def __init__(self, layout: Layout, world: World, scratch: Path, batch_size: int, freeze_head: bool = False) -> None:
+        """`scratch` is an empty folder of this rank's own."""
+        # A rate that moves the weights, a limit that clips, and an eps that doesn't amplify rounding.
+        settings = {"lr": 1e-2, "head_lr": None, "schedule": "linear", "warmup_fraction": 0.0, "min_lr_ratio": 0.1}
+        optimizer = replace(layout.optimizer, **settings, clip_grad=0.1, eps=1e-4, weight_decay=0.1)  # type: ignore[arg-type]
+        self.layout = Layout(layout.parallel, replace(layout.precision, initial_loss_scale=1024.0), optimizer)
+        self.world, self.train = world, TrainConfig(EPOCHS, global_batch_size=batch_size, micro_batch_tokens=24)
+        self.draft = DraftConfig(depth=3, chunk_rows=30, freeze_head=freeze_head)
+        random = torch.Generator().manual_seed(0)
+        embedding, head = torch.randn(2, SPEC.target_vocab_size, SPEC.hidden_size, generator=random).to(world.device)
+        self._ends = Ends(embedding, Head(head / 2))
+        self.corpus = _corpus(scratch / "corpus", 2 * batch_size + 1)
+        self.order = Order(self.corpus.sources, [1], batch_size, seed=0)
+        self._cache = FeatureCache(scratch, self.corpus, "made up", SPEC.taps, SPEC.hidden_size, torch.float32, 1 << 30)
+        tokens = self.corpus.manifest.tokens
+        taps, final = (torch.randn(tokens, count * SPEC.hidden_size, generator=random) for count in (3, 1))
+        self._cache.write(0, Features(taps, final, self._ends.head.top_tokens(final.to(world.device))))
+
+    def task(self) -> tuple[Objective, Eagle3Task]:
+        """With the same new weights each time."""
+        torch.manual_seed(0)
+        objective = Objective(Draft(SPEC, torch.arange(SPEC.vocab_size)), self._ends, self.draft)
+        return objective, Eagle3Task(objective, self.corpus, self._cache, self.world.device, seed=0)
+
+    def trainer(self) -> Trainer:
+        objective, task = self.task()
+        total = self.train.total_steps(self.order.steps_per_epoch)
+        engine = Engine(objective, self.layout, self.world, total, head=objective.draft.lm_head)
+        return Trainer(engine, task, self.corpus, StragglerDetector(self.world.device, self.world.hosts), max_skipped=1)
+
+    def run(self, folder: Path, stop_at: int | None = None) -> Outcome:
+        """Goes on from the checkpoint in `folder`, which all ranks share, if it has one."""
+        trainer, checkpoints = self.trainer(), Checkpoints(folder)
+        if saved := self.world.by_leader(lambda _: checkpoints.newest()):
+            trainer.load(saved)
+        rows: list[dict[str, Any]] = []
+        evaluation = Evaluation(4, lambda: {"score": len(dict(trainer.engine.whole_weights()))}, "score")
+        train, saving = replace(self.train, exit_after_steps=stop_at), Saving(checkpoints, every=100)
+        Loop(trainer, self.order, train, LogConfig(every=1), rows.append, saving, folder, evaluation).run()
+        return Outcome(rows, dict(trainer.engine.whole_weights()))
+
+
+def _corpus(folder: Path, count: int) -> Corpus:
+    random = np.random.default_rng(0)
+    with closing(CorpusWriter(folder)) as writer:
+        for number, length in enumerate(random.integers(4, 24, count), 1):
+            mask = random.random(length) < 0.6
+            mask[0], mask[-1] = False, True
+            writer.append(Example(random.integers(SPEC.target_vocab_size, size=length), mask), 0, f"made-up {number}")
+        writer.finish()
+    return Corpus(folder)

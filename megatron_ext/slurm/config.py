@@ -1,0 +1,54 @@
+"""Settings for a Slurm job. Every value that reaches an #SBATCH line is checked here."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_ext.errors import require, require_at_least, require_positive
+
+# Those that the script sets itself, or that would break its one task a device, or its requeueing.
+_OURS = {"nodes", "ntasks", "ntasks-per-node", "gpus-per-node", "cpus-per-task", "partition", "account", "time"}
+_OURS |= {"job-name", "output", "open-mode", "signal", "requeue", "no-requeue", "wrap", "array", "gpus-per-task"}
+
+
+@dataclass
+class SlurmConfig:
+    nodes: int = 1
+    gpus_per_node: int = 8
+    cpus_per_task: int | None = None
+    partition: str | None = None
+    account: str | None = None
+    time: str = "04:00:00"
+    job_name: str | None = None
+    after: str | None = None
+    container_image: str | None = None
+    container_mounts: list[str] = field(default_factory=list)
+    setup: list[str] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    python: str | None = None
+    master_addr: str | None = None
+    max_requeues: int = 20
+
+    def __post_init__(self) -> None:
+        require_positive("slurm", self, "nodes", "cpus_per_task")
+        require_at_least(0, "slurm", self, "gpus_per_node", "max_requeues")
+        require(re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", self.time), f"slurm.time={self.time!r} must be like 4:00:00.")
+        require(re.fullmatch(r"\d+(:\d+)*", self.after or "0"), f"slurm.after={self.after!r} must be a job id.")
+        for key in ("partition", "account", "job_name"):
+            require_directive(f"slurm.{key}", getattr(self, key) or "")
+        for name, value in self.options.items():
+            require(re.fullmatch(r"[a-z][a-z_-]+", name), f"slurm.options: {name!r} is no long option of sbatch.")
+            require(name.replace("_", "-") not in _OURS, f"slurm.options.{name} is the script's to set. Remove it.")
+            require(isinstance(value, str | int | float), f"slurm.options.{name} must be a text, a number or true.")
+            require_directive(f"slurm.options.{name}", str(value))
+        for mount in self.container_mounts:
+            require("," not in mount, f"slurm.container_mounts: {mount!r} has a comma. Give one mount per item.")
+        require(self.container_image or not self.container_mounts, "slurm.container_mounts needs a container_image.")
+
+
+def require_directive(key: str, value: str) -> None:
+    """sbatch has no escapes that hold across its versions, so what would need one is refused."""
+    require(
+        value.isprintable() and not set('"\\') & set(value),
+        f"{key}={value!r} can't stand in an #SBATCH line. Remove its line breaks, double quotes and backslashes.",
+    )

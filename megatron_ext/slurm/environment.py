@@ -1,0 +1,73 @@
+"""What torchrun or Slurm tells a process: its rank, where the ranks meet, and when the job must end."""
+
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from megatron_ext.errors import UserError, require
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    address: str = "127.0.0.1"
+    port: int = 0
+    hosted: bool = False
+    """The launcher already runs the store at which the ranks meet."""
+
+
+def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
+    if "RANK" in env and "WORLD_SIZE" in env:
+        rank, size, local_rank = int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0))
+        if size == 1:
+            return Placement(local_rank=local_rank)
+        require(
+            "MASTER_ADDR" in env and "MASTER_PORT" in env,
+            "RANK and WORLD_SIZE are set, but not MASTER_ADDR and MASTER_PORT. Set those too, or use torchrun.",
+        )
+        hosted = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        return Placement(rank, size, local_rank, env["MASTER_ADDR"], int(env["MASTER_PORT"]), hosted)
+    # SLURM_NTASKS is set in a batch script and in salloc too. Only srun's tasks have a step of their own,
+    # and of `srun --pty` only the first has a shell.
+    size = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    if size == 1 or "SLURM_PTY_PORT" in env:
+        return Placement()
+    # Below the ephemeral ports, and different for jobs and steps that share a node.
+    port = env.get("MASTER_PORT") or 20_000 + (int(env["SLURM_JOB_ID"]) * 17 + int(env["SLURM_STEP_ID"])) % 10_000
+    address = env.get("MASTER_ADDR") or _first_node_address(env["SLURM_STEP_NODELIST"])
+    return Placement(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), address, int(port))
+
+
+def _first_node_address(nodes: str) -> str:
+    """A node's name need not resolve, so Slurm is asked for its address."""
+    require(shutil.which("scontrol"), "scontrol is not here to find the first node with. Set MASTER_ADDR to it.")
+    first = slurm_command("scontrol", "show", "hostnames", nodes).split()[0]
+    return re.findall(r"NodeAddr=(\S+)", slurm_command("scontrol", "show", "node", first))[0]
+
+
+def job_deadline(env: Mapping[str, str] = os.environ) -> float | None:
+    """When Slurm will end this job, by `time.time()`."""
+    if "SLURM_JOB_END_TIME" in env:  # Slurm 23.02 and later.
+        return float(env["SLURM_JOB_END_TIME"]) or None
+    if "SLURM_JOB_ID" not in env or not shutil.which("squeue"):
+        return None
+    left = slurm_command("squeue", "--noheader", "--format=%L", f"--jobs={env['SLURM_JOB_ID']}").strip()
+    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", left)  # Or UNLIMITED.
+    if match is None:
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return time.time() + ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def slurm_command(*command: str) -> str:
+    require(shutil.which(command[0]), f"{command[0]} is not on the PATH. Run this where Slurm is, or add dry_run=true.")
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise UserError(f"{command[0]} failed: {' '.join(done.stderr.split())}")
+    return done.stdout

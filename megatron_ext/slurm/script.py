@@ -1,0 +1,99 @@
+"""Writes the sbatch script for one recipe."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_ext.errors import require
+from megatron_ext.slurm.config import SlurmConfig, require_directive
+
+REQUEUE_FILE = "MEGATRON_EAGLE_REQUEUE_FILE"
+"""Names a file that a recipe creates when it stopped early and wants to go on."""
+
+_FIND_FIRST_NODE = """\
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+MASTER_ADDR=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')"""
+
+_RUN_AND_REQUEUE = """\
+# A signal that was sent to this script alone is passed on to the ranks.
+trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+{srun} &
+step=$!
+while wait "$step" && status=0 || status=$?; kill -0 "$step" 2>/dev/null; do :; done
+
+# An error or a cancellation ends the job. Only ranks that saved and asked to go on are requeued.
+if [ "$status" -ne 0 ] || [ ! -e "${marker}" ]; then exit "$status"; fi
+rm "${marker}"
+if [ "${{SLURM_RESTART_COUNT:-0}}" -ge {max_requeues} ]; then
+  echo "Not requeued: slurm.max_requeues={max_requeues} is used up. Submit it again to go on." >&2
+  exit 1
+fi
+scontrol requeue "$SLURM_JOB_ID"
+"""
+
+
+def log_path(folder: Path, recipe: str, job: str) -> Path:
+    return folder / "slurm" / f"{recipe}-{job}.log"
+
+
+def job_script(config: SlurmConfig, recipe: str, command: Sequence[str], folder: Path, margin_s: float) -> str:
+    """`command` runs once for each device. `folder` is the run's, and absolute."""
+    require_directive("output_dir", str(folder))
+    for word in (
+        *command,
+        str(Path.cwd()),
+        config.master_addr or "",
+        config.container_image or "",
+        *config.container_mounts,
+    ):
+        require(word.isprintable(), f"{word!r} has a line break or a control character, which a job script can't show.")
+    address = f"MASTER_ADDR={shlex.quote(config.master_addr)}" if config.master_addr else _FIND_FIRST_NODE
+    lines = [
+        "#!/bin/bash",
+        *_directives(config, recipe, folder, margin_s),
+        "",
+        "set -e",
+        f"cd {shlex.quote(str(Path.cwd()))}",
+        *config.setup,
+        address,
+        "export MASTER_ADDR PYTHONUNBUFFERED=1",
+        f'export {REQUEUE_FILE}={shlex.quote(str(folder / "slurm" / "requeue-"))}"$SLURM_JOB_ID"',
+        f'rm -f "${REQUEUE_FILE}"',
+        "",
+        _RUN_AND_REQUEUE.format(srun=_srun(config, command), marker=REQUEUE_FILE, max_requeues=config.max_requeues),
+    ]
+    return "\n".join(lines)
+
+
+def _directives(config: SlurmConfig, recipe: str, folder: Path, margin_s: float) -> list[str]:
+    options = {
+        "job-name": config.job_name or recipe,
+        "nodes": config.nodes,
+        "ntasks-per-node": max(config.gpus_per_node, 1),
+        "gpus-per-node": config.gpus_per_node or None,
+        "cpus-per-task": config.cpus_per_task,
+        "partition": config.partition,
+        "account": config.account,
+        "time": config.time,
+        "output": log_path(Path(str(folder).replace("%", "%%")), recipe, "%j"),
+        "open-mode": "append",
+        "requeue": True,
+        "signal": f"USR1@{margin_s:.0f}",
+        **{name.replace("_", "-"): value for name, value in config.options.items()},
+    }
+    return [
+        f"#SBATCH --{name}" if value is True else f'#SBATCH --{name}="{value}"'
+        for name, value in options.items()
+        if value is not None and value is not False
+    ]
+
+
+def _srun(config: SlurmConfig, command: Sequence[str]) -> str:
+    options = {
+        "cpus-per-task": config.cpus_per_task,  # Slurm 22.05 doesn't hand it down from sbatch.
+        "container-image": config.container_image,
+        "container-mounts": ",".join(config.container_mounts),
+        "container-workdir": config.container_image and Path.cwd(),
+    }
+    flags = ["srun", "--kill-on-bad-exit=1", "--label", *(f"--{k}={v}" for k, v in options.items() if v)]
+    return " \\\n  ".join([shlex.join(flags), shlex.join(command[:3]), *map(shlex.quote, command[3:])])

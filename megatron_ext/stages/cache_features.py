@@ -1,0 +1,94 @@
+"""Stores the target's features, and decides whether training should."""
+
+import itertools
+import logging
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.eagle3.batch import lay_out
+from megatron_ext.eagle3.features import FeatureCache, compute_features
+from megatron_ext.eagle3.spec import DraftSpec
+from megatron_ext.errors import require
+from megatron_ext.files import gigabytes, remove
+from megatron_ext.locks import locked
+from megatron_ext.monitoring.progress import progress
+from megatron_ext.stages.inputs import draft_spec, training_corpus
+from megatron_ext.stages.session import Session
+from megatron_ext.target.model import Target
+
+logger = logging.getLogger(__name__)
+
+
+def cache_features(session: Session) -> Path:
+    """Returns the cache's folder."""
+    spec = draft_spec(session)
+    corpus = training_corpus(session)
+    cache = _cache(session, corpus, spec)
+    _fill(session, cache, corpus, spec)
+    return cache.folder
+
+
+def feature_source(
+    session: Session, corpus: Corpus, spec: DraftSpec, epochs: float, reserve: int
+) -> FeatureCache | Target:
+    """`reserve` is the bytes of disk that the rest of the run needs."""
+    mode = session.config.features.cache
+    cache = None if mode == "never" else _cache(session, corpus, spec)
+    live = "features.cache=never"
+    if cache is not None:
+        _, needed, free = session.world.by_leader(lambda _: _survey(cache))
+        if mode == "always" or not needed or (epochs > 1 and needed + reserve < free):
+            _fill(session, cache, corpus, spec)
+            return cache
+        live = (
+            f"a cache needs {gigabytes(needed)}, and {gigabytes(free)} is free" if epochs > 1 else "each is used once"
+        )
+    logger.info("Computing features live: %s.", live)
+    return session.target(spec.taps)
+
+
+def _cache(session: Session, corpus: Corpus, spec: DraftSpec) -> FeatureCache:
+    config, dtype = session.config, session.files.dtype(session.world.device.type)
+    target = session.target_fingerprint
+    return FeatureCache(
+        config.features_folder, corpus, target, spec.taps, spec.hidden_size, dtype, config.features.shard_tokens
+    )
+
+
+def _survey(cache: FeatureCache) -> tuple[list[int], int, int]:
+    """The missing shards, the bytes that they need, and the bytes free."""
+    missing, folder = cache.missing(), cache.folder.absolute()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    return missing, sum(map(cache.size, missing)), shutil.disk_usage(existing).free
+
+
+def _fill(session: Session, cache: FeatureCache, corpus: Corpus, spec: DraftSpec) -> None:
+    world = session.world
+    with ExitStack() as held:
+        if world.by_leader(lambda _: cache.missing()):  # The runs of a sweep wait for the first to fill it.
+            world.by_leader(lambda poll: held.enter_context(locked(cache.folder / "lock", wait=poll)))
+        missing, needed, free = world.by_leader(lambda _: _survey(cache))
+        if not missing:
+            logger.info("Using the cached features in %s.", cache.folder)
+            return
+        logger.info("Caching features in %s: %s more, with %s free.", cache.folder, gigabytes(needed), gigabytes(free))
+        require(
+            needed < free,
+            f"The features need {gigabytes(needed)}, and only {gigabytes(free)} is free at {cache.folder}. "
+            "Point features.dir at a bigger disk, or train with features.cache=never.",
+        )
+        world.by_leader(lambda _: [remove(leftover) for leftover in cache.folder.glob(".*.partial")])
+        target = session.target(spec.taps)
+        with world.together() as poll, progress("caching shard", len(cache), len(cache) - len(missing)) as bar:
+            for shards in itertools.batched(missing, world.size):
+                # A rank with no shard left still reads one token, since a sharded target needs every rank.
+                mine = cache.conversations(shards[world.rank]) if world.rank < len(shards) else range(0)
+                with world.watchdog():
+                    features = compute_features(target, lay_out([corpus[index] for index in mine]).to(world.device))
+                    if mine:
+                        cache.write(shards[world.rank], features)
+                bar.advance(len(shards))
+                poll()
+    logger.info("Cached the features of %d conversations.", len(corpus))

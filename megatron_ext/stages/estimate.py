@@ -1,0 +1,99 @@
+"""The dry run: will it fit? It reads the model's config and tokenizer, and no weights."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from megatron_ext.config import Config
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.order import Order
+from megatron_ext.data.prepare import prepare_corpus
+from megatron_ext.eagle3.draft import Draft
+from megatron_ext.eagle3.features import bytes_per_token
+from megatron_ext.eagle3.memory import activation_bytes
+from megatron_ext.eagle3.published import read_spec
+from megatron_ext.eagle3.spec import DraftSpec, spec_for
+from megatron_ext.files import gigabytes
+from megatron_ext.stages.session import Session
+from megatron_ext.target.files import TargetFiles, locate
+from megatron_ext.target.size import measure
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    draft_parameters: int
+    memory: dict[str, int]
+    """Bytes on each device, by part, when features are computed live."""
+
+
+def estimate(config: Config, files: TargetFiles, spec: DraftSpec, device_type: str, ranks: int) -> Estimate:
+    size, target_item = measure(files), files.dtype(device_type).itemsize
+    item = getattr(torch, config.precision.dtype_name(device_type)).itemsize
+    with torch.device("meta"):
+        parameters = sum(weight.numel() for weight in Draft(spec, torch.empty(0)).parameters())
+    tokens = max(config.train.micro_batch_tokens, config.data.max_length)
+    layers = size.total - size.ends
+    if config.target.shard and ranks > 1:  # Its share, and what is gathered: two layers and its own two ends.
+        layers = size.total // ranks + 2 * layers // size.layers + size.ends
+    frozen = spec.vocab_size * spec.hidden_size if config.draft.freeze_head else 0
+    return Estimate(
+        parameters,
+        {
+            "target's layers": layers * target_item,
+            "target's embedding and head": (size.ends + spec.vocab_size * spec.hidden_size) * target_item,
+            "draft, gradients and optimizer": round((parameters - frozen) * _state_bytes(config, item, ranks))
+            + 2 * frozen * item,
+            "features": tokens * bytes_per_token(spec.hidden_size, files.dtype(device_type)),
+            "draft's activations": activation_bytes(spec, config.draft, tokens, item),
+        },
+    )
+
+
+def _state_bytes(config: Config, item: int, ranks: int) -> float:
+    """For each parameter. Every layout holds a whole weight and two whole fp32 gradients during a micro-batch."""
+    precision = config.precision
+    moments = sum(4 if dtype == "fp32" else 2 for dtype in (precision.exp_avg_dtype, precision.exp_avg_sq_dtype))
+    master = 4 if item < 4 or config.parallel.name == "fsdp" else 0
+    return item + 8 + (master + moments) / (1 if config.parallel.name == "ddp" else ranks)
+
+
+def dry_run(session: Session) -> None:
+    """Alone, it plans for the job that the `slurm` keys describe, unless `parallel.device=cpu`."""
+    config, files, world = session.config, session.files, session.world
+    device_type, ranks = world.device.type, world.size
+    if world.size == 1 and config.parallel.device != "cpu":
+        gpus = config.slurm.gpus_per_node
+        device_type, ranks = "cuda" if gpus else "cpu", config.slurm.nodes * max(gpus, 1)
+    spec = spec_for(files, config.draft)
+    if config.draft.path:
+        spec = read_spec(locate("draft.path", config.draft.path, None, ["config.json"]), files.config.num_hidden_layers)
+    found = estimate(config, files, spec, device_type, ranks)
+    per_token, live = bytes_per_token(spec.hidden_size, files.dtype(device_type)), sum(found.memory.values())
+    lines = [
+        f"Dry run for {ranks} x {device_type} (slurm.nodes, slurm.gpus_per_node and parallel.device change that)",
+        f"parameters: target {measure(files).total:,}, draft {found.draft_parameters:,}",
+        world.by_leader(lambda _: _length(session, per_token)),
+        f"checkpoint: {gigabytes(12 * found.draft_parameters)} each",
+        f"memory per device: {gigabytes(live)}, or {gigabytes(live - found.memory["target's layers"])} from a cache",
+        *(f"  {part}: {gigabytes(size)}" for part, size in found.memory.items()),
+        "These are tensors only. Leave about 3 GB more for the runtime and its allocator.",
+    ]
+    logger.info("%s", "\n  ".join(lines))
+
+
+def _length(session: Session, per_token: int) -> str:
+    config, sources = session.config, session.config.data.train_sources()
+    if config.trains_on_generated:
+        return f"steps: known once there is data; feature cache: {gigabytes(per_token * 1e6)} for each million tokens"
+    with TemporaryDirectory() as scratch:
+        corpus = Corpus(prepare_corpus(sources, session.chat, config.data, Path(scratch), lambda: None))
+    order = Order(corpus.sources, [source.weight for source in sources], config.train.global_batch_size, 0)
+    return (
+        f"steps: {config.train.total_steps(order.steps_per_epoch):,} ({order.steps_per_epoch:,} an epoch) over "
+        f"{len(corpus):,} conversations; feature cache: {gigabytes(per_token * corpus.manifest.tokens)}"
+    )

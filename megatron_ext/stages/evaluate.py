@@ -1,0 +1,112 @@
+"""Measures a draft's acceptance by real speculative decoding."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_ext.data.prompts import Prompt, read_eval_prompts
+from megatron_ext.eagle3.acceptance import by_context, replay, run_lengths, tally
+from megatron_ext.eagle3.draft import Draft
+from megatron_ext.eagle3.speculation import speculate
+from megatron_ext.eagle3.verdict import SPEED_UP_ASSUMES, describe, sample_pieces
+from megatron_ext.files import write_json
+from megatron_ext.monitoring.progress import progress
+from megatron_ext.stages.inputs import load_draft
+from megatron_ext.stages.session import Session
+from megatron_ext.target.decoding import Sampling
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class _Answer:
+    prompt: Prompt
+    tokens: list[int]
+    accepted: list[int]
+    runs: list[int]
+
+
+def evaluate(session: Session) -> dict[str, Any]:
+    """Returns what it writes to `eval.json`."""
+    config = session.config
+    return evaluate_draft(session, config.draft.path or str(config.folder / "draft"), eval_prompts(session))
+
+
+def eval_prompts(session: Session) -> list[Prompt]:
+    config, chat = session.config, session.chat
+    if not config.data.eval:
+        return []
+    return session.world.by_leader(lambda _: read_eval_prompts(chat, config.data, config.eval.max_prompts))
+
+
+def my_batches(session: Session, prompts: Sequence[Prompt]) -> Iterator[tuple[int, ...]]:
+    """Indices of prompts of like length. With a sharded target, every rank must go through them all."""
+    world = session.world
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].tokens))
+    mine = order if session.shards_target else order[world.rank :: world.size]
+    return itertools.batched(mine, session.config.eval.batch_size)
+
+
+def evaluate_draft(session: Session, name: str, prompts: Sequence[Prompt]) -> dict[str, Any]:
+    config, count = session.config.eval, session.config.eval.num_draft_tokens
+    draft = load_draft(session, name).to(session.world.device, session.ends.embedding.dtype)
+    size = session.target(draft.spec.taps).size
+    cost = sum(parameter.numel() for parameter in draft.parameters()) / (size.active + size.head)
+    answers = {t: _answer(session, draft, prompts, t) for t in dict.fromkeys([0.0, *config.temperatures])}
+    greedy = answers[0.0]
+    groups = sorted({answer.prompt.group for answer in greedy if answer.prompt.group is not None})
+    report = {
+        **tally((n for answer in greedy for n in answer.accepted), count),
+        "version": FORMAT_VERSION,
+        "target": session.files.name,
+        "draft": name,
+        "prompts": len(prompts),
+        "max_new_tokens": config.max_new_tokens,
+        "by_group": {g: tally((n for a in greedy if a.prompt.group == g for n in a.accepted), count) for g in groups},
+        "by_context": by_context(((len(answer.prompt.tokens), answer.accepted) for answer in greedy), count),
+        "draft_cost": cost,
+        "speed_up_assumes": SPEED_UP_ASSUMES,
+        "by_chain_length": [
+            _chain(found, temperature, length, cost)
+            for temperature, found in answers.items()
+            for length in range(1, max(config.longest_chain, count) + 1)
+        ],
+        "sample": {
+            "prompt": session.files.tokenizer.decode(greedy[0].prompt.tokens),
+            "pieces": sample_pieces(session.files.tokenizer, greedy[0].tokens, greedy[0].accepted),
+        },
+    }
+    session.world.by_leader(lambda _: write_json(session.config.folder / "eval.json", report))
+    logger.info("%s", describe(report))
+    return report
+
+
+def _chain(answers: Sequence[_Answer], temperature: float, length: int, cost: float) -> dict[str, Any]:
+    counted = tally((n for answer in answers for n in replay(answer.runs, length)), length)
+    speed_up = (counted["acceptance_length"] or 1) / (1 + length * cost)
+    return {"temperature": temperature, **counted, "estimated_speed_up": speed_up}
+
+
+def _answer(session: Session, draft: Draft, prompts: Sequence[Prompt], temperature: float) -> list[_Answer]:
+    """Every prompt's answer, in order, on every rank."""
+    config, world, target = session.config.eval, session.world, session.target(draft.spec.taps)
+    sampling = Sampling(config.max_new_tokens, session.stop_ids, temperature)
+    longest, answers = max(config.longest_chain, config.num_draft_tokens), {}
+    with world.together() as poll, progress(f"evaluating at temperature {temperature:g}, prompt", len(prompts)) as bar:
+        for batch in my_batches(session, prompts):
+            poll()
+            seeds = [session.config.train.seed * len(prompts) + index for index in batch]
+            with world.watchdog():
+                found = speculate(
+                    target, draft, [prompts[i].tokens for i in batch], config.num_draft_tokens, sampling, seeds
+                )
+            for index, transcript in zip(batch, found, strict=True):
+                runs = run_lengths(draft, target.ends.embedding, transcript, longest)
+                answers[index] = _Answer(prompts[index], transcript.answer, transcript.accepted, runs)
+            bar.advance(len(batch) * (1 if session.shards_target else world.size))
+    everyone = {index: answer for share in world.gather(answers) for index, answer in share.items()}
+    return [everyone[index] for index in range(len(prompts))]

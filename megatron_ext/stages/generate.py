@@ -1,0 +1,91 @@
+"""Has the target write conversations to train on."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from megatron_ext.data.prompts import read_conversations
+from megatron_ext.data.shapes import Conversation, Message
+from megatron_ext.errors import require
+from megatron_ext.files import digest
+from megatron_ext.generation.dialogue import Dialogue, script_of
+from megatron_ext.generation.journal import Journal
+from megatron_ext.generation.local import LocalModel
+from megatron_ext.generation.server import RemoteModel
+from megatron_ext.monitoring.progress import progress
+from megatron_ext.stages.session import Session
+
+logger = logging.getLogger(__name__)
+
+
+def generate(session: Session) -> Path:
+    """Returns the file of conversations. Does only what earlier calls with the same settings left undone."""
+    config, world = session.config, session.world
+    journal = Journal(config.generated_file)
+    session.lock(journal.folder / "lock")
+    _ = session.chat
+    total = world.by_leader(lambda _: _claim(session, journal))
+    if world.by_leader(lambda _: journal.output.exists()):
+        logger.info("Using the conversations already generated in %s.", journal.output)
+        return journal.output
+    finished = world.by_leader(lambda _: journal.finished())
+    model = _model(session)
+    # The ranks of a sharded target must make the same calls, and one client can keep a server busy.
+    sharers = 1 if session.shards_target or config.generate.server else world.size
+    at_once = 1 if config.generate.server else config.generate.batch_size
+    pending = (dialogue for dialogue in _dialogues(session) if dialogue.index not in finished)
+    mine = (dialogue for turn, dialogue in enumerate(pending) if turn % sharers == world.rank % sharers)
+    with world.together() as poll, progress("generating", total, len(finished)) as bar:
+        for count, dialogue in enumerate(model.finish(mine) if world.leads or not config.generate.server else [], 1):
+            if world.rank < sharers:
+                journal.append(dialogue.row())
+            if count % at_once == 0:
+                bar.advance(at_once * sharers)
+                poll()
+    written, cut_off = world.by_leader(lambda _: journal.publish())
+    logger.info("Wrote %d conversations of %d to %s. %d answers are cut off.", written, total, journal.output, cut_off)
+    return journal.output
+
+
+def _model(session: Session) -> LocalModel | RemoteModel:
+    config = session.config.generate
+    if config.server:
+        return RemoteModel(config.model or session.files.name, session.chat, config)
+    return LocalModel(session.target(taps=[]), session.chat, session.stop_ids, config)
+
+
+def _claim(session: Session, journal: Journal) -> int:
+    """Reads every prompt before any is answered, so that a broken one costs no GPU time. Returns their number."""
+    config = session.config
+    count, prompts = 0, ""
+    for dialogue in _dialogues(session):
+        count, prompts = count + 1, digest([prompts, dialogue.messages, dialogue.script, dialogue.tools])
+    require(count, "There are no prompts to answer in generate.prompts.")
+    shaping = ("max_new_tokens", "max_prompt_tokens", "temperature", "top_p")
+    journal.claim(
+        {
+            "target.name": config.target.name,
+            "train.seed": config.train.seed,
+            "the prompts": f"{count} with digest {prompts}",
+            "the chat template": session.chat.fingerprint,
+            **{f"generate.{key}": getattr(config.generate, key) for key in shaping},
+        }
+    )
+    return count
+
+
+def _dialogues(session: Session) -> Iterator[Dialogue]:
+    config, seed = session.config, session.config.train.seed
+    sources = config.given_sources()
+    if not sources:
+        session.chat.user_opening()
+        for index in range(config.generate.num_prompts):
+            yield Dialogue(index, seed, [], group="self-written", needs_prompt=True)
+
+    def convert(conversation: Conversation) -> tuple[list[Message], Conversation]:
+        script = script_of(conversation)
+        session.chat.request(script[: script.index({"role": "assistant"})], conversation.tools)
+        return script, conversation
+
+    for index, (script, conversation) in enumerate(read_conversations(sources, config.data, convert)):
+        yield Dialogue(index, seed, script, conversation.tools, conversation.group)

@@ -1,0 +1,71 @@
+"""What ties a run's folder to its data, target and draft, and what the folder records about it."""
+
+import logging
+import platform
+from dataclasses import asdict
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.eagle3.draft import Draft
+from megatron_ext.errors import require
+from megatron_ext.files import differences, digest, write_json, write_text
+from megatron_ext.stages.session import Session
+from megatron_ext.training.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+def describe_run(session: Session, corpus: Corpus, draft: Draft, total_steps: int) -> dict[str, Any]:
+    """Goes into each checkpoint. `identity` must be the same on a resume, and a change in `course` is logged."""
+    config, sources = session.config, session.config.training_sources()
+    dtype = config.precision.dtype_name(session.world.device.type)
+    objective = ("depth", "depth_decay", "chain_top_k", "loss", "teacher_temperature", "anchor_fraction")
+    return {
+        "identity": {
+            "the data (data.train, tokenised)": f"{len(corpus)} conversations of {corpus.manifest.tokens} tokens "
+            f"({corpus.manifest.fingerprint})",
+            "the weights in data.train": [float(source.weight) for source in sources],
+            "the target (target.name, by its files)": session.target_fingerprint,
+            **{f"draft.{key}": value for key, value in asdict(draft.spec).items()},
+            "the draft's vocabulary": digest(draft.vocabulary.tolist()),
+            "draft.freeze_head": config.draft.freeze_head,
+            "train.seed": config.train.seed,
+            "train.global_batch_size": config.train.global_batch_size,
+            "optimizer": config.optimizer.name,
+        },
+        "course": {
+            "the number of steps": total_steps,
+            "the precision": dtype,
+            **{f"draft.{key}": getattr(config.draft, key) for key in objective},
+            **{f"optimizer.{key}": value for key, value in asdict(config.optimizer).items()},
+        },
+        "about": {
+            "target": session.files.name,
+            "data": [Path(source.path).name if Path(source.path).exists() else source.path for source in sources],
+            "conversations": len(corpus),
+        },
+        "spec": asdict(draft.spec),
+        "dtype": dtype,
+    }
+
+
+def require_same_run(checkpoint: Checkpoint, run: dict[str, Any]) -> None:
+    changed = differences(checkpoint.manifest["identity"], run["identity"])
+    require(
+        not changed,
+        f"{checkpoint.folder} is from another run: {changed}. Restore those, or choose a new output_dir "
+        "(draft.path starts it from an exported draft).",
+    )
+    if changed := differences(checkpoint.manifest["course"], run["course"]):
+        logger.warning("The run goes on with other settings: %s.", changed)
+
+
+def record_settings(session: Session) -> None:
+    folder = session.config.folder
+    write_text(folder / "config.yaml", yaml.safe_dump(asdict(session.config), sort_keys=False, allow_unicode=True))
+    packages = dict(sorted((str(package.name), package.version) for package in distributions()))
+    write_json(folder / "versions.json", {"python": platform.python_version(), **packages})

@@ -1,0 +1,109 @@
+"""What every stage starts from: the ranks, the log, and the target's parts, each loaded when first needed."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from huggingface_hub.utils import disable_progress_bars
+from transformers.utils.logging import disable_progress_bar
+
+from megatron_ext.config import Config
+from megatron_ext.data.templating import ChatFormat
+from megatron_ext.errors import UserError
+from megatron_ext.locks import locked
+from megatron_ext.parallel.world import World, join_world
+from megatron_ext.slurm.environment import find_placement, job_deadline
+from megatron_ext.target.ends import Ends, load_ends
+from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.model import Target
+from megatron_ext.training.preemption import StopRequest
+
+logger = logging.getLogger(__name__)
+
+_OUT_OF_MEMORY = (
+    "Out of memory. Lower train.micro_batch_tokens with data.max_length, draft.chunk_rows, eval.batch_size or "
+    "generate.batch_size; or set target.shard=true, features.cache=always or parallel=fsdp. "
+    "dry_run=true shows what each part needs."
+)
+
+
+class Session:
+    def __init__(self, config: Config, world: World, stack: ExitStack) -> None:
+        self.config, self.world, self.stack = config, world, stack
+        self._target: Target | None = None
+
+    @cached_property
+    def files(self) -> TargetFiles:
+        with self.world.together():
+            return TargetFiles(self.config.target)
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        return ChatFormat(self.files.tokenizer, self.config.data)
+
+    @cached_property
+    def stop_ids(self) -> set[int]:
+        return self.files.stop_ids() | self.chat.end_of_turn_ids()
+
+    @cached_property
+    def target_fingerprint(self) -> str:
+        files = self.files
+        return self.world.by_leader(lambda _: files.fingerprint(self.config.cache_folder / "digests"))
+
+    @cached_property
+    def ends(self) -> Ends:
+        files = self.files
+        self.world.by_leader(lambda _: files.weights)  # One download, however long.
+        with self.world.together():
+            return load_ends(files, self.world.device)
+
+    @property
+    def shards_target(self) -> bool:
+        return self.config.target.shard and self.world.size > 1
+
+    def target(self, taps: Sequence[int]) -> Target:
+        if self._target is None:
+            ends = self.ends
+            logger.info("Loading the layers of %s in %s.", self.files.name, ends.embedding.dtype)
+            with self.world.together():
+                self._target = Target(self.files, ends, taps, self.world.size if self.shards_target else 1)
+        self._target.taps = list(taps)
+        return self._target
+
+    def release_target(self) -> None:
+        self._target = None
+
+    def lock(self, path: Path) -> None:
+        """Holds `path` until the session ends."""
+        self.world.by_leader(lambda _: self.stack.enter_context(locked(path)))
+
+
+@contextmanager
+def open_session(config: Config, stop: StopRequest | None = None) -> Iterator[Session]:
+    """`stop` is for a caller that began to listen for signals earlier."""
+    with ExitStack() as stack:
+        stop = stop or stack.enter_context(StopRequest().listening())
+        if config.train.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(True)
+        world = stack.enter_context(join_world(find_placement(), config.parallel, stop.reason))
+        if deadline := world.by_leader(lambda _: job_deadline()):
+            stop.stop_at = deadline - config.train.exit_margin_s
+        if not world.leads:  # They would all say the same.
+            package = logging.getLogger("megatron_ext")
+            stack.callback(package.setLevel, package.level)
+            package.setLevel(logging.ERROR)
+        if not (world.leads and os.isatty(2)):
+            disable_progress_bars()
+        disable_progress_bar()
+        try:
+            yield Session(config, world, stack)
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                raise UserError(_OUT_OF_MEMORY) from error
+            raise

@@ -1,0 +1,170 @@
+"""From a model name and a data file to an exported, evaluated draft."""
+
+import gc
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.order import Order
+from megatron_ext.data.prompts import Prompt
+from megatron_ext.data.summary import count_seen, summarise
+from megatron_ext.eagle3.batch import lay_out
+from megatron_ext.eagle3.draft import Draft
+from megatron_ext.eagle3.features import FeatureCache, agreement, compute_features
+from megatron_ext.eagle3.objective import Objective
+from megatron_ext.eagle3.task import Eagle3Task
+from megatron_ext.monitoring.report import write_report
+from megatron_ext.monitoring.straggler import StragglerDetector
+from megatron_ext.monitoring.trackers import Trackers
+from megatron_ext.stages import Result
+from megatron_ext.stages.cache_features import feature_source
+from megatron_ext.stages.estimate import dry_run
+from megatron_ext.stages.evaluate import eval_prompts, evaluate_draft
+from megatron_ext.stages.export import announce, draft_from, export_checkpoint
+from megatron_ext.stages.held_out import SCORE, HeldOut
+from megatron_ext.stages.inputs import draft_spec, initial_draft, training_corpus
+from megatron_ext.stages.run_folder import describe_run, record_settings, require_same_run
+from megatron_ext.stages.session import Session
+from megatron_ext.target.model import Target
+from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
+from megatron_ext.training.loop import Evaluation, Loop, Saving
+from megatron_ext.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+_LEAST_AGREEMENT = 0.7
+
+
+def train_eagle3(session: Session) -> Result:
+    config, world = session.config, session.world
+    if config.dry_run:
+        dry_run(session)
+        return Result(None, None)
+    session.lock(config.folder / ".lock")
+    prompts = eval_prompts(session)
+    checkpoints = Checkpoints(config.folder / "checkpoints", config.checkpoint.keep)
+    if not _train(session, checkpoints, prompts):
+        logger.info("Stopped at train.exit_after_steps. The same command goes on.")
+        world.by_leader(lambda _: write_report(config.folder))
+        return Result(None, None)
+    gc.collect()  # The wrappers' hooks hold the optimizer's memory in a cycle.
+    last = world.by_leader(lambda _: checkpoints.newest())
+    assert last is not None
+    folder = world.by_leader(lambda _: export_checkpoint(last, config.folder / "draft"))
+    evaluation = evaluate_draft(session, str(folder), prompts) if prompts else None
+    world.by_leader(lambda _: write_report(config.folder))
+    world.by_leader(lambda _: announce(last, folder, config.eval.num_draft_tokens, evaluation))
+    return Result(folder, evaluation)
+
+
+def _train(session: Session, checkpoints: Checkpoints, prompts: Sequence[Prompt]) -> bool:
+    """Returns whether the schedule is complete."""
+    config, world = session.config, session.world
+    spec = draft_spec(session)
+    corpus = training_corpus(session)
+    counts = world.by_leader(lambda _: corpus.supervised_counts(spec.target_vocab_size))
+    draft = initial_draft(session, spec, counts)
+    weights = [source.weight for source in config.training_sources()]
+    order = Order(corpus.sources, weights, config.train.global_batch_size, config.train.seed)
+    total = config.train.total_steps(order.steps_per_epoch)
+    run = describe_run(session, corpus, draft, total)
+    resumed = world.by_leader(lambda _: _resume_point(session, checkpoints, run))
+    done = resumed.manifest["step"] if resumed else 0
+    if done >= total:
+        logger.info("All %d steps are already done.", done)
+        return True
+    world.by_leader(lambda _: _introduce(session, corpus, counts, draft, prompts))
+    evaluates = prompts and config.eval.every is not None and config.eval.every <= total
+    held_out = HeldOut(session, prompts, spec) if evaluates else None
+    trainer = build_trainer(session, corpus, draft, total, epochs=total / order.steps_per_epoch)
+    if resumed:
+        with world.together():
+            trainer.load(resumed)
+        logger.info("Resumed from %s.", resumed.folder)
+    logger.info("Training for %d steps, %d an epoch, on %s.", total, order.steps_per_epoch, trainer.engine)
+    with ExitStack() as stack:
+        trackers = None
+        if world.leads:
+            (config.folder / "eval.json").unlink(missing_ok=True)  # It was an earlier draft's.
+            trackers = stack.enter_context(closing(Trackers(config.log, config.folder, done, asdict(config))))
+        return Loop(
+            trainer,
+            order,
+            config.train,
+            config.log,
+            write=trackers.write if trackers else lambda _: None,
+            saving=Saving(checkpoints, config.checkpoint.every, run, {"vocabulary": draft.vocabulary}),
+            traces=config.folder / "traces",
+            evaluation=held_out and _evaluation(session, held_out, trainer, draft),
+        ).run()
+
+
+def _resume_point(session: Session, checkpoints: Checkpoints, run: dict[str, Any]) -> Checkpoint | None:
+    checkpoint = checkpoints.newest()
+    if checkpoint:
+        require_same_run(checkpoint, run)
+    checkpoints.tidy(checkpoint.manifest["step"] if checkpoint else 0)
+    record_settings(session)
+    return checkpoint
+
+
+def _introduce(session: Session, corpus: Corpus, counts: np.ndarray, draft: Draft, prompts: Sequence[Prompt]) -> None:
+    logger.info("%s", summarise(corpus, counts, draft.vocabulary.numpy(), session.files.tokenizer))
+    if prompts and (seen := count_seen(prompts, corpus)):
+        logger.warning(
+            "%d of %d evaluation prompts are also in the training data, which flatters the draft.", seen, len(prompts)
+        )
+
+
+def build_trainer(session: Session, corpus: Corpus, draft: Draft, total_steps: int, epochs: float) -> Trainer:
+    config, world = session.config, session.world
+    checkpoint_bytes = 12 * sum(parameter.numel() for parameter in draft.parameters())
+    features = feature_source(session, corpus, draft.spec, epochs, (config.checkpoint.keep + 3) * checkpoint_bytes)
+    if isinstance(features, FeatureCache):
+        session.release_target()
+    _warn_of_foreign_answers(corpus, features)
+    objective = Objective(draft, session.ends, config.draft)
+    task = Eagle3Task(objective, corpus, features, world.device, config.train.seed)
+    # Late, since megatron-core takes a while to import and bad data should be refused first.
+    from megatron_ext.parallel.engine import Engine, Layout
+
+    layout = Layout(config.parallel, config.precision, config.optimizer)
+    engine = Engine(objective, layout, world, total_steps, head=draft.lm_head)
+    collective = ["optimizer", *(["target"] if session.shards_target else [])]
+    detector = StragglerDetector(
+        world.device, world.hosts, config.log.straggler_threshold, config.log.straggler_patience, collective
+    )
+    return Trainer(engine, task, corpus, detector, config.train.max_skipped_steps)
+
+
+def _warn_of_foreign_answers(corpus: Corpus, features: FeatureCache | Target, sample: int = 8) -> None:
+    same = total = 0
+    for index in range(0, len(corpus), max(len(corpus) // sample, 1)):
+        batch = lay_out([corpus[index]])
+        found = (
+            features.read([index])
+            if isinstance(features, FeatureCache)
+            else compute_features(features, batch.to(features.device))
+        )
+        agreed, compared = agreement(batch, found.top.cpu())
+        same, total = same + agreed, total + compared
+    if same < _LEAST_AGREEMENT * total:
+        logger.warning(
+            "The answers are far from what the target would say: it would choose %.0f%% of a sample's tokens. "
+            "A draft is better on the target's own, so pass the file as generate.prompts and not as data.train.",
+            100 * same / total,
+        )
+
+
+def _evaluation(session: Session, held_out: HeldOut, trainer: Trainer, draft: Draft) -> Evaluation:
+    def run() -> dict[str, Any]:
+        dtype = session.ends.embedding.dtype
+        weights = {name: weight.to(dtype) for name, weight in trainer.engine.whole_weights()}
+        return held_out.measure(draft_from(draft.spec, draft.vocabulary, weights))
+
+    return Evaluation(int(session.config.eval.every or 0), run, SCORE)

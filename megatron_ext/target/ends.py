@@ -1,0 +1,99 @@
+"""The target's embedding and head, which are all that training from cached features needs of it."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging as transformers_logging
+
+from megatron_ext.errors import require
+from megatron_ext.target.files import TargetFiles
+
+_LOGITS_PER_CHUNK = 1 << 24
+
+
+@dataclass(frozen=True)
+class Head:
+    """Turns the target's final state, after its last norm, into its logits."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    scale: float = 1.0
+    soft_cap: float | None = None
+
+    def logits(self, final: Tensor) -> Tensor:
+        """[..., hidden] -> [..., vocabulary], in fp32."""
+        logits = nn.functional.linear(final.to(self.weight.dtype), self.weight, self.bias).float()
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.soft_cap is None else torch.tanh(logits / self.soft_cap) * self.soft_cap
+
+    def top_tokens(self, final: Tensor) -> Tensor:
+        """[tokens, hidden] -> [tokens]. Only a chunk of logits exists at a time."""
+        chunks = final.split(max(1, _LOGITS_PER_CHUNK // len(self.weight)))
+        return torch.cat([self.logits(chunk).max(-1).indices for chunk in chunks])
+
+    def restricted(self, ids: Tensor) -> "Head":
+        return Head(self.weight[ids], None if self.bias is None else self.bias[ids], self.scale, self.soft_cap)
+
+
+@dataclass(frozen=True)
+class Ends:
+    embedding: Tensor
+    """[vocabulary, hidden], without a scale such as Gemma's: the engines hand a draft the bare table."""
+    head: Head
+
+
+def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, **placement: Any) -> Any:
+    _ = files.weights
+    # transformers' sdpa path leaves out a soft cap on attention scores.
+    capped = getattr(files.config, "attn_logit_softcapping", None)
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()  # It would list each layer that `load_ends` leaves out.
+    try:
+        with files.loading("weights"):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                files.folder,
+                config=config,
+                dtype=dtype,
+                attn_implementation=files.settings.attention or ("eager" if capped else None),
+                trust_remote_code=files.settings.trust_remote_code,
+                use_safetensors=True,
+                output_loading_info=True,
+                **placement,
+            )
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+    missing = sorted(report["missing_keys"])
+    require(
+        not missing, f"{files.name} lacks {len(missing)} weights, such as {missing[:3]}. Download or save it again."
+    )
+    return model.eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def load_ends(files: TargetFiles, device: torch.device) -> Ends:
+    """Loads the model with no layers, and checks that `Head` gives the logits that the model itself does."""
+    config = copy.deepcopy(files.model_config)
+    text = config.get_text_config()
+    text.num_hidden_layers = 0
+    model = load_model(files, config, files.dtype(device.type), device_map=device)
+    embedding, output = model.get_input_embeddings().weight, model.get_output_embeddings()
+    scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
+    head = Head(output.weight, output.bias, scale, getattr(text, "final_logit_softcapping", None))
+    what = f"{files.name} ({config.model_type})"
+    require(
+        embedding.shape[1] == head.weight.shape[1] == text.hidden_size,
+        f"{what} has an embedding or head that is not as wide as its layers, and EAGLE-3 needs one width.",
+    )
+    tokens = torch.arange(8, device=device)[None]
+    expected = model(tokens, use_cache=False).logits.float()
+    found = head.logits(model.get_decoder()(tokens, use_cache=False).last_hidden_state)
+    require(
+        (found - expected).norm() <= 0.02 * expected.norm(),
+        f"{what} does more than scale and cap its logits after the head, so its labels can't be rebuilt here.",
+    )
+    return Ends(embedding, head)

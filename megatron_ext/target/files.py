@@ -1,0 +1,104 @@
+"""Finds a model's files, and reads what needs no weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, StrictDataclassError
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from megatron_ext.errors import UserError, one_line, require
+from megatron_ext.files import content_digest, read_json
+from megatron_ext.target.config import TargetConfig
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def locate(key: str, name: str, revision: str | None, patterns: list[str]) -> Path:
+    """The folder `name`, or the hub's files of that name that match the patterns."""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except (OSError, HfHubHTTPError, HFValidationError) as error:
+        raise UserError(
+            f"{key}={name} is no folder, and the hub did not give it: {one_line(error)} "
+            "Check the name, and for a gated model run `hf auth login`."
+        ) from error
+
+
+class TargetFiles:
+    def __init__(self, settings: TargetConfig) -> None:
+        self.settings = settings
+        self.name = str(settings.name)
+        self._patterns = [*_SMALL_FILES, *(["*.py"] if settings.trust_remote_code else [])]
+        self.folder = locate("target.name", self.name, settings.revision, self._patterns)
+        require((self.folder / "config.json").is_file(), f"{self.name} has no config.json. Name a transformers model.")
+        with self.loading("config"):
+            self.model_config = AutoConfig.from_pretrained(self.folder, trust_remote_code=settings.trust_remote_code)
+        self.config = self.model_config.get_text_config()
+        self._require_trainable()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with self.loading("tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.settings.trust_remote_code)
+        require(
+            hasattr(tokenizer, "backend_tokenizer") and len(tokenizer) > len(tokenizer.get_added_vocab()),
+            f"{self.name} has no tokenizer.json, which loss masks need. Save the model's tokenizer in its folder.",
+        )
+        return tokenizer
+
+    @cached_property
+    def weights(self) -> list[Path]:
+        """Downloads them if need be."""
+        folder = locate("target.name", self.name, self.settings.revision, [*self._patterns, "model*.safetensors"])
+        paths = sorted(folder.glob("model*.safetensors"))
+        require(paths, f"{self.name} has no safetensors weights, and pickles can run code. Save it as safetensors.")
+        return paths
+
+    @property
+    def head_dim(self) -> int:
+        return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
+
+    def fingerprint(self, memo: Path) -> str:
+        return content_digest([self.folder / "config.json", *self.weights], memo)
+
+    def dtype(self, device_type: str) -> torch.dtype:
+        if self.settings.dtype == "auto":  # CPUs multiply bf16 hundreds of times slower than fp32.
+            return torch.bfloat16 if device_type == "cuda" else torch.float32
+        return getattr(torch, self.settings.dtype)
+
+    def stop_ids(self) -> set[int]:
+        """The tokens at which a server ends an answer."""
+        path = self.folder / "generation_config.json"
+        listed = (read_json(path) if path.exists() else self.config.to_dict()).get("eos_token_id")
+        ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
+        return {token for token in ids if token is not None}
+
+    @contextmanager
+    def loading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
+            hint = " To run its own code, set target.trust_remote_code=true." if "remote_code" in str(error) else ""
+            raise UserError(f"The {what} of {self.name} can't be loaded: {one_line(error)}{hint}") from error
+
+    def _require_trainable(self) -> None:
+        config, what = self.config, f"{self.name} ({self.model_config.model_type})"
+        causal = type(self.model_config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(self.model_config, "auto_map")
+        encoder = self.model_config.is_encoder_decoder or getattr(config, "is_decoder", None) is False
+        require(causal and not encoder, f"{what} is not a causal language model, so it can't be a target.")
+        other = set(getattr(config, "layer_types", None) or []) - _ATTENTION_LAYERS
+        require(
+            hasattr(config, "num_attention_heads") and not other,
+            f"{what} has {', '.join(sorted(other)) or 'recurrent'} layers, whose state can't be wound back after a "
+            "rejected guess. Choose a target with attention layers only.",
+        )

@@ -1,0 +1,39 @@
+"""How big a target is, from its config alone."""
+
+from dataclasses import dataclass
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from megatron_ext.target.files import TargetFiles
+
+
+@dataclass(frozen=True)
+class TargetSize:
+    total: int
+    ends: int
+    """The parameters of the embedding and the head."""
+    head: int
+    active: int
+    """The parameters of the layers that one token passes through. Fewer than all, with experts."""
+    layers: int
+    attention_width: int
+
+    def flops(self, lengths: list[int], labelled: int) -> float:
+        """For reading conversations of these lengths, and finding the top token at `labelled` positions."""
+        attention = 2 * self.layers * self.attention_width * sum(length**2 for length in lengths)
+        return float(2 * self.active * sum(lengths) + attention + 2 * self.head * labelled)
+
+
+def measure(files: TargetFiles) -> TargetSize:
+    config = files.config
+    with torch.device("meta"), files.loading("config"):
+        model = AutoModelForCausalLM.from_config(files.model_config, trust_remote_code=files.settings.trust_remote_code)
+    head = model.get_output_embeddings().weight
+    ends = sum(weight.numel() for weight in {head, model.get_input_embeddings().weight})
+    total = sum(parameter.numel() for parameter in model.parameters())
+    experts = sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name)
+    count = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
+    idle = round(experts * (1 - config.num_experts_per_tok / count)) if experts and count else 0
+    width = config.num_attention_heads * files.head_dim
+    return TargetSize(total, ends, head.numel(), total - ends - idle, config.num_hidden_layers, width)

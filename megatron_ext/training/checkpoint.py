@@ -1,0 +1,154 @@
+"""Checkpoints that any layout, on any number of ranks, can load.
+
+Each rank writes its flat slices to one safetensors file. A manifest says where each slice belongs, and has every
+file's checksum. The folder gets its name only when all of that is on disk.
+"""
+
+import hashlib
+import logging
+import math
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from megatron_ext.errors import UserError, one_line, require
+from megatron_ext.files import digest, file_digest, flush, publish, read_json, remove, require_version, write_json
+from megatron_ext.parallel.world import World
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_NAME = re.compile(r"step-\d+")
+
+
+class Damaged(UserError):
+    pass
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        try:
+            manifest = read_json(self.folder / "manifest.json")
+            checksum = manifest.pop("checksum")
+        except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError) as error:
+            raise Damaged(f"The checkpoint {self.folder} is damaged: its manifest can't be read.") from error
+        if checksum != digest(manifest):
+            raise Damaged(f"The checkpoint {self.folder} is damaged: its manifest fails its checksum.")
+        require_version(manifest["version"], FORMAT_VERSION, self.folder)
+        return manifest
+
+    def verified(self) -> "Checkpoint":
+        for name, entry in self.manifest["files"].items():
+            if not (self.folder / name).is_file() or file_digest(self.folder / name) != entry["sha256"]:
+                raise Damaged(f"The checkpoint {self.folder} is damaged: {name} is missing or fails its checksum.")
+        return self
+
+    def has(self, key: str) -> bool:
+        return any(key in entry["slices"] for entry in self.manifest["files"].values())
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> Tensor:
+        """A range of a flat tensor, from whichever files hold it."""
+        pieces = []
+        for name, entry in self.manifest["files"].items():
+            first, end = entry["slices"].get(key, (0, 0))
+            low, high = max(first, start), end if stop is None else min(end, stop)
+            if low < high:
+                with safe_open(self.folder / name, "pt") as file:
+                    pieces.append((low, file.get_slice(key)[low - first : high - first]))
+        return torch.cat([piece for _, piece in sorted(pieces, key=lambda pair: pair[0])])
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: self.read(f"weight/{name}").view(shape) for name, shape in self.manifest["shapes"].items()}
+
+
+class Checkpoints:
+    """The checkpoints of one run."""
+
+    def __init__(self, folder: Path, keep: int = 1) -> None:
+        self.folder, self._keep = folder, keep
+
+    def all(self) -> list[Checkpoint]:
+        """Oldest first."""
+        folders = [path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name)]
+        return [Checkpoint(path) for path in sorted(folders, key=lambda path: int(path.name[5:]))]
+
+    def newest(self) -> Checkpoint | None:
+        """The newest whole one. If there are some but none is whole, starting afresh is the user's decision."""
+        found = self.all()
+        for checkpoint in reversed(found):
+            try:
+                return checkpoint.verified()
+            except Damaged as damage:
+                logger.warning("%s Trying the one before it.", damage)
+        require(not found, f"Every checkpoint in {self.folder} is damaged. Restore one, or remove them to start again.")
+        return None
+
+    def best(self) -> Checkpoint | None:
+        """The one that scored highest, of those saved after an evaluation."""
+        best, highest = None, -math.inf
+        for checkpoint in self.all():
+            try:
+                score = checkpoint.manifest["score"]
+            except Damaged as damage:
+                logger.warning("%s It can't count as the best.", damage)
+                continue
+            if score is not None and score >= highest:
+                best, highest = checkpoint, score
+        return best
+
+    def tidy(self, step: int) -> None:
+        """Before a run goes on from `step`: clears what a kill left, and sets the damaged later ones aside."""
+        for leftover in self.folder.glob(".*"):
+            remove(leftover)
+        for checkpoint in self.all():
+            if int(checkpoint.folder.name[5:]) > step:
+                publish(checkpoint.folder, self.folder / f"damaged-{checkpoint.folder.name}")
+
+    def save(
+        self, world: World, step: int, slices: Iterable[tuple[str, int, Tensor]], contents: dict[str, Any]
+    ) -> Path:
+        """Every rank brings its `slices`. `contents` goes into the manifest, and has at least `shapes` and `score`."""
+        final = self.folder / f"step-{step:08d}"
+        staged = final.with_name(f".{final.name}.partial")
+        try:
+            with world.together():
+                entry = _write(staged / f"rank-{world.rank:05d}.safetensors", list(slices))
+            files = {name: value for one in world.gather(entry) for name, value in one.items()}
+            manifest = {"version": FORMAT_VERSION, "step": step, **contents, "files": files}
+            world.by_leader(lambda _: self._publish(staged, final, manifest))
+        except UserError as error:
+            if world.leads:
+                remove(staged)
+            raise type(error)(
+                f"Step {step} can't be saved in {self.folder}: {one_line(error)}. The earlier checkpoints are whole. "
+                "Free some space, and the same command resumes."
+            ) from error
+        return final
+
+    def _publish(self, staged: Path, final: Path, manifest: dict[str, Any]) -> None:
+        write_json(staged / "manifest.json", {**manifest, "checksum": digest(manifest)})
+        publish(staged, final)
+        best = self.best()
+        for old in self.all()[: -self._keep]:
+            if best is None or old.folder != best.folder:
+                remove(old.folder.rename(self.folder / f".{old.folder.name}.old"))  # Never half of one under its name.
+
+
+def _write(path: Path, slices: list[tuple[str, int, Tensor]]) -> dict[str, Any]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    data = save({key: tensor.to("cpu", copy=True) for key, _, tensor in slices})
+    path.write_bytes(data)
+    flush(path)
+    spans = {key: [start, start + len(tensor)] for key, start, tensor in slices}
+    return {path.name: {"sha256": hashlib.sha256(data).hexdigest(), "slices": spans}}

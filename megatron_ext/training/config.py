@@ -1,0 +1,38 @@
+"""Settings for the length of a run, its batches and its checkpoints."""
+
+from dataclasses import dataclass
+
+from megatron_ext.errors import require_at_least, require_positive
+
+
+@dataclass
+class TrainConfig:
+    epochs: int | None = None
+    max_steps: int | None = None
+    seed: int = 0
+    global_batch_size: int = 32
+    micro_batch_tokens: int = 8192
+    exit_after_steps: int | None = None
+    max_skipped_steps: int = 5
+    exit_margin_s: float = 180.0
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        lengths = ("epochs", "max_steps", "exit_after_steps", "max_skipped_steps")
+        require_positive("train", self, *lengths, "global_batch_size", "micro_batch_tokens")
+        require_at_least(0, "train", self, "seed", "exit_margin_s")
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        """Whichever of `epochs` and `max_steps` comes first. With neither, one epoch."""
+        limits = [self.epochs and self.epochs * steps_per_epoch, self.max_steps]
+        return min(filter(None, limits), default=steps_per_epoch)
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = 500
+    keep: int = 2
+    path: str | None = None
+
+    def __post_init__(self) -> None:
+        require_positive("checkpoint", self, "every", "keep")

@@ -1,0 +1,44 @@
+"""A rank's micro-batches, made ready ahead of the step that needs them."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_ext.data.order import Window, deal, micro_batches
+from megatron_ext.parallel.world import World
+from megatron_ext.training.task import Task
+
+_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    window: Window
+    conversations: list[int]
+    batch: Any
+    last: bool
+    """Of its step."""
+
+
+def feed(
+    windows: Iterable[Window], task: Task, lengths: np.ndarray, capacity: int, world: World
+) -> Iterator[MicroBatch]:
+    """Every rank works out the same deal, and gets the same number of micro-batches, at least one a step."""
+    for window in windows:
+        packs = micro_batches(deal(window.conversations, task.cost, world.size), lengths, capacity)[world.rank]
+        for number, (pack, batch) in enumerate(zip(packs, task.load(window, packs), strict=True), 1):
+            yield MicroBatch(window, pack, batch, last=number == len(packs))
+
+
+def prefetched[T](items: Iterator[T], device: torch.device) -> Generator[T]:
+    # A new thread starts on GPU 0, and pinning memory there would give every rank a context on it.
+    with ThreadPoolExecutor(1, initializer=lambda: device.type == "cuda" and torch.cuda.set_device(device)) as pool:
+        pending = deque(pool.submit(next, items, None) for _ in range(_AHEAD))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(pool.submit(next, items, None))
+            yield item

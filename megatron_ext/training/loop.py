@@ -1,0 +1,117 @@
+"""The training loop. One iteration is one optimizer step."""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from megatron_ext.data.order import Order
+from megatron_ext.errors import Interrupted
+from megatron_ext.monitoring.config import LogConfig
+from megatron_ext.monitoring.profiler import traced
+from megatron_ext.monitoring.progress import Progress, progress
+from megatron_ext.training.checkpoint import Checkpoints
+from megatron_ext.training.config import TrainConfig
+from megatron_ext.training.feed import feed, prefetched
+from megatron_ext.training.meter import Meter
+from megatron_ext.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Saving:
+    checkpoints: Checkpoints
+    every: int
+    contents: dict[str, Any] = field(default_factory=dict)
+    """Goes into every manifest."""
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """Flat, and stored with every checkpoint."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    every: int
+    run: Callable[[], dict[str, Any]]
+    """Called on every rank. Gives metrics for the step's row."""
+    score: str
+    """The metric by which the best checkpoint is kept."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    trainer: Trainer
+    order: Order
+    train: TrainConfig
+    log: LogConfig
+    write: Callable[[dict[str, Any]], None]
+    saving: Saving
+    traces: Path
+    evaluation: Evaluation | None = None
+
+    def run(self) -> bool:
+        """Returns whether the schedule is complete. Raises `Interrupted`, after saving, if asked to stop."""
+        trainer, world, meter = self.trainer, self.trainer.engine.world, Meter()
+        total = self.train.total_steps(self.order.steps_per_epoch)
+        first = trainer.position.step + 1
+        # A run that already stopped there goes on to the end.
+        early = self.train.exit_after_steps
+        steps = range(first, (min(early, total) if early and early >= first else total) + 1)
+        stream = feed(
+            map(self.order.window, steps), trainer.task, trainer.corpus.lengths, self.train.micro_batch_tokens, world
+        )
+        trainer.detector.report()  # The first interval starts here.
+        with closing(prefetched(stream, world.device)) as micro_batches, progress("step", total, first - 1) as bar:
+            for step in steps:
+                trace = self.traces / f"step-{step}-rank-{world.rank}.json"
+                with world.watchdog(), traced(trace) if step in self.log.profile_steps else nullcontext():
+                    meter.add(trainer.step(micro_batches))
+                    stop = world.agreed_stop_reason()
+                    self._after(step, meter, bar, ending=step == steps[-1] or stop is not None, final=step == total)
+                if stop and step < total:
+                    raise Interrupted(stop)
+        return trainer.position.step >= total
+
+    def _after(self, step: int, meter: Meter, bar: Progress, ending: bool, final: bool) -> None:
+        """A save always has a row just before it, so that no interval is split by a resume."""
+        trainer, evaluation = self.trainer, self.evaluation
+        evaluation = evaluation if evaluation and (step % evaluation.every == 0 or final) else None
+        saves = ending or evaluation or step % self.saving.every == 0
+        if not saves and step % self.log.every:
+            bar.advance()
+            return
+        statistics = trainer.engine.statistics()
+        report = trainer.detector.report()
+        row = meter.drain(report) | {"skipped_steps": trainer.position.skipped, **statistics.row()}
+        for straggler in report.stragglers:
+            logger.warning("%s", straggler)
+        if evaluation:
+            with trainer.detector.paused():
+                row |= evaluation.run()
+        self.write(row)
+        bar.advance(note=_line(row, evaluation and evaluation.score))
+        if saves:
+            with trainer.detector.paused():
+                self._save(step, evaluation and row[evaluation.score])
+
+    def _save(self, step: int, score: float | None) -> None:
+        world, saving = self.trainer.engine.world, self.saving
+        slices, state = self.trainer.state()
+        slices += [(key, 0, tensor) for key, tensor in saving.tensors.items() if world.leads]
+        folder = saving.checkpoints.save(world, step, slices, {**saving.contents, **state, "score": score})
+        logger.info("Saved %s.", folder)
+
+
+def _line(row: dict[str, Any], score: str | None) -> str:
+    parts = [
+        f"loss {row['loss']:.4f}",
+        f"lr {row['lr']:.2e}",
+        f"grad norm {row['grad_norm']:.3f}",
+        f"{row['tokens_per_s']:,.0f} tokens/s",
+        f"{row['tflops']:.3g} TFLOP/s",
+    ]
+    return " | ".join([*parts, f"{score} {row[score]:.3f}"] if score and row[score] else parts)

@@ -1,0 +1,31 @@
+"""What the loop needs from a training method."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from megatron_ext.data.order import Window
+
+
+class LossSums(NamedTuple):
+    """What the model returns for `model(batch, loss_scale)`. All of it adds up over micro-batches and ranks."""
+
+    loss: Tensor
+    """This micro-batch's share of the step's loss. Its gradient is already multiplied by the loss scale."""
+    ratios: dict[str, Tensor]
+    """Further metrics, each [2, n]: numerators and denominators."""
+    flops: float
+
+
+class Task(Protocol):
+    def cost(self, conversation: int) -> float:
+        """In any unit, for balancing ranks."""
+
+    def load(self, window: Window, packs: Sequence[Sequence[int]]) -> Iterator[Any]:
+        """A batch on the host for each pack, even an empty one. Runs ahead of the step, in another thread."""
+
+    def to_device(self, batch: Any) -> Any: ...
+
+    def run_target(self, batch: Any) -> tuple[Any, float]:
+        """Adds what the frozen model says, if the batch lacks it. Also returns the FLOPs that took."""

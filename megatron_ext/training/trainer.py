@@ -1,0 +1,126 @@
+"""One optimizer step, and the state that a checkpoint holds."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.order import Window
+from megatron_ext.errors import UserError
+from megatron_ext.monitoring.straggler import StragglerDetector
+from megatron_ext.parallel.engine import Engine, Update
+from megatron_ext.training.checkpoint import Checkpoint
+from megatron_ext.training.feed import MicroBatch
+from megatron_ext.training.task import LossSums, Task
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Position:
+    step: int = 0
+    """Steps done. With the seed, this is the position in the data."""
+    skipped: int = 0
+    suspects: list[list[int]] = field(default_factory=list)
+    """For each non-finite step in a row up to now, the conversations to blame."""
+
+
+@dataclass(frozen=True)
+class Step:
+    window: Window
+    tokens: int
+    """Supervised, on all ranks."""
+    sums: list[LossSums]
+    update: Update
+
+
+class Trainer:
+    def __init__(
+        self, engine: Engine, task: Task, corpus: Corpus, detector: StragglerDetector, max_skipped: int
+    ) -> None:
+        self.engine, self.task, self.corpus, self.detector = engine, task, corpus, detector
+        self.position = Position()
+        self._max_skipped = max_skipped
+        # Timed from inside the wrapper, whose gathers and reductions are waiting and not work.
+        timing = ExitStack()
+        engine.model.register_forward_pre_hook(lambda *_: timing.enter_context(detector.section("draft")))
+        engine.model.register_forward_hook(lambda *_: timing.close(), prepend=True)
+
+    def step(self, micro_batches: Iterator[MicroBatch]) -> Step:
+        """Takes micro-batches up to a step's last. A short step, or an empty rank, is no special case."""
+        engine, detector = self.engine, self.detector
+        packs, sums = [], []
+        with detector.section("optimizer"):
+            engine.zero_grad()
+        while True:
+            with detector.section("data"):
+                item = next(micro_batches)
+                batch = self.task.to_device(item.batch)
+            with detector.section("target"):
+                batch, target_flops = self.task.run_target(batch)
+            result: LossSums = engine.accumulate(batch, item.last)
+            detector.add_flops("target", target_flops)
+            detector.add_flops("draft", result.flops)
+            packs.append(item.conversations)
+            sums.append(result._replace(loss=result.loss.detach()))
+            if item.last:
+                break
+        with detector.section("optimizer"):
+            update = engine.update()
+        self.position.step = item.window.step
+        if update.applied:
+            self.position.suspects = []
+        else:
+            self._skip(
+                item.window,
+                update,
+                [i for pack, s in zip(packs, sums, strict=True) if not s.loss.isfinite() for i in pack],
+            )
+        tokens = sum(int(self.corpus[index].mask.sum()) for index in item.window.conversations)
+        return Step(item.window, tokens, sums, update)
+
+    def _skip(self, window: Window, update: Update, with_bad_loss: list[int]) -> None:
+        position = self.position
+        position.skipped += 1
+        blamed = [index for indices in self.engine.world.gather(with_bad_loss) for index in indices]
+        if update.scale_can_fall and not blamed:
+            logger.info("Step %d overflowed at loss scale %g, and was skipped.", window.step, update.loss_scale)
+            return
+        position.suspects.append(blamed or window.conversations)
+        logger.warning("Step %d was not finite, and was skipped: %s.", window.step, self._names(position.suspects[-1]))
+        if len(position.suspects) >= self._max_skipped:
+            raise UserError(
+                f"{len(position.suspects)} steps in a row were not finite, up to step {window.step}. Their conversations: "
+                f"{self._names([index for step in position.suspects for index in step])}. Look at those, lower "
+                "optimizer.lr, or use a wider precision or target.dtype."
+            )
+
+    def _names(self, conversations: list[int], most: int = 40) -> str:
+        unique = sorted(set(conversations))
+        more = f" and {len(unique) - most} more" if len(unique) > most else ""
+        return "; ".join(map(self.corpus.where, unique[:most])) + more
+
+    def state(self) -> tuple[list[tuple[str, int, Tensor]], dict[str, Any]]:
+        """This rank's slices, and the rest."""
+        generators = [(key, 0, generator.get_state()) for key, generator in self._generators().items()]
+        rest = {"position": asdict(self.position), "engine": self.engine.state(), "shapes": self.engine.shapes}
+        return [*self.engine.slices(), *generators], rest
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self.position = Position(**checkpoint.manifest["position"])
+        self.engine.load(checkpoint.read, checkpoint.manifest["engine"])
+        for key, generator in self._generators().items():
+            if checkpoint.has(key):  # A rank that the saved run didn't have keeps its fresh one.
+                generator.set_state(checkpoint.read(key))
+
+    def _generators(self) -> dict[str, torch.Generator]:
+        world = self.engine.world
+        generators = {f"rng/cpu/{world.rank}": torch.default_generator}
+        if world.device.type == "cuda":
+            generators[f"rng/cuda/{world.rank}"] = torch.cuda.default_generators[world.device.index]
+        return generators

@@ -1,0 +1,1 @@
+"""Entry points. The only code that imports Hydra."""

@@ -1,0 +1,17 @@
+"""The `megatron-eagle` command."""
+
+import runpy
+import sys
+
+RECIPES = ("train_eagle3", "generate", "cache_features", "evaluate", "export", "preflight", "submit")
+
+
+def main() -> None:
+    name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
+    usage = f"usage: megatron-eagle {{{','.join(RECIPES)}}} [--help] [key=value ...]"
+    if name in ("-h", "--help"):
+        print(usage)
+    elif name in RECIPES:
+        runpy.run_module(f"megatron_ext.recipes.{name}", run_name="__main__")
+    else:
+        sys.exit(f"error: {name!r} is not a recipe. {usage}")

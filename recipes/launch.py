@@ -1,0 +1,82 @@
+"""What all recipes share: the command line, the log's form, and the exit status."""
+
+import argparse
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import yaml
+
+from megatron_ext.errors import Interrupted, UserError, one_line, require
+from megatron_ext.recipes.overrides import CONF, load_config, settings
+from megatron_ext.slurm.script import REQUEUE_FILE
+from megatron_ext.stages import run
+from megatron_ext.training.preemption import TERMINATED, StopRequest
+
+logger = logging.getLogger("megatron_ext")
+
+
+def launch(name: str, description: str | None) -> None:
+    """Runs the stage `megatron_ext.stages.NAME.NAME`. torch is imported only once the config is known to be good."""
+    with reporting(), StopRequest().listening() as stop:
+        arguments = parse_arguments(name, description)
+        require(not arguments.multirun, "A sweep runs through Slurm. Use the submit recipe with --multirun.")
+        config = load_config(arguments.overrides, arguments.config_dir)
+        if arguments.cfg:
+            print(yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True), end="")
+            return
+        run(name, config, stop)
+
+
+def parse_arguments(name: str, description: str | None) -> argparse.Namespace:
+    groups = [f"  {path.name}={'|'.join(sorted(file.stem for file in path.glob('*.yaml')))}" for path in _groups()]
+    keys = [f"  {key}={json.dumps(value)}" for key, value in settings()]
+    parser = argparse.ArgumentParser(
+        prog=f"megatron-eagle {name}",
+        description=description,
+        epilog="\n".join(["groups:", *groups, "", "keys and defaults (see docs/configuration.md):", *keys]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
+    parser.add_argument("--config-dir", "-cd", help="a folder of your own config groups, such as experiment/")
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and stop")
+    parser.add_argument("--multirun", "-m", action="store_true", help="submit a job for each value in key=a,b")
+    return parser.parse_intermixed_args()
+
+
+def _groups() -> list[Path]:
+    return sorted({file.parent for file in CONF.glob("*/*.yaml")})
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Format("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {one_line(error)}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except Interrupted as reason:
+        logger.info("Stopped for %s. The same command resumes.", reason)
+        if str(reason) == TERMINATED:  # scancel, or a preemption that Slurm requeues by itself.
+            sys.exit(128 + signal.SIGTERM)
+        if REQUEUE_FILE in os.environ:
+            Path(os.environ[REQUEUE_FILE]).touch()
+
+
+class _Format(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        if record.levelno >= logging.WARNING:
+            record.message = f"{record.levelname.lower()}: {record.message}"
+        return super().formatMessage(record)

@@ -1,0 +1,110 @@
+"""From Hydra overrides to a typed `Config`, or to one line that says what is wrong."""
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from megatron_ext import conf
+from megatron_ext.config import Config
+from megatron_ext.errors import UserError, one_line, require
+
+CONF = Path(conf.__file__).parent
+ConfigStore.instance().store("schema", Config)
+
+
+def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> Config:
+    """Composes the config as a recipe's command line does. `config_dir` holds groups of your own."""
+    overrides = [_parsable(override) for override in overrides]
+    if config_dir is not None:
+        require(Path(config_dir).is_dir(), f"--config-dir {config_dir} is not a folder.")
+        overrides.append(f"hydra.searchpath=[{_quoted(f'file://{Path(config_dir).resolve()}')}]")
+    try:
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            composed = compose("config", overrides)
+        # Merging into the schema again refuses what `+key=value` added to it.
+        return cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed))))
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        raise UserError(_explain(error)) from error
+
+
+def expand_sweep(overrides: Sequence[str]) -> tuple[list[str], list[list[str]]]:
+    """The overrides that all runs of a multirun share, as they were typed, and each run's own."""
+    parsed = OverridesParser.create().parse_overrides([_parsable(override) for override in overrides])
+    shared = [typed for typed, override in zip(overrides, parsed, strict=True) if not override.is_sweep_override()]
+    sweeps = [override for override in parsed if override.is_sweep_override()]
+    require(all(sweep.is_discrete_sweep() for sweep in sweeps), "A sweep needs a list of values, as in key=a,b.")
+    return shared, BasicSweeper.split_arguments(sweeps, max_batch_size=None)[0]
+
+
+def settings(values: dict[str, Any] | None = None, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every key, with its default."""
+    for key, value in (asdict(Config()) if values is None else values).items():
+        if isinstance(value, dict) and value:
+            yield from settings(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def literal(key: str, value: str) -> str:
+    """An override that sets `key` to exactly this text."""
+    escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return f"{key}={_quoted(escaped)}"
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _parsable(override: str) -> str:
+    """Hydra's grammar has no bare form for a path such as `données (1).jsonl`, so such a value is quoted for it."""
+    key, equals, value = override.partition("=")
+    require(equals or key.startswith("~"), f"{override!r} is not an override. Write key=value; --help lists the keys.")
+    try:
+        (parsed,) = OverridesParser.create().parse_overrides([override])
+    except OverrideParseException as error:
+        if value.startswith(("[", "{", "'", '"')) or not re.fullmatch(r"\+{0,2}[\w.]+", key, re.ASCII):
+            raise UserError(
+                f"{override!r} can't be parsed. Close its brackets, and quote text as in key='a b'."
+            ) from error
+        return literal(key, value)
+    # A folder or an account called 1e3 must not become 1000.0.
+    number = not parsed.is_sweep_override() and isinstance(parsed.value(), int | float)
+    return literal(key, value) if number and _holds_text(key) else override
+
+
+def _holds_text(key: str) -> bool:
+    kind: Any = Config
+    for name in key.split("."):
+        kind = getattr(kind, "__annotations__", {}).get(name)
+    return kind in (str, str | None)
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, MissingConfigException):
+        return f"There is no config {error.missing_cfg_file}. Choose from: {', '.join(error.options or ['none'])}."
+    cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+    text, key = one_line(cause).partition(" full_key:")[0], getattr(cause, "full_key", None)
+    if "Ambiguous value" in text:
+        argument = re.findall(r"for argument '(.*?)' 1\.", text)[0]
+        return f"{argument} has a comma. Write a list as [a,b], quote text as key='a,b', or sweep with submit -m."
+    unknown = re.match(r"Could not override '(.*?)'", one_line(error))
+    if unknown or re.match(r"Key '.*' (is )?not in", text):
+        key = unknown[1] if unknown else key
+        if str(key).startswith(("slurm.options.", "data.template_args.")):
+            return f"{key} is a new entry, so write it with a plus: +{key}=..."
+        near = difflib.get_close_matches(str(key), [name for name, _ in settings()], n=1)
+        return f"{key} is not a setting. " + (f"Did you mean {near[0]}?" if near else "--help lists them.")
+    return f"{key}: {text}" if key else text

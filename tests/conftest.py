@@ -1,0 +1,57 @@
+import logging
+
+import pytest
+import torch
+
+from tests.support.targets import conversations, save_target, write_lines
+
+torch.set_num_threads(1)  # The tensors are tiny, and several ranks share the cores.
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def log(caplog):
+    caplog.set_level(logging.INFO, "megatron_ext")
+    return caplog
+
+
+@pytest.fixture(scope="session")
+def tiny_target(tmp_path_factory):
+    return save_target(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def tiny_data(tmp_path_factory):
+    """23 conversations to train on, and 4 others."""
+    folder = tmp_path_factory.mktemp("data")
+    return write_lines(folder / "train.jsonl", conversations(23)), write_lines(
+        folder / "eval.jsonl", conversations(4, 5)
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny_settings(tiny_target, tiny_data):
+    """Five steps an epoch, the last of three conversations."""
+    return [
+        f"target.name={tiny_target}",
+        f"data.train={tiny_data[0]}",
+        "draft.vocab_size=200",
+        "draft.depth=3",
+        "train.global_batch_size=5",
+        "train.micro_batch_tokens=128",
+        "optimizer.lr=1e-2",
+        "optimizer.eps=1e-5",
+        "eval.max_new_tokens=16",
+        "log.every=1",
+        "log.tensorboard=false",
+        "parallel.device=cpu",
+    ]
+
+
+@pytest.fixture
+def tiny_run(tiny_settings, tmp_path):
+    return [*tiny_settings, f"output_dir={tmp_path / 'run'}"]

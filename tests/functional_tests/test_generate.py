@@ -1,0 +1,168 @@
+"""Generation: locally, and through a server on loopback that fails in every way."""
+
+import json
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from megatron_ext import api
+from tests.support.ranks import on_ranks
+from tests.support.runs import recipe, started, train, wait_until
+from tests.support.targets import byte_tokenizer, save_target, write_lines
+
+KEY = "sk-never-log-this"
+FAULTS = ["500", "429", "hang up", "not json", "no choices", "too slow"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        said = request["messages"][-1]["content"] if self.path == "/v1/chat/completions" else f"seed {request['seed']}"
+        with server.lock:
+            server.asked[said] += 1
+            server.active += 1
+            server.most_active = max(server.most_active, server.active)
+        time.sleep(0.02)
+        if said in server.held:
+            server.release.wait(300)
+        with server.lock:
+            server.active -= 1
+        fault = said if server.asked[said] == 1 or server.always else None
+        choice = {
+            "message": {"content": f"re: {said}"},
+            "text": said,
+            "finish_reason": "length" if said == "long" else "stop",
+        }
+        status, body = 200, json.dumps({"choices": [] if fault == "no choices" else [choice]})
+        if self.headers["Authorization"] != f"Bearer {server.key}":
+            status, body = 401, f"Wrong key: {self.headers['Authorization']}"
+        elif fault in ("500", "429"):
+            status, body = int(fault), f"Busy, {KEY}"
+        elif fault in ("hang up", "too slow"):
+            server.release.wait(4 if fault == "too slow" else 0)
+            return
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(b"<html>" if fault == "not json" else body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        vars(server).update(lock=threading.Lock(), asked=Counter(), active=0, most_active=0, always=False, key=KEY)
+        vars(server).update(
+            held=set(), release=threading.Event(), setting=f"generate.server=http://127.0.0.1:{server.server_port}"
+        )
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.release.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def asking(tiny_target, tmp_path):
+    def settings(*prompts):
+        path = write_lines(tmp_path / "prompts.jsonl", [{"turns": prompt.split("|")} for prompt in prompts])
+        return [f"target.name={tiny_target}", f"output_dir={tmp_path / 'run'}", f"generate.prompts={path}"]
+
+    return settings
+
+
+def generate(*overrides):
+    return [json.loads(line) for line in api.generate(api.load_config(overrides)).read_bytes().splitlines()]
+
+
+def generate_on_rank(_, overrides):
+    return generate(*overrides)
+
+
+def texts(row):
+    return [message["content"] for message in row["messages"]]
+
+
+def test_local_answers_are_the_models_own_turn_by_turn(asking, tmp_path):
+    folder = save_target(tmp_path / "target", vocab_size=268)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), byte_tokenizer()
+    found = generate(*asking("a|b", "a longer one|c", "d"), f"target.name={folder}", "generate.max_new_tokens=100")
+    for row in found:
+        for turn in range(1, len(row["messages"]), 2):
+            prompt = tokenizer.apply_chat_template(
+                row["messages"][:turn], add_generation_prompt=True, return_dict=False
+            )
+            answer = model.generate(torch.tensor([prompt]), max_new_tokens=100, do_sample=False)[
+                0, len(prompt) :
+            ].tolist()
+            assert row["messages"][turn]["content"] == tokenizer.decode(answer).removesuffix("<|im_end|>")
+        assert (row["finish_reason"] == "stop") == (answer[-1] == tokenizer.eos_token_id)
+
+
+def test_sampling_does_not_depend_on_batches_or_ranks(asking, tmp_path):
+    settings = [*asking(*"abcde"), "generate.temperature=1", "generate.top_p=0.9", "generate.max_new_tokens=8"]
+    alone = generate(*settings)
+    assert (
+        on_ranks(2, generate_on_rank, [*settings, "generate.batch_size=2", f"output_dir={tmp_path / 'two'}"])[0]
+        == alone
+    )
+    assert generate(*settings, "train.seed=1", f"output_dir={tmp_path / 'other'}") != alone
+
+
+def test_a_model_name_alone_is_enough_for_a_draft(tiny_run, tmp_path):
+    small = ["generate.num_prompts=6", "generate.max_prompt_tokens=8", "generate.max_new_tokens=8"]
+    assert train(*tiny_run, "data.train=null", *small).draft.is_dir()
+    assert len({texts(row)[0] for row in generate(*tiny_run, "data.train=null", *small)}) == 6
+
+
+def test_every_fault_is_retried_with_bounded_concurrency(asking, server, log):
+    prompts = [*FAULTS, "one|two", "long|never asked", *map(str, range(20))]
+    found = generate(*asking(*prompts), server.setting, "generate.concurrency=3", "generate.timeout_s=2")
+    assert [texts(row) for row in found[:6]] == [[fault, f"re: {fault}"] for fault in FAULTS]
+    assert (texts(found[6]), found[6]["finish_reason"]) == (["one", "re: one", "two", "re: two"], "stop")
+    assert (texts(found[7]), found[7]["finish_reason"]) == (["long", "re: long"], "length")
+    assert 1 < server.most_active <= 3
+    assert "HTTP 500 Busy, [key]" in log.text
+    assert KEY not in log.text
+
+
+def test_a_server_writes_prompts_too(tiny_target, server, tmp_path):
+    found = generate(f"target.name={tiny_target}", f"output_dir={tmp_path}", server.setting, "generate.num_prompts=4")
+    assert len({texts(row)[0] for row in found}) == 4
+    assert all(texts(row)[1] == f"re: {texts(row)[0]}" for row in found)
+
+
+def test_retries_are_bounded_and_a_refusal_is_not_retried(asking, server):
+    server.always = True
+    with pytest.raises(api.UserError, match="prompt 1: HTTP 500"):
+        generate(*asking("500"), server.setting, "generate.retries=1")
+    server.key = "another"
+    output = recipe("generate", *asking("a"), server.setting, succeeds=False, env={"OPENAI_API_KEY": KEY})
+    assert "HTTP 401" in output
+    assert KEY not in output
+    assert server.asked == {"500": 2, "a": 1}
+
+
+def test_a_kill_loses_and_repeats_nothing(asking, server, tmp_path):
+    prompts, server.held = list(map(str, range(30))), {"10", "11"}
+    settings = [*asking(*prompts), server.setting, "generate.concurrency=2"]
+    with started("generate", settings, tmp_path, env={"OPENAI_API_KEY": KEY}):
+        wait_until(lambda: server.held <= set(server.asked))
+    with next(tmp_path.glob("run/*.parts/*.jsonl")).open("a") as part:
+        part.write('{"index": 10, "mess')
+    server.release.set()
+    with pytest.raises(api.UserError, match=r"generate\.temperature was 0\.0"):
+        generate(*settings, "generate.temperature=1")
+    assert [texts(row)[0] for row in generate(*settings)] == prompts
+    assert server.asked == Counter([*prompts, "10", "11"])
+
+
+def test_a_file_of_the_users_is_never_overwritten(asking, tmp_path):
+    with pytest.raises(api.UserError, match="already exists"):
+        generate(*asking("a"), f"generate.output={tmp_path / 'prompts.jsonl'}")

@@ -1,0 +1,54 @@
+"""What `submit` does before anything is queued. `test_slurm.py` has the rest."""
+
+import shlex
+
+import pytest
+
+from megatron_ext.api import load_config
+from tests.support.runs import recipe
+
+
+def recipe_words(script):
+    line = next(line for line in script.replace("\\\n", "").splitlines() if line.startswith("srun "))
+    words = shlex.split(line.removesuffix("&"))
+    return words[words.index("-m") + 1 :]
+
+
+def test_a_dry_run_prints_the_script_and_writes_nothing(tiny_run, tmp_path):
+    slurm = ["slurm.nodes=2", "slurm.account=a", "+slurm.options.exclusive=true", "slurm.setup=['module load x']"]
+    container = ["slurm.container_image=registry#image:1", "slurm.container_mounts=['/a b:/a b','/c:/c']"]
+    script = recipe("submit", *tiny_run, *slurm, *container, "dry_run=true")
+    expected = {'#SBATCH --nodes="2"', '#SBATCH --ntasks-per-node="8"', '#SBATCH --account="a"', "#SBATCH --exclusive"}
+    assert expected | {"module load x"} <= set(script.splitlines())
+    assert "'--container-mounts=/a b:/a b,/c:/c'" in script
+    assert recipe_words(script)[0] == "megatron_ext.recipes.train_eagle3"
+    assert load_config(recipe_words(script)[1:]) == load_config([*tiny_run, *slurm, *container])
+    assert not list(tmp_path.iterdir())
+
+
+def test_each_run_of_a_sweep_has_a_folder_and_all_share_the_features(tiny_run, tmp_path):
+    scripts = recipe("submit", "-m", *tiny_run, "optimizer.lr=0.1,0.2", "dry_run=true").split("#!/bin/bash")[1:]
+    configs = [load_config(recipe_words(script)[1:]) for script in scripts]
+    assert [(c.optimizer.lr, c.folder.name) for c in configs] == [(0.1, "optimizer.lr=0.1"), (0.2, "optimizer.lr=0.2")]
+    assert {config.features_folder for config in configs} == {tmp_path / "run" / "features"}
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("train.epoch=1", "not a setting"),
+        ("data.train=missing.jsonl", "No data file"),
+        ("recipe=trian", "not one of"),
+        ("recipe=[generate,train_eagle3]", "generate.prompts"),
+        ("slurm.partition=a\n#SBATCH --wrap=id", "#SBATCH line"),
+        ('slurm.job_name=a" --wrap="id', "#SBATCH line"),
+        ("output_dir=a\nb", "#SBATCH line"),
+        ("target.revision=a\n#SBATCH --hold", "line break"),
+        ("slurm.time=1;id", "slurm.time"),
+    ],
+)
+def test_what_is_wrong_is_refused_before_queueing(tiny_run, tmp_path, override, cause):
+    output = recipe("submit", *tiny_run, override, succeeds=False, cwd=tmp_path)
+    assert cause in output
+    assert len(output.splitlines()) == 1
+    assert not list(tmp_path.iterdir())

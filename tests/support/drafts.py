@@ -1,0 +1,90 @@
+"""A small random draft, with made-up features for it."""
+
+from dataclasses import replace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megatron_ext.data.templating import Example
+from megatron_ext.eagle3.batch import Features
+from megatron_ext.eagle3.draft import Draft
+from megatron_ext.eagle3.objective import Objective, depth_weights, make_batch
+from megatron_ext.eagle3.spec import DraftSpec
+from megatron_ext.target.ends import Ends, Head
+
+SPEC = DraftSpec(
+    hidden_size=16,
+    intermediate_size=24,
+    heads=4,
+    kv_heads=2,
+    head_dim=8,
+    eps=1e-5,
+    rope={"rope_type": "default", "rope_theta": 100.0},
+    max_positions=256,
+    target_vocab_size=7,
+    vocab_size=5,
+    taps=[1, 2, 3],
+)
+
+
+def random_draft(spec=SPEC, vocabulary=None):
+    if vocabulary is None:
+        vocabulary = torch.randperm(spec.target_vocab_size)[: spec.vocab_size].sort().values
+    draft = Draft(spec, vocabulary)
+    for parameter in draft.parameters():
+        if parameter.ndim == 1:
+            torch.nn.init.uniform_(parameter, 0.5, 1.5)
+    return draft
+
+
+def random_ends(spec=SPEC):
+    embedding, head = torch.randn(2, spec.target_vocab_size, spec.hidden_size)
+    return Ends(embedding, Head(head / 2))
+
+
+def random_conversation(length, spec=SPEC, mask=None):
+    """(example, taps, final), with several answers unless a mask is given."""
+    if mask is None:
+        mask = (torch.rand(length) < 0.25).cumsum(0) % 2 == 1
+        mask[0], mask[-1] = False, True
+    example = Example(torch.randint(spec.target_vocab_size, (length,)).numpy(), torch.as_tensor(mask).bool().numpy())
+    return example, torch.randn(length, 3 * spec.hidden_size), torch.randn(length, spec.hidden_size)
+
+
+def batch_of(conversations, ends, config, step=None, seed=0):
+    examples, taps, finals = zip(*conversations, strict=True)
+    weights = depth_weights([example for example, _, _ in step or conversations], config)
+    batch = make_batch(examples, weights, config, [(seed, len(example.tokens)) for example in examples])
+    final = torch.cat(finals).to(ends.embedding.device)
+    return replace(batch, features=Features(torch.cat(taps), final, ends.head.top_tokens(final))).to(final.device)
+
+
+def loss_and_grads(draft, ends, config, packs, loss_scale=1.0, seed=0):
+    """One step's, from its conversations split into `packs`."""
+    objective, step = Objective(draft, ends, config), [conversation for pack in packs for conversation in pack]
+    draft.zero_grad()
+    total = 0.0
+    for pack in packs:
+        loss = objective(batch_of(pack, ends, config, step, seed), loss_scale).loss
+        loss.backward()
+        total += loss.item()
+    return total, {name: p.grad.float().cpu() for name, p in draft.named_parameters() if p.grad is not None}
+
+
+def relative_error(found, expected):
+    return float((found.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))
+
+
+class Watch(TorchDispatchMode):
+    """Notes the operations that run, and the largest tensor that any makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.largest, self.operations = 0, set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        self.operations.add(operation.overloadpacket.__name__)
+        if isinstance(result, torch.Tensor) and not operation.is_view:
+            self.largest = max(self.largest, result.numel())
+        return result

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from megatron_ext.data.config import DataConfig
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.prepare import prepare_corpus
+from megatron_ext.data.prompts import read_eval_prompts
+from megatron_ext.data.summary import count_seen, summarise
+from megatron_ext.data.templating import ChatFormat
+from megatron_ext.errors import Interrupted, UserError
+from tests.support.targets import VOCAB_SIZE, byte_tokenizer, conversations, write_lines
+
+CHAT = ChatFormat(byte_tokenizer(), DataConfig())
+
+
+def prepare(path, cache, poll=lambda: None, **settings):
+    config = DataConfig(train=str(path), **settings)
+    return Corpus(prepare_corpus(config.train_sources(), CHAT, config, cache, poll))
+
+
+def test_workers_and_an_interruption_change_nothing_and_no_work_is_repeated(tmp_path):
+    path, polls = write_lines(tmp_path / "data.jsonl", conversations(700)), []
+
+    def stop_once():
+        polls.append(None)
+        if len(polls) == 1:
+            raise Interrupted
+
+    with pytest.raises(Interrupted):
+        prepare(path, tmp_path / "broken", stop_once, workers=2)
+    with next((tmp_path / "broken").glob("corpus-*/tokens.bin")).open("ab") as torn:
+        torn.write(b"what a kill left")
+    resumed = prepare(path, tmp_path / "broken", stop_once, workers=2)
+    prepare(path, tmp_path / "broken", stop_once)
+    assert len(polls) == 3  # One for each block of 256.
+    assert resumed.manifest == prepare(path, tmp_path / "unbroken", workers=1).manifest
+    assert resumed.where(699) == f"{path}, line 700"
+
+
+def test_the_summary_counts_what_was_cut_and_dropped(tmp_path):
+    rows = [{"prompt": "q", "completion": "a\x1b"}, {"prompt": "q", "completion": "a" * 99}, {"prompt": "q"}]
+    rows += [{"prompt": "q" * 99, "completion": "a"}, {"unknown": 1}]
+    corpus = prepare(write_lines(tmp_path / "data.jsonl", rows), tmp_path, max_length=40, on_bad_record="skip")
+    text = summarise(corpus, corpus.supervised_counts(VOCAB_SIZE), np.array(CHAT.tokenizer.encode("a")), CHAT.tokenizer)
+    assert "2 conversations, 63 tokens, 23 supervised (36.5%)" in text
+    assert (
+        "max_length: 1; dropped: 1 (no assistant tokens), 1 (prompt fills data.max_length), 1 (broken record)" in text
+    )
+    assert "data.jsonl, line 5" in text
+    assert "covers 91.3%" in text
+    assert text.endswith("assistant\\n[[a\\x1b<|im_end|>]]")
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([], "holds no records"),
+        ([{"prompt": "q"}], "generate.prompts"),
+        ([{"prompt": "q" * 99, "completion": "a"}], "fills data.max_length"),
+        ([{"input_ids": [1, 2], "loss_mask": [0, 0]}], "no assistant's answer"),
+    ],
+)
+def test_no_supervised_tokens_is_an_error_that_says_why(tmp_path, rows, cause):
+    with pytest.raises(UserError, match=f"No supervised tokens.*{cause}"):
+        prepare(write_lines(tmp_path / "data.jsonl", rows), tmp_path, max_length=40)
+
+
+def test_a_bad_record_in_a_worker_names_its_line(tmp_path):
+    path = write_lines(tmp_path / "data.jsonl", [*conversations(300), {"input_ids": [9999], "loss_mask": [1]}])
+    with pytest.raises(UserError, match="line 301: input_ids go outside"):
+        prepare(path, tmp_path)
+
+
+def test_evaluation_prompts_that_were_trained_on_are_found(tmp_path):
+    corpus = prepare(write_lines(tmp_path / "train.jsonl", conversations(9)), tmp_path)
+    held = write_lines(tmp_path / "eval.jsonl", [*conversations(2), {"prompt": "new"}])
+    assert count_seen(read_eval_prompts(CHAT, DataConfig(eval=str(held)), None), corpus) == 2

@@ -1,0 +1,20 @@
+"""The CUDA kernels' branch, on tensors that have shapes but no data."""
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from megatron_ext.eagle3.config import DraftConfig
+from megatron_ext.eagle3.objective import Objective
+from megatron_ext.target.ends import Ends, Head
+from tests.support.drafts import batch_of, random_conversation, random_draft, random_ends
+
+
+def test_the_exact_step_runs_without_reading_any_value_from_the_device():
+    ends, config = random_ends(), DraftConfig(depth=3, chunk_rows=50)
+    batch = batch_of([random_conversation(length) for length in (45, 7)], ends, config).to(torch.device("meta"))
+    ends = Ends(ends.embedding.to("meta", torch.bfloat16), Head(ends.head.weight.to("meta", torch.bfloat16)))
+    objective = Objective(random_draft(), ends, config).to("meta", torch.bfloat16)
+    with FlopCounterMode(display=False) as counter:
+        objective(batch).loss.backward()
+    assert torch.ops.aten._scaled_dot_product_efficient_attention_backward in counter.get_flop_counts()["Global"]
+    assert all(parameter.grad.shape == parameter.shape for parameter in objective.parameters())

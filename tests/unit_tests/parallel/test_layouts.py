@@ -1,0 +1,106 @@
+"""Every layout, on 1, 2 and 3 ranks, against one process of plain torch."""
+
+import functools
+from collections import Counter
+
+import pytest
+import torch
+
+from megatron_ext.data.order import deal, pack
+from megatron_ext.preflight.checks import Outcome, difference
+from megatron_ext.preflight.reference import reference_run
+from megatron_ext.training.feed import feed
+from tests.support.layouts import LAYOUTS, check_layouts, rehearsal_for
+from tests.support.ranks import on_ranks
+
+MAIN = [name for name in LAYOUTS if "no_overlap" not in name]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("layouts")
+
+
+@functools.cache
+def findings(folder):
+    return on_ranks(2, check_layouts, list(LAYOUTS), folder)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_five_guarantees_and_an_exact_resume_on_two_ranks(folder, name):
+    for rank in findings(folder):
+        assert len(rank[name]) == 6
+        assert [str(finding) for finding in rank[name] if not finding.passed] == []
+
+
+def compare(world, folder):
+    rehearsals = {name: rehearsal_for(world, name, folder) for name in MAIN}
+    return {
+        name: difference(r.run(folder / f"{name}-{world.size}"), reference_run(r)) for name, r in rehearsals.items()
+    }
+
+
+@functools.cache
+def differences(size, folder):
+    return on_ranks(size, compare, folder)
+
+
+@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize("size", [1, 3])
+def test_loss_grad_norm_and_weights_are_one_process_s(folder, size, name):
+    assert max(rank[name] for rank in differences(size, folder)) < (1e-5 if "fp32" in name else 3e-3)
+
+
+def pack_counts(world, folder):
+    rehearsal = rehearsal_for(world, "ddp-fp32-adamw", folder)
+    (_, task), lengths = rehearsal.task(), rehearsal.corpus.lengths
+    hands = [deal(rehearsal.order.window(step).conversations, task.cost, 3) for step in range(1, 7)]
+    return [[len(pack(hand, lengths, rehearsal.train.micro_batch_tokens)) for hand in step] for step in hands]
+
+
+def test_that_run_has_several_unequal_and_no_micro_batches(folder):
+    (steps,) = on_ranks(1, pack_counts, folder)
+    assert any(max(counts) > min(counts) > 0 for counts in steps)
+    assert steps[-1] == [1, 0, 0]
+
+
+def start(world, name, folder):
+    return rehearsal_for(world, name, folder).run(folder / "moved", stop_at=4).rows
+
+
+def finish(world, name, folder, earlier):
+    rehearsal = rehearsal_for(world, name, folder)
+    rest = rehearsal.run(folder / "moved")
+    return difference(Outcome(earlier + rest.rows, rest.weights), reference_run(rehearsal))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ((3, "fsdp_optim_grads_params-fp32-adamw"), (2, "fsdp_optim_grads_params-fp32-adamw")),
+        ((2, "distributed_optimizer-fp32-adamw"), (1, "ddp-fp32-adamw")),
+        ((1, "ddp-fp32-muon"), (3, "ddp-fp32-muon")),
+    ],
+)
+def test_a_resume_on_other_ranks_or_another_layout_agrees_to_rounding(tmp_path, first, second):
+    earlier = on_ranks(first[0], start, first[1], tmp_path)[0]
+    assert max(on_ranks(second[0], finish, second[1], tmp_path, earlier)) < 1e-5
+
+
+def reductions(world, folder):
+    found = {}
+    for name in ("ddp", "distributed_optimizer", "fsdp_no_shard", "fsdp_optim"):
+        rehearsal, found[name] = rehearsal_for(world, f"{name}-fp32-adamw", folder), []
+        trainer = rehearsal.trainer()
+        for capacity in (1000, 1):
+            stream = feed([rehearsal.order.window(1)], trainer.task, rehearsal.corpus.lengths, capacity, world)
+            with torch.profiler.profile(acc_events=True) as profile:
+                trainer.step(stream)
+            found[name].append(Counter(event.name for event in profile.events() if event.name.startswith("gloo:")))
+    return found
+
+
+def test_more_micro_batches_cost_no_more_collectives(folder):
+    for name, (one, many) in on_ranks(2, reductions, folder)[0].items():
+        assert one.total() > 0
+        assert many == one, name

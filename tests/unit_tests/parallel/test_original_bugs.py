@@ -1,0 +1,89 @@
+"""Puts each guarantee's original bug back, and sees its check fail."""
+
+import math
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from megatron_ext.data.order import Order
+from megatron_ext.monitoring import statistics
+from megatron_ext.monitoring.straggler import StragglerDetector
+from megatron_ext.parallel.engine import Engine
+from megatron_ext.parallel.shards import Shard
+from tests.support.layouts import check_layout
+from tests.support.ranks import on_ranks
+
+
+def steps_by_floor_division():
+    honest = Order.__init__
+
+    def floored(self, sources, weights, batch_size, seed):
+        honest(self, sources, weights, batch_size, seed)
+        self.steps_per_epoch = math.floor(len(sources) / batch_size)
+
+    return patch.object(Order, "__init__", floored)
+
+
+def reduced_before_the_last_micro_batch():
+    honest, held = Engine.accumulate, {}
+
+    def late(self, batch, last):
+        if not last:
+            return honest(self, batch, False)
+        leaked, held[self] = held.get(self, 0.0 if isinstance(batch, float) else batch), batch
+        return honest(self, leaked, True)
+
+    return patch.object(Engine, "accumulate", late)
+
+
+def norm_from_param_grad():
+    def grad(shard):
+        found = shard.parameter.grad
+        return torch.zeros_like(shard.tensors()["weight"]) if found is None else statistics.local(found)
+
+    return patch.object(Shard, "grad", property(grad))
+
+
+def norm_in_the_parameters_dtype():
+    return patch.object(statistics, "_square", lambda chunk: chunk.square().sum().double())
+
+
+def flops_never_reset():
+    honest = StragglerDetector._reset
+
+    def forgetful(self):
+        flops = getattr(self, "_flops", {})
+        honest(self)
+        self._flops = dict(flops)
+
+    return patch.object(StragglerDetector, "_reset", forgetful)
+
+
+def moments_not_restored():
+    honest = Engine.load
+    return patch.object(
+        Engine,
+        "load",
+        lambda self, read, state: honest(self, lambda key, *span: read(key, *span) * ("weight/" in key), state),
+    )
+
+
+def failures(world, bug, layout, folder):
+    with bug():
+        return [finding.name for finding in check_layout(world, layout, folder) if not finding.passed]
+
+
+@pytest.mark.parametrize(
+    ("bug", "layout", "check"),
+    [
+        (steps_by_floor_division, "ddp-fp32-adamw", "1. trailing window"),
+        (reduced_before_the_last_micro_batch, "distributed_optimizer-bf16-adamw", "2. boundary micro-batch"),
+        (norm_from_param_grad, "fsdp_optim_grads_params-bf16_precision_aware-adamw", "3. gradient source"),
+        (norm_in_the_parameters_dtype, "ddp-bf16-adamw", "4. parameter norm"),
+        (flops_never_reset, "ddp-fp32-adamw", "5. throughput window"),
+        (moments_not_restored, "ddp-fp32-adamw", "save and resume"),
+    ],
+)
+def test_the_check_fails_with_the_bug_put_back(tmp_path, bug, layout, check):
+    assert check in on_ranks(2, failures, bug, layout, tmp_path)[0]

@@ -1,0 +1,41 @@
+import time
+
+from megatron_ext.errors import Interrupted, UserError
+from megatron_ext.parallel.config import ParallelConfig
+from megatron_ext.parallel.world import join_world
+from megatron_ext.slurm.environment import Placement
+from tests.support.ranks import on_ranks
+
+
+def slow_leader(_):
+    with join_world(Placement(), ParallelConfig(timeout_s=0.2)) as impatient:
+        return impatient.by_leader(lambda _: time.sleep(1.5) or "ready")
+
+
+def test_the_others_wait_for_the_leader_beyond_the_timeout():
+    assert on_ranks(2, slow_leader) == ["ready", "ready"]
+
+
+def one_fails(world):
+    try:
+        with world.together():
+            if world.rank == 1:
+                raise UserError("mend this")
+    except UserError as error:
+        return str(error)
+
+
+def test_one_ranks_error_reaches_all():
+    assert on_ranks(3, one_fails) == ["mend this"] * 3
+
+
+def a_waiting_rank_is_signalled(outer):
+    with join_world(Placement(), ParallelConfig(), lambda: "asked" if outer.rank == 1 else None) as world:
+        try:
+            world.by_leader(lambda poll: poll())
+        except Interrupted as reason:
+            return str(reason)
+
+
+def test_a_signal_to_a_waiting_rank_stops_the_leaders_work():
+    assert on_ranks(2, a_waiting_rank_is_signalled) == ["asked", "asked"]

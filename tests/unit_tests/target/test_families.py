@@ -1,0 +1,107 @@
+"""Each family, against transformers' own forward pass and `generate`."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from megatron_ext.eagle3.config import DraftConfig
+from megatron_ext.eagle3.spec import spec_for
+from megatron_ext.eagle3.speculation import speculate
+from megatron_ext.errors import UserError
+from megatron_ext.target.config import TargetConfig
+from megatron_ext.target.decoding import Sampling, complete
+from megatron_ext.target.ends import load_ends
+from megatron_ext.target.files import TargetFiles
+from tests.support.drafts import random_draft, relative_error
+from tests.support.runs import column, train
+from tests.support.targets import FAMILIES, load_target, save_target
+
+TAPS = [1, 3, 6]
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def folder(request, tmp_path_factory):
+    return save_target(tmp_path_factory.mktemp(request.param), request.param)
+
+
+@pytest.fixture(scope="module")
+def plain(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def target(folder):
+    return load_target(folder, TAPS)
+
+
+def test_taps_and_teacher_are_the_models_own_packed_or_not(target, plain):
+    tokens, lengths = torch.randint(256, (40,)), [17, 2, 21]
+    outputs = [plain(part[None], output_hidden_states=True) for part in tokens.split(lengths)]
+    taps = torch.cat([torch.cat([output.hidden_states[tap][0] for tap in TAPS], -1) for output in outputs])
+    logits = torch.cat([output.logits[0] for output in outputs])
+    assert target.keeps_conversations_apart()
+    for states in (target.read(tokens, lengths), target.read_packed(tokens, lengths)):
+        assert relative_error(states.taps, taps) < 1e-4
+        assert relative_error(target.ends.head.logits(states.final), logits) < 1e-4
+        assert torch.equal(target.ends.head.top_tokens(states.final), logits.argmax(-1))
+
+
+def test_the_drafts_embedding_is_the_bare_table(target, folder):
+    assert torch.equal(target.ends.embedding, load_file(folder / "model.safetensors")["model.embed_tokens.weight"])
+
+
+def test_batched_and_speculative_decoding_give_the_models_own_text(target, plain, folder):
+    prompts = [torch.randint(256, (length,)).tolist() for length in (9, 2, 14)]
+    expected = [list(prompt) for prompt in prompts]
+    for tokens in expected * 12:
+        tokens.append(int(plain(torch.tensor([tokens])).logits[0, -1].argmax()))
+    sampling = Sampling(12, {expected[1][6]})
+    answers = [tokens[-12:][: sampling.answer_length(tokens[-12:])] for tokens in expected]
+    # A draft that can only say two of the answer's tokens is right now and then.
+    spec = spec_for(TargetFiles(TargetConfig(str(folder))), DraftConfig(vocab_size=2, taps=TAPS))
+    draft = random_draft(spec, torch.tensor([answers[0][-1], answers[2][-1]]))
+    assert complete(target, prompts, sampling, [0, 1, 2]) == answers
+    assert [found.answer for found in speculate(target, draft, prompts, 3, sampling, [0, 1, 2])] == answers
+
+
+def test_it_trains_and_exports(folder, tiny_run, tmp_path):
+    assert train(*tiny_run, f"target.name={folder}", "train.max_steps=3", "draft.vocab_size=16").draft.is_dir()
+    losses = column(tmp_path / "run", "loss")
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [("t5", "not a causal"), ("bert", "not a causal"), ("mamba", "layers"), ("qwen3_next", "linear")],
+)
+def test_what_cannot_be_trained_is_refused_by_name(tmp_path, family, cause):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=rf"\({family}\).*{cause}"):
+        TargetFiles(TargetConfig(str(tmp_path)))
+
+
+def test_missing_or_pickled_weights_are_refused(tmp_path):
+    path = save_target(tmp_path) / "model.safetensors"
+    weights = load_file(path)
+    save_file({name: weight.clone() for name, weight in weights.items() if "layers.3." not in name}, path)
+    with pytest.raises(UserError, match="lacks 9 weights"):
+        load_target(tmp_path, TAPS)
+    path.rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(UserError, match="no safetensors"):
+        load_ends(TargetFiles(TargetConfig(str(tmp_path))), torch.device("cpu"))
+
+
+def test_a_models_own_code_is_not_run_unasked(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
+    (tmp_path / "own.py").write_text("raise SystemExit('ran')")
+    with pytest.raises(UserError, match=r"target\.trust_remote_code=true"):
+        TargetFiles(TargetConfig(str(tmp_path)))
+
+
+def test_a_shallow_target_needs_explicit_taps(tmp_path):
+    files = TargetFiles(TargetConfig(str(save_target(tmp_path, num_hidden_layers=4))))
+    with pytest.raises(UserError, match=r"draft\.taps"):
+        spec_for(files, DraftConfig())
+    with pytest.raises(UserError, match="reach past the 4 layers"):
+        spec_for(files, DraftConfig(taps=[1, 2, 4]))

@@ -1,0 +1,75 @@
+import re
+
+import pytest
+
+from megatron_ext.api import UserError, load_config
+from megatron_ext.recipes.overrides import CONF, expand_sweep, literal, settings
+from tests.support.runs import ROOT
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("train.epoch=3", "Did you mean train.epochs"),
+        ("+train.speed=3", "train.speed is not a setting"),
+        ("+extra.key=3", "extra is not a setting"),
+        ("train.epochs=many", "train.epochs.*Integer"),
+        ("train.epochs=0", "above 0"),
+        ("optimizer.lr=nan", "optimizer.lr"),
+        ("optimizer.lr=1,2", "has a comma"),
+        ("optimizer=sgd", "adamw, muon"),
+        ("draft.taps=[3,2,1]", "rising"),
+        ("draft.taps=[1,2", "can't be parsed"),
+        ("features.cache=sometimes", "auto, always, never"),
+        ("data.train=[{file:a}]", "only the keys path"),
+        ("epochs", "key=value"),
+        ("parallel=fsdp precision=fp16", "fp16"),
+        ("parallel=fsdp optimizer=muon", "whole matrices"),
+        ("optimizer=muon precision=fp16", "no Muon"),
+        ("optimizer=muon parallel=distributed_optimizer", "only in bf16"),
+        ("precision=bf16_precision_aware", "sharded masters"),
+        ("precision.exp_avg_dtype=bf16", "bf16_precision_aware"),
+        ("generate.server=http://me:secret@host/v1", "api_key_env"),
+        ("+slurm.options.wrap=id", "the script's to set"),
+    ],
+)
+def test_a_bad_setting_is_refused_in_one_line(overrides, message):
+    with pytest.raises(UserError, match=message) as refusal:
+        load_config(overrides.split())
+    assert "\n" not in str(refusal.value)
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("text", ["a b", "données (1)", "it's", 'a"b', "a[1]", "$HOME", "`id`;x", "a=b", "1e3", "true"])
+def test_a_path_needs_no_hydra_quoting(text):
+    assert load_config([f"output_dir={text}"]).output_dir == text
+
+
+@pytest.mark.parametrize("text", ["${HOME}", "a\\${x}\\", "[a,b]", "'", "null", " a\nb "])
+def test_any_text_survives_as_a_literal(text):
+    assert load_config([literal("output_dir", text)]).output_dir == text
+
+
+@pytest.mark.parametrize("path", sorted(CONF.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}")
+def test_every_group_composes_and_the_command_line_wins(path):
+    config = load_config(
+        ["parallel=distributed_optimizer", "precision=bf16", "train.epochs=9", f"{path.parent.name}={path.stem}"]
+    )
+    assert config.train.epochs == 9
+
+
+def test_a_config_folder_of_the_users_own(tmp_path):
+    (tmp_path / "my configs" / "experiment").mkdir(parents=True)
+    (tmp_path / "my configs" / "experiment" / "mine.yaml").write_text("# @package _global_\ntrain: {seed: 5}\n")
+    assert load_config(["experiment=mine"], tmp_path / "my configs").train.seed == 5
+
+
+def test_a_sweep_is_every_combination():
+    shared, runs = expand_sweep(["draft.taps=[1,2,3]", "train.seed=0,1", "optimizer=adamw,muon"])
+    assert shared == ["draft.taps=[1,2,3]"]
+    assert runs == [[f"train.seed={seed}", f"optimizer={name}"] for seed in "01" for name in ("adamw", "muon")]
+
+
+def test_the_manual_has_every_key_and_no_other():
+    table = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
+    assert {key for cell in table for key in re.findall(r"`([\w.]+)`", cell)} == {key for key, _ in settings()}
