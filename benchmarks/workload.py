@@ -10,13 +10,13 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from megatron_ext.recipes.overrides import load_config
 
 from megatron_ext.data.order import Order
 from megatron_ext.eagle3.acceptance import replay, run_lengths, tally
 from megatron_ext.eagle3.draft import Draft
 from megatron_ext.eagle3.features import FeatureCache
 from megatron_ext.eagle3.speculation import Transcript
-from megatron_ext.recipes.overrides import load_config
 from megatron_ext.stages.cache_features import feature_source
 from megatron_ext.stages.inputs import draft_spec, initial_draft, training_corpus
 from megatron_ext.stages.session import Session, open_session

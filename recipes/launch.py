@@ -12,9 +12,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 import yaml
+from megatron_ext.recipes.overrides import CONF, load_config, settings
 
 from megatron_ext.errors import Interrupted, UserError, one_line, require
-from megatron_ext.recipes.overrides import CONF, load_config, settings
 from megatron_ext.slurm.script import REQUEUE_FILE
 from megatron_ext.stages import run
 from megatron_ext.training.preemption import TERMINATED, StopRequest

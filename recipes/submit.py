@@ -5,12 +5,13 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_ext.config import Config
-from megatron_ext.errors import require, require_choice
-from megatron_ext.files import digest
 from megatron_ext.recipes.cli import RECIPES
 from megatron_ext.recipes.launch import parse_arguments, reporting
 from megatron_ext.recipes.overrides import expand_sweep, literal, load_config
+
+from megatron_ext.config import Config
+from megatron_ext.errors import require, require_choice
+from megatron_ext.files import digest
 from megatron_ext.slurm.script import job_script
 from megatron_ext.slurm.submission import Job, submit_chain
 

@@ -40,12 +40,19 @@ class _Ending:
     generated: str
     given: str
 
+    def cut(self, text: str) -> str:
+        """Without what follows the last answer, even if that isn't the usual opening of a user's turn."""
+        if text.endswith(self.given):
+            return text.removesuffix(self.given)
+        return text[: text.rfind(self.generated) + len(self.generated)]
+
 
 class ChatFormat:
     """A tokenizer with its chat template, or a base model's tokenizer without one."""
 
-    def __init__(self, tokenizer: Any, config: DataConfig) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, config: DataConfig, vocab_size: int | None = None) -> None:
+        """`vocab_size` is the model's, which need not be the tokenizer's."""
+        self.tokenizer, self._vocab_size = tokenizer, vocab_size or len(tokenizer)
         self.arguments = config.template_args
         self.template = tokenizer.chat_template
         if config.chat_template is not None:
@@ -58,14 +65,12 @@ class ChatFormat:
     def fingerprint(self) -> str:
         tokenizer = self.tokenizer
         return digest(
-            [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, self.template, self.arguments]
+            [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, self.template, self.arguments, self._vocab_size]
         )
 
     def encode(self, conversation: Conversation) -> Example:
         if conversation.token_ids is not None:
-            if not all(0 <= token < len(self.tokenizer) for token in conversation.token_ids):
-                raise BadRecord(f"input_ids go outside the target's vocabulary of {len(self.tokenizer)}")
-            return Example(np.array(conversation.token_ids, np.int32), np.array(conversation.loss_mask, bool))
+            return Example(self._known(conversation.token_ids), np.array(conversation.loss_mask, bool))
         templated = bool(self.template and conversation.messages)
         text, spans = self._chat(conversation) if templated else self._plain(conversation)
         encoded = self.tokenizer(text, add_special_tokens=not templated, return_offsets_mapping=True, verbose=False)
@@ -73,7 +78,7 @@ class ChatFormat:
         mask = np.zeros(len(starts), bool)
         for start, end in spans:
             mask |= (starts < end) & (ends > start)
-        return Example(np.array(encoded["input_ids"], np.int32), mask)
+        return Example(self._known(encoded["input_ids"]), mask)
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """What a server is sent to get the conversation's first answer. Of plain text, the first half."""
@@ -100,6 +105,11 @@ class ChatFormat:
     def end_of_turn_ids(self) -> set[int]:
         closing = self._tokens(self._endings[0].generated) if self.template else []
         return set(closing[-1:])
+
+    def _known(self, ids: list[int]) -> np.ndarray:
+        if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:
+            raise BadRecord(f"its tokens go outside the target's vocabulary of {self._vocab_size}")
+        return np.array(ids, np.int32)
 
     def _tokens(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -133,11 +143,9 @@ class ChatFormat:
     def _answer_end(self, text: str, through: list[Message], tools: list[Any] | None) -> int:
         as_last, as_history = self._endings
         view = self._render(through, tools).removesuffix(as_last.given)
-        if not text.startswith(view):
-            view = self._until_mark([*through, _MARKED_USER], tools).removesuffix(as_history.given)
-        if not text.startswith(view):
-            view = self._until_mark([*through, {"role": "tool", "content": _MARK}], tools)
-            view = view[: view.rfind(as_history.generated) + len(as_history.generated)]
+        for follower in ("user", "tool"):  # It reads otherwise once something follows.
+            if not text.startswith(view):
+                view = as_history.cut(self._until_mark([*through, {"role": follower, "content": _MARK}], tools))
         if not text.startswith(view):
             raise BadRecord(f"the chat template rewrites message {len(through)} so that its end can't be found")
         return len(view)

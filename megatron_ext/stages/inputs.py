@@ -8,12 +8,12 @@ import torch
 
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.prepare import prepare_corpus
-from megatron_ext.parallel.world import Poll
 from megatron_ext.eagle3.draft import Draft
 from megatron_ext.eagle3.published import read_draft, read_spec
 from megatron_ext.eagle3.spec import DraftSpec, most_frequent, spec_for
 from megatron_ext.errors import require
 from megatron_ext.locks import locked
+from megatron_ext.parallel.world import Poll
 from megatron_ext.stages.generate import generate
 from megatron_ext.stages.session import Session
 from megatron_ext.target.files import locate

@@ -43,7 +43,7 @@ class Session:
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return ChatFormat(self.files.tokenizer, self.config.data)
+        return ChatFormat(self.files.tokenizer, self.config.data, self.files.config.vocab_size)
 
     @cached_property
     def stop_ids(self) -> set[int]:

@@ -89,7 +89,7 @@ def load_ends(files: TargetFiles, device: torch.device) -> Ends:
         embedding.shape[1] == head.weight.shape[1] == text.hidden_size,
         f"{what} has an embedding or head that is not as wide as its layers, and EAGLE-3 needs one width.",
     )
-    tokens = torch.arange(8, device=device)[None]
+    tokens = torch.arange(8, device=device)[None] % len(embedding)
     expected = model(tokens, use_cache=False).logits.float()
     found = head.logits(model.get_decoder()(tokens, use_cache=False).last_hidden_state)
     require(

@@ -29,7 +29,7 @@ def test_an_experiment_submits_and_runs_on_a_shrunken_target(tmp_path, experimen
     settings = [f"experiment={experiment}", f"data.train={data}", f"data.eval={data}", f"output_dir={tmp_path}"]
     assert f'--nodes="{nodes}"' in recipe("submit", *settings, "dry_run=true")
     target = save_target(tmp_path / "target", family, template)
-    on_ranks(2, train_on_rank, [*settings, f"target.name={target}", "eval.max_new_tokens=4", "parallel.device=cpu"])
+    on_ranks(2, train_on_rank, [*settings, f"target.name={target}", "eval.max_new_tokens=4", "log.every=1", "parallel.device=cpu"])
     first, second = column(tmp_path, "loss")
     assert second < first
     assert json.loads((tmp_path / "eval.json").read_text())["rounds"] > 0
@@ -42,7 +42,7 @@ def test_preflight_passes_as_a_user_runs_it(tmp_path):
 
 
 def test_preflight_fails_when_a_check_does(tmp_path, monkeypatch, log):
-    monkeypatch.setattr(checks, "l2_norm", lambda tensors: 0.95 * tensors[0].norm())
+    monkeypatch.setattr(checks, "l2_norm", lambda tensors: 0.95 * tensors[0].double().norm())
     with pytest.raises(api.UserError, match=r"failed: 4\. parameter norm\."):
         run("preflight", api.load_config([f"output_dir={tmp_path}"]))
     assert "FAIL  4. parameter norm: error 5.0e-02" in log.text

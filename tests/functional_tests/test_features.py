@@ -8,6 +8,7 @@ import signal
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from megatron_ext import api
 from megatron_ext.monitoring.statistics import local
@@ -108,8 +109,10 @@ def sharded_read(world, folder):
     return max(shares), relative_error(found.taps, expected.taps)
 
 
-def test_no_rank_holds_all_of_a_sharded_target(tiny_target):
-    for share, error in on_ranks(2, sharded_read, tiny_target):
+def test_no_rank_holds_all_of_a_sharded_target(tiny_target, tmp_path):
+    # Saved in bf16, so that what a rank holds is a copy of its own, and not a view of the mapped file.
+    AutoModelForCausalLM.from_pretrained(tiny_target).bfloat16().save_pretrained(tmp_path)
+    for share, error in on_ranks(2, sharded_read, tmp_path):
         assert share < 0.6
         assert error < 1e-5
 

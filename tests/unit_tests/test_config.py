@@ -1,9 +1,9 @@
 import re
 
 import pytest
+from megatron_ext.recipes.overrides import CONF, expand_sweep, literal, settings
 
 from megatron_ext.api import UserError, load_config
-from megatron_ext.recipes.overrides import CONF, expand_sweep, literal, settings
 from tests.support.runs import ROOT
 
 

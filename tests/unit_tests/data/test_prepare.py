@@ -67,7 +67,7 @@ def test_no_supervised_tokens_is_an_error_that_says_why(tmp_path, rows, cause):
 
 def test_a_bad_record_in_a_worker_names_its_line(tmp_path):
     path = write_lines(tmp_path / "data.jsonl", [*conversations(300), {"input_ids": [9999], "loss_mask": [1]}])
-    with pytest.raises(UserError, match="line 301: input_ids go outside"):
+    with pytest.raises(UserError, match="line 301: its tokens go outside"):
         prepare(path, tmp_path)
 
 

@@ -44,7 +44,7 @@ def test_replaying_with_the_training_unroll_gives_the_real_rounds(pair, count, t
     target, draft = pair
     prompts = [torch.randint(3, (length,)).tolist() for length in (1, 7, 3, 12, 5)]
     transcripts = speculate(target, draft, prompts, count, Sampling(30, set(), temperature), range(5))
-    assert {accepted for one in transcripts for accepted in one.accepted} >= {0, 1}
+    assert {accepted for one in transcripts for accepted in one.accepted} >= {0, count}
     for transcript in transcripts:
         assert replay(run_lengths(draft, target.ends.embedding, transcript, 5), count) == transcript.accepted
 

@@ -1,0 +1,62 @@
+"""Runs the benchmarks in turn. Overrides choose the data and the device, as in data.train=FILE parallel.device=cpu."""
+
+import argparse
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from benchmarks import counts, overheads, step
+from benchmarks.arena import PEERS
+from benchmarks.race import Race
+from benchmarks.workload import open_workload
+from megatron_ext import api
+from megatron_ext.parallel.world import choose_device
+
+
+def main() -> None:
+    names = ["step", "memory", "race", "loop", "counts", "monitoring", "preparation", "estimate"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--only", action="append", choices=names)
+    parser.add_argument("--rounds", type=int, default=7, help="of the step benchmark")
+    parser.add_argument("--peer", choices=PEERS, default=PEERS[0], help="for the race: the one with the faster step")
+    parser.add_argument("--seconds", type=float, default=300, help="the peer's time in the race")
+    parser.add_argument("--peer-lr", action="append", type=float, help="rates to tune the peer over")
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_intermixed_args()
+    overrides = ["experiment=smollm2_cpu", "output_dir=outputs/bench", *arguments.overrides]
+    device = choose_device(api.load_config(overrides).parallel).type
+    print(f"On {torch.cuda.get_device_name() if device == 'cuda' else f'{torch.get_num_threads()} CPU threads'}.")
+    for name in arguments.only or names:
+        with TemporaryDirectory() as scratch:
+            run(name, overrides, device, Path(scratch), arguments)
+
+
+def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: argparse.Namespace) -> None:
+    match name:
+        case "step":
+            with open_workload([*overrides, *step.SETTINGS]) as workload:
+                step.compare_speed(workload, scratch, arguments.rounds)
+        case "memory":
+            with open_workload([*overrides, *step.SETTINGS]) as workload:
+                step.compare_memory(workload, scratch)
+        case "race":
+            rates = arguments.peer_lr or [5e-4, 1e-3, 2e-3]
+            Race(overrides, arguments.peer, arguments.seconds, rates, arguments.seeds, scratch).run()
+        case "loop":
+            features = f"features.dir={api.load_config(overrides).features_folder}"
+            api.train(api.load_config([*overrides, features, f"output_dir={scratch}", "train.exit_after_steps=40"]))
+            overheads.loop_share(scratch)
+        case "counts":
+            counts.count(scratch)
+        case "monitoring":
+            overheads.monitoring(device)
+        case "preparation":
+            overheads.preparation(overrides, scratch)
+        case "estimate":
+            overheads.memory_estimate(overrides, scratch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Starts the contestants, and lays out the cases that they all read."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.workload import Workload
+from megatron_ext.data.templating import Example
+from megatron_ext.eagle3.draft import Draft
+from megatron_ext.eagle3.export import export_draft
+from megatron_ext.target.ends import Ends
+
+ROOT = Path(__file__).parents[1]
+PEERS = ("nemo-automodel", "speculators")
+
+
+class Contestant:
+    def __init__(self, name: str, process: subprocess.Popen[str]) -> None:
+        self.name, self._process = name, process
+
+    def call(self, method: str, **arguments: Any) -> Any:
+        print(json.dumps([method, arguments], default=str), file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline()):
+            raise RuntimeError(f"{self.name} failed in `{method}`. Its error is above.")
+        return json.loads(answer)
+
+    def load(self, folder: Path, device: str, depth: int, chunk_rows: int = 1) -> list[str]:
+        """Gives the ways in which it can batch."""
+        return self.call("load", name=self.name, folder=folder, device=device, depth=depth, chunk_rows=chunk_rows)
+
+
+@contextmanager
+def contestant(name: str) -> Iterator[Contestant]:
+    """A peer runs in the environment that `make bench` gives it."""
+    python = sys.executable if name == "ours" else ROOT / ".tools" / name / "bin" / "python"
+    env = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads()), "PYTHONWARNINGS": "ignore"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([python, "-m", "benchmarks.worker"], cwd=ROOT, env=env, **pipes) as process:
+        yield Contestant(name, process)
+
+
+def write_case(
+    folder: Path, draft: Draft, ends: Ends, examples: Sequence[Example], shards: Sequence[Path], members: np.ndarray
+) -> Path:
+    """`members` are the conversations to train on."""
+    export_draft(draft, folder / "draft", torch.float32)
+    tensors = {
+        "embedding": ends.embedding.cpu().clone(),
+        "head": ends.head.weight.cpu().clone(),
+        "vocabulary": draft.vocabulary.cpu(),
+        "members": torch.from_numpy(members),
+        "lengths": torch.tensor([len(example.tokens) for example in examples]),
+        "tokens": torch.from_numpy(np.concatenate([example.tokens for example in examples])).long(),
+        "mask": torch.from_numpy(np.concatenate([example.mask for example in examples])),
+    }
+    save_file(tensors, folder / "case.safetensors")
+    (folder / "shards.json").write_text(json.dumps([str(path.absolute()) for path in shards]))
+    return folder
+
+
+def corpus_case(folder: Path, workload: Workload) -> Path:
+    shards, members = sorted(workload.cache.folder.glob("shard-*")), np.flatnonzero(~workload.held_out)
+    return write_case(folder, workload.new_draft(), workload.session.ends, list(workload.corpus), shards, members)
+
+
+def made_up_case(folder: Path, draft: Draft, ends: Ends, lengths: Sequence[int]) -> Path:
+    """Conversations of these lengths, whose last three quarters are supervised."""
+    spec, total = draft.spec, sum(lengths)
+    examples = [Example(np.arange(length) % spec.target_vocab_size, np.arange(length) >= length // 4) for length in lengths]
+    features = {"taps": torch.randn(total, 3 * spec.hidden_size), "final": torch.randn(total, spec.hidden_size)}
+    folder.mkdir()
+    features = {name: tensor.to(ends.embedding.dtype) for name, tensor in features.items()}
+    save_file({**features, "top": torch.zeros(total, dtype=torch.long)}, folder / "shard.safetensors")
+    return write_case(folder, draft, ends, examples, [folder / "shard.safetensors"], np.arange(len(lengths)))

@@ -1,0 +1,96 @@
+"""What monitoring and data preparation cost, and how close the dry run's memory estimate comes."""
+
+import itertools
+import multiprocessing
+import resource
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.gauges import extra_peak_bytes, resident_bytes, seconds, spread
+from megatron_ext import api
+from megatron_ext.data.prepare import prepare_corpus
+from megatron_ext.data.records import files_of
+from megatron_ext.data.templating import ChatFormat
+from megatron_ext.eagle3.spec import spec_for
+from megatron_ext.files import read_journal, write_text
+from megatron_ext.stages.estimate import estimate
+from megatron_ext.target.files import TargetFiles
+
+
+def monitoring(device: str) -> None:
+    print("Parameter norm in bf16, as a multiple of the time of a loop of p.norm(2):")
+    for count, size in ((1, 100_000_000), (1200, 50_000)):
+        print(f"  {count:,} x {size:,} elements: {_norm_ratios(count, size, device)}")
+    detector = api.StragglerDetector(device)
+
+    def interval() -> None:
+        for name in ("data", "target", "draft", "optimizer") * 1000:
+            with detector.section(name, flops=1):
+                pass
+        detector.report()
+
+    print(f"Straggler detector: {spread([1000 * seconds(interval, device) for _ in range(5)], '.0f')} us a micro-batch")
+
+
+def _norm_ratios(count: int, size: int, device: str) -> str:
+    tensors = [torch.rand(size, device=device).bfloat16() for _ in range(count)]
+
+    def ratio() -> float:
+        plain = seconds(lambda: torch.stack([tensor.norm(2) for tensor in tensors]).norm(2), device)
+        return seconds(lambda: api.l2_norm(tensors), device) / plain
+
+    return spread([ratio() for _ in range(6)][1:])
+
+
+def _in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def preparation(overrides: list[str], scratch: Path) -> None:
+    """The training file, which must be JSON Lines, over and over."""
+    lines = files_of(api.load_config(overrides).data.train_sources()[0])[0].read_bytes().splitlines(keepends=True)
+    for count in (10_000, 100_000):
+        with (scratch / "many.jsonl").open("wb") as file:
+            file.writelines(itertools.islice(itertools.cycle(lines), count))
+        taken, parent, worker = _in_a_fresh_process(_prepare, [*overrides, f"data.train={scratch / 'many.jsonl'}"], scratch)
+        print(f"Preparing {count:,} conversations: {taken:.0f} s; peak {parent / 1e6:.0f} MB, and {worker / 1e6:.0f} MB in a worker")
+
+
+def _prepare(overrides: list[str], scratch: Path) -> tuple[float, int, int]:
+    config = api.load_config(overrides)
+    chat, started = ChatFormat(TargetFiles(config.target).tokenizer, config.data), time.perf_counter()
+    prepare_corpus(config.data.train_sources(), chat, config.data, scratch, lambda: None)
+    worker = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    return time.perf_counter() - started, resident_bytes("VmHWM"), worker
+
+
+def memory_estimate(overrides: list[str], scratch: Path) -> None:
+    """Two steps on full micro-batches, with live features and the paper's objective."""
+    write_text(scratch / "full.jsonl", f'{{"input_ids": {list(range(1024))}, "loss_mask": {[1] * 1024}}}\n' * 2)
+    run = [*overrides, f"data.train={scratch / 'full.jsonl'}", "data.eval=null", "data.max_length=1024"]
+    run += ["train.micro_batch_tokens=1024", "train.global_batch_size=1", "train.exit_after_steps=2", "features.cache=never"]
+    for vocabulary, depth in ((4096, 3), (32_000, 7)):
+        draft = [f"draft.vocab_size={vocabulary}", f"draft.depth={depth}", "draft.chain_top_k=null", "draft.anchor_fraction=1"]
+        expected, found = _in_a_fresh_process(_peak, [*run, *draft, f"output_dir={scratch / str(depth)}"])
+        print(f"Dry run, vocabulary {vocabulary:,} and K = {depth}: estimates {expected / 1e9:.2f} GB; measured {found / 1e9:.2f} GB")
+
+
+def _peak(overrides: list[str]) -> tuple[int, int]:
+    import megatron_ext.parallel.engine  # noqa: F401  (What imports take is not part of the estimate.)
+
+    config = api.load_config(overrides)
+    files, device = TargetFiles(config.target), "cuda" if torch.cuda.is_available() else "cpu"
+    expected = sum(estimate(config, files, spec_for(files, config.draft), device, 1).memory.values())
+    return expected, extra_peak_bytes(lambda: api.train(config), device)
+
+
+def loop_share(run: Path) -> None:
+    ranks = [rank for row in read_journal(run / "metrics.jsonl") for rank in row["ranks"]]
+    outside, inside = (sum(r[k] for r in ranks for k in keys) for keys in (("data", "waiting"), ("target", "draft", "optimizer")))
+    print(f"Time in the loop outside target, draft and optimizer: {outside / (outside + inside):.1%}")

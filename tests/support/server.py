@@ -1,0 +1,61 @@
+"""An OpenAI-compatible server on loopback. A prompt that names a fault gets that fault, the first time it is asked."""
+
+import json
+import threading
+import time
+from collections import Counter
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+KEY = "sk-never-log-this"
+FAULTS = ["500", "429", "hang up", "not json", "no choices", "too slow"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        said = request["messages"][-1]["content"] if self.path == "/v1/chat/completions" else f"seed {request['seed']}"
+        with server.lock:
+            server.asked[said] += 1
+            server.active += 1
+            server.most_active = max(server.most_active, server.active)
+        time.sleep(0.02)
+        if said in server.held:
+            server.release.wait(300)
+        with server.lock:
+            server.active -= 1
+        fault = said if server.asked[said] == 1 or server.always else None
+        choice = {
+            "message": {"content": f"re: {said}"},
+            "text": said,
+            "finish_reason": "length" if said == "long" else "stop",
+        }
+        status, body = 200, json.dumps({"choices": [] if fault == "no choices" else [choice]})
+        if self.headers["Authorization"] != f"Bearer {server.key}":
+            status, body = 401, f"Wrong key: {self.headers['Authorization']}"
+        elif fault in ("500", "429"):
+            status, body = int(fault), f"Busy, {KEY}"
+        elif fault in ("hang up", "too slow"):
+            server.release.wait(4 if fault == "too slow" else 0)
+            return
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(b"<html>" if fault == "not json" else body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def faulty_server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        vars(server).update(lock=threading.Lock(), asked=Counter(), active=0, most_active=0, always=False, key=KEY)
+        vars(server).update(
+            held=set(), release=threading.Event(), setting=f"generate.server=http://127.0.0.1:{server.server_port}"
+        )
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield server
+        finally:
+            server.release.set()
+            server.shutdown()
