@@ -75,7 +75,9 @@ def corpus_case(folder: Path, workload: Workload) -> Path:
 def made_up_case(folder: Path, draft: Draft, ends: Ends, lengths: Sequence[int]) -> Path:
     """Conversations of these lengths, whose last three quarters are supervised."""
     spec, total = draft.spec, sum(lengths)
-    examples = [Example(np.arange(length) % spec.target_vocab_size, np.arange(length) >= length // 4) for length in lengths]
+    examples = [
+        Example(np.arange(length) % spec.target_vocab_size, np.arange(length) >= length // 4) for length in lengths
+    ]
     features = {"taps": torch.randn(total, 3 * spec.hidden_size), "final": torch.randn(total, spec.hidden_size)}
     folder.mkdir()
     features = {name: tensor.to(ends.embedding.dtype) for name, tensor in features.items()}

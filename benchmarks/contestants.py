@@ -88,7 +88,9 @@ class Automodel:
         self._draft.freeze_embeddings()
         _load(self.named(), case.trained_weights())
         members = torch.zeros(len(case.embedding), dtype=torch.bool).index_fill(0, case.vocabulary, True)
-        module = Eagle3TrainerModule(self._draft, selected_token_ids=case.vocabulary, selected_token_mask=members, ttt_steps=depth)
+        module = Eagle3TrainerModule(
+            self._draft, selected_token_ids=case.vocabulary, selected_token_mask=members, ttt_steps=depth
+        )
         self.module = module.to(case.device, case.dtype)
         self._draft.model.embed_tokens.weight.data.copy_(case.embedding)
 
@@ -96,7 +98,9 @@ class Automodel:
         """Padded, and shifted as its recipe does. It gets our mask, so that the divisor is the same."""
 
         def padded(name: str, span: slice) -> Tensor:
-            return pad_sequence([getattr(one, name)[span] for one in conversations], batch_first=True).to(self.case.device)
+            return pad_sequence([getattr(one, name)[span] for one in conversations], batch_first=True).to(
+                self.case.device
+            )
 
         ahead, mask = slice(1, None), padded("mask", slice(1, None))
         real = pad_sequence([torch.ones_like(one.tokens[1:]) for one in conversations], batch_first=True)
@@ -127,8 +131,15 @@ class Speculators:
 
         self.case, self._depth = case, depth
         # Its default, flex attention, has no backward pass on a CPU.
-        layer = LlamaConfig(**case.config, attn_implementation="simple_flex_attention" if case.device == "cuda" else "sdpa")
-        config = Eagle3SpeculatorConfig(transformer_layer_config=layer, draft_vocab_size=len(case.vocabulary), norm_before_residual=False, fc_norm=case.config["fc_norm"])
+        layer = LlamaConfig(
+            **case.config, attn_implementation="simple_flex_attention" if case.device == "cuda" else "sdpa"
+        )
+        config = Eagle3SpeculatorConfig(
+            transformer_layer_config=layer,
+            draft_vocab_size=len(case.vocabulary),
+            norm_before_residual=False,
+            fc_norm=case.config["fc_norm"],
+        )
         module = Eagle3DraftModel(config)
         module.verifier_norm = torch.nn.Identity()  # The features are already normed.
         module.lm_head.requires_grad_()

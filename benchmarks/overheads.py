@@ -58,8 +58,11 @@ def preparation(overrides: list[str], scratch: Path) -> None:
     for count in (10_000, 100_000):
         with (scratch / "many.jsonl").open("wb") as file:
             file.writelines(itertools.islice(itertools.cycle(lines), count))
-        taken, parent, worker = _in_a_fresh_process(_prepare, [*overrides, f"data.train={scratch / 'many.jsonl'}"], scratch)
-        print(f"Preparing {count:,} conversations: {taken:.0f} s; peak {parent / 1e6:.0f} MB, and {worker / 1e6:.0f} MB in a worker")
+        taken, parent, worker = _in_a_fresh_process(
+            _prepare, [*overrides, f"data.train={scratch / 'many.jsonl'}"], scratch
+        )
+        peaks = f"{parent / 1e6:.0f} MB, and {worker / 1e6:.0f} MB in a worker"
+        print(f"Preparing {count:,} conversations: {taken:.0f} s; at the peak {peaks}")
 
 
 def _prepare(overrides: list[str], scratch: Path) -> tuple[float, int, int]:
@@ -74,11 +77,22 @@ def memory_estimate(overrides: list[str], scratch: Path) -> None:
     """Two steps on full micro-batches, with live features and the paper's objective."""
     write_text(scratch / "full.jsonl", f'{{"input_ids": {list(range(1024))}, "loss_mask": {[1] * 1024}}}\n' * 2)
     run = [*overrides, f"data.train={scratch / 'full.jsonl'}", "data.eval=null", "data.max_length=1024"]
-    run += ["train.micro_batch_tokens=1024", "train.global_batch_size=1", "train.exit_after_steps=2", "features.cache=never"]
+    run += [
+        "train.micro_batch_tokens=1024",
+        "train.global_batch_size=1",
+        "train.exit_after_steps=2",
+        "features.cache=never",
+    ]
     for vocabulary, depth in ((4096, 3), (32_000, 7)):
-        draft = [f"draft.vocab_size={vocabulary}", f"draft.depth={depth}", "draft.chain_top_k=null", "draft.anchor_fraction=1"]
+        draft = [
+            f"draft.vocab_size={vocabulary}",
+            f"draft.depth={depth}",
+            "draft.chain_top_k=null",
+            "draft.anchor_fraction=1",
+        ]
         expected, found = _in_a_fresh_process(_peak, [*run, *draft, f"output_dir={scratch / str(depth)}"])
-        print(f"Dry run, vocabulary {vocabulary:,} and K = {depth}: estimates {expected / 1e9:.2f} GB; measured {found / 1e9:.2f} GB")
+        sizes = f"{expected / 1e9:.2f} GB estimated, {found / 1e9:.2f} GB measured"
+        print(f"Dry run with vocabulary {vocabulary:,} and K = {depth}: {sizes}")
 
 
 def _peak(overrides: list[str]) -> tuple[int, int]:
@@ -92,5 +106,7 @@ def _peak(overrides: list[str]) -> tuple[int, int]:
 
 def loop_share(run: Path) -> None:
     ranks = [rank for row in read_journal(run / "metrics.jsonl") for rank in row["ranks"]]
-    outside, inside = (sum(r[k] for r in ranks for k in keys) for keys in (("data", "waiting"), ("target", "draft", "optimizer")))
+    outside, inside = (
+        sum(r[k] for r in ranks for k in keys) for keys in (("data", "waiting"), ("target", "draft", "optimizer"))
+    )
     print(f"Time in the loop outside target, draft and optimizer: {outside / (outside + inside):.1%}")

@@ -48,16 +48,20 @@ class Race:
             settings = {"lr": rate, "batch_size": PEER_BATCH, "batching": PEER_BATCHING, "seed": seed}
             tokens = peer.call("train", budget=seconds, path=path, **settings)
             reached = _acceptance(workload, path)
-        print(f"  {self.peer}, seed {seed}, lr {rate:g}: {reached:.3f} after {seconds:g} s and {tokens:,} tokens", flush=True)
+        print(
+            f"  {self.peer}, seed {seed}, lr {rate:g}: {reached:.3f} after {seconds:g} s and {tokens:,} tokens",
+            flush=True,
+        )
         return reached
 
     def _time_to(self, goal: float, seed: int) -> float:
-        """A schedule a fifth as long as the peer's, and longer ones if that falls short. The first look at the goal counts."""
+        """A schedule a fifth of the peer's, then longer ones if need be. The first look at the goal counts."""
         for share in (0.2, 0.3, 0.5, 1.0):
             with open_workload([*self.overrides, f"train.seed={seed}"]) as workload:
                 for point in workload.train_for(share * self.seconds, looks=6):
                     if point.acceptance[3] >= goal:
-                        print(f"  ours, seed {seed}: {point.acceptance[3]:.3f} after {point.seconds:.0f} s and {point.tokens:,} tokens")
+                        after = f"{point.seconds:.0f} s of {share * self.seconds:.0f} and {point.tokens:,} tokens"
+                        print(f"  ours, seed {seed}: {point.acceptance[3]:.3f} after {after}")
                         return point.seconds
         return math.inf
 

@@ -77,4 +77,5 @@ def compare_memory(workload: Workload, scratch: Path) -> None:
     for name in PEERS:
         theirs = megabytes(name, 2048)
         print(f"  {ours / theirs:.2f} of the {theirs:,.0f} MB of {name}")
-    print(f"  8,192 tokens against 1,024: {long / short:.2f}; K = 7 against K = 3: {ours / megabytes('ours', 2048, 3):.2f}")
+    shallow = megabytes("ours", 2048, depth=3)
+    print(f"  8,192 tokens against 1,024: {long / short:.2f}; K = 7 against K = 3: {ours / shallow:.2f}")

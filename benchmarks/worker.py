@@ -67,7 +67,9 @@ class Worker:
 
     def _batches(self, indices: list[int], batching: str) -> list[Any]:
         chosen = [self.case.conversations[index] for index in indices]
-        return [self.contestant.prepare(part) for part in ([chosen] if batching == "together" else [[c] for c in chosen])]
+        return [
+            self.contestant.prepare(part) for part in ([chosen] if batching == "together" else [[c] for c in chosen])
+        ]
 
     def _step(self, batches: list[Any]) -> None:
         self.contestant.module.zero_grad()

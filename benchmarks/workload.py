@@ -36,7 +36,7 @@ class Point:
 
 
 class Workload:
-    """Every twentieth conversation is held out. Its answer must be the target's greedy one, for the replay to be exact."""
+    """Every twentieth conversation is held out. Replaying it is exact if its answer is the target's greedy one."""
 
     def __init__(self, session: Session) -> None:
         self.session, self.spec = session, draft_spec(session)

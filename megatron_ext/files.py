@@ -56,6 +56,13 @@ def staging(final: Path) -> Iterator[Path]:
         remove(staged)
 
 
+def clear_leftovers(folder: Path) -> None:
+    """Removes what a kill left unpublished. No other process may be writing in the folder."""
+    for pattern in (".*.partial", ".*.old"):
+        for path in folder.glob(pattern):
+            remove(path)
+
+
 def write_text(path: Path, text: str) -> None:
     with staging(path) as staged:
         staged.write_text(text, encoding="utf-8", errors="surrogateescape")

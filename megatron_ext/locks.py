@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 def locked(path: Path, wait: Callable[[], None] | None = None) -> Iterator[None]:
     """Refuses if another process holds `path`, or with `wait`, calls that now and then until it is free.
 
-    A POSIX record lock holds across nodes, is not handed to forked workers, and ends with its process, even a killed one.
+    A POSIX record lock holds across nodes, is not handed to forked workers, and ends even with a killed process.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+") as file:

@@ -24,6 +24,7 @@ logger = logging.getLogger("megatron_ext")
 
 def launch(name: str, description: str | None) -> None:
     """Runs the stage `megatron_ext.stages.NAME.NAME`. torch is imported only once the config is known to be good."""
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # A second warning, during the exit, must not kill the process.
     with reporting(), StopRequest().listening() as stop:
         arguments = parse_arguments(name, description)
         require(not arguments.multirun, "A sweep runs through Slurm. Use the submit recipe with --multirun.")

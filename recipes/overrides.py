@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,11 +18,10 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megatron_ext import conf
 from megatron_ext.config import Config
 from megatron_ext.errors import UserError, one_line, require
 
-CONF = Path(conf.__file__).parent
+CONF = Path(str(files("megatron_ext.conf")))
 ConfigStore.instance().store("schema", Config)
 
 

@@ -65,7 +65,13 @@ class ChatFormat:
     def fingerprint(self) -> str:
         tokenizer = self.tokenizer
         return digest(
-            [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, self.template, self.arguments, self._vocab_size]
+            [
+                tokenizer.backend_tokenizer.to_str(),
+                tokenizer.special_tokens_map,
+                self.template,
+                self.arguments,
+                self._vocab_size,
+            ]
         )
 
     def encode(self, conversation: Conversation) -> Example:

@@ -36,7 +36,7 @@ def describe(report: dict[str, Any]) -> str:
 def _figure(counted: dict[str, Any]) -> str:
     if not counted["rounds"]:
         return "unknown (every answer ended at its first token)"
-    return f"{counted['acceptance_length']:.3f} with {counted['num_draft_tokens']} draft tokens ({counted['rounds']} rounds)"
+    return "{acceptance_length:.3f} with {num_draft_tokens} draft tokens ({rounds} rounds)".format(**counted)
 
 
 def sample_pieces(tokenizer: Any, answer: Sequence[int], accepted: Sequence[int]) -> list[dict[str, Any]]:

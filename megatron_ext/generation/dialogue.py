@@ -54,6 +54,9 @@ class Dialogue:
             self.script = [] if reply.cut_off or "tool_calls" in reply.message else self.script[1:]
         self._advance()
 
+    def abandon(self) -> None:
+        self.messages, self.script, self.needs_prompt = [], [], False
+
     def row(self) -> dict[str, Any]:
         row = {"index": self.index, "source": self.group, "messages": self.messages, "tools": self.tools}
         return {

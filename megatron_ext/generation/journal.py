@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.errors import require
+from megatron_ext.errors import UserError, require
 from megatron_ext.files import differences, read_journal, read_json, remove, require_version, staging, write_json
 
 FORMAT_VERSION = 1
@@ -47,11 +47,14 @@ class Journal:
         with staging(self.output) as staged, staged.open("wb") as output:
             for line in self._lines_in_order():
                 row = json.loads(line)
-                if row["messages"]:  # The model may have failed to write itself a prompt.
+                if row["messages"]:  # Or else it was abandoned, or the model wrote itself no prompt.
                     output.write(line)
                     written, cut_off = written + 1, cut_off + (row["finish_reason"] == "length")
         for part in self._parts():
             remove(part)
+        if not written:
+            remove(self.output)
+            raise UserError("No prompt got an answer. The warnings above say why.")
         return written, cut_off
 
     def _lines_in_order(self) -> Iterator[bytes]:

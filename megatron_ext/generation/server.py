@@ -19,11 +19,17 @@ from megatron_ext.generation.dialogue import Dialogue, Reply
 logger = logging.getLogger(__name__)
 
 _WORTH_RETRYING = {408, 409, 425, 429}
+_ABOUT_THE_PROMPT = {400, 413, 422}
 _LONGEST_WAIT_S = 60
 
 
+class _Refused(UserError):
+    """The server won't take this one prompt, most often for its length."""
+
+
 class RemoteModel:
-    def __init__(self, model: str, chat: ChatFormat, config: GenerateConfig) -> None:
+    def __init__(self, model: str, chat: ChatFormat, config: GenerateConfig, skip_refused: bool) -> None:
+        self._skip_refused = skip_refused
         self._model, self._chat, self._config = model, chat, config
         self._key = os.environ.get(config.api_key_env, "").strip()
         require(self._key.isascii() and self._key.isprintable(), f"${config.api_key_env} holds no valid API key.")
@@ -55,11 +61,20 @@ class RemoteModel:
         outcome: Future[Dialogue] = Future()
         try:
             while not dialogue.done:
-                dialogue.take(self._reply(client, dialogue))
+                self._converse_once(client, dialogue)
             outcome.set_result(dialogue)
         except Exception as error:
             outcome.set_exception(error)
         finished.put(outcome)
+
+    def _converse_once(self, client: httpx.Client, dialogue: Dialogue) -> None:
+        try:
+            dialogue.take(self._reply(client, dialogue))
+        except _Refused as refusal:
+            if not self._skip_refused:
+                raise UserError(f"{refusal} Mend the prompt, or set data.on_bad_record=skip.") from refusal
+            logger.warning("%s It is skipped.", refusal)
+            dialogue.abandon()
 
     def _reply(self, client: httpx.Client, dialogue: Dialogue) -> Reply:
         config = self._config
@@ -86,6 +101,8 @@ class RemoteModel:
             except httpx.HTTPStatusError as error:
                 status, asked = error.response.status_code, error.response.headers.get("Retry-After", "")
                 problem = f"HTTP {status} {self._without_key(error.response.text)[:300]}"
+                if status in _ABOUT_THE_PROMPT:
+                    raise _Refused(f"{self._url} refused prompt {index + 1}: {problem}.") from None
                 if status < 500 and status not in _WORTH_RETRYING:
                     break
                 wait = float(asked) if asked.isdecimal() else wait

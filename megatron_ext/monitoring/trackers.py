@@ -43,7 +43,7 @@ def scalars(value: Any, name: str = "") -> Iterator[tuple[str, float]]:
     """The numbers in a row, under names such as `accuracy/0`."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from scalars(item, f"{name}/{key}" if name else key)
+            yield from scalars(item, f"{name}/{key}" if name else str(key))
     elif isinstance(value, int | float):
         yield name, value
 

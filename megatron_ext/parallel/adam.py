@@ -81,7 +81,7 @@ class PrecisionAwareAdam(torch.optim.Optimizer):
 
 @contextmanager
 def in_place_of_fused_adam() -> Iterator[None]:
-    """While an optimizer is built, megatron-core finds this class wherever it looks for TE's. It has no option for that."""
+    """megatron-core has no option for another Adam, so for a while it finds ours wherever it looks for TE's."""
     with ExitStack() as stack:
         name = "transformer_engine.pytorch.optimizers"
         sys.modules[name] = SimpleNamespace(FusedAdam=PrecisionAwareAdam)  # type: ignore[assignment]

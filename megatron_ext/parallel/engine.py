@@ -61,7 +61,8 @@ class Engine:
         kinds = {type(leaf.optimizer) for leaf in leaves(self._optimizer)}
         origins = sorted(f"{kind.__name__} from {kind.__module__.partition('.')[0]}" for kind in kinds)
         absent = "" if mcore.HAS_TRANSFORMER_ENGINE else "; Transformer Engine is not installed"
-        return f"{self.world.size} x {self.world.device.type}: {self.layout} in {self.layout.dtype(self.world.device)} ({', '.join(origins)}{absent})"
+        world, dtype = self.world, self.layout.dtype(self.world.device)
+        return f"{world.size} x {world.device.type}: {self.layout} in {dtype} ({', '.join(origins)}{absent})"
 
     def zero_grad(self) -> None:
         self._wrapped.zero_grad_buffer()

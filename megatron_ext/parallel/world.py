@@ -118,6 +118,7 @@ def join_world(
     device = choose_device(config, placement.local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        os.environ["LOCAL_RANK"] = str(device.index)  # transformers shards by it, and srun doesn't set it.
     ours = not dist.is_initialized()
     if ours:
         if placement.address in _LOOPBACK:
@@ -131,7 +132,7 @@ def join_world(
             timeout=2 * timeout,  # The watchdog goes first, since it shows where a rank is stuck.
             device_id=device if device.type == "cuda" else None,
         )
-    hosts = dist.new_group(backend="gloo", timeout=_AS_LONG_AS_IT_TAKES)
+    hosts: Any = dist.new_group(backend="gloo", timeout=_AS_LONG_AS_IT_TAKES)
     world = World(dist.get_rank(), dist.get_world_size(), device, config.timeout_s, stop_reason, hosts)
     orderly = world.size == 1
     try:
@@ -158,7 +159,7 @@ def _store(placement: Placement, timeout: timedelta) -> dist.Store:
         )
     except dist.DistError as error:
         raise UserError(
-            f"Rank {placement.rank} of {placement.size} did not meet the others at {placement.address}:{placement.port}: "
+            f"Rank {placement.rank} did not meet the others at {placement.address}:{placement.port}: "
             f"{one_line(error)[:200]} Set MASTER_ADDR and MASTER_PORT to a place that all nodes reach."
         ) from error
     return dist.PrefixStore(f"megatron-eagle/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

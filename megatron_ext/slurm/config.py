@@ -32,7 +32,7 @@ class SlurmConfig:
     def __post_init__(self) -> None:
         require_positive("slurm", self, "nodes", "cpus_per_task")
         require_at_least(0, "slurm", self, "gpus_per_node", "max_requeues")
-        require(re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", self.time), f"slurm.time={self.time!r} must be like 4:00:00.")
+        require(seconds_of(self.time), f"slurm.time={self.time!r} must be like 4:00:00.")
         require(re.fullmatch(r"\d+(:\d+)*", self.after or "0"), f"slurm.after={self.after!r} must be a job id.")
         for key in ("partition", "account", "job_name"):
             require_directive(f"slurm.{key}", getattr(self, key) or "")
@@ -44,6 +44,21 @@ class SlurmConfig:
         for mount in self.container_mounts:
             require("," not in mount, f"slurm.container_mounts: {mount!r} has a comma. Give one mount per item.")
         require(self.container_image or not self.container_mounts, "slurm.container_mounts needs a container_image.")
+
+
+def seconds_of(duration: str) -> int | None:
+    """Of Slurm's M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", duration, re.ASCII)
+    if match is None:
+        return None
+    parts = list(map(int, match[2].split(":")))
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return 86_400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def exit_margin(wanted_s: float, time_left_s: float) -> float:
+    """A short job must still get some work done before it stops."""
+    return min(wanted_s, time_left_s / 4)
 
 
 def require_directive(key: str, value: str) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from megatron_ext.errors import UserError, require
+from megatron_ext.slurm.config import seconds_of
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,8 @@ def job_deadline(env: Mapping[str, str] = os.environ) -> float | None:
     if "SLURM_JOB_ID" not in env or not shutil.which("squeue"):
         return None
     left = slurm_command("squeue", "--noheader", "--format=%L", f"--jobs={env['SLURM_JOB_ID']}").strip()
-    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", left)  # Or UNLIMITED.
-    if match is None:
-        return None
-    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
-    return time.time() + ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    seconds = seconds_of(left)  # None if it is UNLIMITED.
+    return None if seconds is None else time.time() + seconds
 
 
 def slurm_command(*command: str) -> str:

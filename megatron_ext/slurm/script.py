@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_ext.errors import require
-from megatron_ext.slurm.config import SlurmConfig, require_directive
+from megatron_ext.slurm.config import SlurmConfig, exit_margin, require_directive, seconds_of
 
 REQUEUE_FILE = "MEGATRON_EAGLE_REQUEUE_FILE"
 """Names a file that a recipe creates when it stopped early and wants to go on."""
@@ -78,7 +78,7 @@ def _directives(config: SlurmConfig, recipe: str, folder: Path, margin_s: float)
         "output": log_path(Path(str(folder).replace("%", "%%")), recipe, "%j"),
         "open-mode": "append",
         "requeue": True,
-        "signal": f"USR1@{margin_s:.0f}",
+        "signal": f"USR1@{exit_margin(margin_s, seconds_of(config.time) or 0):.0f}",
         **{name.replace("_", "-"): value for name, value in config.options.items()},
     }
     return [

@@ -11,7 +11,7 @@ from megatron_ext.eagle3.batch import lay_out
 from megatron_ext.eagle3.features import FeatureCache, compute_features
 from megatron_ext.eagle3.spec import DraftSpec
 from megatron_ext.errors import require
-from megatron_ext.files import gigabytes, remove
+from megatron_ext.files import clear_leftovers, gigabytes
 from megatron_ext.locks import locked
 from megatron_ext.monitoring.progress import progress
 from megatron_ext.stages.inputs import draft_spec, training_corpus
@@ -79,7 +79,7 @@ def _fill(session: Session, cache: FeatureCache, corpus: Corpus, spec: DraftSpec
             f"The features need {gigabytes(needed)}, and only {gigabytes(free)} is free at {cache.folder}. "
             "Point features.dir at a bigger disk, or train with features.cache=never.",
         )
-        world.by_leader(lambda _: [remove(leftover) for leftover in cache.folder.glob(".*.partial")])
+        world.by_leader(lambda _: clear_leftovers(cache.folder))
         target = session.target(spec.taps)
         with world.together() as poll, progress("caching shard", len(cache), len(cache) - len(missing)) as bar:
             for shards in itertools.batched(missing, world.size):

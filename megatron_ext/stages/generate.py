@@ -50,7 +50,9 @@ def generate(session: Session) -> Path:
 def _model(session: Session) -> LocalModel | RemoteModel:
     config = session.config.generate
     if config.server:
-        return RemoteModel(config.model or session.files.name, session.chat, config)
+        return RemoteModel(
+            config.model or session.files.name, session.chat, config, session.config.data.on_bad_record == "skip"
+        )
     return LocalModel(session.target(taps=[]), session.chat, session.stop_ids, config)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -16,6 +17,7 @@ from megatron_ext.data.templating import ChatFormat
 from megatron_ext.errors import UserError
 from megatron_ext.locks import locked
 from megatron_ext.parallel.world import World, join_world
+from megatron_ext.slurm.config import exit_margin
 from megatron_ext.slurm.environment import find_placement, job_deadline
 from megatron_ext.target.ends import Ends, load_ends
 from megatron_ext.target.files import TargetFiles
@@ -93,7 +95,7 @@ def open_session(config: Config, stop: StopRequest | None = None) -> Iterator[Se
             torch.use_deterministic_algorithms(True)
         world = stack.enter_context(join_world(find_placement(), config.parallel, stop.reason))
         if deadline := world.by_leader(lambda _: job_deadline()):
-            stop.stop_at = deadline - config.train.exit_margin_s
+            stop.stop_at = deadline - exit_margin(config.train.exit_margin_s, deadline - time.time())
         if not world.leads:  # They would all say the same.
             package = logging.getLogger("megatron_ext")
             stack.callback(package.setLevel, package.level)

@@ -100,7 +100,7 @@ def _train(session: Session, checkpoints: Checkpoints, prompts: Sequence[Prompt]
             write=trackers.write if trackers else lambda _: None,
             saving=Saving(checkpoints, config.checkpoint.every, run, {"vocabulary": draft.vocabulary}),
             traces=config.folder / "traces",
-            evaluation=held_out and _evaluation(session, held_out, trainer, draft),
+            evaluation=_evaluation(session, held_out, trainer, draft) if held_out else None,
         ).run()
 
 

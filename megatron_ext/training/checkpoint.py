@@ -19,7 +19,17 @@ from safetensors.torch import save
 from torch import Tensor
 
 from megatron_ext.errors import UserError, one_line, require
-from megatron_ext.files import digest, file_digest, flush, publish, read_json, remove, require_version, write_json
+from megatron_ext.files import (
+    clear_leftovers,
+    digest,
+    file_digest,
+    flush,
+    publish,
+    read_json,
+    remove,
+    require_version,
+    write_json,
+)
 from megatron_ext.parallel.world import World
 
 logger = logging.getLogger(__name__)
@@ -109,8 +119,7 @@ class Checkpoints:
 
     def tidy(self, step: int) -> None:
         """Before a run goes on from `step`: clears what a kill left, and sets the damaged later ones aside."""
-        for leftover in self.folder.glob(".*"):
-            remove(leftover)
+        clear_leftovers(self.folder)
         for checkpoint in self.all():
             if int(checkpoint.folder.name[5:]) > step:
                 publish(checkpoint.folder, self.folder / f"damaged-{checkpoint.folder.name}")

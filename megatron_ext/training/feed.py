@@ -37,7 +37,7 @@ def feed(
 
 def prefetched[T](items: Iterator[T], device: torch.device) -> Generator[T]:
     # A new thread starts on GPU 0, and pinning memory there would give every rank a context on it.
-    with ThreadPoolExecutor(1, initializer=lambda: device.type == "cuda" and torch.cuda.set_device(device)) as pool:
+    with ThreadPoolExecutor(1, initializer=torch.get_device_module(device).set_device, initargs=(device,)) as pool:
         pending = deque(pool.submit(next, items, None) for _ in range(_AHEAD))
         while (item := pending.popleft().result()) is not None:
             pending.append(pool.submit(next, items, None))

@@ -93,10 +93,10 @@ class Loop:
             with trainer.detector.paused():
                 row |= evaluation.run()
         self.write(row)
-        bar.advance(note=_line(row, evaluation and evaluation.score))
+        bar.advance(note=_line(row, evaluation.score if evaluation else None))
         if saves:
             with trainer.detector.paused():
-                self._save(step, evaluation and row[evaluation.score])
+                self._save(step, row[evaluation.score] if evaluation else None)
 
     def _save(self, step: int, score: float | None) -> None:
         world, saving = self.trainer.engine.world, self.saving

@@ -94,10 +94,10 @@ class Trainer:
         position.suspects.append(blamed or window.conversations)
         logger.warning("Step %d was not finite, and was skipped: %s.", window.step, self._names(position.suspects[-1]))
         if len(position.suspects) >= self._max_skipped:
+            names = self._names([index for step in position.suspects for index in step])
             raise UserError(
-                f"{len(position.suspects)} steps in a row were not finite, up to step {window.step}. Their conversations: "
-                f"{self._names([index for step in position.suspects for index in step])}. Look at those, lower "
-                "optimizer.lr, or use a wider precision or target.dtype."
+                f"{len(position.suspects)} steps in a row were not finite, up to step {window.step}. The "
+                f"conversations: {names}. Look at those, lower optimizer.lr, or widen precision or target.dtype."
             )
 
     def _names(self, conversations: list[int], most: int = 40) -> str:

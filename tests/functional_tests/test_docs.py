@@ -45,7 +45,9 @@ def test_a_documented_command(line, folder, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     for name in ("handlers", "level", "propagate"):  # A recipe sets the log up for its process.
-        monkeypatch.setattr(logging.getLogger("megatron_ext"), name, {"handlers": [], "level": 0, "propagate": True}[name])
+        monkeypatch.setattr(
+            logging.getLogger("megatron_ext"), name, {"handlers": [], "level": 0, "propagate": True}[name]
+        )
     program, *words = shlex.split(line, comments=True)
     if program == "make":  # CI runs these itself, and test_wheel.py runs `make run`'s experiment and the installs.
         subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True, capture_output=True)

@@ -29,7 +29,11 @@ def test_an_experiment_submits_and_runs_on_a_shrunken_target(tmp_path, experimen
     settings = [f"experiment={experiment}", f"data.train={data}", f"data.eval={data}", f"output_dir={tmp_path}"]
     assert f'--nodes="{nodes}"' in recipe("submit", *settings, "dry_run=true")
     target = save_target(tmp_path / "target", family, template)
-    on_ranks(2, train_on_rank, [*settings, f"target.name={target}", "eval.max_new_tokens=4", "log.every=1", "parallel.device=cpu"])
+    on_ranks(
+        2,
+        train_on_rank,
+        [*settings, f"target.name={target}", "eval.max_new_tokens=4", "log.every=1", "parallel.device=cpu"],
+    )
     first, second = column(tmp_path, "loss")
     assert second < first
     assert json.loads((tmp_path / "eval.json").read_text())["rounds"] > 0

@@ -119,3 +119,10 @@ def test_a_kill_loses_and_repeats_nothing(asking, server, tmp_path):
 def test_a_file_of_the_users_is_never_overwritten(asking, tmp_path):
     with pytest.raises(api.UserError, match="already exists"):
         generate(*asking("a"), f"generate.output={tmp_path / 'prompts.jsonl'}")
+
+
+def test_a_prompt_that_the_server_refuses_stops_the_run_or_is_skipped(asking, server):
+    settings = [*asking("a", "too long", "b"), server.setting]
+    with pytest.raises(api.UserError, match=r"refused prompt 2: HTTP 400 This exceeds.*on_bad_record=skip"):
+        generate(*settings)
+    assert [texts(row)[0] for row in generate(*settings, "data.on_bad_record=skip")] == ["a", "b"]

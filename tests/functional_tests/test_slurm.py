@@ -32,7 +32,7 @@ def submit(cluster, *overrides, **options):
 
 def test_a_preempted_two_node_fsdp_run_ends_as_an_unbroken_one(cluster, tiny_settings, tmp_path):
     folder = tmp_path / "it's a $(touch made) `touch made` [run] 100%j #1"
-    settings = [*tiny_settings, "parallel=fsdp", "train.global_batch_size=2", "train.epochs=8"]
+    settings = [*tiny_settings, "parallel=fsdp", "target.shard=true", "train.global_batch_size=2", "train.epochs=8"]
     ((job, log),) = submit(cluster, *settings, "slurm.nodes=2", f"output_dir={folder}", cwd=tmp_path)
     wait_until(lambda: len(rows(folder)) >= 2)
     cluster.run("scancel", "--signal=USR1", job)
@@ -60,7 +60,7 @@ def test_a_chain_from_prompts_to_a_draft(cluster, tiny_run, tmp_path):
 
 
 def test_the_time_limit_requeues_a_bounded_number_of_times(cluster, tiny_run, tmp_path):
-    limits = ["slurm.time=10", "train.exit_margin_s=560", "slurm.max_requeues=1", "log.every=20"]
+    limits = ["slurm.time=1", "slurm.max_requeues=1", "log.every=20"]
     ((job, log),) = submit(cluster, *tiny_run, ENDLESS, *limits)
     assert cluster.outcome(job) == ("FAILED", 1), log.read_text()
     assert log.read_text().count("Stopped for ") == 2

@@ -28,7 +28,9 @@ def test_the_wheel_and_a_git_url_install_and_train(tmp_path):
     for name in ("train_eagle3", "generate", "cache_features", "evaluate", "export", "preflight", "submit"):
         assert f"usage: megatron-eagle {name}" in run(program, name, "--help")
     short = ["train.max_steps=2", "eval.max_prompts=2", "eval.max_new_tokens=8", "output_dir=run"]
-    assert "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct" in run(program, "train_eagle3", "experiment=quickstart", *short)
+    assert "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct" in run(
+        program, "train_eagle3", "experiment=quickstart", *short
+    )
     assert json.loads((tmp_path / "run" / "eval.json").read_text())["rounds"] > 0
     assert (tmp_path / "run" / "report.html").exists()
 

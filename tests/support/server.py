@@ -33,6 +33,8 @@ class Handler(BaseHTTPRequestHandler):
         status, body = 200, json.dumps({"choices": [] if fault == "no choices" else [choice]})
         if self.headers["Authorization"] != f"Bearer {server.key}":
             status, body = 401, f"Wrong key: {self.headers['Authorization']}"
+        elif said == "too long":
+            status, body = 400, "This exceeds the context."
         elif fault in ("500", "429"):
             status, body = int(fault), f"Busy, {KEY}"
         elif fault in ("hang up", "too slow"):

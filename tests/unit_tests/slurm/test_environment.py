@@ -1,6 +1,7 @@
 import pytest
 
 from megatron_ext.errors import UserError
+from megatron_ext.slurm.config import seconds_of
 from megatron_ext.slurm.environment import Placement, find_placement, job_deadline
 
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "16", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
@@ -26,3 +27,16 @@ def test_ranks_with_nowhere_to_meet_are_told_so():
 def test_the_deadline():
     assert job_deadline({}) is None
     assert job_deadline({"SLURM_JOB_END_TIME": "1234"}) == 1234
+
+
+def test_durations_are_read_as_slurm_reads_them():
+    expected = {
+        "5": 300,
+        "5:07": 307,
+        "1:00:07": 3607,
+        "1-2": 93_600,
+        "1-0:01": 86_460,
+        "1-0:0:1": 86_401,
+        "UNLIMITED": None,
+    }
+    assert {text: seconds_of(text) for text in expected} == expected
