@@ -17,10 +17,10 @@ from megatron_ext.eagle3.acceptance import replay, run_lengths, tally
 from megatron_ext.eagle3.draft import Draft
 from megatron_ext.eagle3.features import FeatureCache
 from megatron_ext.eagle3.speculation import Transcript
+from megatron_ext.stages.assembly import build_trainer
 from megatron_ext.stages.cache_features import feature_source
 from megatron_ext.stages.inputs import draft_spec, initial_draft, training_corpus
 from megatron_ext.stages.session import Session, open_session
-from megatron_ext.stages.train_eagle3 import build_trainer
 from megatron_ext.training.feed import feed
 
 _VALIDATION_EVERY = 20
@@ -70,13 +70,14 @@ class Workload:
         chains: Sequence[int] = (3,),
         clock: Callable[[], float] = time.perf_counter,
     ) -> Iterator[Point]:
-        """The real trainer, with its schedule spread over `seconds`. The clock stands still during each look."""
+        """The real trainer, with its schedule spread over `seconds`. Setting it up counts, and a look doesn't."""
         config, world, draft = self.session.config.train, self.session.world, self.new_draft()
+        started = clock()
         trainer = build_trainer(self.session, self.corpus, draft, _SCHEDULE_TICKS, epochs=2)
         order = Order(self.held_out.astype(int), [1, 0], config.global_batch_size, config.seed)
         windows = map(order.window, itertools.count(1))
         micro_batches = feed(windows, trainer.task, self.corpus.lengths, config.micro_batch_tokens, world)
-        spent, tokens = 0.0, 0
+        spent, tokens = clock() - started, 0
         for look in range(1, looks + 1):
             while spent < seconds * look / looks:
                 started = clock()

@@ -3,6 +3,7 @@
 defaults:
   - override /target: smollm2_135m
   - override /data: bundled
+  - override /optimizer: muon
   - _self_
 
 data:
@@ -12,7 +13,9 @@ generate:
   max_new_tokens: 192
 draft:
   vocab_size: 4096
+  intermediate_size: 512
   fc_norm: true
+  attention_init: copying
   depth: 4
   chain_top_k: 1
   chunk_rows: 4096
@@ -21,7 +24,10 @@ train:
   global_batch_size: 4
   micro_batch_tokens: 2048
 optimizer:
-  lr: 1e-3
+  lr: 4e-3
+  head_lr: 1e-3
   warmup_fraction: 0.05
+  muon_momentum: 0.8
+  muon_steps: 3
 eval:
   every: null

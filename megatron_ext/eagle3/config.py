@@ -15,6 +15,7 @@ class DraftConfig:
     norm_output: bool = False
     head_init: str = "target"
     freeze_head: bool = False
+    attention_init: str = "random"
     depth: int = 7
     depth_decay: float = 0.8
     chain_top_k: int | None = None
@@ -28,6 +29,7 @@ class DraftConfig:
         require_positive("draft", self, *sizes, "depth_decay", "teacher_temperature")
         require(0 < self.anchor_fraction <= 1, f"draft.anchor_fraction={self.anchor_fraction} must be in (0, 1].")
         require_choice("draft.head_init", self.head_init, ["target", "random"])
+        require_choice("draft.attention_init", self.attention_init, ["random", "copying"])
         require_choice("draft.loss", self.loss, ["cross_entropy", "lk_alpha", "lk_lambda"])
         require(
             not (self.freeze_head and self.head_init == "random"),

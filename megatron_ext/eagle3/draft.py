@@ -20,11 +20,11 @@ class Rotary:
         )
         with torch.device("cpu"):
             embedding = LlamaRotaryEmbedding(config)
-        self._frequencies, self._scale = embedding.inv_freq, embedding.attention_scaling
+        self.frequencies, self._scale = embedding.inv_freq, embedding.attention_scaling
 
     def __call__(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
         """[...] -> [..., 2, head_dim], for `rotate`."""
-        angles = positions[..., None].float() * self._frequencies.to(positions.device, non_blocking=True)
+        angles = positions[..., None].float() * self.frequencies.to(positions.device, non_blocking=True)
         cos, sin = angles.cos() * self._scale, angles.sin() * self._scale
         return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)], -2).to(dtype)
 
@@ -86,10 +86,10 @@ class Draft(nn.Module):
         draft.load_state_dict(weights, assign=True)
         return draft
 
-    def fuse(self, taps: Tensor) -> Tensor:
-        """[..., 3 * hidden] -> [..., hidden]."""
+    def fc_inputs(self, taps: Tensor) -> Tensor:
+        """[..., 3 * hidden] -> the same, through whichever norms the draft has."""
         parts = self.input_norm(taps).chunk(3, -1)
-        return self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1))
+        return torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)
 
     def forward(
         self, embeddings: Tensor, features: Tensor, positions: Tensor, visible: Tensor, cache: Any

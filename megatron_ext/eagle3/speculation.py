@@ -40,7 +40,7 @@ class DraftRows(Rows):
         self._draft, self._embedding, self._dtype = draft, embedding, draft.fc.weight.dtype
 
     def read(self, tokens: Tensor, taps: Tensor, added: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return self.feed(tokens, self._draft.fuse(taps.to(self._dtype)), added)
+        return self.feed(tokens, self._draft.fc(self._draft.fc_inputs(taps.to(self._dtype))), added)
 
     def feed(self, tokens: Tensor, features: Tensor, added: Tensor | None = None) -> tuple[Tensor, Tensor]:
         width = tokens.shape[1]

@@ -38,12 +38,14 @@ class Engine:
     def __init__(
         self, model: nn.Module, layout: Layout, world: World, total_steps: int, head: nn.Module | None = None
     ) -> None:
-        """`model` is the same on every rank. Its `head` stays with AdamW under Muon, and takes `optimizer.head_lr`."""
+        """All start from rank 0's weights. The `head` stays with AdamW under Muon, and takes `optimizer.head_lr`."""
         mcore.prepare(world)
         self.model, self.layout, self.world = model, layout, world
+        for parameter in model.to(world.device).parameters():
+            dist.broadcast(parameter.data, 0)
         start = {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
         self.shapes = {name: list(weight.shape) for name, weight in start.items()}
-        model.to(world.device, layout.dtype(world.device))
+        model.to(layout.dtype(world.device))
         self._frozen = {name: p.detach().clone() for name, p in model.named_parameters() if not p.requires_grad}
         for parameter in head.parameters() if head else []:
             parameter.is_embedding_or_output_parameter = True  # type: ignore[attr-defined]

@@ -13,16 +13,11 @@ from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.order import Order
 from megatron_ext.data.prompts import Prompt
 from megatron_ext.data.summary import count_seen, summarise
-from megatron_ext.eagle3.batch import lay_out
 from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.features import FeatureCache, agreement, compute_features
-from megatron_ext.eagle3.objective import Objective
-from megatron_ext.eagle3.task import Eagle3Task
 from megatron_ext.monitoring.report import write_report
-from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.monitoring.trackers import Trackers
 from megatron_ext.stages import Result
-from megatron_ext.stages.cache_features import feature_source
+from megatron_ext.stages.assembly import build_trainer
 from megatron_ext.stages.estimate import dry_run
 from megatron_ext.stages.evaluate import eval_prompts, evaluate_draft
 from megatron_ext.stages.export import announce, draft_from, export_checkpoint
@@ -30,14 +25,11 @@ from megatron_ext.stages.held_out import SCORE, HeldOut
 from megatron_ext.stages.inputs import draft_spec, initial_draft, training_corpus
 from megatron_ext.stages.run_folder import describe_run, record_settings, require_same_run
 from megatron_ext.stages.session import Session
-from megatron_ext.target.model import Target
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
 from megatron_ext.training.loop import Evaluation, Loop, Saving
 from megatron_ext.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
-
-_LEAST_AGREEMENT = 0.7
 
 
 def train_eagle3(session: Session) -> Result:
@@ -118,46 +110,6 @@ def _introduce(session: Session, corpus: Corpus, counts: np.ndarray, draft: Draf
     if prompts and (seen := count_seen(prompts, corpus)):
         logger.warning(
             "%d of %d evaluation prompts are also in the training data, which flatters the draft.", seen, len(prompts)
-        )
-
-
-def build_trainer(session: Session, corpus: Corpus, draft: Draft, total_steps: int, epochs: float) -> Trainer:
-    config, world = session.config, session.world
-    checkpoint_bytes = 12 * sum(parameter.numel() for parameter in draft.parameters())
-    features = feature_source(session, corpus, draft.spec, epochs, (config.checkpoint.keep + 3) * checkpoint_bytes)
-    if isinstance(features, FeatureCache):
-        session.release_target()
-    _warn_of_foreign_answers(corpus, features)
-    objective = Objective(draft, session.ends, config.draft)
-    task = Eagle3Task(objective, corpus, features, world.device, config.train.seed)
-    # Late, since megatron-core takes a while to import and bad data should be refused first.
-    from megatron_ext.parallel.engine import Engine, Layout
-
-    layout = Layout(config.parallel, config.precision, config.optimizer)
-    engine = Engine(objective, layout, world, total_steps, head=draft.lm_head)
-    collective = ["optimizer", *(["target"] if session.shards_target else [])]
-    detector = StragglerDetector(
-        world.device, world.hosts, config.log.straggler_threshold, config.log.straggler_patience, collective
-    )
-    return Trainer(engine, task, corpus, detector, config.train.max_skipped_steps)
-
-
-def _warn_of_foreign_answers(corpus: Corpus, features: FeatureCache | Target, sample: int = 8) -> None:
-    same = total = 0
-    for index in range(0, len(corpus), max(len(corpus) // sample, 1)):
-        batch = lay_out([corpus[index]])
-        found = (
-            features.read([index])
-            if isinstance(features, FeatureCache)
-            else compute_features(features, batch.to(features.device))
-        )
-        agreed, compared = agreement(batch, found.top.cpu())
-        same, total = same + agreed, total + compared
-    if same < _LEAST_AGREEMENT * total:
-        logger.warning(
-            "The answers are far from what the target would say: it would choose %.0f%% of a sample's tokens. "
-            "A draft is better on the target's own, so pass the file as generate.prompts and not as data.train.",
-            100 * same / total,
         )
 
 

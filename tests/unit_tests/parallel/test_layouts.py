@@ -92,7 +92,7 @@ def reductions(world, folder):
     for name in ("ddp", "distributed_optimizer", "fsdp_no_shard", "fsdp_optim"):
         rehearsal, found[name] = rehearsal_for(world, f"{name}-fp32-adamw", folder), []
         trainer = rehearsal.trainer()
-        for capacity in (1000, 1):
+        for capacity in (1000, 1000, 1):  # The first step has a gather of its own.
             stream = feed([rehearsal.order.window(1)], trainer.task, rehearsal.corpus.lengths, capacity, world)
             with torch.profiler.profile(acc_events=True) as profile:
                 trainer.step(stream)
@@ -101,6 +101,6 @@ def reductions(world, folder):
 
 
 def test_more_micro_batches_cost_no_more_collectives(folder):
-    for name, (one, many) in on_ranks(2, reductions, folder)[0].items():
+    for name, (_, one, many) in on_ranks(2, reductions, folder)[0].items():
         assert one.total() > 0
         assert many == one, name

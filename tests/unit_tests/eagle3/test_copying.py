@@ -1,0 +1,40 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_ext.eagle3.copying import start_copying
+from megatron_ext.eagle3.draft import Draft
+from megatron_ext.eagle3.unroll import unrolled_logits
+from tests.support.drafts import SPEC
+from tests.support.runs import column, train
+
+WIDE = replace(SPEC, hidden_size=256, head_dim=64, target_vocab_size=500, vocab_size=500)
+
+
+@pytest.mark.parametrize("fc_norm", [False, True])
+def test_an_untrained_draft_continues_a_repeat(fc_norm):
+    spec = replace(WIDE, fc_norm=fc_norm, rope={"rope_type": "default", "rope_theta": 1e5})
+    embedding, mixing = torch.randn(500, 256), torch.randn(512, 768)
+
+    def conversation():
+        tokens = torch.randperm(500)[:50].repeat(2)
+        return tokens, torch.cat([embedding[tokens], embedding[tokens.roll(1)]], 1) @ mixing
+
+    def accuracy():
+        (tokens, taps), anchors = conversation(), np.arange(52, 98)
+        logits = next(unrolled_logits(draft, embedding, tokens.numpy(), taps, anchors, 1))[:, 0]
+        return (logits.argmax(-1) == tokens[anchors + 2]).float().mean()
+
+    draft = Draft(spec, torch.arange(500))
+    draft.lm_head.weight.data.copy_(embedding / 16)
+    assert accuracy() < 0.1
+    start_copying(draft, embedding, [conversation() for _ in range(30)])
+    assert accuracy() > 0.8
+
+
+def test_it_is_the_same_from_live_and_cached_features(tiny_run, tmp_path):
+    for mode in ("always", "never"):
+        train(*tiny_run, "draft.attention_init=copying", f"features.cache={mode}", f"output_dir={tmp_path / mode}")
+    assert column(tmp_path / "always", "loss") == column(tmp_path / "never", "loss")
