@@ -126,10 +126,12 @@ class Speculators:
     batchings = ("together", "one by one")
 
     def __init__(self, case: Case, depth: int, chunk_rows: int) -> None:
+        from speculators.losses import resolve_loss_config
         from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
         from transformers import LlamaConfig
 
         self.case, self._depth = case, depth
+        self._loss = resolve_loss_config("kl_div", "fused" if case.device == "cuda" else "eager")
         # Its default, flex attention, has no backward pass on a CPU.
         layer = LlamaConfig(
             **case.config, attn_implementation="simple_flex_attention" if case.device == "cuda" else "sdpa"
@@ -161,7 +163,7 @@ class Speculators:
         return {name: torch.cat(parts)[None].to(self.case.device) for name, parts in columns.items()}
 
     def loss(self, batch: Any) -> Tensor:
-        return self.module(**batch, ttt_steps=self._depth, ttt_step_loss_decay=0.8)[1]
+        return self.module(**batch, ttt_steps=self._depth, ttt_step_loss_decay=0.8, loss_config=self._loss)[1]
 
     def named(self) -> dict[str, Tensor]:
         return _exported_names(self.module)

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import runpy
 import shlex
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import sys
 import pytest
 
 from megatron_ext.eagle3.verdict import sglang_command, vllm_command
+from megatron_ext.recipes import cli
 from tests.support.runs import ENVIRONMENT, ROOT, train
 from tests.support.server import KEY, faulty_server
 from tests.support.targets import conversations, save_target, write_lines
@@ -61,7 +61,7 @@ def test_a_documented_command(line, folder, monkeypatch):
             words = [server.setting if word.startswith("generate.server=") else word for word in words]
             monkeypatch.setattr(sys, "argv", [program, *words, *TINY, *["dry_run=true"] * (words[0] == "submit")])
             try:
-                runpy.run_module("megatron_ext.recipes.cli")["main"]()
+                cli.main()
             except SystemExit as stop:
                 assert stop.code == 0
 
