@@ -1,5 +1,6 @@
 """What torchrun or Slurm tells a process: its rank, where the ranks meet, and when the job must end."""
 
+import logging
 import os
 import re
 import shutil
@@ -10,6 +11,8 @@ from dataclasses import dataclass
 
 from megatron_ext.errors import UserError, require
 from megatron_ext.slurm.config import seconds_of
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,11 @@ def job_deadline(env: Mapping[str, str] = os.environ) -> float | None:
         return float(env["SLURM_JOB_END_TIME"]) or None
     if "SLURM_JOB_ID" not in env or not shutil.which("squeue"):
         return None
-    left = slurm_command("squeue", "--noheader", "--format=%L", f"--jobs={env['SLURM_JOB_ID']}").strip()
+    try:
+        left = slurm_command("squeue", "--noheader", "--format=%L", f"--jobs={env['SLURM_JOB_ID']}").strip()
+    except UserError as error:  # A busy controller is no reason to lose the allocation.
+        logger.warning("The time limit is unknown, so only a signal will stop this run in time: %s", error)
+        return None
     seconds = seconds_of(left)  # None if it is UNLIMITED.
     return None if seconds is None else time.time() + seconds
 

@@ -63,15 +63,22 @@ def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, **placement:
                 trust_remote_code=files.settings.trust_remote_code,
                 use_safetensors=True,
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # They are refused below, by name.
                 **placement,
             )
     finally:
         transformers_logging.set_verbosity(verbosity)
-    missing = sorted(report["missing_keys"])
-    require(
-        not missing, f"{files.name} lacks {len(missing)} weights, such as {missing[:3]}. Download or save it again."
-    )
+    # Without layers, Gemma 4's tables for each layer have no width, which is no fault of the files.
+    misshapen = {name for name, _, wanted in report["mismatched_keys"] if 0 not in wanted}
+    bad = sorted({*report["missing_keys"], *misshapen})
+    require(not bad, f"{files.name} lacks {len(bad)} weights of its config's shape, such as {bad[:3]}. Fetch it again.")
     return model.eval().requires_grad_(False)
+
+
+def decoder_of(model: Any) -> Any:
+    """The model without its head."""
+    decoder = model.get_decoder()
+    return decoder if decoder.get_output_embeddings() is None else decoder.model  # Llama 4 names itself.
 
 
 @torch.no_grad()
@@ -91,7 +98,7 @@ def load_ends(files: TargetFiles, device: torch.device) -> Ends:
     )
     tokens = torch.arange(8, device=device)[None] % len(embedding)
     expected = model(tokens, use_cache=False).logits.float()
-    found = head.logits(model.get_decoder()(tokens, use_cache=False).last_hidden_state)
+    found = head.logits(decoder_of(model)(tokens, use_cache=False).last_hidden_state)
     require(
         (found - expected).norm() <= 0.02 * expected.norm(),
         f"{what} does more than scale and cap its logits after the head, so its labels can't be rebuilt here.",

@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import content_digest, read_json
@@ -94,7 +94,8 @@ class TargetFiles:
     def _require_trainable(self) -> None:
         config, what = self.config, f"{self.name} ({self.model_config.model_type})"
         causal = type(self.model_config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(self.model_config, "auto_map")
-        encoder = self.model_config.is_encoder_decoder or getattr(config, "is_decoder", None) is False
+        masked = type(self.model_config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+        encoder = masked or self.model_config.is_encoder_decoder
         require(causal and not encoder, f"{what} is not a causal language model, so it can't be a target.")
         other = set(getattr(config, "layer_types", None) or []) - _ATTENTION_LAYERS
         require(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.distributed import DistributedConfig
 
 from megatron_ext.errors import require
-from megatron_ext.target.ends import Ends, load_model
+from megatron_ext.target.ends import Ends, decoder_of, load_model
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.size import measure
 
@@ -36,7 +36,7 @@ class Target:
         if not self.sharded:  # One copy of the two biggest matrices is enough.
             self.model.get_input_embeddings().weight = ends.embedding
             self.model.get_output_embeddings().weight = ends.head.weight
-        self._decoder = self.model.get_decoder()
+        self._decoder = decoder_of(self.model)
         stacks = [
             child
             for child in self._decoder.children()

@@ -47,6 +47,13 @@ FAMILIES = {
         "num_experts_per_tok": 2,
         "rope_parameters": YARN,
     },
+    "gemma4_text": {
+        "head_dim": 8,
+        "global_head_dim": 8,
+        "vocab_size_per_layer_input": 288,
+        "hidden_size_per_layer_input": 4,
+    },
+    "llama4_text": {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2},
     "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
     "cohere": {"logit_scale": 0.25},
 }
