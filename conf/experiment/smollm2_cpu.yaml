@@ -15,18 +15,21 @@ draft:
   vocab_size: 4096
   intermediate_size: 512
   fc_norm: true
+  norm_output: true
   attention_init: copying
   depth: 4
   chain_top_k: 1
   chunk_rows: 4096
 train:
-  epochs: 4
-  global_batch_size: 4
+  epochs: 3
+  global_batch_size: 6
   micro_batch_tokens: 2048
 optimizer:
   lr: 4e-3
   head_lr: 1e-3
-  warmup_fraction: 0.05
+  schedule: linear
+  warmup_fraction: 0.02
+  min_lr_ratio: 0.02
   muon_momentum: 0.8
   muon_steps: 3
 eval:

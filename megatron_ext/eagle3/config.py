@@ -20,13 +20,12 @@ class DraftConfig:
     depth_decay: float = 0.8
     chain_top_k: int | None = None
     loss: str = "cross_entropy"
-    teacher_temperature: float = 1.0
     anchor_fraction: float = 1.0
     chunk_rows: int = 16_384
 
     def __post_init__(self) -> None:
         sizes = ("vocab_size", "intermediate_size", "depth", "chain_top_k", "chunk_rows")
-        require_positive("draft", self, *sizes, "depth_decay", "teacher_temperature")
+        require_positive("draft", self, *sizes, "depth_decay")
         require(0 < self.anchor_fraction <= 1, f"draft.anchor_fraction={self.anchor_fraction} must be in (0, 1].")
         require_choice("draft.head_init", self.head_init, ["target", "random"])
         require_choice("draft.attention_init", self.attention_init, ["random", "copying"])

@@ -69,7 +69,7 @@ class Objective(nn.Module):
         """Adds each depth's loss, hits and counted rows to `totals`. Returns the FLOPs."""
         settings, features = self.settings, unroll.batch.features
         assert features is not None
-        teacher = self._teacher.logits(features.final[chunk.window]).div_(settings.teacher_temperature).softmax(-1)
+        teacher = self._teacher.logits(features.final[chunk.window]).softmax(-1)
         wanted = self._draft_id[features.top[chunk.window]]
         head, chains = unroll.weights["lm_head"], Chains(unroll, chunk)
         outputs, grads, flops = [], [], len(chunk.window) * self.flops.per_label

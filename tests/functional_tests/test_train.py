@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megatron_ext import api
 from tests.support.runs import ENVIRONMENT, ROOT, column, command, draft_difference, recipe, rows, train
-from tests.support.targets import greedy_rows, write_lines
+from tests.support.targets import greedy_rows, save_target, write_lines
 
 GOLDEN = json.loads((ROOT / "tests" / "functional_tests" / "golden_losses.json").read_text())
 
@@ -128,12 +128,13 @@ def test_help_and_refusals_come_before_torch_is_imported(arguments):
     assert "  train.epochs=null" in said if arguments == ["--help"] else [line[:6] for line in said] == ["error:"]
 
 
-def test_memorised_answers_are_accepted_nearly_whole_from_the_export_alone(tiny_run, tiny_target, tmp_path):
+def test_memorised_answers_are_accepted_nearly_whole_from_the_export_alone(tiny_run, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": word} for word in ("red", "fish", "sea")])
-    draft = ["draft.taps=[1,4,6]", "draft=eagle31", "draft.vocab_size=288", "draft.teacher_temperature=0.02"]
-    data = write_lines(tmp_path / "answers.jsonl", greedy_rows(tiny_target, ["red", "fish", "sea"], 24))
+    draft = ["draft.taps=[1,4,6]", "draft=eagle31", "draft.vocab_size=288", "draft.head_init=random"]
+    target = save_target(tmp_path / "target", "granite", logits_scaling=0.02)  # Sure of each token.
+    data = write_lines(tmp_path / "answers.jsonl", greedy_rows(target, ["red", "fish", "sea"], 24))
     result = train(
-        *tiny_run, *draft, f"data.train={data}", f"data.eval={prompts}", "train.max_steps=150", "log.every=50"
+        *tiny_run, *draft, f"target.name={target}", f"data.train={data}", f"data.eval={prompts}", "train.max_steps=150", "log.every=50"
     )
     assert result.evaluation["acceptance_length"] > 3.8
 

@@ -69,7 +69,7 @@ def dense_loss(spec, weights, vocabulary, embedding, conversations, config):
                 alive = supervised and (alive or config.chain_top_k is None)
                 if alive:
                     label = target_logits[t + k + 1]
-                    p = (label[vocabulary] / config.teacher_temperature).softmax(-1)
+                    p = label[vocabulary].softmax(-1)
                     sums[k] = sums[k] + row_loss(config.loss, logits[k, t], p)
                     alive = label.argmax() in vocabulary[logits[k, t].topk(config.chain_top_k or 1).indices]
     decays = [config.depth_decay**k for k in range(config.depth)]

@@ -64,7 +64,6 @@ def test_loss_and_gradients_match_the_dense_reference(seed, top_k):
         chain_top_k=top_k,
         chunk_rows=pick([5, 40, 4096]),
         loss=pick(["cross_entropy", "lk_alpha", "lk_lambda"]),
-        teacher_temperature=pick([1.0, 0.5]),
         freeze_head=pick([False, False, True]),
     )
     packs = [[random_conversation(length) for length in lengths] for lengths in ([19, 2, 33], [3, 11])]
