@@ -38,8 +38,8 @@ def start_copying(draft: Draft, embedding: Tensor, sample: Iterable[tuple[Tensor
     name, before = codes.new(len(slow)), len(slow) // 3
     names = torch.cat([seen @ name, seen.roll(1, 0) @ name[:, :before]], 1)
     feature_size = draft.fc(inputs).square().mean(1).sqrt().median()
-    gain = draft.fc.weight.square().sum(1).mean().sqrt()
-    draft.fc.weight[: names.shape[1]] = _fit(_unit(inputs), names, ridge=0.01).T * gain
+    row_size = draft.fc.weight.square().sum(1).mean().sqrt()
+    draft.fc.weight[: names.shape[1]] = _fit(_unit(inputs), names, ridge=0.01).T * row_size
 
     # Each is [kv_heads, ..., head_dim, (embedding, feature), hidden].
     queries = attention.q_proj.weight.zero_().view(spec.kv_heads, -1, spec.head_dim, 2, spec.hidden_size)

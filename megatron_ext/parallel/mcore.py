@@ -53,7 +53,9 @@ def prepare(world: World) -> None:
         if _ready_for is not None:  # An earlier run in this process, whose groups are gone.
             parallel_state.destroy_model_parallel()
         if not parallel_state.is_initialized():
-            parallel_state.initialize_model_parallel(distributed_timeout_minutes=math.ceil(2 * world.timeout_s / 60))
+            parallel_state.initialize_model_parallel(
+                distributed_timeout_minutes=math.ceil(2 * world.watchdog.timeout_s / 60)
+            )
         _ready_for = dist.group.WORLD
     if world.device.type == "cpu":
         cpu_shim.install()

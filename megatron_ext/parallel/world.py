@@ -1,9 +1,7 @@
 """The ranks of a run, and how they wait for, stop with and fail with one another."""
 
-import faulthandler
 import os
 import socket
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +13,7 @@ import torch.distributed as dist
 
 from megatron_ext.errors import Interrupted, UserError, one_line, require
 from megatron_ext.parallel.config import ParallelConfig
+from megatron_ext.parallel.watchdog import Watchdog
 from megatron_ext.slurm.environment import Placement
 
 _AS_LONG_AS_IT_TAKES = timedelta(days=20)
@@ -28,7 +27,7 @@ class World:
     rank: int
     size: int
     device: torch.device
-    timeout_s: float
+    watchdog: Watchdog
     stop_reason: Callable[[], str | None]
     """Why this rank wants to stop, if it does."""
     hosts: dist.ProcessGroup
@@ -86,15 +85,6 @@ class World:
             result: Any = work(poll) if self.leads else None
         return self.gather(result)[0]
 
-    @contextmanager
-    def watchdog(self) -> Iterator[None]:
-        """If the block outlasts `parallel.timeout_s`, prints where each thread is and ends the process."""
-        faulthandler.dump_traceback_later(self.timeout_s, exit=True, file=sys.__stderr__ or 2)
-        try:
-            yield
-        finally:
-            faulthandler.cancel_dump_traceback_later()
-
 
 class _SharedError(UserError):
     """An error that every rank already knows of."""
@@ -133,7 +123,7 @@ def join_world(
             device_id=device if device.type == "cuda" else None,
         )
     hosts: Any = dist.new_group(backend="gloo", timeout=_AS_LONG_AS_IT_TAKES)
-    world = World(dist.get_rank(), dist.get_world_size(), device, config.timeout_s, stop_reason, hosts)
+    world = World(dist.get_rank(), dist.get_world_size(), device, Watchdog(config.timeout_s), stop_reason, hosts)
     orderly = world.size == 1
     try:
         yield world

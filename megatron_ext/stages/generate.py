@@ -35,8 +35,9 @@ def generate(session: Session) -> Path:
     at_once = 1 if config.generate.server else config.generate.batch_size
     pending = (dialogue for dialogue in _dialogues(session) if dialogue.index not in finished)
     mine = (dialogue for turn, dialogue in enumerate(pending) if turn % sharers == world.rank % sharers)
+    answered = model.finish(mine if world.leads or not config.generate.server else [])
     with world.together() as poll, progress("generating", total, len(finished)) as bar:
-        for count, dialogue in enumerate(model.finish(mine) if world.leads or not config.generate.server else [], 1):
+        for count, dialogue in enumerate(answered if config.generate.server else world.watchdog.over(answered), 1):
             if world.rank < sharers:
                 journal.append(dialogue.row())
             if count % at_once == 0:

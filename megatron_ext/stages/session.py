@@ -73,6 +73,8 @@ class Session:
             logger.info("Loading the layers of %s in %s.", self.files.name, ends.embedding.dtype)
             with self.world.together():
                 self._target = Target(self.files, ends, taps, self.world.size if self.shards_target else 1)
+            # Decoding a batch may take any time, as long as the passes keep coming.
+            self._target.model.register_forward_pre_hook(lambda *_: self.world.watchdog.heartbeat())
         self._target.taps = list(taps)
         return self._target
 

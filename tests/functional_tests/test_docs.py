@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import pytest
+from megatron_ext.recipes import cli
 
 from megatron_ext.eagle3.verdict import sglang_command, vllm_command
-from megatron_ext.recipes import cli
 from tests.support.runs import ENVIRONMENT, ROOT, train
 from tests.support.server import KEY, faulty_server
 from tests.support.targets import conversations, save_target, write_lines

@@ -134,7 +134,13 @@ def test_memorised_answers_are_accepted_nearly_whole_from_the_export_alone(tiny_
     target = save_target(tmp_path / "target", "granite", logits_scaling=0.02)  # Sure of each token.
     data = write_lines(tmp_path / "answers.jsonl", greedy_rows(target, ["red", "fish", "sea"], 24))
     result = train(
-        *tiny_run, *draft, f"target.name={target}", f"data.train={data}", f"data.eval={prompts}", "train.max_steps=150", "log.every=50"
+        *tiny_run,
+        *draft,
+        f"target.name={target}",
+        f"data.train={data}",
+        f"data.eval={prompts}",
+        "train.max_steps=150",
+        "log.every=50",
     )
     assert result.evaluation["acceptance_length"] > 3.8
 

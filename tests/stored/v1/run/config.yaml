@@ -57,7 +57,6 @@ draft:
   depth_decay: 0.8
   chain_top_k: null
   loss: cross_entropy
-  teacher_temperature: 1.0
   anchor_fraction: 1.0
   chunk_rows: 16384
 train:
