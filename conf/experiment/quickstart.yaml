@@ -1,8 +1,8 @@
 # @package _global_
-# What `make run` runs: two passes over the bundled corpus.
+# What `make run` runs: one pass over the bundled corpus.
 defaults:
   - smollm2_cpu
   - _self_
 
 train:
-  epochs: 2
+  epochs: 1

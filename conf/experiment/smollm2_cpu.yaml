@@ -25,7 +25,7 @@ train:
   global_batch_size: 6
   micro_batch_tokens: 2048
 optimizer:
-  lr: 4e-3
+  lr: 4e-3  # With optimizer=adamw, use 1e-3.
   head_lr: 1e-3
   schedule: linear
   warmup_fraction: 0.02
