@@ -89,7 +89,14 @@ def _parquet(path: Path, max_chars: int) -> Iterator[Record]:
 
 
 def _row(where: str, row: Any, max_chars: int) -> Record:
-    return Record(where, row if len(str(row)) <= max_chars else _too_big(max_chars))
+    return Record(where, _without_gaps(row) if len(str(row)) <= max_chars else _too_big(max_chars))
+
+
+def _without_gaps(value: Any) -> Any:
+    """A table gives every object in a column the keys of them all, so one tool would gain another's parameters."""
+    if isinstance(value, dict):
+        return {key: _without_gaps(item) for key, item in value.items() if item is not None}
+    return [_without_gaps(item) for item in value] if isinstance(value, list) else value
 
 
 def _too_big(max_chars: int) -> BadRecord:

@@ -70,7 +70,7 @@ def _expect(condition: object, problem: str) -> None:
 
 
 def _filled(mapping: dict[str, Any]) -> dict[str, Any]:
-    """Tables give every row every column, and fill the gaps with null."""
+    """JSON that was saved from a table has null in the columns that a row doesn't use."""
     return {key: value for key, value in mapping.items() if value is not None}
 
 

@@ -54,6 +54,18 @@ def test_parquet_folders_and_globs(tmp_path):
     assert len(read(tmp_path / "b [1].jsonl")) == 2
 
 
+def test_a_table_does_not_give_one_tool_the_parameters_of_another(tmp_path):
+    def row(parameter):
+        call = {"function": {"name": "f", "arguments": {parameter: "x"}}}
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+        tool = {"name": "f", "parameters": {"properties": {parameter: {"type": "string"}}}}
+        return {"messages": [CLEAN[0][0], answer], "tools": [tool]}
+
+    rows = [row("city"), row("query")]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "tools.parquet")
+    assert read(tmp_path / "tools.parquet") == read(write_lines(tmp_path / "tools.jsonl", rows))
+
+
 def test_a_hub_dataset_is_read_by_its_split_and_subset(tmp_path, monkeypatch):
     """`datasets` takes a folder laid out like a hub repository for one, so the real library runs without a network."""
     import datasets
