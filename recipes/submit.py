@@ -18,8 +18,10 @@ from megatron_ext.slurm.submission import Job, submit_chain
 
 def main() -> None:
     arguments = parse_arguments("submit", __doc__)
-    sweep: list[list[str]]
-    shared, sweep = expand_sweep(arguments.overrides) if arguments.multirun else (arguments.overrides, [[]])
+    if arguments.multirun:
+        shared, sweep = expand_sweep(arguments.overrides)
+    else:
+        shared, sweep = arguments.overrides, [[]]
     # Every run is checked before any is queued.
     runs = [plan(shared, swept, arguments.config_dir) for swept in sweep]
     for config, jobs in runs:

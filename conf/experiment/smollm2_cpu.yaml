@@ -21,7 +21,7 @@ draft:
   chain_top_k: 1
   chunk_rows: 4096
 train:
-  epochs: 3
+  epochs: 2
   global_batch_size: 6
   micro_batch_tokens: 2048
 optimizer:
