@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -18,11 +19,11 @@ def test_the_wheel_and_a_git_url_install_and_train(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout + done.stderr
 
-    run(UV, "build", ROOT, "--out-dir", "dist")
+    run(UV, "build", ROOT, "--python", sys.executable, "--out-dir", "dist")
     (wheel,) = tmp_path.glob("dist/*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name.split("/")[0] for name in archive.namelist() if ".dist-info" not in name} == {"megatron_ext"}
-    run(UV, "venv", "--python", "3.12", "env")
+    run(UV, "venv", "--python", sys.executable, "env")
     run(UV, "pip", "install", "--python", "env", wheel)
     program = tmp_path / "env" / "bin" / "megatron-eagle"
     for name in ("train_eagle3", "generate", "cache_features", "evaluate", "export", "preflight", "submit"):
