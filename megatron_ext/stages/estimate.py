@@ -23,6 +23,9 @@ from megatron_ext.target.size import measure
 
 logger = logging.getLogger(__name__)
 
+_CHECKPOINT_BYTES = 12  # For each parameter: a master and two moments.
+_SAVE_COPIES = 3  # Ours, and two inside safetensors.
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -41,17 +44,18 @@ def estimate(config: Config, files: TargetFiles, spec: DraftSpec, device_type: s
     if config.target.shard and ranks > 1:  # Its share, and what is gathered: two layers and its own two ends.
         layers = size.total // ranks + 2 * layers // size.layers + size.ends
     frozen = spec.vocab_size * spec.hidden_size if config.draft.freeze_head else 0
-    return Estimate(
-        parameters,
-        {
-            "target's layers": layers * target_item,
-            "target's embedding and head": (size.ends + spec.vocab_size * spec.hidden_size) * target_item,
-            "draft, gradients and optimizer": round((parameters - frozen) * _state_bytes(config, item, ranks))
-            + 2 * frozen * item,
-            "features": tokens * bytes_per_token(spec.hidden_size, files.dtype(device_type)),
-            "draft's activations": activation_bytes(spec, config.draft, tokens, item),
-        },
-    )
+    state = round((parameters - frozen) * _state_bytes(config, item, ranks)) + 2 * frozen * item
+    memory = {
+        "target's layers": layers * target_item,
+        "target's embedding and head": (size.ends + spec.vocab_size * spec.hidden_size) * target_item,
+        "draft, gradients and optimizer": state,
+        "features": tokens * bytes_per_token(spec.hidden_size, files.dtype(device_type)),
+        "draft's activations": activation_bytes(spec, config.draft, tokens, item),
+    }
+    if device_type == "cpu":  # A save is staged in host memory, between steps.
+        saving = _SAVE_COPIES * _CHECKPOINT_BYTES * parameters // _state_sharers(config, ranks)
+        memory["a save, beyond the activations"] = max(saving - memory["draft's activations"], 0)
+    return Estimate(parameters, memory)
 
 
 def _state_bytes(config: Config, item: int, ranks: int) -> float:
@@ -59,7 +63,11 @@ def _state_bytes(config: Config, item: int, ranks: int) -> float:
     precision = config.precision
     moments = sum(4 if dtype == "fp32" else 2 for dtype in (precision.exp_avg_dtype, precision.exp_avg_sq_dtype))
     master = 4 if item < 4 or config.parallel.name == "fsdp" else 0
-    return item + 8 + (master + moments) / (1 if config.parallel.name == "ddp" else ranks)
+    return item + 8 + (master + moments) / _state_sharers(config, ranks)
+
+
+def _state_sharers(config: Config, ranks: int) -> int:
+    return 1 if config.parallel.name == "ddp" else ranks
 
 
 def dry_run(session: Session) -> None:
@@ -78,7 +86,7 @@ def dry_run(session: Session) -> None:
         f"Dry run for {ranks} x {device_type} (slurm.nodes, slurm.gpus_per_node and parallel.device change that)",
         f"parameters: target {measure(files).total:,}, draft {found.draft_parameters:,}",
         world.by_leader(lambda _: _length(session, per_token)),
-        f"checkpoint: {gigabytes(12 * found.draft_parameters)} each",
+        f"checkpoint: {gigabytes(_CHECKPOINT_BYTES * found.draft_parameters)} each",
         f"memory per device: {gigabytes(live)}, or {gigabytes(live - found.memory["target's layers"])} from a cache",
         *(f"  {part}: {gigabytes(size)}" for part, size in found.memory.items()),
         "These are tensors only. Leave about 3 GB more for the runtime and its allocator.",
