@@ -19,7 +19,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--only", action="append", choices=names)
-    parser.add_argument("--rounds", type=int, default=7, help="of the step benchmark")
+    parser.add_argument("--rounds", type=int, default=15, help="of the step benchmark")
     parser.add_argument("--peer", choices=PEERS, default=PEERS[0], help="for the race: the one with the faster step")
     parser.add_argument("--seconds", type=float, default=300, help="the peer's time in the race")
     parser.add_argument("--peer-lr", action="append", type=float, help="rates to tune the peer over")

@@ -8,6 +8,12 @@ import torch
 from torch import Tensor
 
 _LAMBDA_DECAY = 3.0
+_CPU_BLOCK, _GPU_BLOCK = 1 << 19, 1 << 25
+
+
+def block_rows(vocab_size: int, device_type: str) -> int:
+    """How many rows to give a loss at once. It reads them many times, so on a CPU they should stay in its cache."""
+    return max((_CPU_BLOCK if device_type == "cpu" else _GPU_BLOCK) // vocab_size, 1)
 
 
 def cross_entropy(logits: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:

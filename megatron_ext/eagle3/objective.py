@@ -12,7 +12,7 @@ from megatron_ext.eagle3.batch import Batch, Chunk, counted, lay_out, plan_chunk
 from megatron_ext.eagle3.config import DraftConfig
 from megatron_ext.eagle3.draft import Draft
 from megatron_ext.eagle3.flops import Flops
-from megatron_ext.eagle3.losses import LOSSES
+from megatron_ext.eagle3.losses import LOSSES, block_rows
 from megatron_ext.eagle3.unroll import Chains, Unroll
 from megatron_ext.target.ends import Ends
 from megatron_ext.training.task import LossSums
@@ -79,11 +79,10 @@ class Objective(nn.Module):
             scores = sum(s.rows * (s.stop - s.start - (s.rows - 1) / 2) for s in chains.chunk.segments)
             flops += self.flops.depth(depth, len(places), scores)
             with torch.no_grad():
-                logits = (outputs[-1] @ head.value.T).float()
-                hit, near = _placed(logits, wanted[places], settings.chain_top_k or 1)
-                losses, logit_grad = LOSSES[settings.loss](logits, teacher.index_select(0, places))
+                logits = outputs[-1] @ head.value.T
+                losses, hit, near, logit_grad = self._score(logits, places, teacher, wanted)
                 # Weight and scale meet in fp32. In fp16, the weight alone would round the gradient to zero.
-                scaled, logit_grad = (weights * loss_scale)[:, None], logit_grad.to(unroll.dtype)
+                scaled = (weights * loss_scale)[:, None]
                 head.accumulate(logit_grad, (outputs[-1] * scaled).to(unroll.dtype))
                 grads.append(((logit_grad @ head.value) * scaled).to(unroll.dtype))
                 totals[:, depth] += torch.stack([losses * weights, hit & (weights > 0), weights > 0]).sum(1)
@@ -93,6 +92,17 @@ class Objective(nn.Module):
                 break
         chains.backward(outputs, grads)
         return flops
+
+    def _score(self, logits: Tensor, places: Tensor, teacher: Tensor, wanted: Tensor) -> tuple[Tensor, ...]:
+        """Each row's loss, its two `_placed` flags, and its gradient, which is written over `logits`."""
+        rows, parts = block_rows(logits.shape[1], logits.device.type), []
+        for block, labels in zip(logits.split(rows), places.split(rows), strict=True):
+            wide = block.float()
+            placed = _placed(wide, wanted[labels], self.settings.chain_top_k or 1)
+            losses, grad = LOSSES[self.settings.loss](wide, teacher.index_select(0, labels))
+            block.copy_(grad)
+            parts.append((losses, *placed))
+        return *map(torch.cat, zip(*parts, strict=True)), logits
 
 
 def _placed(logits: Tensor, wanted: Tensor, top_k: int) -> tuple[Tensor, Tensor]:

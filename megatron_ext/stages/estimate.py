@@ -50,7 +50,7 @@ def estimate(config: Config, files: TargetFiles, spec: DraftSpec, device_type: s
         "target's embedding and head": (size.ends + spec.vocab_size * spec.hidden_size) * target_item,
         "draft, gradients and optimizer": state,
         "features": tokens * bytes_per_token(spec.hidden_size, files.dtype(device_type)),
-        "draft's activations": activation_bytes(spec, config.draft, tokens, item),
+        "draft's activations": activation_bytes(spec, config.draft, tokens, item, device_type),
     }
     if device_type == "cpu":  # A save is staged in host memory, between steps.
         saving = _SAVE_COPIES * _CHECKPOINT_BYTES * parameters // _state_sharers(config, ranks)

@@ -55,8 +55,10 @@ def assert_matches_reference(draft, ends, config, packs):
 
 @pytest.mark.parametrize("top_k", [None, 1, 3])
 @pytest.mark.parametrize("seed", range(12))
-def test_loss_and_gradients_match_the_dense_reference(seed, top_k):
+def test_loss_and_gradients_match_the_dense_reference(seed, top_k, monkeypatch):
     torch.manual_seed(seed)
+    if seed % 2:  # So that the loss takes a depth's rows in several blocks.
+        monkeypatch.setattr("megatron_ext.eagle3.losses._CPU_BLOCK", 3 * SPEC.vocab_size)
     flags = {flag: pick([False, True]) for flag in ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")}
     spec = replace(SPEC, rope=pick(ROPES), kv_heads=pick([1, 2, 4]), **flags)
     config = DraftConfig(
