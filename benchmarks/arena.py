@@ -17,7 +17,7 @@ from benchmarks.workload import Workload
 from megatron_ext.data.templating import Example
 from megatron_ext.eagle3.draft import Draft
 from megatron_ext.eagle3.export import export_draft
-from megatron_ext.target.ends import Ends
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 
 ROOT = Path(__file__).parents[1]
 PEERS = ("nemo-automodel", "speculators")
@@ -49,13 +49,18 @@ def contestant(name: str) -> Iterator[Contestant]:
 
 
 def write_case(
-    folder: Path, draft: Draft, ends: Ends, examples: Sequence[Example], shards: Sequence[Path], members: np.ndarray
+    folder: Path,
+    draft: Draft,
+    frozen: EmbeddingAndHead,
+    examples: Sequence[Example],
+    shards: Sequence[Path],
+    members: np.ndarray,
 ) -> Path:
     """`members` are the conversations to train on."""
     export_draft(draft, folder / "draft", torch.float32)
     tensors = {
-        "embedding": ends.embedding.cpu().clone(),
-        "head": ends.head.weight.cpu().clone(),
+        "embedding": frozen.embedding.cpu().clone(),
+        "head": frozen.head.weight.cpu().clone(),
         "vocabulary": draft.vocabulary.cpu(),
         "members": torch.from_numpy(members),
         "lengths": torch.tensor([len(example.tokens) for example in examples]),
@@ -69,10 +74,12 @@ def write_case(
 
 def corpus_case(folder: Path, workload: Workload) -> Path:
     shards, members = sorted(workload.cache.folder.glob("shard-*")), np.flatnonzero(~workload.held_out)
-    return write_case(folder, workload.new_draft(), workload.session.ends, list(workload.corpus), shards, members)
+    return write_case(
+        folder, workload.new_draft(), workload.session.embedding_and_head, list(workload.corpus), shards, members
+    )
 
 
-def made_up_case(folder: Path, draft: Draft, ends: Ends, lengths: Sequence[int]) -> Path:
+def made_up_case(folder: Path, draft: Draft, frozen: EmbeddingAndHead, lengths: Sequence[int]) -> Path:
     """Conversations of these lengths, whose last three quarters are supervised."""
     spec, total = draft.spec, sum(lengths)
     examples = [
@@ -80,6 +87,6 @@ def made_up_case(folder: Path, draft: Draft, ends: Ends, lengths: Sequence[int])
     ]
     features = {"taps": torch.randn(total, 3 * spec.hidden_size), "final": torch.randn(total, spec.hidden_size)}
     folder.mkdir()
-    features = {name: tensor.to(ends.embedding.dtype) for name, tensor in features.items()}
+    features = {name: tensor.to(frozen.embedding.dtype) for name, tensor in features.items()}
     save_file({**features, "top": torch.zeros(total, dtype=torch.long)}, folder / "shard.safetensors")
-    return write_case(folder, draft, ends, examples, [folder / "shard.safetensors"], np.arange(len(lengths)))
+    return write_case(folder, draft, frozen, examples, [folder / "shard.safetensors"], np.arange(len(lengths)))

@@ -53,19 +53,21 @@ class Ours:
         from megatron_ext.eagle3.config import DraftConfig
         from megatron_ext.eagle3.objective import Objective
         from megatron_ext.eagle3.published import read_draft
-        from megatron_ext.target.ends import Ends, Head
+        from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 
         self.case, self.config = case, DraftConfig(depth=depth, chunk_rows=chunk_rows)
-        objective = Objective(read_draft(case.folder / "draft"), Ends(case.embedding, Head(case.head)), self.config)
+        objective = Objective(
+            read_draft(case.folder / "draft"), EmbeddingAndHead(case.embedding, Head(case.head)), self.config
+        )
         self.module = objective.to(case.device, case.dtype)
 
     def prepare(self, conversations: list[Conversation]) -> Any:
         from megatron_ext.data.templating import Example
         from megatron_ext.eagle3.batch import Features
-        from megatron_ext.eagle3.objective import depth_weights, make_batch
+        from megatron_ext.eagle3.objective import depth_shares, make_batch
 
         examples = [Example(one.tokens.numpy(), one.mask.numpy()) for one in conversations]
-        batch = make_batch(examples, depth_weights(examples, self.config), self.config, [[0]] * len(examples))
+        batch = make_batch(examples, depth_shares(examples, self.config), self.config, [[0]] * len(examples))
         parts = (torch.cat([getattr(one, name) for one in conversations]) for name in ("taps", "final", "top"))
         return replace(batch, features=Features(*parts)).to(torch.device(self.case.device))
 

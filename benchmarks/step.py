@@ -65,7 +65,7 @@ def compare_memory(workload: Workload, scratch: Path) -> None:
     """Each figure is the first step of a fresh process."""
     device, chunk_rows = workload.session.world.device.type, workload.session.config.draft.chunk_rows
     lengths = [1024, 2048, 8192]
-    case = made_up_case(scratch / "memory", workload.new_draft(), workload.session.ends, lengths)
+    case = made_up_case(scratch / "memory", workload.new_draft(), workload.session.embedding_and_head, lengths)
 
     def megabytes(name: str, length: int, depth: int = DEPTH) -> float:
         with contestant(name) as one:

@@ -19,7 +19,8 @@ from megatron_ext.eagle3.features import FeatureCache
 from megatron_ext.eagle3.speculation import Transcript
 from megatron_ext.stages.assembly import build_trainer
 from megatron_ext.stages.cache_features import feature_source
-from megatron_ext.stages.inputs import draft_spec, initial_draft, training_corpus
+from megatron_ext.stages.corpus import training_corpus
+from megatron_ext.stages.inputs import draft_spec, initial_draft
 from megatron_ext.stages.session import Session, open_session
 from megatron_ext.training.feed import feed
 
@@ -60,7 +61,7 @@ class Workload:
             example = self.corpus[index]
             taps = self.cache.read([index]).taps[:-1]
             transcript = Transcript(int(example.mask.argmax()), example.tokens.tolist(), [taps])
-            runs.append(run_lengths(draft, self.session.ends.embedding, transcript, max(chains)))
+            runs.append(run_lengths(draft, self.session.embedding_and_head.embedding, transcript, max(chains)))
         return {n: tally((a for one in runs for a in replay(one, n)), n)["acceptance_length"] for n in chains}
 
     def train_for(
@@ -75,8 +76,8 @@ class Workload:
         started = clock()
         trainer = build_trainer(self.session, self.corpus, draft, _SCHEDULE_TICKS, epochs=2)
         order = Order(self.held_out.astype(int), [1, 0], config.global_batch_size, config.seed)
-        windows = map(order.window, itertools.count(1))
-        micro_batches = feed(windows, trainer.task, self.corpus.lengths, config.micro_batch_tokens, world)
+        global_batches = map(order.global_batch, itertools.count(1))
+        micro_batches = feed(global_batches, trainer.task, self.corpus.lengths, config.micro_batch_tokens, world)
         spent, tokens = clock() - started, 0
         for look in range(1, looks + 1):
             while spent < seconds * look / looks:

@@ -10,8 +10,8 @@ from megatron_ext.errors import require
 
 
 @dataclass(frozen=True)
-class Window:
-    """One optimizer step."""
+class GlobalBatch:
+    """The conversations of one optimizer step, on all ranks."""
 
     step: int
     """Counted from 1."""
@@ -31,12 +31,12 @@ class Order:
         self._shuffled: tuple[int, np.ndarray] | None = None
         self.steps_per_epoch = math.ceil(sum(self._draws) / batch_size)
 
-    def window(self, step: int) -> Window:
+    def global_batch(self, step: int) -> GlobalBatch:
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         if self._shuffled is None or self._shuffled[0] != epoch:
             self._shuffled = epoch, self._shuffle(epoch)
         start = index * self._batch_size
-        return Window(step, epoch, self._shuffled[1][start : start + self._batch_size].tolist())
+        return GlobalBatch(step, epoch, self._shuffled[1][start : start + self._batch_size].tolist())
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         random = np.random.default_rng([self._seed, epoch])
@@ -44,15 +44,15 @@ class Order:
         return random.permutation(np.concatenate(drawn))
 
 
-def deal(conversations: Sequence[int], cost: Callable[[int], float], ranks: int) -> list[list[int]]:
+def balance_ranks(conversations: Sequence[int], cost: Callable[[int], float], ranks: int) -> list[list[int]]:
     """Gives each conversation, dearest first, to the rank that has least so far."""
-    hands: list[list[int]] = [[] for _ in range(ranks)]
+    shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = np.zeros(ranks)
     for price, conversation in sorted(((cost(index), index) for index in conversations), reverse=True):
         rank = loads.argmin()
-        hands[rank].append(conversation)
+        shares[rank].append(conversation)
         loads[rank] += price
-    return hands
+    return shares
 
 
 def pack(conversations: Sequence[int], lengths: np.ndarray, capacity: int) -> list[list[int]]:
@@ -69,8 +69,8 @@ def pack(conversations: Sequence[int], lengths: np.ndarray, capacity: int) -> li
     return packs
 
 
-def micro_batches(hands: Sequence[Sequence[int]], lengths: np.ndarray, capacity: int) -> list[list[list[int]]]:
+def micro_batches(shares: Sequence[Sequence[int]], lengths: np.ndarray, capacity: int) -> list[list[list[int]]]:
     """Packs each rank's hand, and evens the counts out with empty packs, since collectives need every rank."""
-    packed = [pack(hand, lengths, capacity) for hand in hands]
+    packed = [pack(share, lengths, capacity) for share in shares]
     count = max(map(len, packed))
     return [packs + [[] for _ in range(count - len(packs))] for packs in packed]

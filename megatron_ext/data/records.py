@@ -135,19 +135,19 @@ def _lines(path: Path, text: TextIO, max_chars: int) -> Iterator[Record]:
 def _values(path: Path, text: TextIO, max_chars: int) -> Iterator[Record]:
     """Streams a JSON array, or indented objects that follow one another."""
     decode = json.JSONDecoder().raw_decode
-    window, start, line, in_array = "", 0, 1, False
+    buffer, start, line, in_array = "", 0, 1, False
     while True:
-        if len(window) - start <= max_chars and (more := text.read(2 * max_chars)):
-            window, start = window[start:] + more, 0
-        if start == len(window):
+        if len(buffer) - start <= max_chars and (more := text.read(2 * max_chars)):
+            buffer, start = buffer[start:] + more, 0
+        if start == len(buffer):
             require(not in_array, f"{path}, line {line}: the JSON array is never closed. Is the file cut short?")
             return
-        end = _BETWEEN_RECORDS.match(window, start).end()  # type: ignore[union-attr]
-        if end == start and window[start] == "[]"[in_array]:
+        end = _BETWEEN_RECORDS.match(buffer, start).end()  # type: ignore[union-attr]
+        if end == start and buffer[start] == "[]"[in_array]:
             in_array, end = not in_array, start + 1
         elif end == start:
             try:
-                value, end = decode(window, start)
+                value, end = decode(buffer, start)
             except (ValueError, RecursionError) as error:
                 # Nothing marks where the next record begins, so this can't be skipped as a line can.
                 raise UserError(
@@ -155,4 +155,4 @@ def _values(path: Path, text: TextIO, max_chars: int) -> Iterator[Record]:
                     f"longer than data.max_record_chars={max_chars}. Mend it; only JSON Lines can skip one."
                 ) from error
             yield Record(f"{path}, line {line}", value if end - start <= max_chars else _too_big(max_chars))
-        line, start = line + window.count("\n", start, end), end
+        line, start = line + buffer.count("\n", start, end), end

@@ -51,7 +51,7 @@ class Chunk(Movable):
 
     anchors: Tensor
     """[chains]: where each begins in the batch."""
-    window: Tensor
+    labelled: Tensor
     """Every token that these chains read or are labelled at, once."""
     offsets: Tensor
     """[chains]: at depth k, a chain is at `window[offset + k]`."""
@@ -112,12 +112,12 @@ def plan_chunks(
     places, all_weights = starts + np.concatenate(anchors), np.concatenate(weights, axis=1)
     depth, chunks = len(all_weights), []
     for part in np.array_split(np.arange(len(places)), math.ceil(len(places) / max(rows // depth, 1))):
-        window = np.unique(places[part, None] + np.arange(1, depth + 1))
+        labelled = np.unique(places[part, None] + np.arange(1, depth + 1))
         chunks.append(
             Chunk(
                 anchors=torch.from_numpy(places[part]),
-                window=torch.from_numpy(window.clip(max=sum(lengths) - 1)),  # What lies past the end isn't counted.
-                offsets=torch.from_numpy(np.searchsorted(window, places[part] + 1)),
+                labelled=torch.from_numpy(labelled.clip(max=sum(lengths) - 1)),  # What lies past the end isn't counted.
+                offsets=torch.from_numpy(np.searchsorted(labelled, places[part] + 1)),
                 weights=torch.from_numpy(np.ascontiguousarray(all_weights[:, part], np.float32)),
                 segments=_segments(places[part], starts[part]),
             )

@@ -10,7 +10,7 @@ from safetensors.torch import save
 from megatron_ext.eagle3.draft import Draft
 from megatron_ext.eagle3.published import FORMAT_VERSION, read_draft
 from megatron_ext.eagle3.spec import DraftSpec
-from megatron_ext.eagle3.speculation import DraftRows
+from megatron_ext.eagle3.speculation import DraftDecoder
 from megatron_ext.eagle3.unroll import unrolled_logits
 from megatron_ext.errors import require
 from megatron_ext.files import staging, write_json
@@ -83,7 +83,7 @@ def check_export(draft: Draft, folder: Path, context: int = 24, depth: int = 4) 
     expected = next(unrolled_logits(draft, embedding, tokens.numpy(), taps, np.array([context - 1]), depth))[0]
 
     loaded = read_draft(folder)
-    rows = DraftRows(loaded, embedding, 1)
+    rows = DraftDecoder(loaded, embedding, 1)
     steps = [rows.read(tokens[None, 1 : context + 1], taps[None, :context])]
     for token in tokens[context + 1 :]:
         steps.append(rows.feed(token.view(1, 1), steps[-1][1][:, -1:]))

@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 def compute_features(target: Target, batch: Batch) -> Features:
     states = target.read(batch.tokens, batch.lengths)
     top = torch.zeros_like(batch.tokens)
-    top[batch.supervised] = target.ends.head.top_tokens(states.final[batch.supervised])
+    top[batch.supervised] = target.head.top_tokens(states.final[batch.supervised])
     return Features(states.taps, states.final, top)
 
 

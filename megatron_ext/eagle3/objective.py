@@ -14,11 +14,11 @@ from megatron_ext.eagle3.draft import Draft
 from megatron_ext.eagle3.flops import Flops
 from megatron_ext.eagle3.losses import LOSSES, block_rows
 from megatron_ext.eagle3.unroll import Chains, Unroll
-from megatron_ext.target.ends import Ends
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.training.task import LossSums
 
 
-def depth_weights(step_examples: Sequence[Example], config: DraftConfig) -> np.ndarray:
+def depth_shares(step_examples: Sequence[Example], config: DraftConfig) -> np.ndarray:
     """A row's weight at each depth: the depth's share of the loss, over the whole step's supervised tokens there."""
     shares = config.depth_decay ** np.arange(config.depth)
     counts = np.sum([counted(example.mask, config.depth).sum(1) for example in step_examples], axis=0)
@@ -28,7 +28,7 @@ def depth_weights(step_examples: Sequence[Example], config: DraftConfig) -> np.n
 def make_batch(
     examples: Sequence[Example], weights: np.ndarray, config: DraftConfig, seeds: Sequence[Sequence[int]]
 ) -> Batch:
-    """`weights` is the step's `depth_weights`. Each example's seed decides which anchors are sampled."""
+    """`weights` is the step's `depth_shares`. Each example's seed decides which anchors are sampled."""
     anchors, row_weights = [], []
     for example, seed in zip(examples, seeds, strict=True):
         counts = counted(example.mask, config.depth)
@@ -44,13 +44,13 @@ def make_batch(
 class Objective(nn.Module):
     """Its forward pass does the backward pass too, a chunk at a time. `loss.backward()` then only hands it over."""
 
-    def __init__(self, draft: Draft, ends: Ends, config: DraftConfig) -> None:
+    def __init__(self, draft: Draft, frozen: EmbeddingAndHead, config: DraftConfig) -> None:
         super().__init__()
         self.draft, self.settings = draft, config
         draft.lm_head.requires_grad_(not config.freeze_head)
         self.flops = Flops.of(draft.spec, config.freeze_head)
-        ids = draft.vocabulary.to(ends.embedding.device)
-        self._embedding, self._teacher = ends.embedding.detach(), ends.head.restricted(ids)
+        ids = draft.vocabulary.to(frozen.embedding.device)
+        self._embedding, self._teacher = frozen.embedding.detach(), frozen.head.restricted(ids)
         self._draft_id = ids.new_full((draft.spec.target_vocab_size,), -1)
         self._draft_id[ids] = torch.arange(len(ids), device=ids.device)
 
@@ -69,10 +69,10 @@ class Objective(nn.Module):
         """Adds each depth's loss, hits and counted rows to `totals`. Returns the FLOPs."""
         settings, features = self.settings, unroll.batch.features
         assert features is not None
-        teacher = self._teacher.logits(features.final[chunk.window]).softmax(-1)
-        wanted = self._draft_id[features.top[chunk.window]]
+        teacher = self._teacher.logits(features.final[chunk.labelled]).softmax(-1)
+        wanted = self._draft_id[features.top[chunk.labelled]]
         head, chains = unroll.weights["lm_head"], Chains(unroll, chunk)
-        outputs, grads, flops = [], [], len(chunk.window) * self.flops.per_label
+        outputs, grads, flops = [], [], len(chunk.labelled) * self.flops.per_label
         for depth in range(settings.depth):
             outputs.append(chains.advance())
             places, weights = chains.chunk.offsets + depth, chains.chunk.weights[depth]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from megatron_ext.eagle3.draft import Draft
-from megatron_ext.target.decoding import Rows, Sampling, TargetRows, pad_left, seeded
+from megatron_ext.target.decoding import KVCache, Sampling, TargetDecoder, pad_left, seeded
 from megatron_ext.target.model import Target
 
 
@@ -32,7 +32,7 @@ class Transcript:
         return self.tokens[self.prompt_length :][: self.answer_length]
 
 
-class DraftRows(Rows):
+class DraftDecoder(KVCache):
     """A draft with a KV cache. Slot t holds the feature of token t, and token t + 1."""
 
     def __init__(self, draft: Draft, embedding: Tensor, count: int) -> None:
@@ -67,8 +67,8 @@ def speculate(
     target: Target, draft: Draft, prompts: Sequence[list[int]], count: int, sampling: Sampling, seeds: Sequence[int]
 ) -> list[Transcript]:
     """Answers a batch of prompts, with `count` guesses a round."""
-    device, head, generators = target.device, target.ends.head, seeded(seeds)
-    verifier, drafter = TargetRows(target, len(prompts)), DraftRows(draft, target.ends.embedding, len(prompts))
+    device, head, generators = target.device, target.head, seeded(seeds)
+    verifier, drafter = TargetDecoder(target, len(prompts)), DraftDecoder(draft, target.embedding, len(prompts))
     states = verifier.start(prompts)
     chosen = sampling.choose(head.logits(states.final[:, -1:]), generators)
     transcripts = [

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 
 from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.order import Window
+from megatron_ext.data.order import GlobalBatch
 from megatron_ext.eagle3.batch import Batch
 from megatron_ext.eagle3.features import FeatureCache, compute_features
-from megatron_ext.eagle3.objective import Objective, depth_weights, make_batch
+from megatron_ext.eagle3.objective import Objective, depth_shares, make_batch
 from megatron_ext.target.model import Target
 
 
@@ -34,10 +34,10 @@ class Eagle3Task:
         draft = length * flops.per_token + labels * flops.per_label + flops.depth(1, rows, rows * (length - labels / 2))
         return draft + (self._features.size.flops([length], labels) if isinstance(self._features, Target) else 0)
 
-    def load(self, window: Window, packs: Sequence[Sequence[int]]) -> Iterator[Batch]:
-        weights = depth_weights([self._corpus[index] for index in window.conversations], self._config)
+    def load(self, global_batch: GlobalBatch, packs: Sequence[Sequence[int]]) -> Iterator[Batch]:
+        weights = depth_shares([self._corpus[index] for index in global_batch.conversations], self._config)
         for pack in packs:
-            seeds = [(self._seed, window.step, index) for index in pack]
+            seeds = [(self._seed, global_batch.step, index) for index in pack]
             batch = make_batch([self._corpus[index] for index in pack], weights, self._config, seeds)
             if isinstance(self._features, FeatureCache):
                 batch = replace(batch, features=self._features.read(pack))

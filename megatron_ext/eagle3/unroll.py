@@ -69,7 +69,7 @@ class Chains:
         self._own: list[Tensor] = []
         self._blocks = list(blocks_for(chunk.segments, chunk.anchors, unroll.dtype))
         # The embedding's half of Q, K and V is the same at every depth, only shifted.
-        embedded = unroll.embed(unroll.batch.tokens[chunk.window])
+        embedded = unroll.embed(unroll.batch.tokens[chunk.labelled])
         self._from_token = [matrix(embedded) for matrix in unroll.from_token]
 
     def advance(self) -> Tensor:
@@ -103,7 +103,7 @@ class Chains:
         segments = [
             replace(segment, rows=count) for segment, count in zip(chunk.segments, counts, strict=True) if count
         ]
-        self.chunk = Chunk(chunk.anchors[rows], chunk.window, chunk.offsets[rows], chunk.weights[:, rows], segments)
+        self.chunk = Chunk(chunk.anchors[rows], chunk.labelled, chunk.offsets[rows], chunk.weights[:, rows], segments)
         self._blocks = list(blocks_for(segments, self.chunk.anchors, self._unroll.dtype))
         self._feature, *self._own = (tensor.index_select(0, rows) for tensor in (self._feature, *self._own))
         return bool(segments)

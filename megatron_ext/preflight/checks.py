@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megatron_ext.monitoring.statistics import l2_norm
 from megatron_ext.parallel.engine import Engine
 from megatron_ext.preflight.reference import reference_run
-from megatron_ext.preflight.rehearsal import EPOCHS, Outcome, Rehearsal
+from megatron_ext.preflight.tiny_run import EPOCHS, Outcome, TinyRun
 from megatron_ext.training.feed import feed
 from megatron_ext.training.task import LossSums
 
@@ -30,24 +30,24 @@ class Finding:
         return f"{'pass' if self.passed else 'FAIL'}  {self.name}: error {self.error:.1e} (at most {self.limit:.0e})"
 
 
-def run_checks(rehearsal: Rehearsal, folder: Path, exact: bool = True) -> Iterator[Finding]:
+def run_checks(tiny: TinyRun, folder: Path, exact: bool = True) -> Iterator[Finding]:
     """`folder` is empty and shared by all ranks. `exact` says that the kernels give the same bits every time."""
-    device = rehearsal.world.device
+    device = tiny.world.device
     # With the same dtype on both sides, a different order of sums still flips a rounding now and then.
-    rounds = rehearsal.layout.dtype(device) != torch.float32 or (device.type, rehearsal.layout.optimizer.name) == (
+    rounds = tiny.layout.dtype(device) != torch.float32 or (device.type, tiny.layout.optimizer.name) == (
         "cuda",
         "muon",
     )
     limit = 3e-3 if rounds else 1e-5
-    expected, unbroken = reference_run(rehearsal), rehearsal.run(folder / "unbroken")
-    yield Finding("1. trailing window", _trailing_window(rehearsal, unbroken, expected), limit)
-    yield Finding("2. boundary micro-batch", _boundary_micro_batch(rehearsal), 1e-5)
-    yield Finding("3. gradient source", _gradient_source(rehearsal, unbroken, expected), limit)
-    yield Finding("4. parameter norm", _parameter_norm(rehearsal, unbroken), 1e-5)
-    before = rehearsal.run(folder / "broken", stop_at=2)
-    after = rehearsal.run(folder / "broken")
+    expected, unbroken = reference_run(tiny), tiny.run(folder / "unbroken")
+    yield Finding("1. trailing window", _trailing_window(tiny, unbroken, expected), limit)
+    yield Finding("2. boundary micro-batch", _boundary_micro_batch(tiny), 1e-5)
+    yield Finding("3. gradient source", _gradient_source(tiny, unbroken, expected), limit)
+    yield Finding("4. parameter norm", _parameter_norm(tiny, unbroken), 1e-5)
+    before = tiny.run(folder / "broken", stop_at=2)
+    after = tiny.run(folder / "broken")
     resumed = Outcome(before.rows + after.rows, after.weights)
-    yield Finding("5. throughput window", _throughput_window(rehearsal, resumed), 1e-2)
+    yield Finding("5. throughput window", _throughput_window(tiny, resumed), 1e-2)
     yield Finding("save and resume", difference(resumed, unbroken), 0.0 if exact else limit)
 
 
@@ -67,8 +67,8 @@ def difference(found: Outcome, expected: Outcome) -> float:
     return max(*errors, _error(distances, [0] * len(distances)))
 
 
-def _trailing_window(rehearsal: Rehearsal, found: Outcome, expected: Outcome) -> float:
-    supervised = EPOCHS * sum(int(example.mask.sum()) for example in rehearsal.corpus)
+def _trailing_window(tiny: TinyRun, found: Outcome, expected: Outcome) -> float:
+    supervised = EPOCHS * sum(int(example.mask.sum()) for example in tiny.corpus)
     return max(difference(found, expected), _error([sum(row["tokens"] for row in found.rows)], [supervised]))
 
 
@@ -84,10 +84,10 @@ class _Probe(nn.Module):
         return LossSums((total * gradient * loss_scale).sum(), {}, 0.0)
 
 
-def _boundary_micro_batch(rehearsal: Rehearsal) -> float:
+def _boundary_micro_batch(tiny: TinyRun) -> float:
     """A gradient that only the last micro-batch has must be in its own step, whole, and not in the next."""
-    world, steps = rehearsal.world, [[0.0, 0.0, 1.0], [0.0, 0.0], [2.0], [0.5, 0.25, 0.0]]
-    engine, norms = Engine(_Probe(), rehearsal.layout, world, len(steps)), []
+    world, steps = tiny.world, [[0.0, 0.0, 1.0], [0.0, 0.0], [2.0], [0.5, 0.25, 0.0]]
+    engine, norms = Engine(_Probe(), tiny.layout, world, len(steps)), []
     for gradients in steps:
         engine.zero_grad()
         for number, gradient in enumerate(gradients, 1):
@@ -96,12 +96,12 @@ def _boundary_micro_batch(rehearsal: Rehearsal) -> float:
     return _error(norms, [sum(gradients) * world.size * 72**0.5 for gradients in steps])
 
 
-def _gradient_source(rehearsal: Rehearsal, found: Outcome, expected: Outcome) -> float:
+def _gradient_source(tiny: TinyRun, found: Outcome, expected: Outcome) -> float:
     """The logged norms are the reference's, and the gradient that reaches the moments is the clipped one."""
     reported, wanted = found.rows[0]["parameters"]["module_grad_norms"], expected.rows[0]["grad_norms"]
     by_module = _error([reported[name.removesuffix(".weight")] for name in wanted], list(wanted.values()))
-    trainer, config, world = rehearsal.trainer(), rehearsal.layout.optimizer, rehearsal.world
-    trainer.step(feed([rehearsal.order.window(1)], trainer.task, rehearsal.corpus.lengths, 24, world))
+    trainer, config, world = tiny.trainer(), tiny.layout.optimizer, tiny.world
+    trainer.step(feed([tiny.order.global_batch(1)], trainer.task, tiny.corpus.lengths, 24, world))
     decays = {"exp_avg": config.beta1, "momentum_buffer": config.muon_momentum}
     slices = [(key.partition("/")[0], tensor) for key, _, tensor in trainer.engine.slices()]
     square = sum(float(tensor.double().norm() / (1 - decays[kind])) ** 2 for kind, tensor in slices if kind in decays)
@@ -109,15 +109,15 @@ def _gradient_source(rehearsal: Rehearsal, found: Outcome, expected: Outcome) ->
     return max(by_module, _error([math.sqrt(sum(world.gather(square)))], [clipped]))
 
 
-def _parameter_norm(rehearsal: Rehearsal, found: Outcome) -> float:
+def _parameter_norm(tiny: TinyRun, found: Outcome) -> float:
     """Of the draft as it is sharded, and of a tensor whose sum in its own dtype would stall or overflow."""
     whole = math.sqrt(sum(float(weight.double().square().sum()) for weight in found.weights.values()))
-    device = rehearsal.world.device
-    large = torch.full((3_000_017,), 99.0, dtype=rehearsal.layout.dtype(device), device=device)
+    device = tiny.world.device
+    large = torch.full((3_000_017,), 99.0, dtype=tiny.layout.dtype(device), device=device)
     return _error([found.rows[-1]["param_norm"], float(l2_norm([large]))], [whole, 99 * len(large) ** 0.5])
 
 
-def _throughput_window(rehearsal: Rehearsal, found: Outcome) -> float:
+def _throughput_window(tiny: TinyRun, found: Outcome) -> float:
     """Both epochs do the same work, so their rates times their times must agree, across a resume and an evaluation."""
     work = [0.0] * EPOCHS
     for row in found.rows:

@@ -6,36 +6,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_ext.data.order import deal, micro_batches
-from megatron_ext.preflight.rehearsal import EPOCHS, Outcome, Rehearsal
+from megatron_ext.data.order import balance_ranks, micro_batches
+from megatron_ext.preflight.tiny_run import EPOCHS, Outcome, TinyRun
 
 
-def reference_run(rehearsal: Rehearsal) -> Outcome:
+def reference_run(tiny: TinyRun) -> Outcome:
     """The model computes in the run's dtype, from fp32 masters."""
-    layout, world, corpus = rehearsal.layout, rehearsal.world, rehearsal.corpus
+    layout, world, corpus = tiny.layout, tiny.world, tiny.corpus
     config, dtype = layout.optimizer, layout.dtype(world.device)
-    model, task = rehearsal.task()
+    model, task = tiny.task()
     masters = {name: weight.detach().to(world.device, copy=True) for name, weight in model.named_parameters()}
     trained = {name: masters[name] for name, weight in model.named_parameters() if weight.requires_grad}
     model.to(world.device, dtype)
-    optimizers = _optimizers(rehearsal, trained)
+    optimizers = _optimizers(tiny, trained)
     scale = layout.precision.initial_loss_scale if dtype == torch.float16 else 1.0
-    total, rows = EPOCHS * math.ceil(len(corpus) / rehearsal.train.global_batch_size), []
+    total, rows = EPOCHS * math.ceil(len(corpus) / tiny.train.global_batch_size), []
     for step in range(1, total + 1):
-        window = rehearsal.order.window(step)
-        packs = [window.conversations]
+        global_batch = tiny.order.global_batch(step)
+        packs = [global_batch.conversations]
         if dtype != torch.float32:  # Each micro-batch's gradient is rounded, so the split has to be the same.
-            hands = deal(window.conversations, task.cost, world.size)
+            shares = balance_ranks(global_batch.conversations, task.cost, world.size)
             packs = [
-                pack
-                for hand in micro_batches(hands, corpus.lengths, rehearsal.train.micro_batch_tokens)
-                for pack in hand
+                pack for share in micro_batches(shares, corpus.lengths, tiny.train.micro_batch_tokens) for pack in share
             ]
         model.load_state_dict(masters)
         row: dict[str, Any] = {"loss": 0.0, "lr": config.lr * (1 - (1 - config.min_lr_ratio) * (step - 1) / total)}
         for master in trained.values():
             master.grad = torch.zeros_like(master)
-        for batch in task.load(window, packs):
+        for batch in task.load(global_batch, packs):
             model.zero_grad()
             loss = model(task.to_device(batch), scale).loss
             loss.backward()
@@ -48,13 +46,13 @@ def reference_run(rehearsal: Rehearsal) -> Outcome:
             for group in optimizer.param_groups:
                 group["lr"] = row["lr"]
             optimizer.step()
-        _round_moments(optimizers[0], rehearsal)
+        _round_moments(optimizers[0], tiny)
         rows.append(row)
     return Outcome(rows, masters)
 
 
-def _optimizers(rehearsal: Rehearsal, weights: dict[str, Tensor]) -> list[torch.optim.Optimizer]:
-    config = rehearsal.layout.optimizer
+def _optimizers(tiny: TinyRun, weights: dict[str, Tensor]) -> list[torch.optim.Optimizer]:
+    config = tiny.layout.optimizer
     by_muon = {
         name for name, weight in weights.items() if config.name == "muon" and weight.ndim == 2 and "lm_head" not in name
     }
@@ -75,13 +73,13 @@ def _optimizers(rehearsal: Rehearsal, weights: dict[str, Tensor]) -> list[torch.
         weight_decay=config.weight_decay,
         num_ns_steps=config.muon_steps,
         extra_scale_factor=0.2,
-        fp32_matmul_prec="medium" if rehearsal.world.device.type == "cuda" else "highest",
+        fp32_matmul_prec="medium" if tiny.world.device.type == "cuda" else "highest",
     )
     return [adam, muon]
 
 
-def _round_moments(adam: torch.optim.Optimizer, rehearsal: Rehearsal) -> None:
+def _round_moments(adam: torch.optim.Optimizer, tiny: TinyRun) -> None:
     for state in adam.state.values():
         for name in ("exp_avg", "exp_avg_sq"):
-            if getattr(rehearsal.layout.precision, f"{name}_dtype") == "bf16":
+            if getattr(tiny.layout.precision, f"{name}_dtype") == "bf16":
                 state[name].copy_(state[name].bfloat16())

@@ -35,8 +35,8 @@ def build_trainer(session: Session, corpus: Corpus, draft: Draft, total_steps: i
     if config.draft.attention_init == "copying" and config.draft.path is None:
         sample = _sample(corpus, features, SAMPLE_TOKENS_PER_WIDTH * draft.spec.hidden_size)
         pairs = ((batch.tokens.to(world.device), found.taps.to(world.device)) for batch, found in sample)
-        start_copying(draft.to(world.device), session.ends.embedding, pairs)
-    objective = Objective(draft, session.ends, config.draft)
+        start_copying(draft.to(world.device), session.embedding_and_head.embedding, pairs)
+    objective = Objective(draft, session.embedding_and_head, config.draft)
     task = Eagle3Task(objective, corpus, features, world.device, config.train.seed)
     layout = Layout(config.parallel, config.precision, config.optimizer)
     engine = Engine(objective, layout, world, total_steps, head=draft.lm_head)

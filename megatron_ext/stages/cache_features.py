@@ -14,7 +14,8 @@ from megatron_ext.errors import require
 from megatron_ext.files import clear_leftovers, gigabytes
 from megatron_ext.locks import locked
 from megatron_ext.monitoring.progress import progress
-from megatron_ext.stages.inputs import draft_spec, training_corpus
+from megatron_ext.stages.corpus import training_corpus
+from megatron_ext.stages.inputs import draft_spec
 from megatron_ext.stages.session import Session
 from megatron_ext.target.model import Target
 

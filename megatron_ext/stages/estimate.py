@@ -40,14 +40,14 @@ def estimate(config: Config, files: TargetFiles, spec: DraftSpec, device_type: s
     with torch.device("meta"):
         parameters = sum(weight.numel() for weight in Draft(spec, torch.empty(0)).parameters())
     tokens = max(config.train.micro_batch_tokens, config.data.max_length)
-    layers = size.total - size.ends
+    layers = size.total - size.embedding_and_head
     if config.target.shard and ranks > 1:  # Its share, and what is gathered: two layers and its own two ends.
-        layers = size.total // ranks + 2 * layers // size.layers + size.ends
+        layers = size.total // ranks + 2 * layers // size.layers + size.embedding_and_head
     frozen = spec.vocab_size * spec.hidden_size if config.draft.freeze_head else 0
     state = round((parameters - frozen) * _state_bytes(config, item, ranks)) + 2 * frozen * item
     memory = {
         "target's layers": layers * target_item,
-        "target's embedding and head": (size.ends + spec.vocab_size * spec.hidden_size) * target_item,
+        "target's embedding and head": (size.embedding_and_head + spec.vocab_size * spec.hidden_size) * target_item,
         "draft, gradients and optimizer": state,
         "features": tokens * bytes_per_token(spec.hidden_size, files.dtype(device_type)),
         "draft's activations": activation_bytes(spec, config.draft, tokens, item, device_type),

@@ -53,7 +53,7 @@ def my_batches(session: Session, prompts: Sequence[Prompt]) -> Iterator[tuple[in
 
 def evaluate_draft(session: Session, name: str, prompts: Sequence[Prompt]) -> dict[str, Any]:
     config, count = session.config.eval, session.config.eval.num_draft_tokens
-    draft = load_draft(session, name).to(session.world.device, session.ends.embedding.dtype)
+    draft = load_draft(session, name).to(session.world.device, session.embedding_and_head.embedding.dtype)
     size = session.target(draft.spec.taps).size
     cost = sum(parameter.numel() for parameter in draft.parameters()) / (size.active + size.head)
     answers = {t: _answer(session, draft, prompts, t) for t in dict.fromkeys([0.0, *config.temperatures])}
@@ -105,7 +105,7 @@ def _answer(session: Session, draft: Draft, prompts: Sequence[Prompt], temperatu
                     target, draft, [prompts[i].tokens for i in batch], config.num_draft_tokens, sampling, seeds
                 )
             for index, transcript in zip(batch, found, strict=True):
-                runs = run_lengths(draft, target.ends.embedding, transcript, longest)
+                runs = run_lengths(draft, target.embedding, transcript, longest)
                 answers[index] = _Answer(prompts[index], transcript.answer, transcript.accepted, runs)
             bar.advance(len(batch) * (1 if session.shards_target else world.size))
     everyone = {index: answer for share in world.gather(answers) for index, answer in share.items()}

@@ -25,7 +25,7 @@ def export(session: Session) -> Path:
     def work(_: object) -> Path:
         checkpoint = _choose(Checkpoints(config.folder / "checkpoints"), config.checkpoint.path)
         folder = export_checkpoint(checkpoint, config.folder / "draft")
-        announce(checkpoint, folder, config.eval.num_draft_tokens, report=None)
+        write_model_card(checkpoint, folder, config.eval.num_draft_tokens, report=None)
         return folder
 
     return session.world.by_leader(work)
@@ -56,7 +56,7 @@ def export_checkpoint(checkpoint: Checkpoint, folder: Path) -> Path:
     return folder
 
 
-def announce(checkpoint: Checkpoint, folder: Path, count: int, report: dict[str, Any] | None) -> None:
+def write_model_card(checkpoint: Checkpoint, folder: Path, count: int, report: dict[str, Any] | None) -> None:
     """Writes the model card, and says how to serve the draft."""
     manifest, path = checkpoint.manifest, str(folder.absolute())
     about = {**manifest["about"], "steps": manifest["step"]}

@@ -29,7 +29,12 @@ class HeldOut:
     def __init__(self, session: Session, prompts: Sequence[Prompt], spec: DraftSpec) -> None:
         self._session, self._prompts = session, prompts
         config, world = session.config, session.world
-        model = [session.target_fingerprint, spec.taps, str(session.ends.embedding.dtype), sorted(session.stop_ids)]
+        model = [
+            session.target_fingerprint,
+            spec.taps,
+            str(session.embedding_and_head.embedding.dtype),
+            sorted(session.stop_ids),
+        ]
         key = digest([FORMAT_VERSION, model, [prompt.tokens for prompt in prompts], config.eval.max_new_tokens])
         self._folder = config.cache_folder / f"held-out-{key}"
         missing = world.by_leader(lambda _: {index for index in range(len(prompts)) if not self._path(index).exists()})
@@ -43,7 +48,7 @@ class HeldOut:
         for index in range(world.rank, len(self._prompts), world.size):
             stored = load_file(self._path(index))
             transcript = Transcript(len(self._prompts[index].tokens), stored["tokens"].tolist(), [stored["taps"]])
-            rounds += replay(run_lengths(draft, session.ends.embedding, transcript, count), count)
+            rounds += replay(run_lengths(draft, session.embedding_and_head.embedding, transcript, count), count)
         counted = tally((accepted for share in world.gather(rounds) for accepted in share), count)
         return {f"eval_{key}": value for key, value in counted.items()}
 

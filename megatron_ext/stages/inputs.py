@@ -1,4 +1,4 @@
-"""What training and feature caching both start from: the corpus, and the draft's shape and vocabulary."""
+"""The draft to train or evaluate: its shape, vocabulary and first weights."""
 
 import logging
 from pathlib import Path
@@ -6,34 +6,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.prepare import prepare_corpus
 from megatron_ext.eagle3.draft import Draft
 from megatron_ext.eagle3.published import read_draft, read_spec
 from megatron_ext.eagle3.spec import DraftSpec, most_frequent, spec_for
 from megatron_ext.errors import require
-from megatron_ext.locks import locked
-from megatron_ext.parallel.world import Poll
-from megatron_ext.stages.generate import generate
 from megatron_ext.stages.session import Session
 from megatron_ext.target.files import locate
 
 logger = logging.getLogger(__name__)
-
-
-def training_corpus(session: Session) -> Corpus:
-    """With no `data.train`, the target writes it first."""
-    config, chat = session.config, session.chat
-    if config.trains_on_generated:
-        logger.info("With no data.train of yours, the target writes the conversations (see the generate keys).")
-        generate(session)
-    sources = config.training_sources()
-
-    def prepare(poll: Poll) -> Path:
-        with locked(config.cache_folder / "lock", wait=poll):
-            return prepare_corpus(sources, chat, config.data, config.cache_folder, poll)
-
-    return Corpus(session.world.by_leader(prepare))
 
 
 def draft_folder(session: Session, name: str) -> Path:
@@ -56,7 +36,7 @@ def draft_spec(session: Session) -> DraftSpec:
 def load_draft(session: Session, name: str) -> Draft:
     folder, layers = draft_folder(session, name), session.files.config.num_hidden_layers
     read_spec(folder, layers).require_fits(session.files)
-    return read_draft(folder, layers, session.ends.embedding)
+    return read_draft(folder, layers, session.embedding_and_head.embedding)
 
 
 def initial_draft(session: Session, spec: DraftSpec, counts: np.ndarray) -> Draft:
@@ -68,7 +48,7 @@ def initial_draft(session: Session, spec: DraftSpec, counts: np.ndarray) -> Draf
         return load_draft(session, config.draft.path)
     draft = Draft(spec, torch.from_numpy(most_frequent(counts, spec.vocab_size)))
     if config.draft.head_init == "target":
-        head = session.ends.head
+        head = session.embedding_and_head.head
         with torch.no_grad():
             draft.lm_head.weight.copy_(head.weight[draft.vocabulary.to(head.weight.device)] * head.scale)
     return draft

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from megatron_ext.errors import require
 from megatron_ext.parallel.layouts import Layout
 from megatron_ext.preflight.checks import Finding, run_checks
-from megatron_ext.preflight.rehearsal import Rehearsal
+from megatron_ext.preflight.tiny_run import TinyRun
 from megatron_ext.stages.session import Session
 
 logger = logging.getLogger(__name__)
@@ -28,13 +28,13 @@ def preflight(session: Session) -> list[Finding]:
         all(world.gather(shared.is_dir())), f"Not every rank sees {config.folder}. Put output_dir on shared storage."
     )
     scratch = Path(stack.enter_context(TemporaryDirectory()))
-    rehearsal = Rehearsal(layout, world, scratch, 3 * world.size + 1, config.draft.freeze_head)
+    tiny = TinyRun(layout, world, scratch, 3 * world.size + 1, config.draft.freeze_head)
     loop_log = logging.getLogger("megatron_ext.training"), logging.getLogger("megatron_ext.monitoring")
     for quietened in loop_log:
         stack.callback(quietened.setLevel, quietened.level)
         quietened.setLevel(logging.ERROR)
     findings = []
-    for finding in run_checks(rehearsal, shared, exact=world.device.type == "cpu" or config.train.deterministic):
+    for finding in run_checks(tiny, shared, exact=world.device.type == "cpu" or config.train.deterministic):
         findings.append(max(world.gather(finding), key=lambda one: one.error))
         logger.info("%s", findings[-1])
     failed = ", ".join(finding.name for finding in findings if not finding.passed)

@@ -19,7 +19,7 @@ from megatron_ext.locks import locked
 from megatron_ext.parallel.world import World, join_world
 from megatron_ext.slurm.config import exit_margin
 from megatron_ext.slurm.environment import find_placement, job_deadline
-from megatron_ext.target.ends import Ends, load_ends
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead, load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.model import Target
 from megatron_ext.training.preemption import StopRequest
@@ -57,11 +57,11 @@ class Session:
         return self.world.by_leader(lambda _: files.fingerprint(self.config.cache_folder / "digests"))
 
     @cached_property
-    def ends(self) -> Ends:
+    def embedding_and_head(self) -> EmbeddingAndHead:
         files = self.files
         self.world.by_leader(lambda _: files.weights)  # One download, however long.
         with self.world.together():
-            return load_ends(files, self.world.device)
+            return load_embedding_and_head(files, self.world.device)
 
     @property
     def shards_target(self) -> bool:
@@ -69,10 +69,12 @@ class Session:
 
     def target(self, taps: Sequence[int]) -> Target:
         if self._target is None:
-            ends = self.ends
-            logger.info("Loading the layers of %s in %s.", self.files.name, ends.embedding.dtype)
+            embedding_and_head = self.embedding_and_head
+            logger.info("Loading the layers of %s in %s.", self.files.name, embedding_and_head.embedding.dtype)
             with self.world.together():
-                self._target = Target(self.files, ends, taps, self.world.size if self.shards_target else 1)
+                self._target = Target(
+                    self.files, embedding_and_head, taps, self.world.size if self.shards_target else 1
+                )
             # Decoding a batch may take any time, as long as the passes keep coming.
             self._target.model.register_forward_pre_hook(lambda *_: self.world.watchdog.heartbeat())
         self._target.taps = list(taps)

@@ -18,11 +18,12 @@ from megatron_ext.monitoring.report import write_report
 from megatron_ext.monitoring.trackers import Trackers
 from megatron_ext.stages import Result
 from megatron_ext.stages.assembly import build_trainer
+from megatron_ext.stages.corpus import training_corpus
 from megatron_ext.stages.estimate import dry_run
 from megatron_ext.stages.evaluate import eval_prompts, evaluate_draft
-from megatron_ext.stages.export import announce, draft_from, export_checkpoint
+from megatron_ext.stages.export import draft_from, export_checkpoint, write_model_card
 from megatron_ext.stages.held_out import SCORE, HeldOut
-from megatron_ext.stages.inputs import draft_spec, initial_draft, training_corpus
+from megatron_ext.stages.inputs import draft_spec, initial_draft
 from megatron_ext.stages.run_folder import describe_run, record_settings, require_same_run
 from megatron_ext.stages.session import Session
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
@@ -50,7 +51,7 @@ def train_eagle3(session: Session) -> Result:
     folder = world.by_leader(lambda _: export_checkpoint(last, config.folder / "draft"))
     evaluation = evaluate_draft(session, str(folder), prompts) if prompts else None
     world.by_leader(lambda _: write_report(config.folder))
-    world.by_leader(lambda _: announce(last, folder, config.eval.num_draft_tokens, evaluation))
+    world.by_leader(lambda _: write_model_card(last, folder, config.eval.num_draft_tokens, evaluation))
     return Result(folder, evaluation)
 
 
@@ -115,7 +116,7 @@ def _introduce(session: Session, corpus: Corpus, counts: np.ndarray, draft: Draf
 
 def _evaluation(session: Session, held_out: HeldOut, trainer: Trainer, draft: Draft) -> Evaluation:
     def run() -> dict[str, Any]:
-        dtype = session.ends.embedding.dtype
+        dtype = session.embedding_and_head.embedding.dtype
         weights = {name: weight.to(dtype) for name, weight in trainer.engine.whole_weights()}
         return held_out.measure(draft_from(draft.spec, draft.vocabulary, weights))
 

@@ -11,7 +11,7 @@ from transformers import DynamicCache, TopPLogitsWarper
 from megatron_ext.target.model import States, Target
 
 
-class Rows:
+class KVCache:
     """Sequences of unequal length in a KV cache.
 
     All rows end at the cache's last slot, with padding only in front, so that a sliding window counts real tokens.
@@ -47,7 +47,7 @@ def pad_left(rows: Sequence[Tensor]) -> Tensor:
     return pad_sequence(list(rows), batch_first=True, padding_side="left")
 
 
-class TargetRows(Rows):
+class TargetDecoder(KVCache):
     def __init__(self, target: Target, count: int) -> None:
         super().__init__(count, target.device)
         self._target = target
@@ -97,12 +97,12 @@ def complete(
     target: Target, prompts: Sequence[Sequence[int]], sampling: Sampling, seeds: Sequence[int]
 ) -> list[list[int]]:
     """The target's answer to each prompt, its stop token included. A finished row leaves the batch."""
-    rows, generators = TargetRows(target, len(prompts)), seeded(seeds)
+    rows, generators = TargetDecoder(target, len(prompts)), seeded(seeds)
     answers: list[list[int]] = [[] for _ in prompts]
     active = list(range(len(prompts)))
     states = rows.start(prompts)
     while True:
-        tokens = sampling.choose(target.ends.head.logits(states.final[:, -1:]), [generators[i] for i in active])
+        tokens = sampling.choose(target.head.logits(states.final[:, -1:]), [generators[i] for i in active])
         for index, token in zip(active, tokens[:, 0].tolist(), strict=True):
             answers[index].append(token)
         going = [row for row, index in enumerate(active) if sampling.answer_length(answers[index]) is None]

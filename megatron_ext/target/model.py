@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.distributed import DistributedConfig
 
 from megatron_ext.errors import require
-from megatron_ext.target.ends import Ends, decoder_of, load_model
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead, decoder_of, load_model
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.size import measure
 
@@ -26,16 +26,19 @@ class States:
 class Target:
     """Runs the model, and keeps only the tapped states and the final one."""
 
-    def __init__(self, files: TargetFiles, ends: Ends, taps: Sequence[int], shards: int = 1) -> None:
+    def __init__(self, files: TargetFiles, frozen: EmbeddingAndHead, taps: Sequence[int], shards: int = 1) -> None:
         """With several `shards`, each rank loads its part alone, and all must then make the same number of calls."""
-        self.ends, self.taps, self.size = ends, list(taps), measure(files)
-        self.device = device = ends.embedding.device
+        self.embedding, self.head = frozen.embedding, frozen.head
+        self.taps, self.size = list(taps), measure(files)
+        self.device = device = frozen.embedding.device
         self.sharded = shards > 1
         placement = {"distributed_config": DistributedConfig(fsdp_size=shards)} if self.sharded else {}
-        self.model = load_model(files, files.model_config, ends.embedding.dtype, **placement or {"device_map": device})
+        self.model = load_model(
+            files, files.model_config, frozen.embedding.dtype, **placement or {"device_map": device}
+        )
         if not self.sharded:  # One copy of the two biggest matrices is enough.
-            self.model.get_input_embeddings().weight = ends.embedding
-            self.model.get_output_embeddings().weight = ends.head.weight
+            self.model.get_input_embeddings().weight = frozen.embedding
+            self.model.get_output_embeddings().weight = frozen.head.weight
         self._decoder = decoder_of(self.model)
         stacks = [
             child

@@ -11,7 +11,7 @@ from megatron_ext.target.files import TargetFiles
 @dataclass(frozen=True)
 class TargetSize:
     total: int
-    ends: int
+    embedding_and_head: int
     """The parameters of the embedding and the head."""
     head: int
     active: int
@@ -30,10 +30,12 @@ def measure(files: TargetFiles) -> TargetSize:
     with torch.device("meta"), files.loading("config"):
         model = AutoModelForCausalLM.from_config(files.model_config, trust_remote_code=files.settings.trust_remote_code)
     head = model.get_output_embeddings().weight
-    ends = sum(weight.numel() for weight in {head, model.get_input_embeddings().weight})
+    embedding_and_head = sum(weight.numel() for weight in {head, model.get_input_embeddings().weight})
     total = sum(parameter.numel() for parameter in model.parameters())
     experts = sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name)
     count = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
     idle = round(experts * (1 - config.num_experts_per_tok / count)) if experts and count else 0
     width = config.num_attention_heads * files.head_dim
-    return TargetSize(total, ends, head.numel(), total - ends - idle, config.num_hidden_layers, width)
+    return TargetSize(
+        total, embedding_and_head, head.numel(), total - embedding_and_head - idle, config.num_hidden_layers, width
+    )

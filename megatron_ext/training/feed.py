@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from megatron_ext.data.order import Window, deal, micro_batches
+from megatron_ext.data.order import GlobalBatch, balance_ranks, micro_batches
 from megatron_ext.parallel.world import World
 from megatron_ext.training.task import Task
 
@@ -18,7 +18,7 @@ _AHEAD = 2
 
 @dataclass(frozen=True)
 class MicroBatch:
-    window: Window
+    global_batch: GlobalBatch
     conversations: list[int]
     batch: Any
     last: bool
@@ -26,13 +26,15 @@ class MicroBatch:
 
 
 def feed(
-    windows: Iterable[Window], task: Task, lengths: np.ndarray, capacity: int, world: World
+    global_batches: Iterable[GlobalBatch], task: Task, lengths: np.ndarray, capacity: int, world: World
 ) -> Iterator[MicroBatch]:
     """Every rank works out the same deal, and gets the same number of micro-batches, at least one a step."""
-    for window in windows:
-        packs = micro_batches(deal(window.conversations, task.cost, world.size), lengths, capacity)[world.rank]
-        for number, (pack, batch) in enumerate(zip(packs, task.load(window, packs), strict=True), 1):
-            yield MicroBatch(window, pack, batch, last=number == len(packs))
+    for global_batch in global_batches:
+        packs = micro_batches(balance_ranks(global_batch.conversations, task.cost, world.size), lengths, capacity)[
+            world.rank
+        ]
+        for number, (pack, batch) in enumerate(zip(packs, task.load(global_batch, packs), strict=True), 1):
+            yield MicroBatch(global_batch, pack, batch, last=number == len(packs))
 
 
 def prefetched[T](items: Iterator[T], device: torch.device) -> Generator[T]:

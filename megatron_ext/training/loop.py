@@ -62,7 +62,11 @@ class Loop:
         early = self.train.exit_after_steps
         steps = range(first, (min(early, total) if early and early >= first else total) + 1)
         stream = feed(
-            map(self.order.window, steps), trainer.task, trainer.corpus.lengths, self.train.micro_batch_tokens, world
+            map(self.order.global_batch, steps),
+            trainer.task,
+            trainer.corpus.lengths,
+            self.train.micro_batch_tokens,
+            world,
         )
         trainer.detector.report()  # The first interval starts here.
         with closing(prefetched(stream, world.device)) as micro_batches, progress("step", total, first - 1) as bar:

@@ -30,10 +30,10 @@ class Meter:
         flat = torch.cat([value.flatten().double() for value in self._sums.values()])
         dist.all_reduce(flat)
         loss, *ratios = flat.cpu().split([value.numel() for value in self._sums.values()])
-        window, update = self._last.window, self._last.update
+        global_batch, update = self._last.global_batch, self._last.update
         row = {
-            "step": window.step,
-            "epoch": window.epoch + 1,
+            "step": global_batch.step,
+            "epoch": global_batch.epoch + 1,
             "loss": float(loss / self._applied),
             "lr": update.lr,
             "grad_norm": update.grad_norm,

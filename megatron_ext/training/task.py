@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from megatron_ext.data.order import Window
+from megatron_ext.data.order import GlobalBatch
 
 
 class LossSums(NamedTuple):
@@ -22,7 +22,7 @@ class Task(Protocol):
     def cost(self, conversation: int) -> float:
         """In any unit, for balancing ranks."""
 
-    def load(self, window: Window, packs: Sequence[Sequence[int]]) -> Iterator[Any]:
+    def load(self, global_batch: GlobalBatch, packs: Sequence[Sequence[int]]) -> Iterator[Any]:
         """A batch on the host for each pack, even an empty one. Runs ahead of the step, in another thread."""
 
     def to_device(self, batch: Any) -> Any: ...

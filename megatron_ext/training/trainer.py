@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.order import Window
+from megatron_ext.data.order import GlobalBatch
 from megatron_ext.errors import UserError
 from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.engine import Engine, Update
@@ -32,7 +32,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Step:
-    window: Window
+    global_batch: GlobalBatch
     tokens: int
     """Supervised, on all ranks."""
     sums: list[LossSums]
@@ -72,31 +72,33 @@ class Trainer:
                 break
         with detector.section("optimizer"):
             update = engine.update()
-        self.position.step = item.window.step
+        self.position.step = item.global_batch.step
         if update.applied:
             self.position.suspects = []
         else:
             self._skip(
-                item.window,
+                item.global_batch,
                 update,
                 [i for pack, s in zip(packs, sums, strict=True) if not s.loss.isfinite() for i in pack],
             )
-        tokens = sum(int(self.corpus[index].mask.sum()) for index in item.window.conversations)
-        return Step(item.window, tokens, sums, update)
+        tokens = sum(int(self.corpus[index].mask.sum()) for index in item.global_batch.conversations)
+        return Step(item.global_batch, tokens, sums, update)
 
-    def _skip(self, window: Window, update: Update, with_bad_loss: list[int]) -> None:
+    def _skip(self, global_batch: GlobalBatch, update: Update, with_bad_loss: list[int]) -> None:
         position = self.position
         position.skipped += 1
         blamed = [index for indices in self.engine.world.gather(with_bad_loss) for index in indices]
         if update.scale_can_fall and not blamed:
-            logger.info("Step %d overflowed at loss scale %g, and was skipped.", window.step, update.loss_scale)
+            logger.info("Step %d overflowed at loss scale %g, and was skipped.", global_batch.step, update.loss_scale)
             return
-        position.suspects.append(blamed or window.conversations)
-        logger.warning("Step %d was not finite, and was skipped: %s.", window.step, self._names(position.suspects[-1]))
+        position.suspects.append(blamed or global_batch.conversations)
+        logger.warning(
+            "Step %d was not finite, and was skipped: %s.", global_batch.step, self._names(position.suspects[-1])
+        )
         if len(position.suspects) >= self._max_skipped:
             names = self._names([index for step in position.suspects for index in step])
             raise UserError(
-                f"{len(position.suspects)} steps in a row were not finite, up to step {window.step}. The "
+                f"{len(position.suspects)} steps in a row were not finite, up to step {global_batch.step}. The "
                 f"conversations: {names}. Look at those, lower optimizer.lr, or widen precision or target.dtype."
             )
 

@@ -10,17 +10,17 @@ import torch
 from megatron_ext.api import StragglerDetector, l2_norm
 from megatron_ext.eagle3.config import DraftConfig
 from megatron_ext.eagle3.objective import Objective
-from megatron_ext.target.ends import Ends, Head
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from tests.support.drafts import (
     SPEC,
     batch_of,
     loss_and_grads,
     random_conversation,
     random_draft,
-    random_ends,
+    random_embedding_and_head,
     relative_error,
 )
-from tests.support.layouts import LAYOUTS, check_layouts, rehearsal_for
+from tests.support.layouts import LAYOUTS, check_layouts, tiny_run_for
 from tests.support.ranks import on_ranks
 from tests.support.runs import column, recipe
 
@@ -28,24 +28,24 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 WIDE = replace(SPEC, head_dim=64)
 
 
-def on_gpu(ends):
-    return Ends(ends.embedding.cuda(), Head(ends.head.weight.cuda()))
+def on_gpu(frozen):
+    return EmbeddingAndHead(frozen.embedding.cuda(), Head(frozen.head.weight.cuda()))
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05), (torch.float16, 0.01)])
 def test_the_cuda_kernels_give_the_cpus_gradient(dtype, limit):
-    draft, ends, config = random_draft(WIDE), random_ends(), DraftConfig(depth=4, chunk_rows=700)
+    draft, frozen, config = random_draft(WIDE), random_embedding_and_head(), DraftConfig(depth=4, chunk_rows=700)
     packs = [[random_conversation(length) for length in (601, 2, 37)]]
-    _, found = loss_and_grads(copy.deepcopy(draft).to("cuda", dtype), on_gpu(ends), config, packs, 256.0)
-    _, expected = loss_and_grads(draft, ends, config, packs, 256.0)
+    _, found = loss_and_grads(copy.deepcopy(draft).to("cuda", dtype), on_gpu(frozen), config, packs, 256.0)
+    _, expected = loss_and_grads(draft, frozen, config, packs, 256.0)
     assert max(relative_error(found[name], expected[name]) for name in expected) < limit
 
 
 def test_the_exact_unroll_norms_and_timers_never_wait_for_the_device():
-    ends, config, detector = on_gpu(random_ends()), DraftConfig(), StragglerDetector("cuda")
+    frozen, config, detector = on_gpu(random_embedding_and_head()), DraftConfig(), StragglerDetector("cuda")
     objective, batch = (
-        Objective(random_draft(WIDE), ends, config).cuda(),
-        batch_of([random_conversation(99)], ends, config),
+        Objective(random_draft(WIDE), frozen, config).cuda(),
+        batch_of([random_conversation(99)], frozen, config),
     )
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -69,7 +69,7 @@ def test_every_layout_on_every_gpu(tmp_path):
 
 
 def describe_engine(world, folder):
-    return str(rehearsal_for(world, "fsdp-bf16_moments", folder).trainer().engine)
+    return str(tiny_run_for(world, "fsdp-bf16_moments", folder).trainer().engine)
 
 
 @pytest.mark.skipif(importlib.util.find_spec("transformer_engine") is None, reason="no Transformer Engine")

@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_ext.data.templating import Example
 from megatron_ext.eagle3.batch import Features
 from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.objective import Objective, depth_weights, make_batch
+from megatron_ext.eagle3.objective import Objective, depth_shares, make_batch
 from megatron_ext.eagle3.spec import DraftSpec
-from megatron_ext.target.ends import Ends, Head
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 
 SPEC = DraftSpec(
     hidden_size=16,
@@ -37,9 +37,9 @@ def random_draft(spec=SPEC, vocabulary=None):
     return draft
 
 
-def random_ends(spec=SPEC):
+def random_embedding_and_head(spec=SPEC):
     embedding, head = torch.randn(2, spec.target_vocab_size, spec.hidden_size)
-    return Ends(embedding, Head(head / 2))
+    return EmbeddingAndHead(embedding, Head(head / 2))
 
 
 def random_conversation(length, spec=SPEC, mask=None):
@@ -51,21 +51,21 @@ def random_conversation(length, spec=SPEC, mask=None):
     return example, torch.randn(length, 3 * spec.hidden_size), torch.randn(length, spec.hidden_size)
 
 
-def batch_of(conversations, ends, config, step=None, seed=0):
+def batch_of(conversations, frozen, config, step=None, seed=0):
     examples, taps, finals = zip(*conversations, strict=True)
-    weights = depth_weights([example for example, _, _ in step or conversations], config)
+    weights = depth_shares([example for example, _, _ in step or conversations], config)
     batch = make_batch(examples, weights, config, [(seed, len(example.tokens)) for example in examples])
-    final = torch.cat(finals).to(ends.embedding.device)
-    return replace(batch, features=Features(torch.cat(taps), final, ends.head.top_tokens(final))).to(final.device)
+    final = torch.cat(finals).to(frozen.embedding.device)
+    return replace(batch, features=Features(torch.cat(taps), final, frozen.head.top_tokens(final))).to(final.device)
 
 
-def loss_and_grads(draft, ends, config, packs, loss_scale=1.0, seed=0):
+def loss_and_grads(draft, frozen, config, packs, loss_scale=1.0, seed=0):
     """One step's, from its conversations split into `packs`."""
-    objective, step = Objective(draft, ends, config), [conversation for pack in packs for conversation in pack]
+    objective, step = Objective(draft, frozen, config), [conversation for pack in packs for conversation in pack]
     draft.zero_grad()
     total = 0.0
     for pack in packs:
-        loss = objective(batch_of(pack, ends, config, step, seed), loss_scale).loss
+        loss = objective(batch_of(pack, frozen, config, step, seed), loss_scale).loss
         loss.backward()
         total += loss.item()
     return total, {name: p.grad.float().cpu() for name, p in draft.named_parameters() if p.grad is not None}

@@ -8,7 +8,7 @@ from megatron_ext.errors import UserError
 from megatron_ext.parallel.config import SHARDINGS, OptimizerConfig, ParallelConfig, PrecisionConfig, require_compatible
 from megatron_ext.parallel.layouts import Layout
 from megatron_ext.preflight.checks import run_checks
-from megatron_ext.preflight.rehearsal import Rehearsal
+from megatron_ext.preflight.tiny_run import TinyRun
 
 
 def _allowed():
@@ -47,14 +47,14 @@ LAYOUTS = {
 }
 
 
-def rehearsal_for(world, name, folder):
+def tiny_run_for(world, name, folder):
     """Seven conversations a step, on any number of ranks."""
-    return Rehearsal(LAYOUTS[name], world, Path(mkdtemp(dir=folder)), 7, freeze_head="frozen_head" in name)
+    return TinyRun(LAYOUTS[name], world, Path(mkdtemp(dir=folder)), 7, freeze_head="frozen_head" in name)
 
 
 def check_layout(world, name, folder):
     shared = world.by_leader(lambda _: Path(mkdtemp(dir=folder)))
-    return list(run_checks(rehearsal_for(world, name, folder), shared, exact=world.device.type == "cpu"))
+    return list(run_checks(tiny_run_for(world, name, folder), shared, exact=world.device.type == "cpu"))
 
 
 def check_layouts(world, names, folder):

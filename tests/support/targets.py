@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.decoding import Sampling, complete
-from megatron_ext.target.ends import load_ends
+from megatron_ext.target.embedding_and_head import load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.model import Target
 from tests.support.templates import CHATML, SPECIAL_TOKENS
@@ -108,7 +108,7 @@ def write_lines(path, rows):
 
 def load_target(folder, taps, shards=1):
     files = TargetFiles(TargetConfig(str(folder)))
-    return Target(files, load_ends(files, torch.device("cpu")), taps, shards)
+    return Target(files, load_embedding_and_head(files, torch.device("cpu")), taps, shards)
 
 
 def greedy_rows(folder, questions, length):

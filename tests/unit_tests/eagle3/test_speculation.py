@@ -46,7 +46,7 @@ def test_replaying_with_the_training_unroll_gives_the_real_rounds(pair, count, t
     transcripts = speculate(target, draft, prompts, count, Sampling(30, set(), temperature), range(5))
     assert {accepted for one in transcripts for accepted in one.accepted} >= {0, count}
     for transcript in transcripts:
-        assert replay(run_lengths(draft, target.ends.embedding, transcript, 5), count) == transcript.accepted
+        assert replay(run_lengths(draft, target.embedding, transcript, 5), count) == transcript.accepted
 
 
 def test_sampled_speculation_keeps_the_targets_distribution(pair):

@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 import torch
 
-from megatron_ext.data.order import deal, pack
+from megatron_ext.data.order import balance_ranks, pack
 from megatron_ext.preflight.checks import Outcome, difference
 from megatron_ext.preflight.reference import reference_run
 from megatron_ext.training.feed import feed
-from tests.support.layouts import LAYOUTS, check_layouts, rehearsal_for
+from tests.support.layouts import LAYOUTS, check_layouts, tiny_run_for
 from tests.support.ranks import on_ranks
 
 MAIN = [name for name in LAYOUTS if "no_overlap" not in name]
@@ -34,10 +34,8 @@ def test_the_five_guarantees_and_an_exact_resume_on_two_ranks(folder, name):
 
 
 def compare(world, folder):
-    rehearsals = {name: rehearsal_for(world, name, folder) for name in MAIN}
-    return {
-        name: difference(r.run(folder / f"{name}-{world.size}"), reference_run(r)) for name, r in rehearsals.items()
-    }
+    tiny_runs = {name: tiny_run_for(world, name, folder) for name in MAIN}
+    return {name: difference(r.run(folder / f"{name}-{world.size}"), reference_run(r)) for name, r in tiny_runs.items()}
 
 
 @functools.cache
@@ -52,10 +50,10 @@ def test_loss_grad_norm_and_weights_are_one_process_s(folder, size, name):
 
 
 def pack_counts(world, folder):
-    rehearsal = rehearsal_for(world, "ddp-fp32-adamw", folder)
-    (_, task), lengths = rehearsal.task(), rehearsal.corpus.lengths
-    hands = [deal(rehearsal.order.window(step).conversations, task.cost, 3) for step in range(1, 7)]
-    return [[len(pack(hand, lengths, rehearsal.train.micro_batch_tokens)) for hand in step] for step in hands]
+    tiny = tiny_run_for(world, "ddp-fp32-adamw", folder)
+    (_, task), lengths = tiny.task(), tiny.corpus.lengths
+    shares = [balance_ranks(tiny.order.global_batch(step).conversations, task.cost, 3) for step in range(1, 7)]
+    return [[len(pack(share, lengths, tiny.train.micro_batch_tokens)) for share in step] for step in shares]
 
 
 def test_that_run_has_several_unequal_and_no_micro_batches(folder):
@@ -65,13 +63,13 @@ def test_that_run_has_several_unequal_and_no_micro_batches(folder):
 
 
 def start(world, name, folder):
-    return rehearsal_for(world, name, folder).run(folder / "moved", stop_at=4).rows
+    return tiny_run_for(world, name, folder).run(folder / "moved", stop_at=4).rows
 
 
 def finish(world, name, folder, earlier):
-    rehearsal = rehearsal_for(world, name, folder)
-    rest = rehearsal.run(folder / "moved")
-    return difference(Outcome(earlier + rest.rows, rest.weights), reference_run(rehearsal))
+    tiny = tiny_run_for(world, name, folder)
+    rest = tiny.run(folder / "moved")
+    return difference(Outcome(earlier + rest.rows, rest.weights), reference_run(tiny))
 
 
 @pytest.mark.parametrize(
@@ -90,10 +88,10 @@ def test_a_resume_on_other_ranks_or_another_layout_agrees_to_rounding(tmp_path, 
 def reductions(world, folder):
     found = {}
     for name in ("ddp", "distributed_optimizer", "fsdp_no_shard", "fsdp_optim"):
-        rehearsal, found[name] = rehearsal_for(world, f"{name}-fp32-adamw", folder), []
-        trainer = rehearsal.trainer()
+        tiny, found[name] = tiny_run_for(world, f"{name}-fp32-adamw", folder), []
+        trainer = tiny.trainer()
         for capacity in (1000, 1000, 1):  # The first step has a gather of its own.
-            stream = feed([rehearsal.order.window(1)], trainer.task, rehearsal.corpus.lengths, capacity, world)
+            stream = feed([tiny.order.global_batch(1)], trainer.task, tiny.corpus.lengths, capacity, world)
             with torch.profiler.profile(acc_events=True) as profile:
                 trainer.step(stream)
             found[name].append(Counter(event.name for event in profile.events() if event.name.startswith("gloo:")))

@@ -11,7 +11,7 @@ from megatron_ext.eagle3.speculation import speculate
 from megatron_ext.errors import UserError
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.decoding import Sampling, complete
-from megatron_ext.target.ends import load_ends
+from megatron_ext.target.embedding_and_head import load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
 from tests.support.drafts import random_draft, relative_error
 from tests.support.runs import column, train
@@ -43,12 +43,12 @@ def test_taps_and_teacher_are_the_models_own_packed_or_not(target, plain):
     assert target.keeps_conversations_apart()
     for states in (target.read(tokens, lengths), target.read_packed(tokens, lengths)):
         assert relative_error(states.taps, taps) < 1e-4
-        assert relative_error(target.ends.head.logits(states.final), logits) < 1e-4
-        assert torch.equal(target.ends.head.top_tokens(states.final), logits.argmax(-1))
+        assert relative_error(target.head.logits(states.final), logits) < 1e-4
+        assert torch.equal(target.head.top_tokens(states.final), logits.argmax(-1))
 
 
 def test_the_drafts_embedding_is_the_bare_table(target, folder):
-    assert torch.equal(target.ends.embedding, load_file(folder / "model.safetensors")["model.embed_tokens.weight"])
+    assert torch.equal(target.embedding, load_file(folder / "model.safetensors")["model.embed_tokens.weight"])
 
 
 def test_batched_and_speculative_decoding_give_the_models_own_text(target, plain, folder):
@@ -89,7 +89,7 @@ def test_missing_or_pickled_weights_are_refused(tmp_path):
         load_target(tmp_path, TAPS)
     path.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(UserError, match="no safetensors"):
-        load_ends(TargetFiles(TargetConfig(str(tmp_path))), torch.device("cpu"))
+        load_embedding_and_head(TargetFiles(TargetConfig(str(tmp_path))), torch.device("cpu"))
 
 
 def test_a_models_own_code_is_not_run_unasked(tmp_path):

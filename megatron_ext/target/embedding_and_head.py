@@ -41,7 +41,9 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Ends:
+class EmbeddingAndHead:
+    """The target's two vocabulary-sized matrices, frozen."""
+
     embedding: Tensor
     """[vocabulary, hidden], without a scale such as Gemma's: the engines hand a draft the bare table."""
     head: Head
@@ -52,7 +54,7 @@ def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, **placement:
     # transformers' sdpa path leaves out a soft cap on attention scores.
     capped = getattr(files.config, "attn_logit_softcapping", None)
     verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()  # It would list each layer that `load_ends` leaves out.
+    transformers_logging.set_verbosity_error()  # It would list each layer that `load_embedding_and_head` leaves out.
     try:
         with files.loading("weights"):
             model, report = AutoModelForCausalLM.from_pretrained(
@@ -82,7 +84,7 @@ def decoder_of(model: Any) -> Any:
 
 
 @torch.no_grad()
-def load_ends(files: TargetFiles, device: torch.device) -> Ends:
+def load_embedding_and_head(files: TargetFiles, device: torch.device) -> EmbeddingAndHead:
     """Loads the model with no layers, and checks that `Head` gives the logits that the model itself does."""
     config = copy.deepcopy(files.model_config)
     text = config.get_text_config()
@@ -103,4 +105,4 @@ def load_ends(files: TargetFiles, device: torch.device) -> Ends:
         (found - expected).norm() <= 0.02 * expected.norm(),
         f"{what} does more than scale and cap its logits after the head, so its labels can't be rebuilt here.",
     )
-    return Ends(embedding, head)
+    return EmbeddingAndHead(embedding, head)

@@ -24,7 +24,7 @@ from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.engine import Engine
 from megatron_ext.parallel.layouts import Layout
 from megatron_ext.parallel.world import World
-from megatron_ext.target.ends import Ends, Head
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from megatron_ext.training.checkpoint import Checkpoints
 from megatron_ext.training.config import TrainConfig
 from megatron_ext.training.loop import Evaluation, Loop, Saving
@@ -42,7 +42,7 @@ class Outcome:
     weights: dict[str, Tensor]
 
 
-class Rehearsal:
+class TinyRun:
     """An epoch is two full steps, of several micro-batches a rank, and a last step of one conversation."""
 
     def __init__(self, layout: Layout, world: World, scratch: Path, batch_size: int, freeze_head: bool = False) -> None:
@@ -55,18 +55,18 @@ class Rehearsal:
         self.draft = DraftConfig(depth=3, chunk_rows=30, freeze_head=freeze_head)
         random = torch.Generator().manual_seed(0)
         embedding, head = torch.randn(2, SPEC.target_vocab_size, SPEC.hidden_size, generator=random).to(world.device)
-        self._ends = Ends(embedding, Head(head / 2))
+        self._frozen = EmbeddingAndHead(embedding, Head(head / 2))
         self.corpus = _corpus(scratch / "corpus", 2 * batch_size + 1)
         self.order = Order(self.corpus.sources, [1], batch_size, seed=0)
         self._cache = FeatureCache(scratch, self.corpus, "made up", SPEC.taps, SPEC.hidden_size, torch.float32, 1 << 30)
         tokens = self.corpus.manifest.tokens
         taps, final = (torch.randn(tokens, count * SPEC.hidden_size, generator=random) for count in (3, 1))
-        self._cache.write(0, Features(taps, final, self._ends.head.top_tokens(final.to(world.device))))
+        self._cache.write(0, Features(taps, final, self._frozen.head.top_tokens(final.to(world.device))))
 
     def task(self) -> tuple[Objective, Eagle3Task]:
         """With the same new weights each time."""
         torch.manual_seed(0)
-        objective = Objective(Draft(SPEC, torch.arange(SPEC.vocab_size)), self._ends, self.draft)
+        objective = Objective(Draft(SPEC, torch.arange(SPEC.vocab_size)), self._frozen, self.draft)
         return objective, Eagle3Task(objective, self.corpus, self._cache, self.world.device, seed=0)
 
     def trainer(self) -> Trainer:
