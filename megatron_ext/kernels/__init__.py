@@ -1,0 +1,1 @@
+"""Attention, the losses and elementwise work, as Triton kernels and in plain torch."""
