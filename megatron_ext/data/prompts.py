@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from megatron_ext.data.config import DataConfig, Source
+from megatron_ext.data.messages import Conversation
 from megatron_ext.data.records import BadRecord, read_records
-from megatron_ext.data.shapes import Conversation, parse, refusal
+from megatron_ext.data.shapes import parse, refusal
 from megatron_ext.data.templating import ChatFormat
 from megatron_ext.errors import require
 

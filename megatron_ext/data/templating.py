@@ -15,8 +15,8 @@ import jinja2
 import numpy as np
 
 from megatron_ext.data.config import DataConfig
+from megatron_ext.data.messages import Conversation, Message
 from megatron_ext.data.records import BadRecord
-from megatron_ext.data.shapes import Conversation, Message
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import digest
 

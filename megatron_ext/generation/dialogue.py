@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_ext.data.messages import Conversation, Message
 from megatron_ext.data.records import BadRecord
-from megatron_ext.data.shapes import Conversation, Message
 from megatron_ext.files import digest
 
 _PROMPT_ATTEMPTS = 4

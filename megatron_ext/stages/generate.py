@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from megatron_ext.data.messages import Conversation, Message
 from megatron_ext.data.prompts import read_conversations
-from megatron_ext.data.shapes import Conversation, Message
 from megatron_ext.errors import require
 from megatron_ext.files import digest
 from megatron_ext.generation.dialogue import Dialogue, script_of

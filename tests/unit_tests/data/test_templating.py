@@ -4,8 +4,8 @@ import random
 import pytest
 
 from megatron_ext.data.config import DataConfig
+from megatron_ext.data.messages import Conversation
 from megatron_ext.data.records import BadRecord
-from megatron_ext.data.shapes import Conversation
 from megatron_ext.data.templating import ChatFormat
 from tests.support import templates
 from tests.support.targets import byte_tokenizer
