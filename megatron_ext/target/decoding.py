@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache, TopPLogitsWarper
+from transformers import DynamicCache, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from megatron_ext.errors import require
 from megatron_ext.target.model import States, Target
 
 
@@ -59,31 +60,59 @@ class TargetDecoder(KVCache):
 
     def feed(self, tokens: Tensor, added: Tensor | None = None) -> States:
         positions, real = self.extend(tokens.shape[1] if added is None else added, tokens.shape[1])
-        return self._target.run(tokens, position_ids=positions, attention_mask=real, cache=self.cache)
+        states = self._target.run(tokens, position_ids=positions, attention_mask=real, cache=self.cache)
+        require(
+            self.cache.get_seq_length() == real.shape[1],
+            f"{type(self._target.model).__name__} did not fill its KV cache, so its answers would have no context. "
+            "Generate with generate.server, and check that this release of transformers is a supported one.",
+        )
+        return states
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How tokens are chosen and answers end. The settings mean what vLLM's do, and apply in its order."""
+
     max_new_tokens: int
     stop_ids: Collection[int]
     temperature: float = 0.0
     top_p: float = 1.0
+    top_k: int = 0
+    """0 and -1 keep every token."""
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    """Lowers the logits of tokens in the prompt or the answer so far, in greedy decoding too."""
 
-    def choose(self, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
-        """[rows, n, vocabulary] -> [rows, n]. Each row has its own generator, so its batch doesn't matter."""
+    def choose(self, logits: Tensor, generators: Sequence[torch.Generator], seen: Tensor | None = None) -> Tensor:
+        """[rows, n, vocabulary] -> [rows, n]. Each row has its own generator, so its batch doesn't matter.
+
+        A repetition penalty needs `seen`, which is shaped like `logits` and marks the tokens before each position.
+        """
+        if self.repetition_penalty != 1:
+            assert seen is not None
+            lowered = torch.where(logits > 0, logits / self.repetition_penalty, logits * self.repetition_penalty)
+            logits = torch.where(seen, lowered, logits)
         if self.temperature == 0:
             return logits.max(-1).indices
-        scores = logits.flatten(0, 1) / self.temperature
-        if self.top_p < 1:
-            scores = TopPLogitsWarper(self.top_p)(None, scores)
-        cumulative = scores.softmax(-1).double().cumsum(-1)
+        cumulative = self.probabilities(logits.flatten(0, 1)).double().cumsum(-1)
         draws = torch.cat([torch.rand(logits.shape[1], generator=g, dtype=torch.float64) for g in generators])
         chosen = torch.searchsorted(cumulative, draws.to(logits.device)[:, None] * cumulative[:, -1:], right=True)
         return chosen.view(logits.shape[:2])
 
-    def answer_length(self, tokens: Sequence[int]) -> int | None:
-        """Where the answer ends, its stop token included, or None if it goes on."""
-        for length, token in enumerate(tokens, 1):
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """[rows, vocabulary], after the repetition penalty -> the distribution that is sampled."""
+        scores = logits / self.temperature
+        if self.min_p > 0:
+            scores = MinPLogitsWarper(self.min_p)(None, scores)
+        if self.top_k > 0:
+            scores = TopKLogitsWarper(self.top_k)(None, scores)
+        if self.top_p < 1:
+            scores = TopPLogitsWarper(self.top_p)(None, scores)
+        return scores.softmax(-1)
+
+    def answer_length(self, tokens: Sequence[int], checked: int = 0) -> int | None:
+        """Where the answer ends, its stop token included, or None if it goes on past the `checked` first tokens."""
+        for length, token in enumerate(tokens[checked:], checked + 1):
             if token in self.stop_ids or length == self.max_new_tokens:
                 return length
         return None
@@ -101,15 +130,29 @@ def complete(
     answers: list[list[int]] = [[] for _ in prompts]
     active = list(range(len(prompts)))
     states = rows.start(prompts)
+    seen = _tokens_in(prompts, len(target.head.weight), target.device) if sampling.repetition_penalty != 1 else None
     while True:
-        tokens = sampling.choose(target.head.logits(states.final[:, -1:]), [generators[i] for i in active])
-        for index, token in zip(active, tokens[:, 0].tolist(), strict=True):
+        tokens = sampling.choose(target.head.logits(states.final[:, -1:]), [generators[i] for i in active], seen)
+        if seen is not None:
+            seen.scatter_(2, tokens[..., None], True)
+        going = []
+        for row, (index, token) in enumerate(zip(active, tokens[:, 0].tolist(), strict=True)):
             answers[index].append(token)
-        going = [row for row, index in enumerate(active) if sampling.answer_length(answers[index]) is None]
+            if sampling.answer_length(answers[index], checked=len(answers[index]) - 1) is None:
+                going.append(row)
         if not going:
             return answers
         if len(going) < len(active):
             kept = torch.tensor(going, device=target.device)
             rows.keep(kept)
             tokens, active = tokens[kept], [active[row] for row in going]
+            seen = None if seen is None else seen[kept]
         states = rows.feed(tokens)
+
+
+def _tokens_in(prompts: Sequence[Sequence[int]], vocab_size: int, device: torch.device) -> Tensor:
+    """[rows, 1, vocabulary]: whether each prompt has each token."""
+    seen = torch.zeros(len(prompts), 1, vocab_size, dtype=torch.bool)
+    for row, prompt in zip(seen, prompts, strict=True):
+        row[0, list(prompt)] = True
+    return seen.to(device)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any
 
 import torch
@@ -56,8 +57,10 @@ class Target:
         )
 
     @torch.no_grad()
-    def run(self, tokens: Tensor, **inputs: Any) -> States:
+    def run(self, tokens: Tensor, cache: Any = None, **inputs: Any) -> States:
         """`tokens` is [batch, length]. The other inputs go to the transformers model."""
+        if cache is not None:  # transformers renamed it, and a model swallows the name that it doesn't know.
+            inputs["cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"] = cache
         seen: dict[int | None, Tensor] = {}
         with ExitStack() as hooks:
             for tap in self.taps:
@@ -67,7 +70,7 @@ class Target:
 
                 hooks.enter_context(self._layers[tap].register_forward_pre_hook(keep_input, with_kwargs=True))
             hooks.enter_context(self._decoder.register_forward_hook(lambda _, __, out: seen.update({None: out[0]})))
-            self.model(tokens, logits_to_keep=1, use_cache="cache" in inputs, **inputs)
+            self.model(tokens, logits_to_keep=1, use_cache=cache is not None, **inputs)
         final = seen[None]
         return States(torch.cat([final[..., :0], *(seen[tap] for tap in self.taps)], -1), final)
 
