@@ -5,9 +5,11 @@ UV := .tools/uv/bin/uv
 READY := $(VENV)/.installed
 PEERS := .tools/nemo-automodel .tools/speculators
 EXTRAS ?= dev
+# A file stays on one worker, since its tests share their runs. ARGS=-n0 runs all in one process.
+WORKERS := --numprocesses=logical --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 GPUS = $(shell $(BIN)/python -c "import torch; print(max(torch.cuda.device_count(), 1))")
 
-.PHONY: run install test test-gpu test-serving test-slurm test-wheel lint bench lock
+.PHONY: run install test test-gpu test-compile test-serving test-slurm test-wheel lint bench lock
 
 run: $(READY)
 	$(BIN)/python recipes/train_eagle3.py experiment=quickstart output_dir=outputs/quickstart $(ARGS)
@@ -15,14 +17,14 @@ run: $(READY)
 install: $(READY)
 
 test: $(READY)
-	$(BIN)/python -m pytest tests/unit_tests tests/functional_tests $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) tests/unit_tests tests/functional_tests $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=$(GPUS) recipes/preflight.py \
 		parallel=fsdp precision=bf16_precision_aware output_dir=outputs/preflight
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 
-test-serving test-slurm test-wheel: test-%: $(READY)
+test-compile test-serving test-slurm test-wheel: test-%: $(READY)
 	$(BIN)/python -m pytest -m $* -rP $(ARGS)
 
 lint: $(READY)

@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -6,6 +7,20 @@ import torch
 from tests.support.targets import conversations, save_target, write_lines
 
 torch.set_num_threads(1)  # The tensors are tiny, and several ranks share the cores.
+
+# `make test` hands out whole files in this order, so that no worker is left alone with a long one.
+LONGEST = ["test_layouts", "test_resume", "test_train", "test_docs", "test_features", "test_experiments"]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST))
+
+
+@pytest.fixture(autouse=True)
+def short_garbage_collections():
+    """Each run collects garbage, and would walk all that has been imported: a fifth of a tiny run's time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,15 @@
 """Runs a function on several real ranks. They are forked from a server that has done the slow imports once."""
 
 import multiprocessing
+import multiprocessing.forkserver
 import os
+import secrets
 import socket
 import traceback
+from contextlib import chdir, suppress
 from multiprocessing.connection import wait
+from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -12,13 +17,26 @@ from megatron_ext.parallel.config import ParallelConfig
 from megatron_ext.parallel.world import join_world
 from megatron_ext.slurm.environment import find_placement
 
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["megatron_ext.stages.train_eagle3", "megatron_ext.preflight.checks", "pytest"])
+FORKS.set_forkserver_preload(["tests.support.preloaded"])
+
+
+def fork(function, *arguments):
+    """Gives the started process. The server never takes on the folder or the variables of the test that is first."""
+    with chdir(ROOT), patch.dict(os.environ, ENVIRONMENT, clear=True):
+        multiprocessing.forkserver.ensure_running()
+    process = FORKS.Process(target=function, args=arguments)
+    process.start()
+    return process
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the ports that the kernel hands out, so that another test's connection can't take it in the meantime."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 10_000 + secrets.randbelow(10_000))) as probe:
+            return probe.getsockname()[1]
 
 
 def rank_environments(size):
@@ -42,11 +60,10 @@ def on_ranks(size, function, *arguments, device="cpu"):
     """Gives each rank's `function(world, *arguments)`, which must not hold tensors."""
     pipes = [FORKS.Pipe(duplex=False) for _ in range(size)]
     processes = [
-        FORKS.Process(target=_main, args=(environment, sender, device, function, arguments))
+        fork(_main, environment, sender, device, function, arguments)
         for environment, (_, sender) in zip(rank_environments(size), pipes, strict=True)
     ]
-    for process, (_, sender) in zip(processes, pipes, strict=True):
-        process.start()
+    for _, sender in pipes:
         sender.close()
     receivers, results = [receiver for receiver, _ in pipes], {}
     try:

@@ -2,20 +2,22 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from safetensors.torch import load_file
 
 from megatron_ext import api
 from tests.support.drafts import relative_error
-from tests.support.ranks import rank_environments
+from tests.support.ranks import ENVIRONMENT, ROOT, fork, rank_environments
 
-ROOT = Path(__file__).parents[2]
-ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+# Any other variable may be one that Python or a library reads as it starts, which a fork has already done.
+READ_LATE = {"OPENAI_API_KEY", "MEGATRON_EAGLE_REQUEUE_FILE", *rank_environments(1)[0]}
 
 
 def train(*overrides):
@@ -30,35 +32,70 @@ def command(name, *overrides):
     return [sys.executable, str(ROOT / "recipes" / f"{name}.py"), *map(str, overrides)]
 
 
+def _run_script(arguments, env, log):
+    os.environ.update(env)
+    with log.open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    sys.argv = arguments
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
+class Forked:
+    """A recipe's script in a process of its own, which is spared the imports. It is handled like a `Popen`."""
+
+    def __init__(self, command, env, log):
+        log.touch()
+        self._process = fork(_run_script, command[1:], env, log)
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        assert self.poll() is not None, "The recipe hung."
+        return self.poll()
+
+
+@contextmanager
+def _running(name, overrides, log, env, fresh=False, **options):
+    if fresh or options or name == "submit" or not env.keys() <= READ_LATE:  # submit has no slow imports.
+        with log.open("w") as file:
+            variables = ENVIRONMENT | env
+            process = subprocess.Popen(command(name, *overrides), env=variables, stdout=file, stderr=file, **options)
+    else:
+        process = Forked(command(name, *overrides), env, log)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
 def recipe(name, *overrides, succeeds=True, env=None, **options):
-    """Gives what it printed."""
-    done = subprocess.run(
-        command(name, *overrides),
-        env=ENVIRONMENT | (env or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=900,
-        **options,
-    )
-    assert (done.returncode == 0) == succeeds, done.stdout
-    return done.stdout
+    """Gives what it printed. With `fresh=True`, or any option of `Popen`, it starts a new Python, as a user does."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "log"
+        with _running(name, overrides, log, env or {}, **options) as process:
+            status = process.wait(900)
+        output = log.read_text()
+    assert (status == 0) == succeeds, output
+    return output
 
 
 @contextmanager
 def started(name, overrides, logs, ranks=1, env=None):
     """One process for each rank, which logs to `logs/rank-N.log`. None outlives the block."""
-    processes = []
-    try:
-        for rank, place in enumerate(rank_environments(ranks)):
-            with (logs / f"rank-{rank}.log").open("w") as log:
-                variables = ENVIRONMENT | place | (env or {})
-                processes.append(subprocess.Popen(command(name, *overrides), env=variables, stdout=log, stderr=log))
-        yield processes
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(_running(name, overrides, logs / f"rank-{rank}.log", place | (env or {})))
+            for rank, place in enumerate(rank_environments(ranks))
+        ]
 
 
 def wait_until(condition, seconds=400, pause=0.005):
