@@ -1,0 +1,106 @@
+"""The head's losses on the fused path: one launch gives each row's loss, its rank and its gradient."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from megatron_ext.kernels.launch import INTERPRETED, launch, rows_per_program
+
+_LAMBDA_DECAY = constexpr(3.0)
+_COLUMNS = 4096  # At least a vector for each thread, so that no logit is read by one thread and written by another.
+
+
+def score(
+    loss: str, logits: Tensor, teacher: Tensor, wanted: Tensor, places: Tensor, top_k: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's loss, and whether its wanted token is first and in the first `top_k`. See `Kernels.score`."""
+    rows, vocabulary = logits.shape
+    if not logits.is_contiguous() or teacher.shape[1] != vocabulary or len(places) != rows:
+        raise ValueError(f"Logits of {logits.shape} must be contiguous, and fit the teacher's {teacher.shape}.")
+    losses = logits.new_empty(rows, dtype=torch.float32)
+    hit, near = (logits.new_empty(rows, dtype=torch.bool) for _ in range(2))
+    columns = min(triton.next_power_of_2(vocabulary), _COLUMNS) if INTERPRETED else _COLUMNS
+    tile = {"ROWS": rows_per_program(columns, 1), "COLUMNS": columns}
+    labels = (teacher.contiguous(), wanted.contiguous(), places.contiguous())
+    arguments = (logits, *labels, losses, hit, near, rows, top_k)
+    launch(head_loss, (triton.cdiv(rows, tile["ROWS"]),), *arguments, LOSS=loss, SIZE=vocabulary, **tile, num_warps=8)
+    return losses, hit, near
+
+
+@triton.jit
+def _logits_at(logits: tensor, column: tensor, is_row: tensor, SIZE: constexpr) -> tensor:
+    found = tl.load(logits + column, is_row & (column < SIZE), 0.0).to(tl.float32)
+    return tl.where(column < SIZE, found, float("-inf"))
+
+
+@triton.jit
+def _survey(
+    logits: tensor, own: tensor, is_row: tensor, SIZE: constexpr, ROWS: constexpr, COLUMNS: constexpr
+) -> tuple[tensor, tensor, tensor]:
+    """Each row's largest logit, the log of its sum of `exp(logit - largest)`, and how many logits are above `own`."""
+    top, total = tl.full([ROWS, 1], -1e30, tl.float32), tl.full([ROWS, 1], 0, tl.float32)
+    above = tl.full([ROWS, COLUMNS], 0, tl.int32)
+    for start in range(0, SIZE, COLUMNS):
+        x = _logits_at(logits, start + tl.arange(0, COLUMNS)[None, :], is_row, SIZE)
+        new_top = tl.maximum(top, tl.max(x, 1, keep_dims=True))
+        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(x - new_top), 1, keep_dims=True)
+        top = new_top
+        above += (~(x <= own)).to(tl.int32)  # So that NaN is never a hit.
+    return top, tl.log(total), tl.sum(above, 1, keep_dims=True)
+
+
+@triton.jit
+def _acceptance(
+    logits: tensor, teacher: tensor, top: tensor, log_total: tensor, is_row: tensor,
+    SIZE: constexpr, ROWS: constexpr, COLUMNS: constexpr,
+) -> tuple[tensor, tensor]:  # fmt: skip
+    """The sum of min(p, q), and the sum of q where it is below p."""
+    rate, below = tl.full([ROWS, COLUMNS], 0, tl.float32), tl.full([ROWS, COLUMNS], 0, tl.float32)
+    for start in range(0, SIZE, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        q = tl.exp(_logits_at(logits, column, is_row, SIZE) - top - log_total)
+        p = tl.load(teacher + column, is_row & (column < SIZE), 0.0).to(tl.float32)
+        rate += tl.minimum(p, q, propagate_nan=tl.PropagateNan.ALL)
+        below += tl.where(q < p, q, 0.0)
+    return tl.sum(rate, 1, keep_dims=True), tl.sum(below, 1, keep_dims=True)
+
+
+@triton.jit(do_not_specialize=["wanted", "places", "rows", "top_k"])
+def head_loss(
+    logits: tensor, teacher: tensor, wanted: tensor, places: tensor, losses: tensor, hit: tensor, near: tensor,
+    rows: tensor, top_k: tensor, LOSS: constexpr, SIZE: constexpr, ROWS: constexpr, COLUMNS: constexpr,
+) -> None:  # fmt: skip
+    """A row is read two or three times, but from the GPU's cache after the first."""
+    tl.static_assert(LOSS == "cross_entropy" or (LOSS == "lk_alpha" or LOSS == "lk_lambda"), "Unknown loss.")
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    is_row = row < rows
+    place = tl.load(places + row, is_row, 0).to(tl.int64)
+    logits, teacher, token = logits + row * SIZE, teacher + place * SIZE, tl.load(wanted + place, is_row, -1)
+    own = tl.load(logits + token, token >= 0, 0.0).to(tl.float32)
+    top, log_total, above = _survey(logits, own, is_row, SIZE, ROWS, COLUMNS)
+    tl.store(hit + row, (token >= 0) & (above == 0), is_row)
+    tl.store(near + row, (token >= 0) & (above < top_k), is_row)
+    if LOSS != "cross_entropy":
+        rate, below = _acceptance(logits, teacher, top, log_total, is_row, SIZE, ROWS, COLUMNS)
+        floored, blend = tl.maximum(rate, 1e-12, propagate_nan=tl.PropagateNan.ALL), tl.exp(-rate * _LAMBDA_DECAY)
+    tl.debug_barrier()  # Every thread has read what it needs before any writes.
+
+    entropies = tl.full([ROWS, COLUMNS], 0, tl.float32)
+    for start in range(0, SIZE, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        real = is_row & (column < SIZE)
+        log_q = tl.where(real, tl.load(logits + column, real, 0.0).to(tl.float32) - top - log_total, 0.0)
+        p, q = tl.load(teacher + column, real, 0.0).to(tl.float32), tl.exp(log_q)
+        entropies -= p * log_q
+        grad = q - p
+        if LOSS != "cross_entropy":
+            rejection_grad = q * below - tl.where(q < p, q, 0.0)
+            grad = rejection_grad / floored if LOSS == "lk_alpha" else blend * grad + (1 - blend) * rejection_grad
+        tl.store(logits + column, grad, real)
+
+    loss = tl.sum(entropies, 1, keep_dims=True)
+    if LOSS != "cross_entropy":
+        loss = -tl.log(floored) if LOSS == "lk_alpha" else blend * loss + (1 - blend) * (1 - rate)
+    tl.store(losses + row, loss, is_row)

@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from megatron_ext.kernels.fused_losses import score
+from tests.support.kernels import assert_close
+from tests.support.reference import row_loss
+
+LOSSES = ["cross_entropy", "lk_alpha", "lk_lambda"]
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(5, torch.float32), (9001, torch.float32), (300, torch.float16), (4096, torch.bfloat16)]
+)
+def test_losses_gradients_and_ranks(loss, size, dtype, device):
+    rows, top_k = 37, 3
+    logits, teacher = (3 * torch.randn(rows, size) + 40).to(dtype), (3 * torch.randn(50, size)).softmax(-1)
+    places, wanted = torch.randperm(50)[:rows], torch.full((50,), -1)
+    ranked = logits.argsort(descending=True)
+    wanted[places[:30]] = ranked[torch.arange(30), torch.arange(30) % 5]
+    wide = logits.double().requires_grad_()
+    expected = torch.stack([row_loss(loss, row, p) for row, p in zip(wide, teacher[places].double(), strict=True)])
+    expected.sum().backward()
+    ranks = [
+        int((row > row[token]).sum()) if token >= 0 else size for row, token in zip(wide, wanted[places], strict=True)
+    ]
+
+    logits, *labels = (tensor.to(device) for tensor in (logits, teacher, wanted, places))
+    losses, hit, near = score(loss, logits, *labels, top_k)
+    assert_close(losses, expected.detach(), torch.float32)
+    assert_close(logits, wide.grad, dtype)
+    assert hit.tolist() == [rank == 0 for rank in ranks]
+    assert near.tolist() == [rank < top_k for rank in ranks]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_an_overflow_reaches_the_loss_and_the_gradient_of_its_own_row(loss, bad, device):
+    logits, labels = torch.randn(2, 9, device=device), torch.arange(2, device=device)
+    logits[0, 4] = bad
+    losses, _, _ = score(loss, logits, torch.full_like(logits, 1 / 9), labels, labels, 1)
+    assert losses.isfinite().tolist() == logits.isfinite().all(1).tolist() == [False, True]
