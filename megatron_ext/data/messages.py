@@ -7,9 +7,18 @@ from typing import Any
 from megatron_ext.data.records import BadRecord
 
 Message = dict[str, Any]
+"""In OpenAI's form. `content` is a string, a list of text parts, or None beside reasoning or tool calls."""
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+MESSAGE_FIELDS = {"role", "from", "content", "value", "name", "tool_call_id", "tool_calls", "function_call", "weight"}
+MESSAGE_FIELDS |= {*_REASONING_FIELDS, "finish_reason", "token_ids", "prompt_token_ids", "prompt_shared", "regenerated"}
+ROW_FIELDS = {"tools", "source", "category", "finish_reason", "chat_template_kwargs", "reasoning_effort"}
+CUT_OFF = ("length", "repetition", "content_filter", "abort", "error")
+"""The finish reasons of an answer that has no stop token."""
 
 _ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
+    "system": "system",
+    "developer": "developer",
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
@@ -29,6 +38,35 @@ class Conversation:
     """The record's `source` or `category`, by which evaluation reports."""
     cut_off: bool = False
     """The last answer hit a length limit, so the model never ended that turn."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    templated: bool = True
+    """False if the server was sent the prompt's text as it is."""
+    separate_turns: bool = False
+    """The user's messages are turns, each to be answered before the next, as in MT-Bench."""
+
+
+def conversation_of(messages: list[Message], row: dict[str, Any]) -> Conversation:
+    """Parsed messages, with the `ROW_FIELDS` of their record, which holds no nulls."""
+    arguments = unquoted(row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    expect(isinstance(arguments, dict), "chat_template_kwargs must be an object")
+    expect("chat_template" not in arguments, "a record can't bring its own template; give it in data.chat_template")
+    effort, group, turns = row.get("reasoning_effort") or None, first(row, "source", "category"), row.get("turns")
+    expect(isinstance(effort, str | None), "reasoning_effort must be a word, such as low or high")
+    return Conversation(
+        messages,
+        parse_tools(row.get("tools")) if messages else None,
+        group=None if group is None else str(group),
+        cut_off=row.get("finish_reason") in CUT_OFF,
+        chat_template_kwargs=filled(arguments),
+        reasoning_effort=effort,
+        separate_turns=isinstance(turns, list) and not any(isinstance(turn, dict) for turn in turns),
+    )
+
+
+def is_answer(message: Message) -> bool:
+    """Whether it is the assistant's, and more than context for a later answer."""
+    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def expect(condition: object, problem: str) -> None:
@@ -46,36 +84,58 @@ def first(row: dict[str, Any], *keys: str) -> Any:
 
 
 def turn_of(role: str, content: Any) -> Message:
+    """Several parts stay apart, since templates join them in different ways."""
+    if isinstance(content, list) and len(content) > 1:
+        return {"role": role, "content": [{"type": "text", "text": _part(part)} for part in content]}
     return {"role": role, "content": text_of(content)}
 
 
 def parse_message(given: Any) -> Message:
     expect(isinstance(given, dict), "each message must be an object with a role and a content")
-    name = str(first(filled(given), "role", "from")).strip().lower()
-    expect(name in _ROLES, f"the role {name[:40]!r} is not system, user, assistant or tool")
     given = filled(given)
+    name = str(first(given, "role", "from")).strip().lower()
+    expect(name in _ROLES, f"the role {name[:40]!r} is not system, user, assistant or tool")
     content, calls = first(given, "content", "value"), given.get("tool_calls") or given.get("function_call")
-    reasoning = first(given, "reasoning_content", "reasoning", "thinking")
+    reasoning = next(filter(None, map(given.get, _REASONING_FIELDS)), None)
     if name == "function_call":
         content, calls = None, content
-    expect(content is not None or calls or reasoning, f"a {name} message has no content")
-    message = turn_of(_ROLES[name], "" if content is None else content)
+    expect(content is not None or calls or reasoning or given.get("token_ids"), f"a {name} message has no content")
+    message = {"role": _ROLES[name], "content": None} if content is None else turn_of(_ROLES[name], content)
     message |= {key: str(given[key]) for key in ("name", "tool_call_id") if key in given}
     if reasoning:
-        message["reasoning_content"] = message["thinking"] = text_of(reasoning)  # Templates read one or the other.
+        message["reasoning_content"] = text_of(reasoning)
     if calls:
         calls = unquoted(calls, "tool_calls")
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return message
+    return message | _training_fields(given) if message["role"] == "assistant" else message
+
+
+def _training_fields(given: dict[str, Any]) -> dict[str, Any]:
+    """What says whether, and on which tokens, an assistant's message is trained."""
+    weight = given.get("weight", 1)
+    expect(weight in (0, 1), f"a message's weight is {weight!r:.40}, and must be 0 or 1")
+    fields: dict[str, Any] = {} if weight else {"weight": 0}
+    if given.get("finish_reason") in CUT_OFF:
+        fields["finish_reason"] = given["finish_reason"]
+    if given.get("token_ids") and "prompt_token_ids" in given:
+        for key in ("prompt_token_ids", "token_ids"):
+            ids = fields[key] = given[key]
+            expect(isinstance(ids, list) and set(map(type, ids)) <= {int}, f"{key} must list whole numbers")
+        shared = fields["prompt_shared"] = given.get("prompt_shared", 0)
+        expect(type(shared) is int and shared >= 0, "prompt_shared must be a count of tokens")
+    if "regenerated" in given:
+        answer = given["regenerated"]
+        expect(isinstance(answer, dict) and "regenerated" not in answer, "regenerated must be one message")
+        fields["regenerated"] = parse_message({**answer, "role": "assistant"})
+    return fields
 
 
 def _tool_call(call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise BadRecord("a tool call has no name")
-    # The OpenAI format quotes the arguments, and templates want them as an object.
-    arguments = unquoted(function.get("arguments") or {}, "a tool call's arguments")
-    named = {"name": function["name"], "arguments": arguments}
+    arguments = unquoted(function.get("arguments") or {}, "a tool call's arguments")  # OpenAI's format quotes them.
+    named = {"name": str(function["name"]), "arguments": arguments}
     return filled({"id": call.get("id"), "type": "function", "function": named})
 
 
