@@ -1,8 +1,9 @@
 """Settings for reading and tokenising conversations."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_ext.data.fields import IN_MESSAGE, IN_RECORD, ROLES, Names
 from megatron_ext.errors import require, require_at_least, require_choice, require_positive
 
 
@@ -14,6 +15,7 @@ class Source:
     weight: float = 1.0
     split: str = "train"
     subset: str | None = None
+    fields: Names = field(default_factory=dict, hash=False)
 
 
 @dataclass
@@ -23,6 +25,7 @@ class DataConfig:
     split: str = "train"
     eval_split: str = "test"
     subset: str | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
     max_length: int = 4096
     max_record_chars: int = 4_000_000
     on_bad_record: str = "stop"
@@ -35,6 +38,7 @@ class DataConfig:
         require_at_least(2, "data", self, "max_length")
         require_positive("data", self, "max_record_chars", "workers")
         require_choice("data.on_bad_record", self.on_bad_record, ["stop", "skip"])
+        _checked_names("data.fields", self.fields)
         self.train_sources()
         self.eval_sources()
 
@@ -46,7 +50,7 @@ class DataConfig:
 
     def sources(self, key: str, value: Any, split: str) -> list[Source]:
         """Understands a path, a mapping of `Source` fields, or a list of either."""
-        known = [item.name for item in fields(Source)]
+        known = list(Source.__annotations__)
         sources = []
         for entry in [] if value is None else value if isinstance(value, list) else [value]:
             given = entry if isinstance(entry, dict) else {"path": entry}
@@ -54,5 +58,17 @@ class DataConfig:
             require(set(given) <= set(known), f"{key}: {entry} may have only the keys {', '.join(known)}.")
             require(path and isinstance(path, str), f"{key}: {entry!r} needs a path to a file, glob or hub dataset.")
             require(isinstance(weight, int | float) and 0 < weight < 1e6, f"{key}: weight {weight} must be above 0.")
-            sources.append(Source(**{"split": split, "subset": self.subset, **given}))
+            names = _checked_names(f"{key}: fields", given.get("fields", self.fields))
+            chosen, subset = given.get("split", split), given.get("subset", self.subset)
+            sources.append(Source(path, weight, str(chosen), None if subset is None else str(subset), names))
         return sources
+
+
+def _checked_names(key: str, names: Any) -> Names:
+    require(isinstance(names, dict), f"{key} must map our names to the file's, as in {{prompt:query}}.")
+    known = sorted({*IN_RECORD, *IN_MESSAGE, *ROLES})
+    for ours, theirs in names.items():
+        mend = f"Ours comes first: {theirs}={ours}." if theirs in known else f"Choose from {', '.join(known)}."
+        require(ours in known, f"{key}.{ours} is not one of our names. {mend}")
+        require(isinstance(theirs, str | int | None), f"{key}.{ours} must be the name of one field, or null.")
+    return {ours: None if theirs is None else str(theirs) for ours, theirs in names.items()}

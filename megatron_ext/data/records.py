@@ -1,26 +1,29 @@
 """Turns files and hub datasets into records, each with the place it came from."""
 
-import glob
-import gzip
-import itertools
+import io
 import json
+import math
 import re
-import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TextIO
 
 from megatron_ext.data.config import Source
+from megatron_ext.data.fields import Names
+from megatron_ext.data.folders import COMPRESSIONS, files_of, format_of
+from megatron_ext.data.spreadsheets import read_rows
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import content_digest, digest
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".jsonl.gz", ".ndjson.gz", ".json.gz")
-_BUNDLED = {f"bundled:{name}": Path(__file__).parent / "bundled" / f"{name}.jsonl" for name in ("train", "eval")}
-_HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 # Joining files that each begin with a byte order mark leaves one at the start of a line.
 _BLANK = " \t\r\n\ufeff"
 _BETWEEN_RECORDS = re.compile(f"[,{_BLANK}]*")
+_OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
+_JSON = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
+_SHEETS = "Save it as CSV in UTF-8"
+_UNPACK = "Unpack it, or compress each file with gzip or zstd"
+_UNREAD = dict.fromkeys([".xlsx", ".xls", ".ods"], _SHEETS) | dict.fromkeys([".zip", ".tar", ".tgz", ".xz"], _UNPACK)
 
 
 class BadRecord(UserError):
@@ -29,42 +32,31 @@ class BadRecord(UserError):
 
 @dataclass(frozen=True)
 class Record:
+    """One line, row or array item of a source."""
+
     where: str
     value: Any
     """What the record holds, or a `BadRecord` that says why it can't be read."""
+    names: Names = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    """What was left out on the way."""
+    first: bool = False
+    """No record of its file came before it, so nothing shows that the file has any that can be used."""
 
 
 def read_records(source: Source, max_chars: int) -> Iterator[Record]:
-    paths = files_of(source)
-    if not paths:
-        for number, row in enumerate(_hub_dataset(source), 1):
-            yield _row(f"{source.path}, row {number}", row, max_chars)
-    for path in paths:
-        try:
-            yield from (_parquet if path.suffix.lower() == ".parquet" else _json)(path, max_chars)
-        except (OSError, EOFError, ValueError, zlib.error) as error:
-            raise UserError(f"{path} can't be read: {one_line(error)}. Save or download it again.") from error
+    files = [_file(path, source.fields, max_chars) for path in files_of(source)]
+    for records in files or [_rows(source.path, _hub_dataset(source), max_chars)]:
+        for index, record in enumerate(records):
+            yield replace(record, names=source.fields, first=index == 0)
 
 
 def source_digest(source: Source, memo: Path) -> str:
     """Changes whenever the source's records do."""
     paths = files_of(source)
-    return content_digest(paths, memo) if paths else digest(_hub_dataset(source)._fingerprint)
-
-
-def files_of(source: Source) -> list[Path]:
-    """The source's files in name order, or none for a hub dataset."""
-    path = _BUNDLED.get(source.path) or Path(source.path).expanduser()
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        paths = [file for file in path.iterdir() if file.name.lower().endswith(_SUFFIXES) and file.name[0] != "."]
-    else:
-        paths = [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-    paths = sorted(file for file in paths if file.is_file())
-    on_hub = _HUB_ID.fullmatch(source.path) and not source.path.lower().endswith(_SUFFIXES) and not path.exists()
-    require(paths or on_hub, f"No data file at {source.path}. Give a file, folder, glob or hub dataset (owner/name).")
-    return paths
+    contents = content_digest(paths, memo) if paths else digest(_hub_dataset(source)._fingerprint)
+    by_name = [kind for kind in map(format_of, paths) if kind in (".csv", ".tsv", ".txt")]
+    return digest([contents, by_name, source.fields]) if by_name or source.fields else contents
 
 
 def _hub_dataset(source: Source) -> Any:
@@ -79,62 +71,109 @@ def _hub_dataset(source: Source) -> Any:
         ) from error
 
 
-def _parquet(path: Path, max_chars: int) -> Iterator[Record]:
+def _file(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
+    kind = format_of(path)
+    require(kind not in _UNREAD, f"{path} is a {kind} file, which can't be read as it is. {_UNREAD.get(kind)}.")
+    try:
+        if kind in (".parquet", ".arrow"):
+            yield from _rows(str(path), _parquet(path) if kind == ".parquet" else _arrow(path), max_chars)
+        else:
+            yield from _text(path, names, max_chars)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} can't be read: {one_line(error)}. Save or download it again.") from error
+
+
+def _parquet(path: Path) -> Iterator[dict[str, Any]]:
     from pyarrow.parquet import ParquetFile
 
     with ParquetFile(path) as file:
-        rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield _row(f"{path}, row {number}", row, max_chars)
+        for batch in file.iter_batches(256):
+            yield from batch.to_pylist()
 
 
-def _row(where: str, row: Any, max_chars: int) -> Record:
-    return Record(where, _without_gaps(row) if len(str(row)) <= max_chars else _too_big(max_chars))
+def _arrow(path: Path) -> Iterator[dict[str, Any]]:
+    import datasets
+
+    yield from datasets.Dataset.from_file(str(path))
+
+
+def _rows(name: str, rows: Iterable[dict[str, Any]], max_chars: int) -> Iterator[Record]:
+    for number, row in enumerate(rows, 1):
+        fits = len(str(row)) <= max_chars
+        yield Record(f"{name}, row {number}", dict.fromkeys(row) | _without_gaps(row) if fits else _too_big(max_chars))
 
 
 def _without_gaps(value: Any) -> Any:
     """A table gives every object in a column the keys of them all, so one tool would gain another's parameters."""
     if isinstance(value, dict):
-        return {key: _without_gaps(item) for key, item in value.items() if item is not None}
-    return [_without_gaps(item) for item in value] if isinstance(value, list) else value
+        return {key: kept for key, item in value.items() if (kept := _without_gaps(item)) is not None}
+    if isinstance(value, list):
+        return [_without_gaps(item) for item in value]
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _too_big(max_chars: int) -> BadRecord:
     return BadRecord(f"the record is longer than data.max_record_chars={max_chars}")
 
 
-def _json(path: Path, max_chars: int) -> Iterator[Record]:
-    name = path.name.lower()
-    opener: Any = gzip.open if name.endswith(".gz") else open
-    # Bytes that aren't UTF-8 become surrogates, which are refused later with their record's line.
-    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as text:
+def _open(path: Path) -> TextIO:
+    """Bytes that aren't UTF-8 become surrogates, which are refused later with their record's line."""
+    import pyarrow
+
+    stream = pyarrow.input_stream(path.open("rb"), compression=COMPRESSIONS.get(path.suffix.lower()))
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _text(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
+    with _open(path) as text:
         head = text.read(4096).lstrip(_BLANK)
-        require("\0" not in head[:8], f"{path} is not UTF-8 text (UTF-16, or compressed?). Save it as UTF-8.")
-        text.seek(0)
-        one_per_line = not head.startswith(("[", "{\n"))
-        yield from (_lines if one_per_line else _values)(path, text, max_chars)
+    require("\0" not in head[:8], f"{path} is not UTF-8 text (UTF-16, or compressed?). Save it as UTF-8.")
+    kind = ".json" if _OPENS_JSON.match(head) else format_of(path)
+    with _open(path) as text:
+        if kind in (".csv", ".tsv"):
+            yield from _spreadsheet(path, text, names, max_chars)
+        elif kind != ".txt" and head.startswith(("[", "{\n")):
+            yield from _json_values(path, text, max_chars)
+        else:
+            for number, line in enumerate(_lines(text, max_chars), 1):
+                if line is None:
+                    yield Record(f"{path}, line {number}", _too_big(max_chars))
+                elif line := line.strip(_BLANK):
+                    yield Record(f"{path}, line {number}", {"prompt": line} if kind == ".txt" else _json_line(line))
 
 
-def _lines(path: Path, text: TextIO, max_chars: int) -> Iterator[Record]:
-    for number in itertools.count(1):
-        line, where = text.readline(max_chars + 1), f"{path}, line {number}"
-        if not line:
-            return
-        if len(line.removesuffix("\n")) > max_chars:
-            yield Record(where, _too_big(max_chars))
-            while line and not line.endswith("\n"):
-                line = text.readline(max_chars)
-        elif line := line.strip(_BLANK):
-            try:
-                value = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                value = BadRecord(f"the line is not valid JSON ({getattr(error, 'msg', error)})")
-            yield Record(where, value)
+def _lines(text: TextIO, max_chars: int) -> Iterator[str | None]:
+    """None stands for a line that is too long, which is never held whole."""
+    while line := text.readline(max_chars + 1):
+        fits = len(line.removesuffix("\n")) <= max_chars
+        yield line if fits else None
+        while not fits and line and not line.endswith("\n"):
+            line = text.readline(max_chars)
 
 
-def _values(path: Path, text: TextIO, max_chars: int) -> Iterator[Record]:
+def _spreadsheet(path: Path, text: TextIO, names: Names, max_chars: int) -> Iterator[Record]:
+    def lines() -> Iterator[str]:
+        for number, line in enumerate(_lines(text, max_chars), 1):
+            if line is None:  # It may have opened a quote, so nothing marks where the next row begins.
+                raise UserError(f"{path}, line {number}: {_too_big(max_chars)}. Raise that, or remove the row.")
+            yield line
+
+    for row in read_rows(path, lines(), names, max_chars):
+        fits = sum(len(cell or "") for cell in row.cells.values()) <= max_chars
+        value = BadRecord(row.problem) if row.problem else row.cells if fits else _too_big(max_chars)
+        yield Record(f"{path}, line {row.line}", value, notes=row.notes)
+
+
+def _json_line(line: str) -> Any:
+    try:
+        return _JSON.decode(line)
+    except (ValueError, RecursionError) as error:
+        hint = "" if line.startswith("{") else "; a file of plain prompts is named .txt, and a table .csv or .tsv"
+        return BadRecord(f"the line is not valid JSON ({getattr(error, 'msg', error)}){hint}")
+
+
+def _json_values(path: Path, text: TextIO, max_chars: int) -> Iterator[Record]:
     """Streams a JSON array, or indented objects that follow one another."""
-    decode = json.JSONDecoder().raw_decode
     buffer, start, line, in_array = "", 0, 1, False
     while True:
         if len(buffer) - start <= max_chars and (more := text.read(2 * max_chars)):
@@ -143,11 +182,11 @@ def _values(path: Path, text: TextIO, max_chars: int) -> Iterator[Record]:
             require(not in_array, f"{path}, line {line}: the JSON array is never closed. Is the file cut short?")
             return
         end = _BETWEEN_RECORDS.match(buffer, start).end()  # type: ignore[union-attr]
-        if end == start and buffer[start] == "[]"[in_array]:
+        if end == start and buffer[start] == ("]" if in_array else "["):
             in_array, end = not in_array, start + 1
         elif end == start:
             try:
-                value, end = decode(buffer, start)
+                value, end = _JSON.raw_decode(buffer, start)
             except (ValueError, RecursionError) as error:
                 # Nothing marks where the next record begins, so this can't be skipped as a line can.
                 raise UserError(

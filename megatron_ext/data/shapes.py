@@ -3,6 +3,9 @@
 import json
 from typing import Any
 
+from megatron_ext.data.dialects import chat_messages, chat_tool, system_text
+from megatron_ext.data.fields import ANSWERS, CHATS, RESPONSES, SHAPES, Names, note_ignored, plain, renamed
+from megatron_ext.data.logs import Reply, lift_request, lift_settings, take_reply
 from megatron_ext.data.messages import (
     Conversation,
     Message,
@@ -12,38 +15,50 @@ from megatron_ext.data.messages import (
     parse_message,
     parse_tools,
     text_of,
-    turn_of,
     unquoted,
 )
 from megatron_ext.data.records import BadRecord, Record
 from megatron_ext.errors import UserError
 
+Row = dict[str, Any]
+"""A record's fields that are still unread: whatever reads one removes it."""
+
+_ROW_FIELDS = {"source", "category", "finish_reason", "chat_template_kwargs", "reasoning_effort", "tool_choice"}
+_MESSAGE_FIELDS = {"role", "from", "content", "value", "reasoning_content", "reasoning", "thinking", "tool_calls"}
+_MESSAGE_FIELDS |= {"function_call", "name", "tool_call_id", "weight", "finish_reason"}
+
 
 def refusal(record: Record, error: BadRecord) -> UserError:
-    return UserError(f"{record.where}: {error}. Mend it, or set data.on_bad_record=skip.")
+    return UserError(
+        f"{record.where}: {error}." + ("" if record.first else " Mend it, or set data.on_bad_record=skip.")
+    )
 
 
-def parse(record: Record) -> Conversation:
+def parse(record: Record, notes: set[str] | None = None) -> Conversation:
+    """Adds to `notes` what the conversation leaves out of the record."""
+    notes = set() if notes is None else notes
+    notes.update(record.notes)
     if isinstance(record.value, BadRecord):
         raise record.value
     expect(isinstance(record.value, dict), f"the record is a {type(record.value).__name__}, not an object")
-    row = filled(record.value)
-    group = first(row, "source", "category")
-    conversation = Conversation(group=None if group is None else str(group))
-    conversation.cut_off = row.get("finish_reason") == "length"
-    if messages := _messages(row):
-        if row.get("system") and messages[0]["role"] != "system":
-            messages.insert(0, turn_of("system", row["system"]))
-        conversation.messages, conversation.tools = messages, parse_tools(row.get("tools"))
-    elif "input_ids" in row:
+    given = renamed(record.value, record.names, notes)
+    row = filled(given)
+    logged = lift_request(row)
+    shape = _shape(row, given)
+    if shape == "input_ids":
+        conversation = _conversation(row, [], None)
         conversation.token_ids, conversation.loss_mask = _tokens(row)
+    elif shape == "text":
+        conversation = _conversation(row, [], None)
+        conversation.text = text_of(row.pop("text"))
     else:
-        expect(
-            "text" in row,
-            "the record has no messages, conversations, instruction, prompt, turns, text or input_ids "
-            f"(it has {', '.join(list(row)[:8]) or 'nothing'})",
-        )
-        conversation.text = text_of(row["text"])
+        logged |= shape == "input" and isinstance(row[shape], list)  # The Responses API's items.
+        asked = _asked(shape, row, record.names, notes)
+        # Only a log has a response, even an empty one, to messages that end in a question.
+        unanswered = bool(asked) and not _is_answer(asked[-1])
+        logged |= shape in CHATS and unanswered and any(name in given for name in (*RESPONSES, "error"))
+        conversation = _dialogue(shape, row, asked, logged, record.names, notes)
+    note_ignored({name: value for name, value in row.items() if name not in _ROW_FIELDS}, notes)
     try:
         json.dumps(vars(conversation), ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError as error:
@@ -51,37 +66,153 @@ def parse(record: Record) -> Conversation:
     return conversation
 
 
-def _messages(row: dict[str, Any]) -> list[Message]:
-    for key in ("messages", "conversations", "conversation"):
-        if row.get(key):
-            return _chat(unquoted(row[key], key))
-    if "instruction" in row:
-        parts = [text_of(row[key]) for key in ("instruction", "input") if key in row]
-        return _exchange("\n\n".join(filter(None, parts)), first(row, "output", "response"))
-    if "turns" in row:
-        expect(isinstance(row["turns"], list), "turns must be a list")
-        return [parse_message(turn) if isinstance(turn, dict) else turn_of("user", turn) for turn in row["turns"]]
-    if "prompt" in row:
-        return _exchange(row["prompt"], first(row, "completion", "response"))
+def _conversation(row: Row, messages: list[Message], tools: list[Any] | None) -> Conversation:
+    group = first(row, "source", "category")
+    cut_off = row.get("finish_reason") == "length"
+    return Conversation(messages, tools, group=None if group is None else str(group), cut_off=cut_off)
+
+
+def _shape(row: Row, given: Row) -> str:
+    """The field that holds what was asked. `given` has the empty fields too."""
+    for name in SHAPES:
+        settings = name == "text" and isinstance(row.get(name), dict)  # The Responses API's output format.
+        if name in row and row[name] != [] and (row[name] or name not in CHATS) and not settings:
+            return name
+    for name in SHAPES:
+        expect(name not in given, f"its {name} is empty")
+    expect("choices" not in row and row.get("object") != "response", "it is a response without its request")
+    raise BadRecord(
+        "the record has no messages, conversations, instruction, prompt, question, input, turns, request, text or "
+        f"input_ids (it has {', '.join(name[:40] for name in list(row)[:8]) or 'nothing'}); "
+        "name the field to read, as in +data.fields.prompt=NAME"
+    )
+
+
+def _asked(shape: str, row: Row, names: Names, notes: set[str]) -> list[Message]:
+    value = row.pop(shape)
+    if shape in CHATS:
+        return chat_messages(unquoted(value, shape), names, notes)
+    if shape == "turns":
+        turns = unquoted(value, shape)
+        expect(isinstance(turns, list), "turns must be a list")
+        return chat_messages([turn if isinstance(turn, dict) else _turn("user", turn) for turn in turns], names, notes)
+    if isinstance(value, list) and shape != "instruction":
+        return chat_messages(value, names, notes)
+    parts = [value]
+    if "input" in row and (shape == "instruction" or (shape == "question" and _is_text(row["input"]))):
+        parts.append(row.pop("input"))
+    passages = row["context"] if isinstance(row.get("context"), list) else [row.get("context")]
+    if all(isinstance(passage, str) for passage in passages):
+        parts += passages
+        del row["context"]
+    return [*_history(row, names, notes), _turn("user", "\n\n".join(filter(None, map(text_of, parts))))]
+
+
+def _history(row: Row, names: Names, notes: set[str]) -> list[Message]:
+    """Earlier turns, as pairs of a question and its answer, or as messages."""
+    history = row.get("history")
+    if isinstance(history, str) and history.startswith(("[[", "[{", "[]")):
+        history = unquoted(history, "history")
+    if not isinstance(history, list):
+        return []
+    if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        history = [turn for asked, answer in history for turn in (_turn("user", asked), _turn("assistant", answer))]
+    if not all(isinstance(turn, dict) for turn in history):
+        return []
+    del row["history"]
+    return chat_messages(history, names, notes)
+
+
+def _dialogue(shape: str, row: Row, asked: list[Message], logged: bool, names: Names, notes: set[str]) -> Conversation:
+    """What a log's request holds is context: only the response to it was the target's."""
+    answered = (asked and _is_answer(asked[-1])) or any(_is_text(row.get(name)) for name in ("completion", "output"))
+    # Beside an answer, a `result` or a `status` is a data set's verdict on it.
+    from_server = logged or not answered or isinstance(row.get("response"), dict)
+    reply = take_reply(row, logged or shape in CHATS, notes) if from_server else None
+    if reply is None:
+        answer = _answer(shape, row, asked, names, notes)
+        logged |= shape in CHATS and bool(answer)
+        if logged and not answer and row.pop("error", None):
+            reply = Reply()
+    if reply is not None:
+        asked, answer = _logged_exchange(row, asked, reply, notes)
+    if logged or reply is not None:
+        lift_settings(row)
+        asked = [message | {"weight": 0} if _is_answer(message) else message for message in asked]
+    messages = [*_system(shape, row, asked), *asked, *answer]
+    for message in messages:
+        note_ignored(
+            {name: value for name, value in message.items() if name not in _MESSAGE_FIELDS}, notes, "messages."
+        )
+    tools = parse_tools(row.pop("tools", None))
+    tools = tools and [chat_tool(tool, flat=shape == "input") for tool in tools]
+    return _conversation(row, [parse_message(message) for message in messages], tools)
+
+
+def _answer(shape: str, row: Row, asked: list[Message], names: Names, notes: set[str]) -> list[Message]:
+    if shape in (*CHATS, "turns"):
+        # Beside messages, an `answer` is a reference to grade by, and a response to an answer repeats it.
+        fields = [name for name in ANSWERS if name != "answer" and asked and not _is_answer(asked[-1])]
+        usual: tuple[str, ...] = ()
+    else:
+        usual = ("output", "response") if shape == "instruction" else ("completion", "response")
+        fields = [*usual, *ANSWERS]
+    for name in fields:
+        if name in row and (name in usual or _is_text(row[name])):
+            answer = row.pop(name)
+            return chat_messages(answer, names, notes) if isinstance(answer, list) else [_turn("assistant", answer)]
     return []
 
 
-def _exchange(prompt: Any, answer: Any) -> list[Message]:
-    sides = [(role, side) for role, side in (("user", prompt), ("assistant", answer)) if side is not None]
-    return [turn for role, side in sides for turn in (_chat(side) if isinstance(side, list) else [turn_of(role, side)])]
+def _logged_exchange(
+    row: Row, asked: list[Message], reply: Reply, notes: set[str]
+) -> tuple[list[Message], list[Message]]:
+    answer = chat_messages(reply.items, {}, notes)
+    if not answer:
+        notes.add("a request that failed or got an empty answer")
+        return asked, []
+    expect(not reply.raw, "it is a call to /v1/completions, whose prompt is no chat")
+    row["finish_reason"] = "length" if reply.cut_off else "stop"
+    if asked and _is_answer(asked[-1]):
+        last, replied = parse_message(asked[-1]), parse_message(answer[-1])
+        appended = all(last.get(key) == replied.get(key) for key in ("content", "tool_calls"))  # By the logger.
+        expect(appended, "the request ends in an assistant's message, and a response that continues one can't be used")
+        asked = asked[:-1]
+    return asked, answer
 
 
-def _chat(messages: Any) -> list[Message]:
-    expect(isinstance(messages, list), "the messages must be a list")
-    return [parse_message(message) for message in messages]
+def _system(shape: str, row: Row, asked: list[Message]) -> list[Message]:
+    if shape == "input" and row.get("instructions"):
+        return [_turn("system", row.pop("instructions"))]
+    if row.get("system") and not (asked and _role(asked[0]) in ("system", "developer")):
+        return [_turn("system", system_text(row.pop("system")))]
+    return []
 
 
-def _tokens(row: dict[str, Any]) -> tuple[list[int], list[int]]:
-    ids, mask = row["input_ids"], first(row, "loss_mask", "assistant_masks", "completion_mask")
+def _turn(role: str, content: Any) -> Message:
+    return {"role": role, "content": content}
+
+
+def _role(message: Message) -> str:
+    return plain(str(first(message, "role", "from")))
+
+
+def _is_answer(message: Message) -> bool:
+    return _role(message) == "assistant" or parse_message(message)["role"] == "assistant"
+
+
+def _is_text(value: Any) -> bool:
+    return type(value) in (str, int, float)
+
+
+def _tokens(row: Row) -> tuple[list[int], list[int]]:
+    names = ("input_ids", "loss_mask", "assistant_masks", "completion_mask", "labels", "attention_mask")
+    lists = {name: unquoted(row.pop(name), name) for name in names if name in row}
+    ids, mask = lists["input_ids"], first(lists, "loss_mask", "assistant_masks", "completion_mask")
     expect(isinstance(ids, list) and all(type(token) is int for token in ids), "input_ids must list whole numbers")
-    if mask is None and isinstance(row.get("labels"), list):
-        mask = [label != -100 for label in row["labels"]]
-    kept = row.get("attention_mask", [1] * len(ids))
+    if mask is None and isinstance(lists.get("labels"), list):
+        mask = [label != -100 for label in lists["labels"]]
+    kept = lists.get("attention_mask", [1] * len(ids))
     for name, flags in (("loss_mask", mask), ("attention_mask", kept)):
         fits = isinstance(flags, list) and len(flags) == len(ids) and all(flag in (0, 1) for flag in flags)
         expect(fits, f"{name} must hold a 0 or 1 for each of the input_ids")

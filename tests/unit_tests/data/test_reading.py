@@ -130,7 +130,7 @@ def test_tool_calls_and_reasoning_reach_the_template_as_objects(tmp_path):
         (b'{"a":' + b"[" * 900_000, "longer than data.max_record_chars"),
         (b'{"a":' + b"[" * 90_000, "not valid JSON"),
         (b'"text"', "not an object"),
-        (b'{"question": "?"}', "it has question"),
+        (b'{"query": "?"}', "it has query.*data.fields"),
         (b'{"messages": [{"role": "narrator", "content": ""}]}', "'narrator'"),
         (b'{"messages": [{"role": "user"}]}', "no content"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "image_url"),

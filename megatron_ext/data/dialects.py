@@ -1,0 +1,103 @@
+"""Anthropic's blocks and the Responses API's items as OpenAI chat messages, the way vLLM converts them."""
+
+from typing import Any
+
+from megatron_ext.data.fields import Names, renamed_message
+from megatron_ext.data.messages import Message, expect, filled, unquoted
+
+_HIDDEN_REASONING = "reasoning that is encrypted or only summarised"
+
+
+def chat_messages(items: Any, names: Names, notes: set[str]) -> list[Message]:
+    """OpenAI's own messages, and ShareGPT's, pass through."""
+    expect(isinstance(items, list), "the messages must be a list")
+    messages: list[Message] = []
+    for given in items:
+        item = unquoted(given, "a message") if isinstance(given, str) and given.startswith("{") else given
+        expect(isinstance(item, dict), "each message must be an object with a role and a content")
+        item = renamed_message(filled(item), names)
+        if "type" in item and "role" not in item and "from" not in item:
+            _add_item(item, messages, notes)
+        elif item.get("role") == "assistant" and messages and set(messages[-1]) == {"role", "reasoning"}:
+            messages[-1] |= _from_blocks(item, notes)[-1]  # The answer that a reasoning item led up to.
+        else:
+            messages += _from_blocks(item, notes)
+    return messages
+
+
+def _add_item(item: dict[str, Any], messages: list[Message], notes: set[str]) -> None:
+    """One assistant's turn is spread over several items: its reasoning, its text and each of its calls."""
+    kind = item["type"]
+    if kind == "function_call_output":
+        messages.append(filled({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}))
+        return
+    expect(kind in ("reasoning", "function_call"), f"an item is {kind!r}, which no chat template can write")
+    parts = item.get("content") if isinstance(item.get("content"), list) else []
+    reasoning = "".join(str(part.get("text") or "") for part in parts or [] if isinstance(part, dict))
+    if kind == "reasoning" and not reasoning:
+        notes.add(_HIDDEN_REASONING)
+        return
+    if not messages or messages[-1].get("role") != "assistant":
+        messages.append({"role": "assistant"})
+    turn = messages[-1]
+    if kind == "reasoning":
+        turn["reasoning"] = f"{turn.get('reasoning', '')}{reasoning}"
+    else:
+        _add_call(turn, item.get("call_id"), item.get("name"), item.get("arguments"))
+
+
+def _from_blocks(message: Message, notes: set[str]) -> list[Message]:
+    """A user's message may hold tools' results, each of which becomes a message before it."""
+    if not isinstance(message.get("content"), list) or not message["content"]:
+        return [message]
+    results, parts, message = [], [], dict(message)
+    for block in message.pop("content"):
+        kind = block.get("type") if isinstance(block, dict) else None
+        if kind == "thinking" and isinstance(block.get("thinking"), str):
+            message["reasoning"] = f"{message.get('reasoning', '')}{block['thinking']}"
+        elif kind == "redacted_thinking":
+            notes.add(_HIDDEN_REASONING)
+        elif kind == "tool_use":
+            _add_call(message, block.get("id"), block.get("name"), block.get("input"))
+        elif kind == "tool_result":
+            content = _joined(block.get("content") or "", "\n")
+            results.append(filled({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}))
+        else:
+            parts.append({"type": "text", "text": block.get("refusal")} if kind == "refusal" else block)
+    if results and not parts:
+        return results
+    return [*results, message | {"content": parts or ""}]
+
+
+def _add_call(message: Message, call_id: Any, name: Any, arguments: Any) -> None:
+    calls = message.get("tool_calls", [])
+    expect(isinstance(calls, list), "tool_calls must be a list")
+    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    message["tool_calls"] = [*calls, filled(call)]
+
+
+def system_text(system: Any) -> Any:
+    """Anthropic's system blocks run on, without the one that a client adds for billing."""
+    if not isinstance(system, list):
+        return system
+    return _joined([block for block in system if not _text(block).startswith("x-anthropic-billing-header")], "")
+
+
+def _joined(blocks: Any, separator: str) -> Any:
+    """Anything but a list of text blocks is left for the message's parser to judge."""
+    if isinstance(blocks, list) and all(map(_text, blocks)):
+        return separator.join(map(_text, blocks))
+    return blocks
+
+
+def _text(block: Any) -> str:
+    return block["text"] if isinstance(block, dict) and isinstance(block.get("text"), str) else ""
+
+
+def chat_tool(tool: Any, flat: bool) -> Any:
+    """`flat`: it is the Responses API's, which keeps a function's name beside its type."""
+    if not isinstance(tool, dict) or not ("input_schema" in tool or (flat and "name" in tool)):
+        return tool
+    function = {key: tool.get(key) for key in ("name", "description")}
+    function |= {"parameters": tool.get("input_schema", tool.get("parameters")), "strict": tool.get("strict")}
+    return {"type": "function", "function": filled(function)}

@@ -1,0 +1,83 @@
+"""The names of a record's fields, and a file's own names for them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+CHATS = ("messages", "conversations", "conversation")
+REQUESTS = ("request", "request_body", "body", "params")
+RESPONSES = ("response", "response_body", "result")
+ANSWERS = ("completion", "response", "output", "answer")
+SHAPES = (*CHATS, "instruction", "turns", "prompt", "input_ids", "text", "question", "input", "request")
+"""The first of these that a record has says what it is."""
+
+IN_RECORD = {*SHAPES, *REQUESTS, *RESPONSES, *ANSWERS, "system", "instructions", "context", "history", "custom_id"}
+IN_RECORD |= {"tools", "source", "category", "finish_reason", "chat_template_kwargs", "reasoning_effort"}
+IN_RECORD |= {"loss_mask", "labels", "attention_mask"}
+IN_MESSAGE = ("role", "content", "reasoning_content", "tool_calls", "weight")
+ROLES = ("user", "assistant", "tool")
+
+Names = Mapping[str, str | None]
+"""`data.fields`: for each of our names, the file's. None leaves a field of that name unread."""
+
+
+def plain(name: str) -> str:
+    return name.strip().lower()
+
+
+def renamed(given: dict[str, Any], names: Names, notes: set[str]) -> dict[str, Any]:
+    """The record under our names. A field that is null stays, as None."""
+    row = dict(given)
+    mapped = {ours: _take(row, theirs) for ours, theirs in names.items() if theirs and ours in IN_RECORD}
+    has_shape = any(name in row for name in SHAPES)
+    for name in [name for name in row if name not in IN_RECORD]:
+        ours = plain(name)
+        if ours in IN_RECORD and ours not in row and not (has_shape and ours in SHAPES):
+            row[ours] = row.pop(name)
+    mapped = {ours: value for ours, value in mapped.items() if value is not None}
+    unread = [ours for ours, theirs in names.items() if theirs is None] + list(mapped)
+    for rivals in (SHAPES, ANSWERS):  # The user's choice beats our order.
+        if any(name in mapped for name in rivals if name != "input"):
+            unread += [name for name in rivals if name != "input"]
+    note_ignored({name: row.pop(name) for name in unread if name in row}, notes)
+    return row | mapped
+
+
+def renamed_message(given: dict[str, Any], names: Names) -> dict[str, Any]:
+    message = dict(given)
+    for ours in IN_MESSAGE:
+        if (theirs := names.get(ours)) and (value := _take(message, theirs)) is not None:
+            message[ours] = value
+    speaker = "role" if "role" in message else "from"
+    for ours in ROLES:
+        if (theirs := names.get(ours)) and plain(theirs) == plain(str(message.get(speaker))):
+            return message | {speaker: ours}
+    return message
+
+
+def _take(row: dict[str, Any], path: str) -> Any:
+    """Removes a field, or follows a path such as `answers.text.0` into one. Its neighbours there stay."""
+    if path in row:
+        return row.pop(path)
+    name, _, rest = path.partition(".")
+    inner = row.get(name)
+    if not isinstance(inner, dict | list):
+        return None
+    row[name] = dict(inner) if isinstance(inner, dict) else {str(index): item for index, item in enumerate(inner)}
+    return _take(row[name], rest)
+
+
+# What an API or a logger adds to say which call it was. It is no part of what was said.
+_BOOKKEEPING = {"id", "custom_id", "request_id", "model", "object", "type", "method", "url", "status", "status_code"}
+_BOOKKEEPING |= {"created", "created_at", "timestamp", "service_tier", "system_fingerprint", "cache_control"}
+
+
+def note_ignored(unread: Mapping[str, Any], notes: set[str], prefix: str = "") -> None:
+    for name, value in unread.items():
+        if name not in _BOOKKEEPING and _holds_text(value):
+            notes.add(f"the field {prefix + name[:60]!r}")
+
+
+def _holds_text(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(value.strip())

@@ -1,0 +1,134 @@
+"""Takes a logged call apart: the request, and the answer or why there is none."""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_ext.data.fields import CHATS, REQUESTS, RESPONSES, SHAPES, note_ignored
+from megatron_ext.data.messages import expect, filled, first
+
+# For any other reason, the server ended the answer and the model wrote no stop token.
+_MODEL_STOPPED = (None, "stop", "eos", "tool_calls", "function_call", "end_turn", "tool_use", "completed")
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a server sent back. With no items, the request failed."""
+
+    items: list[Any] = field(default_factory=list)
+    """Messages, or the Responses API's items."""
+    cut_off: bool = False
+    raw: bool = False
+    """It continues the prompt's text, with no chat template."""
+
+
+def lift_request(row: dict[str, Any]) -> bool:
+    """Moves the fields of a request object, if there is one, up into the row."""
+    stands_alone = any(name in row for name in SHAPES if name not in REQUESTS)
+    if stands_alone and not any(_object(row.get(name)) for name in RESPONSES):
+        return False
+    for name in REQUESTS:
+        request = _object(row.get(name))
+        if request is not None and "body" in request:
+            request = _object(request["body"])
+        if request is not None and any(key in request for key in (*CHATS, "input", "prompt")):
+            del row[name]
+            row |= filled(request)
+            return True
+    return False
+
+
+def lift_settings(row: dict[str, Any]) -> None:
+    """Gives a request's settings the names that they have in a record."""
+    if isinstance(row.get("extra_body"), dict):  # Where OpenAI's client takes vLLM's own settings.
+        row |= filled(row.pop("extra_body"))
+    for name in ("reasoning", "output_config"):
+        if isinstance(row.get(name), dict) and row[name].get("effort"):
+            row.setdefault("reasoning_effort", row.pop(name)["effort"])
+    if isinstance(row.get("text"), dict):  # The Responses API's output format.
+        del row["text"]
+    if "functions" in row and "tools" not in row:
+        row["tools"] = row.pop("functions")
+    expect(
+        not row.get("previous_response_id"),
+        "the request continues previous_response_id, so the log lacks the turns that the model read before it",
+    )
+
+
+def take_reply(row: dict[str, Any], quoted: bool, notes: set[str]) -> Reply | None:
+    """Removes a server's response from the row. With `quoted`, a string may be one, and not the answer itself."""
+    if _is_error(first(row, "status_code", "status")):
+        for name in (*RESPONSES, "error"):
+            row.pop(name, None)
+        return Reply()
+    for name in RESPONSES:
+        given = row.get(name)
+        expect(not _is_stream(given), "the response is a stream of chunks; log the assembled response instead")
+        response = _object(given) if quoted or not isinstance(given, str) else None
+        if response is not None and (reply := _reply(response, notes)):
+            del row[name]
+            return reply
+    for name in ("choices", "output"):  # The response's fields stand beside the request's.
+        if _lists(row.get(name), "message" if name == "choices" else "type"):
+            return _reply({name: row.pop(name), "status": row.get("status")}, notes)
+    return None
+
+
+def _reply(response: dict[str, Any], notes: set[str]) -> Reply | None:
+    if response.get("error") or _is_error(first(response, "status_code", "code")):
+        return Reply()
+    if response.get("type") in ("errored", "canceled", "expired") or response.get("status") in ("failed", "cancelled"):
+        return Reply()
+    if (body := _object(response.get("body"))) is not None:
+        return _reply(body, notes)
+    if _lists(response.get("choices"), "message", "text"):
+        note_ignored({"choices[1:]": response["choices"][1:]}, notes)
+        return _choice(filled(response["choices"][0]), response.get("prompt_token_ids"))
+    if _lists(response.get("output"), "type"):
+        return Reply(response["output"], response.get("status") not in _MODEL_STOPPED)
+    if isinstance(response.get("message"), dict):  # An Anthropic batch's result, or a lone choice.
+        return _choice(response)
+    if response.get("role") == "assistant":
+        return _choice({"message": response})
+    return None
+
+
+def _choice(choice: dict[str, Any], prompt_ids: Any = None) -> Reply:
+    message = filled(choice["message"]) if isinstance(choice.get("message"), dict) else {"content": choice.get("text")}
+    reason = choice.get("finish_reason") or message.pop("stop_reason", None)
+    at_stop_string = isinstance(choice.get("stop_reason"), str)  # vLLM's field.
+    for name in ("usage", "stop_sequence"):
+        message.pop(name, None)
+    if prompt_ids and choice.get("token_ids"):  # From vLLM's return_token_ids.
+        message |= {"prompt_token_ids": prompt_ids, "token_ids": choice["token_ids"]}
+    if "refusal" in message:
+        message.setdefault("content", message.pop("refusal"))
+    said = any(
+        message.get(name) for name in ("content", "tool_calls", "function_call", "reasoning_content", "reasoning")
+    )
+    items = [message | {"role": "assistant"}] if said else []
+    return Reply(items, at_stop_string or reason not in _MODEL_STOPPED, raw="message" not in choice)
+
+
+def _object(value: Any) -> dict[str, Any] | None:
+    """Loggers and tables often keep an object as a string of JSON. Any other string is text."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    return filled(value) if isinstance(value, dict) else None
+
+
+def _lists(value: Any, *keys: str) -> bool:
+    """Whether it is a list of objects that have one of these keys."""
+    return bool(isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() & set(keys))
+
+
+def _is_error(status: Any) -> bool:
+    return len(text := str(status)) == 3 and text.isdecimal() and text[0] in "45"
+
+
+def _is_stream(response: Any) -> bool:
+    if isinstance(response, str):
+        return response.startswith(('data: {"id"', "event: message_start", "event: response.created"))
+    return _lists(response, "choices") or (isinstance(response, dict) and _lists(response.get("choices"), "delta"))

@@ -1,0 +1,35 @@
+"""Says what was left out of the sources: files of a folder, and parts of records."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from megatron_ext.data.config import Source
+from megatron_ext.data.folders import list_source
+
+_MOST_NAMED = 200
+_OTHERS = "further fields"
+
+
+def tally(counts: dict[str, int], notes: Iterable[str]) -> None:
+    """Counts one record's notes. Records whose keys are all their own must not make the count as big as the data."""
+    for note in sorted(notes):
+        name = note if note in counts or len(counts) < _MOST_NAMED else _OTHERS
+        counts[name] = counts.get(name, 0) + 1
+
+
+def describe(counts: Mapping[str, int], sources: Sequence[Source]) -> list[str]:
+    lines = [line for source in sources for line in _skipped_files(source)]
+    if counts:
+        parts = ", ".join(f"{note} ({count:,} record{'s' * (count > 1)})" for note, count in counts.items())
+        mend = " data.fields can name a field to read." if any(note.startswith("the field") for note in counts) else ""
+        lines.append(f"Ignored {parts}.{mend}")
+    return lines
+
+
+def _skipped_files(source: Source) -> list[str]:
+    listing, lines = list_source(source), []
+    if listing.only_split:
+        lines.append(f"{source.path} has no split {source.split}, so its only one, {listing.only_split}, is read.")
+    for reason, paths in listing.skipped.items():
+        more = f" and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else ""
+        lines.append(f"Skipped {', '.join(map(str, paths[:_MOST_NAMED]))}{more} ({reason}).")
+    return lines
