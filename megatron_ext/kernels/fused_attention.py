@@ -21,6 +21,8 @@ class Tile(NamedTuple):
     KEYS: int
     num_warps: int
     num_stages: int
+    maxnreg: int = 255
+    """All that a thread can have. Left to itself, the assembler spills some to fit more programs on a core."""
 
 
 # For the forward pass, the queries' gradient and the keys', by the widest head that each serves.

@@ -7,15 +7,16 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from megatron_ext.kernels.launch import INTERPRETED, launch, rows_per_program
+from megatron_ext.kernels.torch_losses import LAMBDA_DECAY
 
-_LAMBDA_DECAY = constexpr(3.0)
+_LAMBDA_DECAY = constexpr(LAMBDA_DECAY)
 _COLUMNS = 4096  # At least a vector for each thread, so that no logit is read by one thread and written by another.
 
 
 def score(
     loss: str, logits: Tensor, teacher: Tensor, wanted: Tensor, places: Tensor, top_k: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's loss, and whether its wanted token is first and in the first `top_k`. See `Kernels.score`."""
+    """See `Kernels.score`."""
     rows, vocabulary = logits.shape
     if not logits.is_contiguous() or teacher.shape[1] != vocabulary or len(places) != rows:
         raise ValueError(f"Logits of {logits.shape} must be contiguous, and fit the teacher's {teacher.shape}.")

@@ -11,7 +11,7 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 
 def assert_close(found, expected, dtype):
     assert found.shape == expected.shape
-    assert (found.cpu().double() - expected).norm() <= TOLERANCE[dtype] * expected.norm()
+    assert (found.cpu().double() - expected).norm() <= TOLERANCE[dtype] * (expected.norm() or 1)  # One key gives 0.
 
 
 def assert_same_function(fast, slow, inputs, device):
