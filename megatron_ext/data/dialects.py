@@ -33,7 +33,7 @@ def _add_item(item: dict[str, Any], messages: list[Message], notes: set[str]) ->
         return
     expect(kind in ("reasoning", "function_call"), f"an item is {kind!r}, which no chat template can write")
     parts = item.get("content") if isinstance(item.get("content"), list) else []
-    reasoning = "".join(str(part.get("text") or "") for part in parts or [] if isinstance(part, dict))
+    reasoning = "".join(str(part.get("text") or "") for part in parts if isinstance(part, dict))
     if kind == "reasoning" and not reasoning:
         notes.add(_HIDDEN_REASONING)
         return
@@ -66,7 +66,9 @@ def _from_blocks(message: Message, notes: set[str]) -> list[Message]:
             parts.append({"type": "text", "text": block.get("refusal")} if kind == "refusal" else block)
     if results and not parts:
         return results
-    return [*results, message | {"content": parts or ""}]
+    if parts or not message.keys() & {"reasoning", "tool_calls"}:
+        message["content"] = parts or ""
+    return [*results, message]
 
 
 def _add_call(message: Message, call_id: Any, name: Any, arguments: Any) -> None:

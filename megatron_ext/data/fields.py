@@ -1,6 +1,6 @@
 """The names of a record's fields, and a file's own names for them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 CHATS = ("messages", "conversations", "conversation")
@@ -68,12 +68,20 @@ def _take(row: dict[str, Any], path: str) -> Any:
 
 # What an API or a logger adds to say which call it was. It is no part of what was said.
 _BOOKKEEPING = {"id", "custom_id", "request_id", "model", "object", "type", "method", "url", "status", "status_code"}
-_BOOKKEEPING |= {"created", "created_at", "timestamp", "service_tier", "system_fingerprint", "cache_control"}
+_BOOKKEEPING |= {
+    "created",
+    "created_at",
+    "timestamp",
+    "service_tier",
+    "system_fingerprint",
+    "cache_control",
+    "tool_choice",
+}
 
 
-def note_ignored(unread: Mapping[str, Any], notes: set[str], prefix: str = "") -> None:
-    for name, value in unread.items():
-        if name not in _BOOKKEEPING and _holds_text(value):
+def note_ignored(fields: Mapping[str, Any], notes: set[str], read: Collection[str] = (), prefix: str = "") -> None:
+    for name, value in fields.items():
+        if name not in read and name not in _BOOKKEEPING and _holds_text(value):
             notes.add(f"the field {prefix + name[:60]!r}")
 
 

@@ -7,13 +7,15 @@ from megatron_ext.data.dialects import chat_messages, chat_tool, system_text
 from megatron_ext.data.fields import ANSWERS, CHATS, RESPONSES, SHAPES, Names, note_ignored, plain, renamed
 from megatron_ext.data.logs import Reply, lift_request, lift_settings, take_reply
 from megatron_ext.data.messages import (
+    MESSAGE_FIELDS,
+    ROW_FIELDS,
     Conversation,
     Message,
+    conversation_of,
     expect,
     filled,
     first,
     parse_message,
-    parse_tools,
     text_of,
     unquoted,
 )
@@ -21,11 +23,7 @@ from megatron_ext.data.records import BadRecord, Record
 from megatron_ext.errors import UserError
 
 Row = dict[str, Any]
-"""A record's fields that are still unread: whatever reads one removes it."""
-
-_ROW_FIELDS = {"source", "category", "finish_reason", "chat_template_kwargs", "reasoning_effort", "tool_choice"}
-_MESSAGE_FIELDS = {"role", "from", "content", "value", "reasoning_content", "reasoning", "thinking", "tool_calls"}
-_MESSAGE_FIELDS |= {"function_call", "name", "tool_call_id", "weight", "finish_reason"}
+"""A record's fields. Whatever reads an optional one removes it, so that the rest can be named as ignored."""
 
 
 def refusal(record: Record, error: BadRecord) -> UserError:
@@ -46,11 +44,11 @@ def parse(record: Record, notes: set[str] | None = None) -> Conversation:
     logged = lift_request(row)
     shape = _shape(row, given)
     if shape == "input_ids":
-        conversation = _conversation(row, [], None)
+        conversation = conversation_of([], row)
         conversation.token_ids, conversation.loss_mask = _tokens(row)
     elif shape == "text":
-        conversation = _conversation(row, [], None)
-        conversation.text = text_of(row.pop("text"))
+        conversation = conversation_of([], row)
+        conversation.text = text_of(row["text"])
     else:
         logged |= shape == "input" and isinstance(row[shape], list)  # The Responses API's items.
         asked = _asked(shape, row, record.names, notes)
@@ -58,18 +56,12 @@ def parse(record: Record, notes: set[str] | None = None) -> Conversation:
         unanswered = bool(asked) and not _is_answer(asked[-1])
         logged |= shape in CHATS and unanswered and any(name in given for name in (*RESPONSES, "error"))
         conversation = _dialogue(shape, row, asked, logged, record.names, notes)
-    note_ignored({name: value for name, value in row.items() if name not in _ROW_FIELDS}, notes)
+    note_ignored(row, notes, read={shape, *ROW_FIELDS})
     try:
         json.dumps(vars(conversation), ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError as error:
         raise BadRecord("the text is not valid UTF-8; save the file in that encoding") from error
     return conversation
-
-
-def _conversation(row: Row, messages: list[Message], tools: list[Any] | None) -> Conversation:
-    group = first(row, "source", "category")
-    cut_off = row.get("finish_reason") == "length"
-    return Conversation(messages, tools, group=None if group is None else str(group), cut_off=cut_off)
 
 
 def _shape(row: Row, given: Row) -> str:
@@ -89,11 +81,11 @@ def _shape(row: Row, given: Row) -> str:
 
 
 def _asked(shape: str, row: Row, names: Names, notes: set[str]) -> list[Message]:
-    value = row.pop(shape)
+    value = row[shape]
     if shape in CHATS:
         return chat_messages(unquoted(value, shape), names, notes)
     if shape == "turns":
-        turns = unquoted(value, shape)
+        turns = row[shape] = unquoted(value, shape)
         expect(isinstance(turns, list), "turns must be a list")
         return chat_messages([turn if isinstance(turn, dict) else _turn("user", turn) for turn in turns], names, notes)
     if isinstance(value, list) and shape != "instruction":
@@ -141,12 +133,12 @@ def _dialogue(shape: str, row: Row, asked: list[Message], logged: bool, names: N
         asked = [message | {"weight": 0} if _is_answer(message) else message for message in asked]
     messages = [*_system(shape, row, asked), *asked, *answer]
     for message in messages:
-        note_ignored(
-            {name: value for name, value in message.items() if name not in _MESSAGE_FIELDS}, notes, "messages."
-        )
-    tools = parse_tools(row.pop("tools", None))
-    tools = tools and [chat_tool(tool, flat=shape == "input") for tool in tools]
-    return _conversation(row, [parse_message(message) for message in messages], tools)
+        note_ignored(message, notes, read=MESSAGE_FIELDS, prefix="messages.")
+    conversation = conversation_of([parse_message(message) for message in messages], row)
+    conversation.tools = conversation.tools and [chat_tool(tool, flat=shape == "input") for tool in conversation.tools]
+    conversation.separate_turns &= shape == "turns"
+    conversation.templated = not (reply and reply.raw and shape == "prompt")
+    return conversation
 
 
 def _answer(shape: str, row: Row, asked: list[Message], names: Names, notes: set[str]) -> list[Message]:
@@ -171,7 +163,6 @@ def _logged_exchange(
     if not answer:
         notes.add("a request that failed or got an empty answer")
         return asked, []
-    expect(not reply.raw, "it is a call to /v1/completions, whose prompt is no chat")
     row["finish_reason"] = "length" if reply.cut_off else "stop"
     if asked and _is_answer(asked[-1]):
         last, replied = parse_message(asked[-1]), parse_message(answer[-1])

@@ -90,11 +90,17 @@ def _joined(halves: sqlite3.Connection, sources: Sequence[Source]) -> Iterator[t
 def _join(halves: sqlite3.Connection, number: int, key: tuple[int, str], row: str) -> tuple[Any, tuple[str, ...]]:
     """The request with its result, or a `BadRecord`, or None for a request that was sent again; and any notes."""
     same_id = "where scope = ? and custom_id = ?"
-    rival = halves.execute(f"select place from requests {same_id} and row != ? limit 1", [*key, row]).fetchone()
+    earliest, place, earliest_row = halves.execute(
+        f"select rowid, place, row from requests {same_id} order by rowid limit 1", key
+    ).fetchone()
+    if number == earliest:
+        rival = halves.execute(f"select place from requests {same_id} and row != ? limit 1", [*key, row]).fetchone()
+    elif row == earliest_row:
+        return None, ()
+    else:
+        rival = [place]
     if rival:
         return BadRecord(f"another request, at {json.loads(rival[0])}, has its custom_id {key[1]}; {_ONE_A_SOURCE}"), ()
-    if halves.execute(f"select 1 from requests {same_id} and rowid < ? limit 1", [*key, number]).fetchone():
-        return None, ()
     results = halves.execute(
         f"select distinct failed, row from results {same_id} order by failed limit 2", key
     ).fetchall()

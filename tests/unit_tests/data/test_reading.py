@@ -36,6 +36,8 @@ SAVED = {
     "indented.json": ("\ufeff" + json.dumps(ROWS, indent=2).replace("\n", "\r\n")).encode(),
     "objects.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
     "packed.jsonl.gz": gzip.compress("\n".join(LINES).encode()),
+    "members.JSONL.GZ": b"".join(gzip.compress(f"{line}\n".encode()) for line in LINES),
+    "packed.jsonl.zst": pyarrow.compress("\n".join(LINES).encode(), "zstd", asbytes=True),
     "packed.json.gz": gzip.compress(json.dumps(ROWS).encode()),
 }
 
@@ -162,6 +164,7 @@ def test_an_array_is_streamed_with_true_line_numbers(tmp_path):
         ("data.json", json.dumps(ROWS)[:-1].encode(), "never closed"),
         ("data.json", json.dumps(ROWS)[:-9].encode(), "line 1: the record is not valid JSON"),
         ("data.jsonl.gz", SAVED["packed.jsonl.gz"][:-12], "can't be read"),
+        ("data.jsonl.zst", SAVED["packed.jsonl.zst"][:-12], "can't be read"),
         ("data.parquet", b"not parquet", "can't be read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
