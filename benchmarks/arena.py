@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 
 from benchmarks.workload import Workload
 from megatron_ext.data.templating import Example
-from megatron_ext.eagle3.draft import Draft
 from megatron_ext.eagle3.export import export_draft
+from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 
 ROOT = Path(__file__).parents[1]
@@ -50,7 +50,7 @@ def contestant(name: str) -> Iterator[Contestant]:
 
 def write_case(
     folder: Path,
-    draft: Draft,
+    draft: Eagle3Draft,
     frozen: EmbeddingAndHead,
     examples: Sequence[Example],
     shards: Sequence[Path],
@@ -79,7 +79,7 @@ def corpus_case(folder: Path, workload: Workload) -> Path:
     )
 
 
-def made_up_case(folder: Path, draft: Draft, frozen: EmbeddingAndHead, lengths: Sequence[int]) -> Path:
+def made_up_case(folder: Path, draft: Eagle3Draft, frozen: EmbeddingAndHead, lengths: Sequence[int]) -> Path:
     """Conversations of these lengths, whose last three quarters are supervised."""
     spec, total = draft.spec, sum(lengths)
     examples = [

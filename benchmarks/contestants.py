@@ -50,24 +50,24 @@ class Ours:
     batchings = ("together",)
 
     def __init__(self, case: Case, depth: int, chunk_rows: int) -> None:
-        from megatron_ext.eagle3.config import DraftConfig
-        from megatron_ext.eagle3.objective import Objective
+        from megatron_ext.drafting.config import DraftConfig
+        from megatron_ext.eagle3.objective import Eagle3Objective
         from megatron_ext.eagle3.published import read_draft
         from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 
         self.case, self.config = case, DraftConfig(depth=depth, chunk_rows=chunk_rows)
-        objective = Objective(
+        objective = Eagle3Objective(
             read_draft(case.folder / "draft"), EmbeddingAndHead(case.embedding, Head(case.head)), self.config
         )
         self.module = objective.to(case.device, case.dtype)
 
     def prepare(self, conversations: list[Conversation]) -> Any:
         from megatron_ext.data.templating import Example
-        from megatron_ext.eagle3.batch import Features
-        from megatron_ext.eagle3.objective import depth_shares, make_batch
+        from megatron_ext.drafting.protocols import Seeded
+        from megatron_ext.features.batch import Features
 
-        examples = [Example(one.tokens.numpy(), one.mask.numpy()) for one in conversations]
-        batch = make_batch(examples, depth_shares(examples, self.config), self.config, [[0]] * len(examples))
+        pack = [Seeded(Example(one.tokens.numpy(), one.mask.numpy()), [0]) for one in conversations]
+        (batch,) = self.module.plan(pack, [pack])
         parts = (torch.cat([getattr(one, name) for one in conversations]) for name in ("taps", "final", "top"))
         return replace(batch, features=Features(*parts)).to(torch.device(self.case.device))
 

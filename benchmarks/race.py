@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from benchmarks.arena import Contestant, contestant, corpus_case
 from benchmarks.gauges import spread
 from benchmarks.workload import Workload, open_workload
-from megatron_ext.eagle3.draft import Draft
+from megatron_ext.eagle3.model import Eagle3Draft
 
 # The peers' own kind of draft, with the depth and vocabulary that served them best on a small corpus.
 PEER_SETTINGS = ["draft.vocab_size=4096", "draft.depth=4", "draft.norm_output=false", "draft.intermediate_size=null"]
@@ -67,5 +67,5 @@ class Race:
 
 
 def _acceptance(workload: Workload, path: Path) -> float:
-    draft = Draft.from_weights(workload.spec, workload.new_draft().vocabulary, load_file(path))
+    draft = Eagle3Draft.from_weights(workload.spec, workload.new_draft().vocabulary, load_file(path))
     return workload.acceptance(draft.to(workload.session.world.device))[3]

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from benchmarks.arena import PEERS, contestant, corpus_case, made_up_case
 from benchmarks.gauges import seconds, spread
 from benchmarks.workload import Workload
-from megatron_ext.eagle3.batch import counted
-from megatron_ext.eagle3.flops import Flops
+from megatron_ext.eagle3.cost import Flops
+from megatron_ext.eagle3.plan import counted
 
 SETTINGS = ["draft.vocab_size=8192", "draft.fc_norm=false", "draft.norm_output=false", "draft.intermediate_size=null"]
 DEPTH, CONVERSATIONS = 7, 4

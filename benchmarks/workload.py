@@ -13,14 +13,14 @@ import torch
 from megatron_ext.recipes.overrides import load_config
 
 from megatron_ext.data.order import Order
-from megatron_ext.eagle3.acceptance import replay, run_lengths, tally
-from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.features import FeatureCache
-from megatron_ext.eagle3.speculation import Transcript
+from megatron_ext.drafting.acceptance import replay, tally
+from megatron_ext.drafting.speculation import Transcript
+from megatron_ext.eagle3.model import Eagle3Draft
+from megatron_ext.features.cache import FeatureCache
 from megatron_ext.stages.assembly import build_trainer
 from megatron_ext.stages.cache_features import feature_source
 from megatron_ext.stages.corpus import training_corpus
-from megatron_ext.stages.inputs import draft_spec, initial_draft
+from megatron_ext.stages.drafts import draft_spec, initial_draft
 from megatron_ext.stages.session import Session, open_session
 from megatron_ext.training.feed import feed
 
@@ -45,24 +45,23 @@ class Workload:
         cache = feature_source(session, self.corpus, self.spec, epochs=2, reserve=0)
         assert isinstance(cache, FeatureCache)
         self.cache, self.held_out = cache, np.arange(len(self.corpus)) % _VALIDATION_EVERY == 0
-        session.release_target()
 
     @cached_property
     def counts(self) -> np.ndarray:
         answers = [self.corpus[i].tokens[self.corpus[i].mask] for i in np.flatnonzero(~self.held_out)]
         return np.bincount(np.concatenate(answers), minlength=self.spec.target_vocab_size)
 
-    def new_draft(self) -> Draft:
+    def new_draft(self) -> Eagle3Draft:
         return initial_draft(self.session, self.spec, self.counts)
 
-    def acceptance(self, draft: Draft, chains: Sequence[int] = (3,)) -> dict[int, float]:
+    def acceptance(self, draft: Eagle3Draft, chains: Sequence[int] = (3,)) -> dict[int, float]:
         runs = []
         for index in np.flatnonzero(self.held_out):
             example = self.corpus[index]
-            taps = self.cache.read([index]).taps[:-1]
+            taps = self.cache.fetch([index]).taps[:-1]
             transcript = Transcript(int(example.mask.argmax()), example.tokens.tolist(), [taps])
-            runs.append(run_lengths(draft, self.session.embedding_and_head.embedding, transcript, max(chains)))
-        return {n: tally((a for one in runs for a in replay(one, n)), n)["acceptance_length"] for n in chains}
+            runs.append(replay(draft, self.session.embedding_and_head.embedding, transcript, chains))
+        return {n: tally((a for one in runs for a in one[n]), n)["acceptance_length"] for n in chains}
 
     def train_for(
         self,

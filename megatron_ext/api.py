@@ -33,8 +33,8 @@ __all__ = [
 
 
 def train(config: Config) -> Result:
-    """Trains, exports and evaluates, as `train_eagle3` does. Under a launcher, call it on every rank."""
-    return run("train_eagle3", config)
+    """Trains, exports and evaluates, as the `train` recipe does. Under a launcher, call it on every rank."""
+    return run("train", config)
 
 
 def generate(config: Config) -> Path:

@@ -6,18 +6,29 @@ from typing import Any
 
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.records import files_of
-from megatron_ext.eagle3.config import DraftConfig, EvalConfig, FeaturesConfig
-from megatron_ext.errors import require
+from megatron_ext.drafting.config import DraftConfig, EvalConfig
+from megatron_ext.errors import require, require_choice
+from megatron_ext.features.config import FeaturesConfig
 from megatron_ext.generation.config import GenerateConfig
+from megatron_ext.methods import METHODS
 from megatron_ext.monitoring.config import LogConfig
 from megatron_ext.parallel.config import OptimizerConfig, ParallelConfig, PrecisionConfig, require_compatible
 from megatron_ext.slurm.config import SlurmConfig
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.training.config import CheckpointConfig, TrainConfig
 
+_OTHER_NAMES = {"train_eagle3": "train"}
+
+
+def stage_of(recipe: str) -> str:
+    """The module of `stages` that a recipe runs."""
+    return _OTHER_NAMES.get(recipe, recipe)
+
 
 @dataclass
 class Config:
+    """Every setting of a run, by section. docs/configuration.md explains each key."""
+
     output_dir: str = "outputs/eagle3"
     dry_run: bool = False
     recipe: Any = "train_eagle3"
@@ -37,6 +48,7 @@ class Config:
 
     def __post_init__(self) -> None:
         require(self.output_dir, "output_dir is empty. Name a folder for the run.")
+        require_choice("draft.method", self.draft.method, list(METHODS))
         require_compatible(self.parallel, self.precision, self.optimizer)
         self.prompt_sources()
 
@@ -75,20 +87,21 @@ class Config:
         for section in (*vars(self).values(), self):  # A script may have changed them since they were built.
             if is_dataclass(section):
                 section.__post_init__()  # type: ignore[union-attr]
+        stage = stage_of(recipe)
         require(
-            self.target.name or recipe in ("export", "preflight"),
+            self.target.name or stage in ("export", "preflight"),
             "target.name is not set. Give a hub id or a folder, as in target.name=Qwen/Qwen3-8B.",
         )
         require(
-            not self.dry_run or recipe == "train_eagle3",
-            f"{recipe} has no dry run. Remove dry_run=true, which is for train_eagle3 and submit.",
+            not self.dry_run or stage == "train",
+            f"{recipe} has no dry run. Remove dry_run=true, which is for train and submit.",
         )
         require(
-            recipe != "evaluate" or self.data.eval,
+            stage != "evaluate" or self.data.eval,
             "data.eval is not set. Give the prompts to evaluate on, as in data.eval=bundled:eval.",
         )
         require(
-            self.trains_on_generated or not self.generate.prompts or recipe not in ("train_eagle3", "cache_features"),
+            self.trains_on_generated or not self.generate.prompts or stage not in ("train", "cache_features"),
             "Both data.train and generate.prompts are set. Keep data.train to train on its answers as they are, "
             "or generate.prompts to train on the target's.",
         )
@@ -96,5 +109,5 @@ class Config:
     def require_data_files(self, recipe: str) -> None:
         training = self.given_sources()
         needed = {"generate": training, "cache_features": training, "evaluate": self.data.eval_sources()}
-        for source in {**needed, "train_eagle3": [*training, *self.data.eval_sources()]}.get(recipe, []):
+        for source in {**needed, "train": [*training, *self.data.eval_sources()]}.get(stage_of(recipe), []):
             files_of(source)

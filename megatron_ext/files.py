@@ -83,12 +83,16 @@ def read_journal(path: Path) -> Iterator[Any]:
 
 
 def require_version(found: object, known: int, what: Path) -> None:
-    require(found == known, f"{what} has format version {found}, and this release reads {known}. Upgrade to open it.")
+    """A release reads every version from 1 to the one that it writes, `known`."""
+    require(
+        found in range(1, known + 1),
+        f"{what} has format version {found}, and this release reads up to {known}. Upgrade to open it.",
+    )
 
 
 def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
     """Says how two flat descriptions differ, or gives "" if they don't."""
-    wanted = json.loads(json.dumps(wanted))
+    stored, wanted = json.loads(json.dumps([stored, wanted]))
     keys = [key for key in stored | wanted if stored.get(key) != wanted.get(key)]
     return "; ".join(f"{key} was {stored.get(key)} and is now {wanted.get(key)}" for key in keys)
 

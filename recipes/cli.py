@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-RECIPES = ("train_eagle3", "generate", "cache_features", "evaluate", "export", "preflight", "submit")
+RECIPES = ("train", "train_eagle3", "generate", "cache_features", "evaluate", "export", "preflight", "submit")
 
 
 def main() -> None:

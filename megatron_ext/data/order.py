@@ -20,12 +20,12 @@ class GlobalBatch:
 
 
 class Order:
-    """A step's conversations depend on the seed and the step alone, never on the number of ranks."""
+    """The order of the data. A step's conversations depend on the seed and the step, never on the ranks."""
 
-    def __init__(self, sources: np.ndarray, weights: Sequence[float], batch_size: int, seed: int) -> None:
-        """`sources[i]` is the source of conversation i, as an index into `weights`."""
-        self._members = [np.flatnonzero(sources == source) for source in range(len(weights))]
-        self._draws = [round(len(members) * weight) for members, weight in zip(self._members, weights, strict=True)]
+    def __init__(self, sources: np.ndarray, repeats: Sequence[float], batch_size: int, seed: int) -> None:
+        """`sources[i]` is the source of conversation i, as an index into `repeats`, the sources' `weight`s."""
+        self._members = [np.flatnonzero(sources == source) for source in range(len(repeats))]
+        self._draws = [round(len(members) * times) for members, times in zip(self._members, repeats, strict=True)]
         require(sum(self._draws), "The weights in data.train leave an epoch with no conversation. Raise them.")
         self._batch_size, self._seed = batch_size, seed
         self._shuffled: tuple[int, np.ndarray] | None = None
@@ -70,7 +70,7 @@ def pack(conversations: Sequence[int], lengths: np.ndarray, capacity: int) -> li
 
 
 def micro_batches(shares: Sequence[Sequence[int]], lengths: np.ndarray, capacity: int) -> list[list[list[int]]]:
-    """Packs each rank's hand, and evens the counts out with empty packs, since collectives need every rank."""
+    """Packs each rank's share, and evens the counts out with empty packs, since collectives need every rank."""
     packed = [pack(share, lengths, capacity) for share in shares]
     count = max(map(len, packed))
     return [packs + [[] for _ in range(count - len(packs))] for packs in packed]

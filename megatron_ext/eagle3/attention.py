@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megatron_ext.eagle3.batch import Segment
+from megatron_ext.eagle3.plan import Segment
 
 _aten = torch.ops.aten
 

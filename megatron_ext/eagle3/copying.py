@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megatron_ext.eagle3.draft import Draft
+from megatron_ext.eagle3.model import Eagle3Draft
 
 SAMPLE_TOKENS_PER_WIDTH = 14
 """The fit has three widths of inputs, and wants several tokens for each."""
@@ -24,7 +24,7 @@ _MOST_TURN = 3.5
 
 
 @torch.no_grad()
-def start_copying(draft: Draft, embedding: Tensor, sample: Iterable[tuple[Tensor, Tensor]]) -> None:
+def start_copying(draft: Eagle3Draft, embedding: Tensor, sample: Iterable[tuple[Tensor, Tensor]]) -> None:
     """`sample` gives the tokens and taps of some conversations. The draft is new, and on the embedding's device."""
     spec, attention = draft.spec, draft.midlayer.self_attn
     conversations = list(sample)
@@ -79,7 +79,7 @@ class _Codes:
         return whitened / (self._embeddings @ whitened).square().mean(0).sqrt()
 
 
-def _split_dimensions(draft: Draft, typical_length: float) -> tuple[Tensor, Tensor]:
+def _split_dimensions(draft: Eagle3Draft, typical_length: float) -> tuple[Tensor, Tensor]:
     """A head's slow and fast dimensions. RoPE pairs dimension i with i + head_dim / 2, fastest first."""
     half = draft.spec.head_dim // 2
     count = int((draft.rotary.frequencies * typical_length <= _MOST_TURN).sum())

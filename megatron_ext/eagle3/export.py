@@ -5,42 +5,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save
 
-from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.published import FORMAT_VERSION, read_draft
-from megatron_ext.eagle3.spec import DraftSpec
-from megatron_ext.eagle3.speculation import DraftDecoder
-from megatron_ext.eagle3.unroll import unrolled_logits
-from megatron_ext.errors import require
-from megatron_ext.files import staging, write_json
-
-_OURS = {"config.json", "model.safetensors", "README.md"}
+from megatron_ext.drafting.folders import exporting
+from megatron_ext.eagle3.model import Eagle3Draft
+from megatron_ext.eagle3.published import read_draft
+from megatron_ext.eagle3.spec import Eagle3Spec
+from megatron_ext.eagle3.ttt import unrolled_logits
 
 
-def export_draft(draft: Draft, folder: Path, dtype: torch.dtype) -> None:
+def export_draft(draft: Eagle3Draft, folder: Path, dtype: torch.dtype) -> None:
     """The folder appears only if the draft read back from it decodes as this one unrolls."""
-    foreign = sorted(path.name for path in folder.glob("*") if path.name not in _OURS)
-    require(not foreign, f"{folder} holds {foreign[:3]}, which a new export would remove. Move that elsewhere.")
-    spec, vocabulary = draft.spec, draft.vocabulary.cpu()
-    weights = {name: weight.to("cpu", dtype) for name, weight in draft.state_dict().items()}
-    broken = [name for name, weight in weights.items() if not weight.isfinite().all()]
-    require(not broken, f"The draft's {broken[:3]} are not finite in {dtype}. Export an earlier checkpoint.")
-    maps = {}
-    if spec.vocab_size < spec.target_vocab_size:  # For a whole vocabulary vLLM has nowhere to load them.
-        maps["d2t"] = vocabulary - torch.arange(spec.vocab_size)
-        maps["t2d"] = torch.zeros(spec.target_vocab_size, dtype=torch.bool).index_fill(0, vocabulary, True)
-    with staging(folder) as staged:
-        staged.mkdir()
-        (staged / "model.safetensors").write_bytes(save(weights | maps, {"format": "pt"}))
-        write_json(staged / "config.json", engine_config(spec, dtype))
-        check_export(Draft.from_weights(spec, vocabulary, weights).float(), staged)
+    with exporting(draft, engine_config(draft.spec, dtype), folder, dtype) as staged:
+        rounded = {name: weight.to("cpu", dtype).float() for name, weight in draft.state_dict().items()}
+        check_export(Eagle3Draft.from_weights(draft.spec, draft.vocabulary.cpu(), rounded), staged)
 
 
-def engine_config(spec: DraftSpec, dtype: torch.dtype) -> dict[str, Any]:
+def engine_config(spec: Eagle3Spec, dtype: torch.dtype) -> dict[str, Any]:
     scaling = {key: value for key, value in spec.rope.items() if key != "rope_theta"}
     return {
-        "megatron_eagle_format": FORMAT_VERSION,
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "dtype": str(dtype).removeprefix("torch."),
@@ -73,21 +55,19 @@ def engine_config(spec: DraftSpec, dtype: torch.dtype) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def check_export(draft: Draft, folder: Path, context: int = 24, depth: int = 4) -> None:
+def check_export(draft: Eagle3Draft, folder: Path, context: int = 24, depth: int = 4) -> None:
     """Feeds both the same made-up tokens and taps, so it needs no target."""
     random = torch.Generator().manual_seed(0)
     length = context + depth
     embedding = torch.randn(length, draft.spec.hidden_size, generator=random)
-    taps = torch.randn(length, 3 * draft.spec.hidden_size, generator=random)
+    taps = torch.randn(length, len(draft.spec.taps) * draft.spec.hidden_size, generator=random)
     tokens = torch.arange(length)
     expected = next(unrolled_logits(draft, embedding, tokens.numpy(), taps, np.array([context - 1]), depth))[0]
 
     loaded = read_draft(folder)
-    rows = DraftDecoder(loaded, embedding, 1)
-    steps = [rows.read(tokens[None, 1 : context + 1], taps[None, :context])]
-    for token in tokens[context + 1 :]:
-        steps.append(rows.feed(token.view(1, 1), steps[-1][1][:, -1:]))
-    found = torch.stack([loaded.lm_head(output[0, -1]) for output, _ in steps])
+    decoder = loaded.decoder(embedding, 1)
+    decoder.read(tokens[None, 1 : context + 1], taps[None, :context])
+    found = decoder.forced_logits(tokens[None, context + 1 :])[0]
     error = float((found - expected).norm() / expected.norm())
     if not (error < 1e-3 and loaded.spec == draft.spec and torch.equal(loaded.vocabulary, draft.vocabulary)):
         raise RuntimeError(

@@ -1,50 +1,55 @@
 """The draft's loss, as a module that the training loop can wrap."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_ext.data.templating import Example
-from megatron_ext.eagle3.batch import Batch, Chunk, counted, lay_out, plan_chunks
-from megatron_ext.eagle3.config import DraftConfig
-from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.flops import Flops
-from megatron_ext.eagle3.losses import LOSSES, block_rows
-from megatron_ext.eagle3.unroll import Chains, Unroll
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.losses import LOSSES, block_rows
+from megatron_ext.drafting.protocols import Objective, Seeded
+from megatron_ext.eagle3.cost import Flops
+from megatron_ext.eagle3.model import Eagle3Draft
+from megatron_ext.eagle3.plan import ChainBatch, Chunk, counted, plan_chunks
+from megatron_ext.eagle3.ttt import Chains, Unroll
+from megatron_ext.features.batch import lay_out
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.training.task import LossSums
 
 
 def depth_shares(step_examples: Sequence[Example], config: DraftConfig) -> np.ndarray:
-    """A row's weight at each depth: the depth's share of the loss, over the whole step's supervised tokens there."""
+    """A row's share of the loss at each depth: the depth's, over the whole step's supervised tokens there."""
     shares = config.depth_decay ** np.arange(config.depth)
     counts = np.sum([counted(example.mask, config.depth).sum(1) for example in step_examples], axis=0)
     return shares / shares.sum() / np.maximum(counts, 1)
 
 
-def make_batch(
-    examples: Sequence[Example], weights: np.ndarray, config: DraftConfig, seeds: Sequence[Sequence[int]]
-) -> Batch:
-    """`weights` is the step's `depth_shares`. Each example's seed decides which anchors are sampled."""
-    anchors, row_weights = [], []
-    for example, seed in zip(examples, seeds, strict=True):
+def make_batch(pack: Sequence[Seeded], shares: np.ndarray, config: DraftConfig) -> ChainBatch:
+    """`shares` is the step's `depth_shares`. Each conversation's seed decides which anchors are sampled."""
+    anchors, row_shares = [], []
+    for example, seed in pack:
         counts = counted(example.mask, config.depth)
         starts = counts.any(0) if config.chain_top_k is None else counts[0]
         if config.anchor_fraction < 1:
             starts = starts & (np.random.default_rng(seed).random(len(starts)) < config.anchor_fraction)
         anchors.append(np.flatnonzero(starts))
-        row_weights.append(counts[:, starts] * weights[:, None] / config.anchor_fraction)
-    batch = lay_out(examples)
-    return replace(batch, chunks=plan_chunks(anchors, row_weights, batch.lengths, config.chunk_rows))
+        row_shares.append(counts[:, starts] * shares[:, None] / config.anchor_fraction)
+    batch = lay_out([example for example, _ in pack])
+    return ChainBatch(**vars(batch), chunks=plan_chunks(anchors, row_shares, batch.lengths, config.chunk_rows))
 
 
-class Objective(nn.Module):
-    """Its forward pass does the backward pass too, a chunk at a time. `loss.backward()` then only hands it over."""
+class Eagle3Objective(Objective):
+    """The loss of the training-time test.
 
-    def __init__(self, draft: Draft, frozen: EmbeddingAndHead, config: DraftConfig) -> None:
+    Its forward pass does the backward pass too, a chunk at a time. `loss.backward()` then only hands that over.
+    """
+
+    draft: Eagle3Draft
+    runs_own_backward = True
+
+    def __init__(self, draft: Eagle3Draft, frozen: EmbeddingAndHead, config: DraftConfig) -> None:
         super().__init__()
         self.draft, self.settings = draft, config
         draft.lm_head.requires_grad_(not config.freeze_head)
@@ -54,10 +59,19 @@ class Objective(nn.Module):
         self._draft_id = ids.new_full((draft.spec.target_vocab_size,), -1)
         self._draft_id[ids] = torch.arange(len(ids), device=ids.device)
 
-    def forward(self, batch: Batch, loss_scale: Tensor | float = 1.0) -> LossSums:
+    def cost(self, example: Example) -> float:
+        config, flops, length, labels = self.settings, self.flops, len(example.tokens), int(example.mask.sum())
+        depths = config.depth if config.chain_top_k is None else (config.depth + 1) / 2
+        rows = labels * depths * config.anchor_fraction
+        return length * flops.per_token + labels * flops.per_label + flops.depth(1, rows, rows * (length - labels / 2))
+
+    def plan(self, step: Sequence[Seeded], packs: Iterable[Sequence[Seeded]]) -> Iterator[ChainBatch]:
+        shares = depth_shares([example for example, _ in step], self.settings)
+        return (make_batch(pack, shares, self.settings) for pack in packs)
+
+    def forward(self, batch: ChainBatch, loss_scale: Tensor | float = 1.0) -> LossSums:
         """The gradient is multiplied by `loss_scale`, and the loss is not."""
-        assert batch.features is not None
-        unroll = Unroll(self.draft, self._embedding, batch, batch.features.taps, self.settings.depth)
+        unroll = Unroll(self.draft, self._embedding, batch, batch.target_states.taps, self.settings.depth)
         totals = torch.zeros(3, self.settings.depth, dtype=torch.float64, device=batch.tokens.device)
         flops = len(batch.tokens) * self.flops.per_token
         for chunk in batch.chunks:
@@ -67,28 +81,27 @@ class Objective(nn.Module):
 
     def _train_chunk(self, unroll: Unroll, chunk: Chunk, loss_scale: Tensor | float, totals: Tensor) -> float:
         """Adds each depth's loss, hits and counted rows to `totals`. Returns the FLOPs."""
-        settings, features = self.settings, unroll.batch.features
-        assert features is not None
+        settings, features = self.settings, unroll.batch.target_states
         teacher = self._teacher.logits(features.final[chunk.labelled]).softmax(-1)
         wanted = self._draft_id[features.top[chunk.labelled]]
         head, chains = unroll.weights["lm_head"], Chains(unroll, chunk)
         outputs, grads, flops = [], [], len(chunk.labelled) * self.flops.per_label
         for depth in range(settings.depth):
             outputs.append(chains.advance())
-            places, weights = chains.chunk.offsets + depth, chains.chunk.weights[depth]
+            places, shares = chains.chunk.offsets + depth, chains.chunk.shares[depth]
             scores = sum(s.rows * (s.stop - s.start - (s.rows - 1) / 2) for s in chains.chunk.segments)
             flops += self.flops.depth(depth, len(places), scores)
             with torch.no_grad():
                 logits = outputs[-1] @ head.value.T
                 losses, hit, near, logit_grad = self._score(logits, places, teacher, wanted)
-                # Weight and scale meet in fp32. In fp16, the weight alone would round the gradient to zero.
-                scaled = (weights * loss_scale)[:, None]
+                # Share and scale meet in fp32. In fp16, the share alone would round the gradient to zero.
+                scaled = (shares * loss_scale)[:, None]
                 head.accumulate(logit_grad, (outputs[-1] * scaled).to(unroll.dtype))
                 grads.append(((logit_grad @ head.value) * scaled).to(unroll.dtype))
-                totals[:, depth] += torch.stack([losses * weights, hit & (weights > 0), weights > 0]).sum(1)
+                totals[:, depth] += torch.stack([losses * shares, hit & (shares > 0), shares > 0]).sum(1)
                 del logits, logit_grad
             ends_early = settings.chain_top_k is not None and depth + 1 < settings.depth
-            if ends_early and not chains.keep(near & (chains.chunk.weights[depth + 1] > 0)):
+            if ends_early and not chains.keep(near & (chains.chunk.shares[depth + 1] > 0)):
                 break
         chains.backward(outputs, grads)
         return flops

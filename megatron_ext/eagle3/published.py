@@ -4,33 +4,36 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.spec import ROPE_TYPES, DraftSpec, default_taps
+from megatron_ext.drafting.folders import read_config, read_tensors
+from megatron_ext.drafting.layers import ROPE_TYPES
+from megatron_ext.drafting.vocabulary import read_vocabulary
+from megatron_ext.eagle3.model import Eagle3Draft
+from megatron_ext.eagle3.spec import TAP_COUNT, Eagle3Spec, default_taps
 from megatron_ext.errors import UserError, one_line, require
-from megatron_ext.files import read_json, require_version
 
-FORMAT_VERSION = 1
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _FLAGS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
 
 
-def read_spec(folder: Path, target_layers: int | None = None) -> DraftSpec:
+def is_eagle3(config: dict[str, Any]) -> bool:
+    named = f"{config.get('speculators_model_type')} {config.get('architectures')}".lower()
+    # SpecForge's older configs are plain Llama ones but for the draft's vocabulary.
+    return "eagle3" in named or "draft_vocab_size" in config
+
+
+def read_spec(folder: Path, target_layers: int | None = None) -> Eagle3Spec:
     """A draft that names no taps has the default ones for `target_layers`."""
-    path = folder / "config.json"
-    require(path.is_file(), f"{folder} has no config.json. Name an exported draft, such as a run's draft folder.")
+    config, path = read_config(folder), folder / "config.json"
+    require(is_eagle3(config), f"{folder} is not an EAGLE-3 draft.")
     try:
-        config = read_json(path)
-        require_version(config.get("megatron_eagle_format", FORMAT_VERSION), FORMAT_VERSION, folder)
         return _spec(config, folder, target_layers)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is no EAGLE-3 config ({type(error).__name__}: {error}). Fetch it again.") from error
 
 
-def read_draft(folder: Path, target_layers: int | None = None, embedding: Tensor | None = None) -> Draft:
+def read_draft(folder: Path, target_layers: int | None = None, embedding: Tensor | None = None) -> Eagle3Draft:
     """In fp32, on the host. If the draft brings an embedding, it must be the target's `embedding`."""
     spec, tensors = read_spec(folder, target_layers), _tensors(folder)
     own, offsets = tensors.pop("embed_tokens.weight", None), tensors.pop("d2t", None)
@@ -41,23 +44,17 @@ def read_draft(folder: Path, target_layers: int | None = None, embedding: Tensor
             and torch.allclose(own.bfloat16(), embedding.to("cpu", torch.bfloat16), rtol=0.02, atol=1e-4),
             f"{folder} has an embedding that is not the target's. Name the target that it was trained for.",
         )
-    vocabulary = torch.arange(spec.vocab_size)
-    if offsets is not None or spec.vocab_size < spec.target_vocab_size:
-        vocabulary = _vocabulary(offsets, spec, folder)
+    vocabulary = read_vocabulary(offsets, spec, folder)
     try:
-        return Draft.from_weights(spec, vocabulary, {name: tensor.float() for name, tensor in tensors.items()})
+        return Eagle3Draft.from_weights(spec, vocabulary, {name: tensor.float() for name, tensor in tensors.items()})
     except RuntimeError as error:
         raise UserError(
             f"{folder} is not the one-layer Llama draft that its config describes: {one_line(error)}"
         ) from error
 
 
-def _spec(config: dict[str, Any], folder: Path, target_layers: int | None) -> DraftSpec:
+def _spec(config: dict[str, Any], folder: Path, target_layers: int | None) -> Eagle3Spec:
     speculators = config.get("speculators_model_type") == "eagle3"
-    require(
-        speculators or "eagle3" in str(config.get("architectures")).lower() or "draft_vocab_size" in config,
-        f"{folder} is not an EAGLE-3 draft. draft.path names the draft, and target.name the model.",
-    )
     layer = config["transformer_layer_config"] if speculators else config
     nested = config.get("eagle_config") or {}
     rope = {
@@ -77,11 +74,13 @@ def _spec(config: dict[str, Any], folder: Path, target_layers: int | None) -> Dr
     for what, present in unsupported.items():
         require(not present, f"{folder} uses {what}, which the drafts here don't have. Train a new one.")
     taps = config.get(_TAPS) or [tap + 1 for tap in nested.get(_TAPS) or []] or default_taps(target_layers or 0)
-    require(len(taps) == 3, f"{folder} has the taps {taps}, and the drafts here have three. Train a new one.")
+    require(
+        len(taps) == TAP_COUNT, f"{folder} has the taps {taps}, and the drafts here have {TAP_COUNT}. Train a new one."
+    )
     # vLLM takes a speculators draft that doesn't say so to norm before the residual.
     flags = {"norm_before_residual": speculators, **nested, **config}
     heads = layer["num_attention_heads"]
-    return DraftSpec(
+    return Eagle3Spec(
         hidden_size=layer["hidden_size"],
         intermediate_size=layer["intermediate_size"],
         heads=heads,
@@ -98,25 +97,8 @@ def _spec(config: dict[str, Any], folder: Path, target_layers: int | None) -> Dr
 
 
 def _tensors(folder: Path) -> dict[str, Tensor]:
-    paths = sorted(folder.glob("model*.safetensors"))
-    require(paths, f"{folder} has no model.safetensors, and a pickled .bin can run code. Convert it to safetensors.")
-    try:
-        stored = {name: tensor for path in paths for name, tensor in load_file(path).items()}
-    except SafetensorError as error:
-        raise UserError(f"The weights in {folder} are damaged ({error}). Fetch or export them again.") from error
     return {
         name.removeprefix("model.").replace("layers.0.", "midlayer."): tensor
-        for name, tensor in stored.items()
+        for name, tensor in read_tensors(folder).items()
         if not name.startswith("verifier_")  # speculators' copies of the target's norm and head.
     }
-
-
-def _vocabulary(offsets: Tensor | None, spec: DraftSpec, folder: Path) -> Tensor:
-    if offsets is None or offsets.shape != (spec.vocab_size,):
-        raise UserError(f"{folder} has no d2t of {spec.vocab_size} entries, so its guesses can't be mapped to tokens.")
-    ids = torch.arange(spec.vocab_size) + offsets.long()
-    require(
-        ids.min() >= 0 and ids.max() < spec.target_vocab_size and len(ids.unique()) == len(ids),
-        f"The d2t of {folder} doesn't map to distinct tokens of the target. It must hold offsets, not ids.",
-    )
-    return ids

@@ -67,7 +67,7 @@ def _plots(rows: Sequence[dict[str, Any]], evaluation: dict[str, Any] | None) ->
         "Learning rate": {"rate": series("lr")},
         "Gradient norm": {"norm": series("grad_norm")},
         "Parameter norm": {"norm": series("param_norm")},
-        "Supervised tokens per second": {"tokens": series("tokens_per_s")},
+        "Tokens per second": {"all": series("all_tokens_per_s"), "supervised": series("tokens_per_s")},
         "TFLOP/s per device": {"TFLOP/s": series("tflops")},
     }
 

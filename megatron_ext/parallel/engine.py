@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,6 +35,8 @@ class Update:
 
 
 class Engine:
+    """A model with its data-parallel wrapper, optimizer and learning rate schedule."""
+
     def __init__(
         self, model: nn.Module, layout: Layout, world: World, total_steps: int, head: nn.Module | None = None
     ) -> None:
@@ -55,6 +57,8 @@ class Engine:
         self._shards = find_shards(self._wrapped, self._optimizer, layout.parallel.name, world.rank)
         self._scaler = getattr(next(leaves(self._optimizer)), "grad_scaler", None)
         self._updates, self._clipped_by = 0, 1.0
+        self.around_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
+        """For timing an ordinary backward pass."""
         for shard in self._shards:  # megatron-core made its masters from weights that were already rounded.
             master = shard.tensors()["weight"]
             master.copy_(start[shard.name].flatten()[shard.start :][: len(master)])
@@ -71,10 +75,20 @@ class Engine:
         self._optimizer.zero_grad()
 
     def accumulate(self, batch: Any, last: bool) -> Any:
-        """Forward and backward. After the `last` of a step, on every rank, the gradients are reduced."""
+        """Forward and backward. After the `last` of a step, on every rank, the gradients are reduced.
+
+        The model gives a result with its true `loss`, to which fp16's loss scale is applied here. A model that says
+        `runs_own_backward` is handed the scale instead.
+        """
         with nullcontext() if last else self._wrapped.no_sync():
-            result = self._wrapped(batch, self._optimizer.get_loss_scale())
-            result.loss.backward()
+            scale = self._optimizer.get_loss_scale()
+            if getattr(self.model, "runs_own_backward", False):
+                result = self._wrapped(batch, scale)
+                result.loss.backward()
+            else:
+                result = self._wrapped(batch)
+                with self.around_backward():
+                    (result.loss * scale).sum().backward()
         if last:
             self._wrapped.finish_grad_sync()
         return result

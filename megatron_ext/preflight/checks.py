@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from megatron_ext.monitoring.statistics import l2_norm
 from megatron_ext.parallel.engine import Engine
@@ -79,9 +79,9 @@ class _Probe(nn.Module):
         super().__init__()
         self.weight, self.bias = nn.Parameter(torch.ones(8, 8)), nn.Parameter(torch.ones(8))
 
-    def forward(self, gradient: float, loss_scale: Tensor) -> LossSums:
+    def forward(self, gradient: float) -> LossSums:
         total = self.weight.float().sum() + self.bias.float().sum()
-        return LossSums((total * gradient * loss_scale).sum(), {}, 0.0)
+        return LossSums(total * gradient, {}, 0.0)
 
 
 def _boundary_micro_batch(tiny: TinyRun) -> float:

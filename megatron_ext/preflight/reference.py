@@ -1,4 +1,4 @@
-"""The rehearsal in one process of plain torch: no megatron-core, no loop of ours, no collective."""
+"""The tiny run in one process of plain torch: no megatron-core, no loop of ours, no collective."""
 
 import math
 from typing import Any

@@ -12,13 +12,13 @@ from torch import Tensor
 from megatron_ext.data.corpus import Corpus, CorpusWriter
 from megatron_ext.data.order import Order
 from megatron_ext.data.templating import Example
-from megatron_ext.eagle3.batch import Features
-from megatron_ext.eagle3.config import DraftConfig
-from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.features import FeatureCache
-from megatron_ext.eagle3.objective import Objective
-from megatron_ext.eagle3.spec import DraftSpec
-from megatron_ext.eagle3.task import Eagle3Task
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.task import DraftingTask
+from megatron_ext.eagle3.model import Eagle3Draft
+from megatron_ext.eagle3.objective import Eagle3Objective
+from megatron_ext.eagle3.spec import Eagle3Spec
+from megatron_ext.features.batch import Features
+from megatron_ext.features.cache import FeatureCache
 from megatron_ext.monitoring.config import LogConfig
 from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.engine import Engine
@@ -30,7 +30,7 @@ from megatron_ext.training.config import TrainConfig
 from megatron_ext.training.loop import Evaluation, Loop, Saving
 from megatron_ext.training.trainer import Trainer
 
-SPEC = DraftSpec(
+SPEC = Eagle3Spec(
     32, 40, 2, 1, 16, 1e-5, {"rope_type": "default", "rope_theta": 1e4}, 64, 29, 24, [1, 2, 3], fc_norm=True
 )
 EPOCHS = 2
@@ -43,7 +43,10 @@ class Outcome:
 
 
 class TinyRun:
-    """An epoch is two full steps, of several micro-batches a rank, and a last step of one conversation."""
+    """A run of a tiny EAGLE-3 draft, which any layout finishes in a second.
+
+    An epoch is two full steps, of several micro-batches a rank, and a last step of one conversation.
+    """
 
     def __init__(self, layout: Layout, world: World, scratch: Path, batch_size: int, freeze_head: bool = False) -> None:
         """`scratch` is an empty folder of this rank's own."""
@@ -60,14 +63,14 @@ class TinyRun:
         self.order = Order(self.corpus.sources, [1], batch_size, seed=0)
         self._cache = FeatureCache(scratch, self.corpus, "made up", SPEC.taps, SPEC.hidden_size, torch.float32, 1 << 30)
         tokens = self.corpus.manifest.tokens
-        taps, final = (torch.randn(tokens, count * SPEC.hidden_size, generator=random) for count in (3, 1))
+        taps, final = (torch.randn(tokens, count * SPEC.hidden_size, generator=random) for count in (len(SPEC.taps), 1))
         self._cache.write(0, Features(taps, final, self._frozen.head.top_tokens(final.to(world.device))))
 
-    def task(self) -> tuple[Objective, Eagle3Task]:
+    def task(self) -> tuple[Eagle3Objective, DraftingTask]:
         """With the same new weights each time."""
         torch.manual_seed(0)
-        objective = Objective(Draft(SPEC, torch.arange(SPEC.vocab_size)), self._frozen, self.draft)
-        return objective, Eagle3Task(objective, self.corpus, self._cache, self.world.device, seed=0)
+        objective = Eagle3Objective(Eagle3Draft(SPEC, torch.arange(SPEC.vocab_size)), self._frozen, self.draft)
+        return objective, DraftingTask(objective, self.corpus, self._cache, self.world.device, seed=0)
 
     def trainer(self) -> Trainer:
         objective, task = self.task()

@@ -1,16 +1,18 @@
-"""What the recipes do: each module assembles the other packages into one stage of the work."""
+"""What the recipes do. A recipe runs the function of its name in the module of its name; other modules serve those."""
 
 import importlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.config import Config
+from megatron_ext.config import Config, stage_of
 from megatron_ext.training.preemption import StopRequest
 
 
 @dataclass(frozen=True)
 class Result:
+    """What `train` leaves."""
+
     draft: Path | None
     """The exported folder, or None after `train.exit_after_steps` or a dry run."""
     evaluation: dict[str, Any] | None
@@ -18,12 +20,13 @@ class Result:
 
 
 def run(recipe: str, config: Config, stop: StopRequest | None = None) -> Any:
-    """Runs the function `recipe` of the module `recipe`, and returns its result."""
+    """Runs a recipe's stage, and returns its result."""
     config.check(recipe)
     config.require_data_files(recipe)
     # Late, so that --help and a bad setting don't wait for torch.
     from megatron_ext.stages.session import open_session
 
-    stage = getattr(importlib.import_module(f"{__name__}.{recipe}"), recipe)
+    name = stage_of(recipe)
+    stage = getattr(importlib.import_module(f"{__name__}.{name}"), name)
     with open_session(config, stop) as session:
         return stage(session)

@@ -7,17 +7,18 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from megatron_ext.data.corpus import Corpus
-from megatron_ext.eagle3.batch import lay_out
-from megatron_ext.eagle3.features import FeatureCache, compute_features
-from megatron_ext.eagle3.spec import DraftSpec
+from megatron_ext.drafting.spec import Spec
 from megatron_ext.errors import require
+from megatron_ext.features.batch import lay_out
+from megatron_ext.features.cache import FeatureCache
+from megatron_ext.features.live import LiveFeatures, compute_features
+from megatron_ext.features.source import FeatureSource
 from megatron_ext.files import clear_leftovers, gigabytes
 from megatron_ext.locks import locked
 from megatron_ext.monitoring.progress import progress
 from megatron_ext.stages.corpus import training_corpus
-from megatron_ext.stages.inputs import draft_spec
+from megatron_ext.stages.drafts import draft_spec
 from megatron_ext.stages.session import Session
-from megatron_ext.target.model import Target
 
 logger = logging.getLogger(__name__)
 
@@ -31,26 +32,34 @@ def cache_features(session: Session) -> Path:
     return cache.folder
 
 
-def feature_source(
-    session: Session, corpus: Corpus, spec: DraftSpec, epochs: float, reserve: int
-) -> FeatureCache | Target:
+def feature_source(session: Session, corpus: Corpus, spec: Spec, epochs: float, reserve: int) -> FeatureSource:
     """`reserve` is the bytes of disk that the rest of the run needs."""
+    reason = _reason_to_stay_live(session, corpus, spec, epochs, reserve)
+    if reason:
+        logger.info("Computing features live: %s.", reason)
+        return LiveFeatures(session.target(spec.taps))
+    cache = _cache(session, corpus, spec)
+    _fill(session, cache, corpus, spec)
+    session.release_target()
+    return cache
+
+
+def _reason_to_stay_live(session: Session, corpus: Corpus, spec: Spec, epochs: float, reserve: int) -> str | None:
     mode = session.config.features.cache
-    cache = None if mode == "never" else _cache(session, corpus, spec)
-    live = "features.cache=never"
-    if cache is not None:
-        _, needed, free = session.world.by_leader(lambda _: _survey(cache))
-        if mode == "always" or not needed or (epochs > 1 and needed + reserve < free):
-            _fill(session, cache, corpus, spec)
-            return cache
-        live = (
-            f"a cache needs {gigabytes(needed)}, and {gigabytes(free)} is free" if epochs > 1 else "each is used once"
-        )
-    logger.info("Computing features live: %s.", live)
-    return session.target(spec.taps)
+    if mode != "auto":
+        return "features.cache=never" if mode == "never" else None
+    cache = _cache(session, corpus, spec)
+    _, needed, free = session.world.by_leader(lambda _: _survey(cache))
+    if not needed:
+        return None
+    if epochs <= 1:
+        return "each is used once"
+    if session.world.device.type == "cuda":  # It takes about 4 GB/s a node to win, and free space may ignore quotas.
+        return f"GPUs outrun most disks. features.cache=always stores them, in {gigabytes(needed)}"
+    return None if needed + reserve < free else f"a cache needs {gigabytes(needed)}, and {gigabytes(free)} is free"
 
 
-def _cache(session: Session, corpus: Corpus, spec: DraftSpec) -> FeatureCache:
+def _cache(session: Session, corpus: Corpus, spec: Spec) -> FeatureCache:
     config, dtype = session.config, session.files.dtype(session.world.device.type)
     target = session.target_fingerprint
     return FeatureCache(
@@ -65,7 +74,7 @@ def _survey(cache: FeatureCache) -> tuple[list[int], int, int]:
     return missing, sum(map(cache.size, missing)), shutil.disk_usage(existing).free
 
 
-def _fill(session: Session, cache: FeatureCache, corpus: Corpus, spec: DraftSpec) -> None:
+def _fill(session: Session, cache: FeatureCache, corpus: Corpus, spec: Spec) -> None:
     world = session.world
     with ExitStack() as held:
         if world.by_leader(lambda _: cache.missing()):  # The runs of a sweep wait for the first to fill it.

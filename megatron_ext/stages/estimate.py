@@ -11,19 +11,18 @@ from megatron_ext.config import Config
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.order import Order
 from megatron_ext.data.prepare import prepare_corpus
-from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.features import bytes_per_token
-from megatron_ext.eagle3.memory import activation_bytes
-from megatron_ext.eagle3.published import read_spec
-from megatron_ext.eagle3.spec import DraftSpec, spec_for
+from megatron_ext.drafting.spec import Spec
+from megatron_ext.features.cache import bytes_per_token
 from megatron_ext.files import gigabytes
+from megatron_ext.methods import METHODS
+from megatron_ext.stages.drafts import draft_spec
 from megatron_ext.stages.session import Session
-from megatron_ext.target.files import TargetFiles, locate
+from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.size import measure
+from megatron_ext.training.checkpoint import BYTES_PER_PARAMETER
 
 logger = logging.getLogger(__name__)
 
-_CHECKPOINT_BYTES = 12  # For each parameter: a master and two moments.
 _SAVE_COPIES = 3  # Ours, and two inside safetensors.
 
 
@@ -34,11 +33,12 @@ class Estimate:
     """Bytes on each device, by part, when features are computed live."""
 
 
-def estimate(config: Config, files: TargetFiles, spec: DraftSpec, device_type: str, ranks: int) -> Estimate:
+def estimate(config: Config, files: TargetFiles, spec: Spec, device_type: str, ranks: int) -> Estimate:
+    method = METHODS[config.draft.method]()
     size, target_item = measure(files), files.dtype(device_type).itemsize
     item = getattr(torch, config.precision.dtype_name(device_type)).itemsize
     with torch.device("meta"):
-        parameters = sum(weight.numel() for weight in Draft(spec, torch.empty(0)).parameters())
+        parameters = sum(weight.numel() for weight in method.draft_type(spec, torch.empty(0)).parameters())
     tokens = max(config.train.micro_batch_tokens, config.data.max_length)
     layers = size.total - size.embedding_and_head
     if config.target.shard and ranks > 1:  # Its share, and what is gathered: two layers and its own two ends.
@@ -49,11 +49,11 @@ def estimate(config: Config, files: TargetFiles, spec: DraftSpec, device_type: s
         "target's layers": layers * target_item,
         "target's embedding and head": (size.embedding_and_head + spec.vocab_size * spec.hidden_size) * target_item,
         "draft, gradients and optimizer": state,
-        "features": tokens * bytes_per_token(spec.hidden_size, files.dtype(device_type)),
-        "draft's activations": activation_bytes(spec, config.draft, tokens, item, device_type),
+        "features": tokens * bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(device_type)),
+        "draft's activations": method.activation_bytes(spec, config.draft, tokens, item, device_type),
     }
     if device_type == "cpu":  # A save is staged in host memory, between steps.
-        saving = _SAVE_COPIES * _CHECKPOINT_BYTES * parameters // _state_sharers(config, ranks)
+        saving = _SAVE_COPIES * BYTES_PER_PARAMETER * parameters // _state_sharers(config, ranks)
         memory["a save, beyond the activations"] = max(saving - memory["draft's activations"], 0)
     return Estimate(parameters, memory)
 
@@ -77,16 +77,17 @@ def dry_run(session: Session) -> None:
     if world.size == 1 and config.parallel.device != "cpu":
         gpus = config.slurm.gpus_per_node
         device_type, ranks = "cuda" if gpus else "cpu", config.slurm.nodes * max(gpus, 1)
-    spec = spec_for(files, config.draft)
-    if config.draft.path:
-        spec = read_spec(locate("draft.path", config.draft.path, None, ["config.json"]), files.config.num_hidden_layers)
+    spec = draft_spec(session)
     found = estimate(config, files, spec, device_type, ranks)
-    per_token, live = bytes_per_token(spec.hidden_size, files.dtype(device_type)), sum(found.memory.values())
+    per_token, live = (
+        bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(device_type)),
+        sum(found.memory.values()),
+    )
     lines = [
         f"Dry run for {ranks} x {device_type} (slurm.nodes, slurm.gpus_per_node and parallel.device change that)",
         f"parameters: target {measure(files).total:,}, draft {found.draft_parameters:,}",
         world.by_leader(lambda _: _length(session, per_token)),
-        f"checkpoint: {gigabytes(_CHECKPOINT_BYTES * found.draft_parameters)} each",
+        f"checkpoint: {gigabytes(BYTES_PER_PARAMETER * found.draft_parameters)} each",
         f"memory per device: {gigabytes(live)}, or {gigabytes(live - found.memory["target's layers"])} from a cache",
         *(f"  {part}: {gigabytes(size)}" for part, size in found.memory.items()),
         "These are tensors only. Leave about 3 GB more for the runtime and its allocator.",

@@ -1,4 +1,4 @@
-"""Measures a draft's acceptance by real speculative decoding."""
+"""Measures a draft's acceptance by real speculative decoding, or by replay if it has no decoder."""
 
 import itertools
 import logging
@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_ext.data.prompts import Prompt, read_eval_prompts
-from megatron_ext.eagle3.acceptance import by_context, replay, run_lengths, tally
-from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.speculation import speculate
-from megatron_ext.eagle3.verdict import SPEED_UP_ASSUMES, describe, sample_pieces
+from megatron_ext.drafting.acceptance import by_context, replay, tally
+from megatron_ext.drafting.protocols import Drafter
+from megatron_ext.drafting.report import SPEED_UP_ASSUMES, describe, sample_pieces
+from megatron_ext.drafting.speculation import speculate, transcribe
 from megatron_ext.files import write_json
 from megatron_ext.monitoring.progress import progress
-from megatron_ext.stages.inputs import load_draft
+from megatron_ext.stages.drafts import load_draft
 from megatron_ext.stages.session import Session
 from megatron_ext.target.decoding import Sampling
 
@@ -27,7 +27,8 @@ class _Answer:
     prompt: Prompt
     tokens: list[int]
     accepted: list[int]
-    runs: list[int]
+    replayed: dict[int, list[int]]
+    """What `accepted` would be, by the number of draft tokens."""
 
 
 def evaluate(session: Session) -> dict[str, Any]:
@@ -71,9 +72,9 @@ def evaluate_draft(session: Session, name: str, prompts: Sequence[Prompt]) -> di
         "draft_cost": cost,
         "speed_up_assumes": SPEED_UP_ASSUMES,
         "by_chain_length": [
-            _chain(found, temperature, length, cost)
+            _chain(found, temperature, length, draft.passes(length) * cost)
             for temperature, found in answers.items()
-            for length in range(1, max(config.longest_chain, count) + 1)
+            for length in found[0].replayed
         ],
         "sample": {
             "prompt": session.files.tokenizer.decode(greedy[0].prompt.tokens),
@@ -86,27 +87,31 @@ def evaluate_draft(session: Session, name: str, prompts: Sequence[Prompt]) -> di
 
 
 def _chain(answers: Sequence[_Answer], temperature: float, length: int, cost: float) -> dict[str, Any]:
-    counted = tally((n for answer in answers for n in replay(answer.runs, length)), length)
-    speed_up = (counted["acceptance_length"] or 1) / (1 + length * cost)
+    counted = tally((n for answer in answers for n in answer.replayed[length]), length)
+    speed_up = (counted["acceptance_length"] or 1) / (1 + cost)
     return {"temperature": temperature, **counted, "estimated_speed_up": speed_up}
 
 
-def _answer(session: Session, draft: Draft, prompts: Sequence[Prompt], temperature: float) -> list[_Answer]:
+def _answer(session: Session, draft: Drafter, prompts: Sequence[Prompt], temperature: float) -> list[_Answer]:
     """Every prompt's answer, in order, on every rank."""
     config, world, target = session.config.eval, session.world, session.target(draft.spec.taps)
     sampling = Sampling(config.max_new_tokens, session.stop_ids, temperature)
-    longest, answers = max(config.longest_chain, config.num_draft_tokens), {}
+    count, answers = config.num_draft_tokens, {}
+    counts = range(1, max(config.longest_chain, count) + 1)
     with world.together() as poll, progress(f"evaluating at temperature {temperature:g}, prompt", len(prompts)) as bar:
         for batch in my_batches(session, prompts):
             poll()
             seeds = [session.config.train.seed * len(prompts) + index for index in batch]
+            asked, decoder = [prompts[index].tokens for index in batch], draft.decoder(target.embedding, len(batch))
             with world.watchdog():
-                found = speculate(
-                    target, draft, [prompts[i].tokens for i in batch], config.num_draft_tokens, sampling, seeds
-                )
+                if decoder:
+                    found = speculate(target, decoder, asked, count, sampling, seeds)
+                else:
+                    found = transcribe(target, asked, sampling, seeds, beyond=max(counts))
             for index, transcript in zip(batch, found, strict=True):
-                runs = run_lengths(draft, target.embedding, transcript, longest)
-                answers[index] = _Answer(prompts[index], transcript.answer, transcript.accepted, runs)
+                replayed = replay(draft, target.embedding, transcript, counts)
+                accepted = transcript.accepted if decoder else replayed[count]
+                answers[index] = _Answer(prompts[index], transcript.answer, accepted, replayed)
             bar.advance(len(batch) * (1 if session.shards_target else world.size))
     everyone = {index: answer for share in world.gather(answers) for index, answer in share.items()}
     return [everyone[index] for index in range(len(prompts))]

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.export import export_draft
-from megatron_ext.eagle3.spec import DraftSpec
-from megatron_ext.eagle3.verdict import model_card, vllm_command
+from megatron_ext.drafting.report import model_card
 from megatron_ext.errors import UserError, require
 from megatron_ext.files import write_text
+from megatron_ext.methods import method_of_checkpoint
+from megatron_ext.stages.drafts import draft_from
 from megatron_ext.stages.session import Session
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
 
@@ -43,22 +42,20 @@ def _choose(checkpoints: Checkpoints, path: str | None) -> Checkpoint:
     return checkpoint.verified() if path else checkpoint
 
 
-def draft_from(spec: DraftSpec, vocabulary: torch.Tensor, weights: dict[str, torch.Tensor]) -> Draft:
-    """`weights` has the names that they have in the `Objective`."""
-    return Draft.from_weights(spec, vocabulary, {name.removeprefix("draft."): w for name, w in weights.items()})
-
-
 def export_checkpoint(checkpoint: Checkpoint, folder: Path) -> Path:
-    manifest = checkpoint.manifest
-    draft = draft_from(DraftSpec(**manifest["spec"]), checkpoint.read("vocabulary"), checkpoint.weights())
-    export_draft(draft, folder, getattr(torch, manifest["dtype"]))
+    manifest, method = checkpoint.manifest, method_of_checkpoint(checkpoint.manifest)
+    draft = draft_from(
+        method, method.stored_spec(manifest["spec"]), checkpoint.read("vocabulary"), checkpoint.weights()
+    )
+    method.export(draft, folder, getattr(torch, manifest["dtype"]))
     logger.info("Exported step %d to %s. Reloaded, it decodes as it was trained.", manifest["step"], folder)
     return folder
 
 
 def write_model_card(checkpoint: Checkpoint, folder: Path, count: int, report: dict[str, Any] | None) -> None:
-    """Writes the model card, and says how to serve the draft."""
-    manifest, path = checkpoint.manifest, str(folder.absolute())
-    about = {**manifest["about"], "steps": manifest["step"]}
-    write_text(folder / "README.md", model_card(DraftSpec(**manifest["spec"]), about, path, count, report))
-    logger.info("Serve it with:\n%s", vllm_command(about["target"], path, count))
+    """Also logs how to serve the draft."""
+    manifest, method = checkpoint.manifest, method_of_checkpoint(checkpoint.manifest)
+    spec, about = method.stored_spec(manifest["spec"]), {**manifest["about"], "steps": manifest["step"]}
+    commands = method.serve_commands(spec, about["target"], str(folder.absolute()), count)
+    write_text(folder / "README.md", model_card(method, spec, about, commands, report))
+    logger.info("Serve it with:\n%s", commands[0])

@@ -12,21 +12,23 @@ import torch
 from safetensors.torch import load_file, save
 
 from megatron_ext.data.prompts import Prompt
-from megatron_ext.eagle3.acceptance import replay, run_lengths, tally
-from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.spec import DraftSpec
-from megatron_ext.eagle3.speculation import Transcript
+from megatron_ext.drafting.acceptance import replay, tally
+from megatron_ext.drafting.protocols import Drafter
+from megatron_ext.drafting.spec import Spec
+from megatron_ext.drafting.speculation import Transcript, transcribe
 from megatron_ext.files import digest, staging
 from megatron_ext.stages.evaluate import my_batches
 from megatron_ext.stages.session import Session
-from megatron_ext.target.decoding import Sampling, complete
+from megatron_ext.target.decoding import Sampling
 
 FORMAT_VERSION = 1
 SCORE = "eval_acceptance_length"
 
 
 class HeldOut:
-    def __init__(self, session: Session, prompts: Sequence[Prompt], spec: DraftSpec) -> None:
+    """The target's greedy answers to the evaluation prompts, on disk."""
+
+    def __init__(self, session: Session, prompts: Sequence[Prompt], spec: Spec) -> None:
         self._session, self._prompts = session, prompts
         config, world = session.config, session.world
         model = [
@@ -41,33 +43,32 @@ class HeldOut:
         if missing:
             self._answer(spec, missing)
 
-    def measure(self, draft: Draft) -> dict[str, Any]:
+    def measure(self, draft: Drafter) -> dict[str, Any]:
         """On every rank, with the same draft."""
         session, world = self._session, self._session.world
         count, rounds = session.config.eval.num_draft_tokens, []
         for index in range(world.rank, len(self._prompts), world.size):
             stored = load_file(self._path(index))
             transcript = Transcript(len(self._prompts[index].tokens), stored["tokens"].tolist(), [stored["taps"]])
-            rounds += replay(run_lengths(draft, session.embedding_and_head.embedding, transcript, count), count)
+            rounds += replay(draft, session.embedding_and_head.embedding, transcript, [count])[count]
         counted = tally((accepted for share in world.gather(rounds) for accepted in share), count)
         return {f"eval_{key}": value for key, value in counted.items()}
 
-    def _answer(self, spec: DraftSpec, missing: set[int]) -> None:
+    def _answer(self, spec: Spec, missing: set[int]) -> None:
         session, world, target = self._session, self._session.world, self._session.target(spec.taps)
         sampling = Sampling(session.config.eval.max_new_tokens, session.stop_ids)
         with world.together() as poll:
             for batch in filter(missing.intersection, my_batches(session, self._prompts)):
-                prompts = [self._prompts[index].tokens for index in batch]
                 with world.watchdog():
-                    for index, prompt, answer in zip(
-                        batch, prompts, complete(target, prompts, sampling, batch), strict=True
-                    ):
-                        tokens = torch.tensor(prompt + answer)
-                        taps = target.run(tokens[None, :-1].to(world.device)).taps[0].cpu()
+                    found = transcribe(target, [self._prompts[index].tokens for index in batch], sampling, batch)
+                    for index, transcript in zip(batch, found, strict=True):
                         if world.leads or not session.shards_target:
-                            with staging(self._path(index)) as staged:
-                                staged.write_bytes(save({"tokens": tokens, "taps": taps}))
+                            self._store(index, transcript)
                 poll()
+
+    def _store(self, index: int, transcript: Transcript) -> None:
+        with staging(self._path(index)) as staged:
+            staged.write_bytes(save({"tokens": torch.tensor(transcript.tokens), "taps": torch.cat(transcript.taps)}))
 
     def _path(self, index: int) -> Path:
         return self._folder / f"{index}.safetensors"

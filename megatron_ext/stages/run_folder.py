@@ -1,5 +1,6 @@
 """What ties a run's folder to its data, target and draft, and what the folder records about it."""
 
+import functools
 import logging
 import platform
 from dataclasses import asdict
@@ -10,16 +11,18 @@ from typing import Any
 import yaml
 
 from megatron_ext.data.corpus import Corpus
-from megatron_ext.eagle3.draft import Draft
+from megatron_ext.drafting.protocols import Drafter
+from megatron_ext.drafting.spec import Spec
 from megatron_ext.errors import require
 from megatron_ext.files import differences, digest, write_json, write_text
+from megatron_ext.methods import method_of_checkpoint
 from megatron_ext.stages.session import Session
 from megatron_ext.training.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 
-def describe_run(session: Session, corpus: Corpus, draft: Draft, total_steps: int) -> dict[str, Any]:
+def describe_run(session: Session, corpus: Corpus, draft: Drafter, total_steps: int) -> dict[str, Any]:
     """Goes into each checkpoint. `identity` must be the same on a resume, and a change in `course` is logged."""
     config, sources = session.config, session.config.training_sources()
     dtype = config.precision.dtype_name(session.world.device.type)
@@ -30,7 +33,7 @@ def describe_run(session: Session, corpus: Corpus, draft: Draft, total_steps: in
             f"({corpus.manifest.fingerprint})",
             "the weights in data.train": [float(source.weight) for source in sources],
             "the target (target.name, by its files)": session.target_fingerprint,
-            **{f"draft.{key}": value for key, value in asdict(draft.spec).items()},
+            **_draft_identity(config.draft.method, draft.spec),
             "the draft's vocabulary": digest(draft.vocabulary.tolist()),
             "draft.freeze_head": config.draft.freeze_head,
             "train.seed": config.train.seed,
@@ -48,24 +51,41 @@ def describe_run(session: Session, corpus: Corpus, draft: Draft, total_steps: in
             "data": [Path(source.path).name if Path(source.path).exists() else source.path for source in sources],
             "conversations": len(corpus),
         },
+        "method": config.draft.method,
         "spec": asdict(draft.spec),
         "dtype": dtype,
     }
 
 
+def _draft_identity(method: str, spec: Spec) -> dict[str, Any]:
+    return {"draft.method": method, **{f"draft.{key}": value for key, value in asdict(spec).items()}}
+
+
 def require_same_run(checkpoint: Checkpoint, run: dict[str, Any]) -> None:
-    changed = differences(checkpoint.manifest["identity"], run["identity"])
+    """A spec's field that is newer than the checkpoint had its default then. Other new entries can't be compared."""
+    manifest, method = checkpoint.manifest, method_of_checkpoint(checkpoint.manifest)
+    identity = manifest["identity"] | _draft_identity(method.name, method.stored_spec(manifest["spec"]))
+    changed = _changes(identity, run["identity"])
     require(
         not changed,
         f"{checkpoint.folder} is from another run: {changed}. Restore those, or choose a new output_dir "
         "(draft.path starts it from an exported draft).",
     )
-    if changed := differences(checkpoint.manifest["course"], run["course"]):
+    if changed := _changes(manifest["course"], run["course"]):
         logger.warning("The run goes on with other settings: %s.", changed)
+
+
+def _changes(stored: dict[str, Any], now: dict[str, Any]) -> str:
+    return differences(stored, {key: now.get(key) for key in stored})
 
 
 def record_settings(session: Session) -> None:
     folder = session.config.folder
     write_text(folder / "config.yaml", yaml.safe_dump(asdict(session.config), sort_keys=False, allow_unicode=True))
-    packages = dict(sorted((str(package.name), package.version) for package in distributions()))
-    write_json(folder / "versions.json", {"python": platform.python_version(), **packages})
+    write_json(folder / "versions.json", {"python": platform.python_version(), **_package_versions()})
+
+
+@functools.cache
+def _package_versions() -> dict[str, str]:
+    found = (package.metadata for package in distributions())
+    return dict(sorted((str(metadata["Name"]), metadata["Version"]) for metadata in found))

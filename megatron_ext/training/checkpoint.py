@@ -35,6 +35,7 @@ from megatron_ext.parallel.world import World
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+BYTES_PER_PARAMETER = 12  # A master and two moments.
 _NAME = re.compile(r"step-\d+")
 
 

@@ -28,7 +28,7 @@ class MicroBatch:
 def feed(
     global_batches: Iterable[GlobalBatch], task: Task, lengths: np.ndarray, capacity: int, world: World
 ) -> Iterator[MicroBatch]:
-    """Every rank works out the same deal, and gets the same number of micro-batches, at least one a step."""
+    """Every rank works out the same shares, and gets the same number of micro-batches, at least one a step."""
     for global_batch in global_batches:
         packs = micro_batches(balance_ranks(global_batch.conversations, task.cost, world.size), lengths, capacity)[
             world.rank

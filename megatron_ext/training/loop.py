@@ -115,7 +115,7 @@ def _line(row: dict[str, Any], score: str | None) -> str:
         f"loss {row['loss']:.4f}",
         f"lr {row['lr']:.2e}",
         f"grad norm {row['grad_norm']:.3f}",
-        f"{row['tokens_per_s']:,.0f} tokens/s",
+        f"{row['all_tokens_per_s']:,.0f} tokens/s ({row['tokens_per_s']:,.0f} supervised)",
         f"{row['tflops']:.3g} TFLOP/s",
     ]
     return " | ".join([*parts, f"{score} {row[score]:.3f}"] if score and row[score] else parts)

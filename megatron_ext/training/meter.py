@@ -18,6 +18,7 @@ class Meter:
 
     def add(self, step: Step) -> None:
         self._tokens += step.tokens
+        self._all_tokens += step.all_tokens
         self._applied += step.update.applied
         self._last = step
         for sums in step.sums:
@@ -31,6 +32,7 @@ class Meter:
         dist.all_reduce(flat)
         loss, *ratios = flat.cpu().split([value.numel() for value in self._sums.values()])
         global_batch, update = self._last.global_batch, self._last.update
+        seconds = max(rank.wall for rank in report.ranks)
         row = {
             "step": global_batch.step,
             "epoch": global_batch.epoch + 1,
@@ -38,7 +40,9 @@ class Meter:
             "lr": update.lr,
             "grad_norm": update.grad_norm,
             "tokens": self._tokens,
-            "tokens_per_s": self._tokens / max(rank.wall for rank in report.ranks),
+            "tokens_per_s": self._tokens / seconds,
+            "all_tokens": self._all_tokens,
+            "all_tokens_per_s": self._all_tokens / seconds,
             "tflops": report.tflops,
             **{
                 name: torch.div(*pair.chunk(2)).tolist()
@@ -54,4 +58,4 @@ class Meter:
 
     def _reset(self) -> None:
         self._sums: dict[str, Tensor] = {}
-        self._tokens = self._applied = 0
+        self._tokens = self._all_tokens = self._applied = 0

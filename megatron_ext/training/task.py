@@ -9,16 +9,18 @@ from megatron_ext.data.order import GlobalBatch
 
 
 class LossSums(NamedTuple):
-    """What the model returns for `model(batch, loss_scale)`. All of it adds up over micro-batches and ranks."""
+    """A model's result for one micro-batch. All of it adds up over micro-batches and ranks."""
 
     loss: Tensor
-    """This micro-batch's share of the step's loss. Its gradient is already multiplied by the loss scale."""
+    """This micro-batch's share of the step's loss."""
     ratios: dict[str, Tensor]
     """Further metrics, each [2, n]: numerators and denominators."""
     flops: float
 
 
 class Task(Protocol):
+    """The maker of a model's batches."""
+
     def cost(self, conversation: int) -> float:
         """In any unit, for balancing ranks."""
 

@@ -35,6 +35,7 @@ class Step:
     global_batch: GlobalBatch
     tokens: int
     """Supervised, on all ranks."""
+    all_tokens: int
     sums: list[LossSums]
     update: Update
 
@@ -50,6 +51,7 @@ class Trainer:
         timing = ExitStack()
         engine.model.register_forward_pre_hook(lambda *_: timing.enter_context(detector.section("draft")))
         engine.model.register_forward_hook(lambda *_: timing.close(), prepend=True)
+        engine.around_backward = lambda: detector.section("draft")
 
     def step(self, micro_batches: Iterator[MicroBatch]) -> Step:
         """Takes micro-batches up to a step's last. A short step, or an empty rank, is no special case."""
@@ -82,7 +84,8 @@ class Trainer:
                 [i for pack, s in zip(packs, sums, strict=True) if not s.loss.isfinite() for i in pack],
             )
         tokens = sum(int(self.corpus[index].mask.sum()) for index in item.global_batch.conversations)
-        return Step(item.global_batch, tokens, sums, update)
+        all_tokens = int(self.corpus.lengths[item.global_batch.conversations].sum())
+        return Step(item.global_batch, tokens, all_tokens, sums, update)
 
     def _skip(self, global_batch: GlobalBatch, update: Update, with_bad_loss: list[int]) -> None:
         position = self.position

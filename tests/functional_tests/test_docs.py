@@ -9,7 +9,8 @@ import sys
 import pytest
 from megatron_ext.recipes import cli
 
-from megatron_ext.eagle3.verdict import sglang_command, vllm_command
+from megatron_ext.eagle3.method import Eagle3
+from tests.support.drafts import SPEC
 from tests.support.runs import ENVIRONMENT, ROOT, train
 from tests.support.server import KEY, faulty_server
 from tests.support.targets import conversations, save_target, write_lines
@@ -74,7 +75,7 @@ def test_a_documented_script(code, folder, monkeypatch, capsys):
 
 
 def test_the_documented_launch_lines_are_the_model_cards():
-    lines = [command("Qwen/Qwen3-8B", "/path/to/draft", 3) for command in (vllm_command, sglang_command)]
+    lines = Eagle3().serve_commands(SPEC, "Qwen/Qwen3-8B", "/path/to/draft", 3)
     assert "\n".join(lines) + "\n" in blocks("text")
 
 

@@ -40,7 +40,7 @@ def test_an_experiment_submits_and_runs_on_a_shrunken_target(tmp_path, experimen
 
 
 def test_preflight_passes_as_a_user_runs_it(tmp_path):
-    output = recipe("preflight", "experiment=llama33_70b", f"output_dir={tmp_path}")
+    output = recipe("preflight", "experiment=llama33_70b", f"output_dir={tmp_path}", fresh=True)
     assert len(re.findall(r"pass  .*: error", output)) == 6
     assert not list(tmp_path.iterdir())
 

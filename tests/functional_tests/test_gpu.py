@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from megatron_ext.api import StragglerDetector, l2_norm
-from megatron_ext.eagle3.config import DraftConfig
-from megatron_ext.eagle3.objective import Objective
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.eagle3.objective import Eagle3Objective
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from tests.support.drafts import (
     SPEC,
@@ -44,7 +44,7 @@ def test_the_cuda_kernels_give_the_cpus_gradient(dtype, limit):
 def test_the_exact_unroll_norms_and_timers_never_wait_for_the_device():
     frozen, config, detector = on_gpu(random_embedding_and_head()), DraftConfig(), StragglerDetector("cuda")
     objective, batch = (
-        Objective(random_draft(WIDE), frozen, config).cuda(),
+        Eagle3Objective(random_draft(WIDE), frozen, config).cuda(),
         batch_of([random_conversation(99)], frozen, config),
     )
     torch.cuda.set_sync_debug_mode("error")

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 
-from megatron_ext.eagle3.unroll import Unroll
+from megatron_ext.eagle3.ttt import Unroll
 from tests.support.ranks import on_ranks
 from tests.support.runs import column, train
 

@@ -6,13 +6,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ext.data.templating import Example
-from megatron_ext.eagle3.batch import Features
-from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.objective import Objective, depth_shares, make_batch
-from megatron_ext.eagle3.spec import DraftSpec
+from megatron_ext.drafting.protocols import Seeded
+from megatron_ext.eagle3.model import Eagle3Draft
+from megatron_ext.eagle3.objective import Eagle3Objective, depth_shares, make_batch
+from megatron_ext.eagle3.spec import Eagle3Spec
+from megatron_ext.features.batch import Features
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 
-SPEC = DraftSpec(
+SPEC = Eagle3Spec(
     hidden_size=16,
     intermediate_size=24,
     heads=4,
@@ -30,7 +31,7 @@ SPEC = DraftSpec(
 def random_draft(spec=SPEC, vocabulary=None):
     if vocabulary is None:
         vocabulary = torch.randperm(spec.target_vocab_size)[: spec.vocab_size].sort().values
-    draft = Draft(spec, vocabulary)
+    draft = Eagle3Draft(spec, vocabulary)
     for parameter in draft.parameters():
         if parameter.ndim == 1:
             torch.nn.init.uniform_(parameter, 0.5, 1.5)
@@ -53,15 +54,15 @@ def random_conversation(length, spec=SPEC, mask=None):
 
 def batch_of(conversations, frozen, config, step=None, seed=0):
     examples, taps, finals = zip(*conversations, strict=True)
-    weights = depth_shares([example for example, _, _ in step or conversations], config)
-    batch = make_batch(examples, weights, config, [(seed, len(example.tokens)) for example in examples])
+    shares = depth_shares([example for example, _, _ in step or conversations], config)
+    batch = make_batch([Seeded(example, (seed, len(example.tokens))) for example in examples], shares, config)
     final = torch.cat(finals).to(frozen.embedding.device)
     return replace(batch, features=Features(torch.cat(taps), final, frozen.head.top_tokens(final))).to(final.device)
 
 
 def loss_and_grads(draft, frozen, config, packs, loss_scale=1.0, seed=0):
     """One step's, from its conversations split into `packs`."""
-    objective, step = Objective(draft, frozen, config), [conversation for pack in packs for conversation in pack]
+    objective, step = Eagle3Objective(draft, frozen, config), [conversation for pack in packs for conversation in pack]
     draft.zero_grad()
     total = 0.0
     for pack in packs:

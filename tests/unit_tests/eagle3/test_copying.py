@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from megatron_ext.eagle3.copying import start_copying
-from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.unroll import unrolled_logits
+from megatron_ext.eagle3.model import Eagle3Draft
+from megatron_ext.eagle3.ttt import unrolled_logits
 from tests.support.drafts import SPEC
 from tests.support.runs import column, train
 
@@ -27,7 +27,7 @@ def test_an_untrained_draft_continues_a_repeat(fc_norm):
         logits = next(unrolled_logits(draft, embedding, tokens.numpy(), taps, anchors, 1))[:, 0]
         return (logits.argmax(-1) == tokens[anchors + 2]).float().mean()
 
-    draft = Draft(spec, torch.arange(500))
+    draft = Eagle3Draft(spec, torch.arange(500))
     draft.lm_head.weight.data.copy_(embedding / 16)
     assert accuracy() < 0.1
     start_copying(draft, embedding, [conversation() for _ in range(30)])

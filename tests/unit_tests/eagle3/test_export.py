@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.eagle3 import export
-from megatron_ext.eagle3.config import DraftConfig
 from megatron_ext.eagle3.export import export_draft
 from megatron_ext.eagle3.published import read_draft
 from megatron_ext.eagle3.spec import spec_for
@@ -80,7 +80,7 @@ def test_an_export_that_is_not_the_trained_draft_is_not_published(tmp_path, monk
 
 
 def test_the_check_sees_a_decoder_that_disagrees_with_the_unroll(tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron_ext.eagle3.draft.rotate", lambda states, _: states)
+    monkeypatch.setattr("megatron_ext.eagle3.model.rotate", lambda states, _: states)
     with pytest.raises(RuntimeError, match="logits differ"):
         export_draft(random_draft(), tmp_path / "draft", torch.float32)
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from megatron_ext.eagle3.config import DraftConfig
-from megatron_ext.eagle3.objective import Objective
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.eagle3.objective import Eagle3Objective
 from tests.support.drafts import (
     SPEC,
     Watch,
@@ -58,7 +58,7 @@ def assert_matches_reference(draft, frozen, config, packs):
 def test_loss_and_gradients_match_the_dense_reference(seed, top_k, monkeypatch):
     torch.manual_seed(seed)
     if seed % 2:  # So that the loss takes a depth's rows in several blocks.
-        monkeypatch.setattr("megatron_ext.eagle3.losses._CPU_BLOCK", 3 * SPEC.vocab_size)
+        monkeypatch.setattr("megatron_ext.drafting.losses._CPU_BLOCK", 3 * SPEC.vocab_size)
     flags = {flag: pick([False, True]) for flag in ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")}
     spec = replace(SPEC, rope=pick(ROPES), kv_heads=pick([1, 2, 4]), **flags)
     config = DraftConfig(
@@ -80,7 +80,7 @@ def test_a_conversation_longer_than_a_segment_matches_the_reference():
 def test_the_mask_is_shifted_so_the_first_served_position_is_trained():
     batch = batch_of([random_conversation(5, mask=[0, 0, 1, 1, 1])], random_embedding_and_head(), DraftConfig(depth=2))
     (chunk,) = batch.chunks
-    assert [chunk.anchors[weights > 0].tolist() for weights in chunk.weights] == [[1, 2, 3], [0, 1, 2]]
+    assert [chunk.anchors[shares > 0].tolist() for shares in chunk.shares] == [[1, 2, 3], [0, 1, 2]]
 
 
 @pytest.mark.parametrize("options", [{}, {"chain_top_k": 2}, {"anchor_fraction": 0.5}, {"loss": "lk_lambda"}])
@@ -104,17 +104,17 @@ def test_sampled_anchors_give_the_full_loss_on_average():
 def test_fp16_keeps_the_gradient_of_a_step_with_very_many_tokens():
     draft, frozen, config = random_draft(), random_embedding_and_head(), DraftConfig(depth=3)
     batch = batch_of([random_conversation(20)], frozen, config)
-    tiny = replace(batch, chunks=[replace(chunk, weights=chunk.weights * 1e-7) for chunk in batch.chunks])
+    tiny = replace(batch, chunks=[replace(chunk, shares=chunk.shares * 1e-7) for chunk in batch.chunks])
     half = copy.deepcopy(draft).half()
-    Objective(half, frozen, config)(tiny, 1e9).loss.backward()
-    Objective(draft, frozen, config)(batch).loss.backward()
+    Eagle3Objective(half, frozen, config)(tiny, 1e9).loss.backward()
+    Eagle3Objective(draft, frozen, config)(batch).loss.backward()
     for low, full in zip(half.parameters(), draft.parameters(), strict=True):
         assert relative_error(low.grad, 100 * full.grad) < 0.02
 
 
 def watch_step(spec, length, config):
     frozen = random_embedding_and_head(spec)
-    objective = Objective(random_draft(spec), frozen, config)
+    objective = Eagle3Objective(random_draft(spec), frozen, config)
     conversation = random_conversation(length, spec, mask=torch.arange(length) > 0)
     with Watch() as preparing:
         batch = batch_of([conversation], frozen, config)
@@ -144,5 +144,5 @@ def test_reported_flops_are_those_that_torch_counts(options):
     batch = batch_of([random_conversation(12, spec) for _ in range(4)], frozen, config)
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        reported = Objective(random_draft(spec), frozen, config)(batch).flops
+        reported = Eagle3Objective(random_draft(spec), frozen, config)(batch).flops
     assert reported == pytest.approx(counter.get_total_flops(), rel=0.01)

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from megatron_ext.eagle3.config import DraftConfig
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.speculation import speculate
 from megatron_ext.eagle3.spec import spec_for
-from megatron_ext.eagle3.speculation import speculate
 from megatron_ext.errors import UserError
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.decoding import Sampling, complete
@@ -62,7 +62,9 @@ def test_batched_and_speculative_decoding_give_the_models_own_text(target, plain
     spec = spec_for(TargetFiles(TargetConfig(str(folder))), DraftConfig(vocab_size=2, taps=TAPS))
     draft = random_draft(spec, torch.tensor([answers[0][-1], answers[2][-1]]))
     assert complete(target, prompts, sampling, [0, 1, 2]) == answers
-    assert [found.answer for found in speculate(target, draft, prompts, 3, sampling, [0, 1, 2])] == answers
+    assert [
+        found.answer for found in speculate(target, draft.decoder(target.embedding, 3), prompts, 3, sampling, [0, 1, 2])
+    ] == answers
 
 
 def test_it_trains_and_exports(folder, tiny_run, tmp_path):

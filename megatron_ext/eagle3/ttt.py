@@ -1,4 +1,4 @@
-"""The training-time unroll, doing only the work that its result depends on.
+"""The training-time test (TTT): the draft unrolled on its own outputs, with only the work that the loss depends on.
 
 A chain depends on the depth-0 keys and on itself alone. So every token gets a key and a value, once, and only anchors
 get a query, an MLP and a head. Their chains can then be taken a chunk at a time.
@@ -6,6 +6,7 @@ get a query, an MLP and a head. Their chains can then be taken a chunk at a time
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,21 +14,25 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from megatron_ext.data.templating import Example
+from megatron_ext.drafting.layers import rotate
+from megatron_ext.drafting.wgrad import Matrix, Weights
 from megatron_ext.eagle3.attention import Context, attend, blocks_for
-from megatron_ext.eagle3.batch import Batch, Chunk, lay_out, plan_chunks
-from megatron_ext.eagle3.draft import Draft, rotate
-from megatron_ext.eagle3.weights import Weights
+from megatron_ext.eagle3.plan import Chunk, plan_chunks
+from megatron_ext.features.batch import Batch, lay_out
+
+if TYPE_CHECKING:
+    from megatron_ext.eagle3.model import Eagle3Draft
 
 
 class Unroll:
-    """What the chains of one batch share."""
+    """The part of the unroll that all chains of a batch share: the fused features, and the depth-0 keys."""
 
-    def __init__(self, draft: Draft, embedding: Tensor, batch: Batch, taps: Tensor, depth: int) -> None:
+    def __init__(self, draft: "Eagle3Draft", embedding: Tensor, batch: Batch, taps: Tensor, depth: int) -> None:
         self.spec, self.batch, self._embedding = draft.spec, batch, embedding
         self.weights = weights = Weights(draft, draft.spec.eps)
         self.dtype = weights["fc"].value.dtype
         self.angles = draft.rotary(torch.arange(max(batch.lengths) + depth, device=taps.device), self.dtype)
-        halves = [weights[f"midlayer.self_attn.{name}_proj"].halves() for name in "qkv"]
+        halves = [_halves(weights[f"midlayer.self_attn.{name}_proj"]) for name in "qkv"]
         self.from_token, self.from_feature = zip(*halves, strict=True)
 
         self.features = self._fuse(taps.to(self.dtype))
@@ -53,8 +58,16 @@ class Unroll:
         if self.spec.norm_before_fc:
             taps = self.weights.norm("input_norm", taps)
         if self.spec.fc_norm:
-            taps = torch.cat([self.weights.norm(f"fc_norm.{i}", tap) for i, tap in enumerate(taps.chunk(3, 1))], 1)
+            taps = torch.cat(
+                [self.weights.norm(f"fc_norm.{i}", tap) for i, tap in enumerate(taps.chunk(len(self.spec.taps), 1))], 1
+            )
         return self.weights["fc"](taps)
+
+
+def _halves(matrix: Matrix) -> list[Matrix]:
+    """The columns that read the embedding, and those that read the feature."""
+    grads = (None, None) if matrix.grad is None else matrix.grad.chunk(2, 1)
+    return [Matrix(value, grad) for value, grad in zip(matrix.value.chunk(2, 1), grads, strict=True)]
 
 
 class Chains:
@@ -103,7 +116,7 @@ class Chains:
         segments = [
             replace(segment, rows=count) for segment, count in zip(chunk.segments, counts, strict=True) if count
         ]
-        self.chunk = Chunk(chunk.anchors[rows], chunk.labelled, chunk.offsets[rows], chunk.weights[:, rows], segments)
+        self.chunk = Chunk(chunk.anchors[rows], chunk.labelled, chunk.offsets[rows], chunk.shares[:, rows], segments)
         self._blocks = list(blocks_for(segments, self.chunk.anchors, self._unroll.dtype))
         self._feature, *self._own = (tensor.index_select(0, rows) for tensor in (self._feature, *self._own))
         return bool(segments)
@@ -117,7 +130,7 @@ class Chains:
 
 @torch.no_grad()
 def unrolled_logits(
-    draft: Draft, embedding: Tensor, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, depth: int
+    draft: "Eagle3Draft", embedding: Tensor, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, depth: int
 ) -> Iterator[Tensor]:
     """The logits of one conversation's chains, as [chains, depth, draft vocabulary], a chunk at a time."""
     batch = lay_out([Example(tokens, np.zeros(len(tokens), bool))]).to(embedding.device)

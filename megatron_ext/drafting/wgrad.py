@@ -20,12 +20,6 @@ class Matrix:
         """[rows, in] -> [rows, out]."""
         return _Product.apply(inputs, self.value, self)
 
-    def halves(self) -> tuple["Matrix", "Matrix"]:
-        """The columns that read the embedding, and those that read the feature."""
-        grads = (None, None) if self.grad is None else self.grad.chunk(2, 1)
-        left, right = (Matrix(value, grad) for value, grad in zip(self.value.chunk(2, 1), grads, strict=True))
-        return left, right
-
     def accumulate(self, output_grad: Tensor, inputs: Tensor) -> None:
         if self.grad is not None and self.grad.dtype == inputs.dtype:
             self.grad.addmm_(output_grad.T, inputs)

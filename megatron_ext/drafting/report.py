@@ -3,14 +3,14 @@
 import itertools
 import json
 import re
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from megatron_ext.eagle3.spec import DraftSpec
+from megatron_ext.drafting.protocols import Method
+from megatron_ext.drafting.spec import Spec
 
 SPEED_UP_ASSUMES = (
-    "The speed-up is an estimate: acceptance / (1 + draft tokens x cost), where a draft step costs its share of the "
+    "The speed-up is an estimate: acceptance / (1 + draft passes x cost), where a draft pass costs its share of the "
     "weights read. It assumes one request at a time, bound by memory bandwidth, and no engine overhead. Expect less."
 )
 
@@ -51,40 +51,33 @@ def sample_pieces(tokenizer: Any, answer: Sequence[int], accepted: Sequence[int]
     return pieces
 
 
-def vllm_command(target: str, draft: str, num_draft_tokens: int) -> str:
-    settings = {"method": "eagle3", "model": draft, "num_speculative_tokens": num_draft_tokens}
-    return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(settings)])
-
-
-def sglang_command(target: str, draft: str, num_draft_tokens: int) -> str:
-    options = {"algorithm": "EAGLE3", "draft-model-path": draft, "num-steps": num_draft_tokens, "eagle-topk": 1}
-    options["num-draft-tokens"] = num_draft_tokens + 1  # SGLang counts the target's own token too.
-    flags = [word for name, value in options.items() for word in (f"--speculative-{name}", str(value))]
-    return shlex.join(["python", "-m", "sglang.launch_server", "--model-path", target, *flags])
-
-
-def model_card(spec: DraftSpec, about: dict[str, Any], draft: str, count: int, report: dict[str, Any] | None) -> str:
+def model_card(
+    method: Method, spec: Spec, about: dict[str, Any], commands: Sequence[str], report: dict[str, Any] | None
+) -> str:
     """`about` has the `target`, the names of the `data`, and the numbers of `conversations` and `steps`."""
     target = about["target"]
     facts = [
         f"target: {target}",
         f"data: {', '.join(about['data'])} ({about['conversations']:,} conversations, {about['steps']:,} steps)",
-        f"taps: the inputs of layers {spec.taps}",
+        f"auxiliary hidden states (taps): the inputs of layers {spec.taps}",
         f"draft vocabulary: {spec.vocab_size:,} of {spec.target_vocab_size:,}",
     ]
     on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", target)
-    header = ["---", *([f"base_model: {target}"] if on_hub else []), "tags: [eagle3, speculative-decoding]", "---"]
+    header = [
+        "---",
+        *([f"base_model: {target}"] if on_hub else []),
+        f"tags: [{method.name}, speculative-decoding]",
+        "---",
+    ]
     sections = [
         "\n".join(header),
-        "# EAGLE-3 draft\n\nTrained with megatron-eagle. It speeds up its target, and changes none of its output.",
+        f"# {method.title} draft",
+        "Trained with megatron-eagle. It speeds up its target, and changes none of its output.",
         _verbatim("\n".join(facts)),
         "## Acceptance",
         _verbatim(describe(report)) if report else "Not measured. `megatron-eagle evaluate` does that.",
         "## Serving",
-        _verbatim(vllm_command(target, draft, count)),
-        "SGLang ignores this draft's `norm_before_residual` or `norm_before_fc`, so serve it with vLLM."
-        if spec.norm_before_residual or spec.norm_before_fc
-        else _verbatim(sglang_command(target, draft, count)),
+        *map(_verbatim, commands),
     ]
     return "\n\n".join(sections) + "\n"
 

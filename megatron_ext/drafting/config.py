@@ -1,12 +1,14 @@
-"""Settings for the draft, its features and its evaluation."""
+"""Settings for the draft and its evaluation."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from megatron_ext.errors import require, require_at_least, require_choice, require_positive
 
 
 @dataclass
 class DraftConfig:
+    method: str = "eagle3"
     path: str | None = None
     vocab_size: int = 32_000
     taps: list[int] | None = None
@@ -22,6 +24,7 @@ class DraftConfig:
     loss: str = "cross_entropy"
     anchor_fraction: float = 1.0
     chunk_rows: int = 16_384
+    kernels: str = "auto"
 
     def __post_init__(self) -> None:
         sizes = ("vocab_size", "intermediate_size", "depth", "chain_top_k", "chunk_rows")
@@ -29,29 +32,21 @@ class DraftConfig:
         require(0 < self.anchor_fraction <= 1, f"draft.anchor_fraction={self.anchor_fraction} must be in (0, 1].")
         require_choice("draft.head_init", self.head_init, ["target", "random"])
         require_choice("draft.attention_init", self.attention_init, ["random", "copying"])
+        require_choice("draft.kernels", self.kernels, ["auto", "triton", "torch"])
         require_choice("draft.loss", self.loss, ["cross_entropy", "lk_alpha", "lk_lambda"])
         require(
             not (self.freeze_head and self.head_init == "random"),
             "draft.freeze_head=true would keep a random head. Set draft.head_init=target.",
         )
-        taps = self.taps
         # SGLang counts layer outputs, so it has no number for tap 0. Both engines collect taps in layer order.
         require(
-            taps is None
-            or (len(taps) == 3 and all(type(tap) is int for tap in taps) and 0 < taps[0] < taps[1] < taps[2]),
-            f"draft.taps={taps} must be three rising layer numbers from 1 up, such as [2,16,29].",
+            self.taps is None or _rising_from_one(self.taps),
+            f"draft.taps={self.taps} must be rising layer numbers from 1 up, such as [2,16,29].",
         )
 
 
-@dataclass
-class FeaturesConfig:
-    cache: str = "auto"
-    dir: str | None = None
-    shard_tokens: int = 8192
-
-    def __post_init__(self) -> None:
-        require_choice("features.cache", self.cache, ["auto", "always", "never"])
-        require_positive("features", self, "shard_tokens")
+def _rising_from_one(taps: list[int]) -> bool:
+    return bool(taps) and all(type(tap) is int for tap in taps) and all(a < b for a, b in pairwise([0, *taps]))
 
 
 @dataclass

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megatron_ext.eagle3.draft import Draft
-from megatron_ext.eagle3.speculation import Transcript
-from megatron_ext.eagle3.unroll import unrolled_logits
+from megatron_ext.drafting.protocols import Drafter
+from megatron_ext.drafting.speculation import Transcript
 
 
 def tally(accepted: Iterable[int], num_draft_tokens: int) -> dict[str, Any]:
@@ -24,28 +23,30 @@ def tally(accepted: Iterable[int], num_draft_tokens: int) -> dict[str, Any]:
     }
 
 
-def run_lengths(draft: Draft, embedding: Tensor, transcript: Transcript, longest: int) -> list[int]:
-    """How many guesses would stand in a round that began after each token of the answer.
+@torch.no_grad()
+def replay(draft: Drafter, embedding: Tensor, transcript: Transcript, counts: Sequence[int]) -> dict[int, list[int]]:
+    """For each number of draft tokens in `counts`, how many guesses would stand in each round.
 
     The answer doesn't depend on the draft, so this needs no further pass of the target.
     """
     tokens = np.array(transcript.tokens)
     anchors = np.arange(len(transcript.answer) - 1) + transcript.prompt_length - 1
     if not len(anchors):
-        return []
-    taps = F.pad(torch.cat(transcript.taps), (0, 0, 0, 1))
-    chunks = unrolled_logits(draft, embedding, tokens, taps, anchors, longest)
-    guesses = torch.cat([draft.vocabulary[logits.max(-1).indices] for logits in chunks]).cpu().numpy()
-    truth = np.pad(tokens, (0, longest), constant_values=-1)[anchors[:, None] + 2 + np.arange(longest)]
-    return (guesses == truth).cumprod(1).sum(1).tolist()
+        return {count: [] for count in counts}
+    taps = F.pad(torch.cat(transcript.taps), (0, 0, 0, 1)).to(embedding.device)
+    truth = np.pad(tokens, (0, max(counts)), constant_values=-1)[anchors[:, None] + 2 + np.arange(max(counts))]
+    return {
+        count: _rounds((guesses.cpu().numpy() == truth[:, :count]).cumprod(1).sum(1).tolist())
+        for count, guesses in zip(counts, draft.guess_at(embedding, tokens, taps, anchors, counts), strict=True)
+    }
 
 
-def replay(runs: Sequence[int], num_draft_tokens: int) -> list[int]:
-    """The guesses that would stand in each round, from an answer's `run_lengths`."""
+def _rounds(standing: Sequence[int]) -> list[int]:
+    """`standing[i]` guesses would stand in a round that began at token i. Gives those of the rounds that do begin."""
     accepted, place = [], 0
-    while place < len(runs):
-        accepted.append(min(runs[place], num_draft_tokens))
-        place += accepted[-1] + 1
+    while place < len(standing):
+        accepted.append(standing[place])
+        place += standing[place] + 1
     return accepted
 
 

@@ -3,10 +3,10 @@ from collections import Counter
 import pytest
 import torch
 
-from megatron_ext.eagle3.acceptance import by_context, replay, run_lengths, tally
-from megatron_ext.eagle3.config import DraftConfig
+from megatron_ext.drafting.acceptance import by_context, replay, tally
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.speculation import speculate
 from megatron_ext.eagle3.spec import spec_for
-from megatron_ext.eagle3.speculation import speculate
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.decoding import Sampling
 from megatron_ext.target.files import TargetFiles
@@ -43,10 +43,12 @@ def test_counts_are_vllms():
 def test_replaying_with_the_training_unroll_gives_the_real_rounds(pair, count, temperature):
     target, draft = pair
     prompts = [torch.randint(3, (length,)).tolist() for length in (1, 7, 3, 12, 5)]
-    transcripts = speculate(target, draft, prompts, count, Sampling(30, set(), temperature), range(5))
+    transcripts = speculate(
+        target, draft.decoder(target.embedding, 5), prompts, count, Sampling(30, set(), temperature), range(5)
+    )
     assert {accepted for one in transcripts for accepted in one.accepted} >= {0, count}
     for transcript in transcripts:
-        assert replay(run_lengths(draft, target.embedding, transcript, 5), count) == transcript.accepted
+        assert replay(draft, target.embedding, transcript, [count, 5])[count] == transcript.accepted
 
 
 def test_sampled_speculation_keeps_the_targets_distribution(pair):
@@ -55,7 +57,14 @@ def test_sampled_speculation_keeps_the_targets_distribution(pair):
     answers = torch.cartesian_prod(*[torch.arange(3)] * 3)
     logits = target.model(torch.cat([torch.tensor(prompt).expand(27, 3), answers], 1)).logits[:, 2:5]
     expected = draws * (logits / temperature).softmax(-1).gather(2, answers[..., None]).prod(1)[:, 0]
-    transcripts = speculate(target, draft, [prompt] * draws, 2, Sampling(3, set(), temperature), range(draws))
+    transcripts = speculate(
+        target,
+        draft.decoder(target.embedding, draws),
+        [prompt] * draws,
+        2,
+        Sampling(3, set(), temperature),
+        range(draws),
+    )
     seen = Counter(tuple(transcript.answer) for transcript in transcripts)
     found = torch.tensor([seen[tuple(answer)] for answer in answers.tolist()])
     assert sum(sum(transcript.accepted) for transcript in transcripts) > draws / 10

@@ -13,17 +13,17 @@ from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.order import Order
 from megatron_ext.data.prompts import Prompt
 from megatron_ext.data.summary import count_seen, summarise
-from megatron_ext.eagle3.draft import Draft
+from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.monitoring.report import write_report
 from megatron_ext.monitoring.trackers import Trackers
 from megatron_ext.stages import Result
 from megatron_ext.stages.assembly import build_trainer
 from megatron_ext.stages.corpus import training_corpus
+from megatron_ext.stages.drafts import draft_from, draft_spec, initial_draft, training_method
 from megatron_ext.stages.estimate import dry_run
 from megatron_ext.stages.evaluate import eval_prompts, evaluate_draft
-from megatron_ext.stages.export import draft_from, export_checkpoint, write_model_card
+from megatron_ext.stages.export import export_checkpoint, write_model_card
 from megatron_ext.stages.held_out import SCORE, HeldOut
-from megatron_ext.stages.inputs import draft_spec, initial_draft
 from megatron_ext.stages.run_folder import describe_run, record_settings, require_same_run
 from megatron_ext.stages.session import Session
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
@@ -33,7 +33,7 @@ from megatron_ext.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 
-def train_eagle3(session: Session) -> Result:
+def train(session: Session) -> Result:
     config, world = session.config, session.world
     if config.dry_run:
         dry_run(session)
@@ -62,8 +62,8 @@ def _train(session: Session, checkpoints: Checkpoints, prompts: Sequence[Prompt]
     corpus = training_corpus(session)
     counts = world.by_leader(lambda _: corpus.supervised_counts(spec.target_vocab_size))
     draft = initial_draft(session, spec, counts)
-    weights = [source.weight for source in config.training_sources()]
-    order = Order(corpus.sources, weights, config.train.global_batch_size, config.train.seed)
+    repeats = [source.weight for source in config.training_sources()]
+    order = Order(corpus.sources, repeats, config.train.global_batch_size, config.train.seed)
     total = config.train.total_steps(order.steps_per_epoch)
     run = describe_run(session, corpus, draft, total)
     resumed = world.by_leader(lambda _: _resume_point(session, checkpoints, run))
@@ -106,7 +106,7 @@ def _resume_point(session: Session, checkpoints: Checkpoints, run: dict[str, Any
     return checkpoint
 
 
-def _introduce(session: Session, corpus: Corpus, counts: np.ndarray, draft: Draft, prompts: Sequence[Prompt]) -> None:
+def _introduce(session: Session, corpus: Corpus, counts: np.ndarray, draft: Drafter, prompts: Sequence[Prompt]) -> None:
     logger.info("%s", summarise(corpus, counts, draft.vocabulary.numpy(), session.files.tokenizer))
     if prompts and (seen := count_seen(prompts, corpus)):
         logger.warning(
@@ -114,10 +114,10 @@ def _introduce(session: Session, corpus: Corpus, counts: np.ndarray, draft: Draf
         )
 
 
-def _evaluation(session: Session, held_out: HeldOut, trainer: Trainer, draft: Draft) -> Evaluation:
+def _evaluation(session: Session, held_out: HeldOut, trainer: Trainer, draft: Drafter) -> Evaluation:
     def run() -> dict[str, Any]:
         dtype = session.embedding_and_head.embedding.dtype
         weights = {name: weight.to(dtype) for name, weight in trainer.engine.whole_weights()}
-        return held_out.measure(draft_from(draft.spec, draft.vocabulary, weights))
+        return held_out.measure(draft_from(training_method(session), draft.spec, draft.vocabulary, weights))
 
     return Evaluation(int(session.config.eval.every or 0), run, SCORE)

@@ -1,0 +1,60 @@
+"""The parts of a decoder layer that drafts have in common."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+logger = logging.getLogger(__name__)
+
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+"""Those that don't change with a sequence's length, and so mean the same to us and to every engine."""
+
+
+def rope_like(target_config: Any) -> dict[str, Any]:
+    """The `rope_parameters` for a draft of this target."""
+    given = getattr(target_config, "rope_parameters", None) or {}
+    given = given.get("full_attention", given)  # Gemma 3 has one for each kind of layer.
+    plain = {"rope_type": "default", "rope_theta": float(given.get("rope_theta", 10_000))}
+    if given.get("rope_type", "default") not in ROPE_TYPES:
+        logger.info("The draft uses plain RoPE, since the target's %s changes with the length.", given["rope_type"])
+        return plain
+    return plain | {key: value for key, value in given.items() if key not in ("partial_rotary_factor", "type")}
+
+
+class Rotary:
+    """RoPE's angles. It is no module, so that casting a draft to bf16 leaves the frequencies alone."""
+
+    def __init__(self, head_dim: int, max_positions: int, rope: dict[str, Any]) -> None:
+        config = LlamaConfig(head_dim=head_dim, max_position_embeddings=max_positions, rope_parameters=dict(rope))
+        with torch.device("cpu"):
+            embedding = LlamaRotaryEmbedding(config)
+        self.frequencies, self._scale = embedding.inv_freq, embedding.attention_scaling
+
+    def __call__(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        """[...] -> [..., 2, head_dim], for `rotate`."""
+        angles = positions[..., None].float() * self.frequencies.to(positions.device, non_blocking=True)
+        cos, sin = angles.cos() * self._scale, angles.sin() * self._scale
+        return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)], -2).to(dtype)
+
+
+def rotate(states: Tensor, angles: Tensor) -> Tensor:
+    """[..., heads, head_dim] -> the same."""
+    return torch.addcmul(states * angles[..., :1, :], states.roll(states.shape[-1] // 2, -1), angles[..., 1:, :])
+
+
+class GatedMlp(nn.Module):
+    """Llama's SwiGLU MLP."""
+
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(states)) * self.up_proj(states))

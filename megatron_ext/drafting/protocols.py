@@ -1,0 +1,151 @@
+"""What a drafting method provides. The stages know a method only through these classes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from megatron_ext.data.templating import Example
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.spec import Spec
+from megatron_ext.errors import require
+from megatron_ext.features.batch import Batch
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead
+from megatron_ext.target.files import TargetFiles
+
+Sampler = Callable[[int], Iterator[Batch]]
+"""Gives training conversations with their features, on the device, until they have that many tokens."""
+
+
+class DraftDecoder(Protocol):
+    """A draft with a KV cache, for a batch of sequences that end at the same slot."""
+
+    def read(self, tokens: Tensor, taps: Tensor, added: Tensor | None = None) -> None:
+        """Adds the target's `taps` [rows, new, ...], and the token after each. A row's last `added` are real."""
+
+    def keep(self, rows: Tensor, dropped: Tensor) -> None:
+        """Keeps only `rows`, each without the last `dropped` tokens of the latest `read`."""
+
+    def guess(self, count: int) -> Tensor:
+        """[rows, count] target ids, after a `keep`. Leaves the cache as it was."""
+
+
+class Drafter(nn.Module, ABC):
+    """A draft model. It has no embedding of its own, and reads the target's."""
+
+    spec: Spec
+    vocabulary: Tensor
+    """The target's id for each row of `lm_head`."""
+    lm_head: nn.Linear
+
+    def __init__(self, spec: Any, vocabulary: Tensor) -> None:
+        """A subclass takes the same arguments, and starts with random weights."""
+        super().__init__()
+        self.spec = spec
+        self.register_buffer("vocabulary", vocabulary, persistent=False)
+
+    @classmethod
+    def from_weights(cls, spec: Any, vocabulary: Tensor, weights: dict[str, Tensor]) -> Self:
+        with torch.device("meta"):
+            draft = cls(spec, vocabulary)
+        draft.load_state_dict(weights, assign=True)
+        return draft
+
+    @abstractmethod
+    def guess_at(
+        self, embedding: Tensor, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, counts: Sequence[int]
+    ) -> list[Tensor]:
+        """For each of `counts`, the [anchors, count] target ids that an engine would get for one conversation.
+
+        At anchor t the target has read up to token t and chosen token t + 1, and the guesses are for t + 2 onwards.
+        """
+
+    @abstractmethod
+    def passes(self, count: int) -> float:
+        """How many times the draft's weights are read for `count` guesses."""
+
+    def decoder(self, embedding: Tensor, rows: int) -> DraftDecoder | None:
+        """Without one, evaluation replays the target's answers through `guess_at`."""
+        return None
+
+
+class Seeded(NamedTuple):
+    """A conversation, and the seed for whatever is drawn for it in this step. No seed depends on the ranks."""
+
+    example: Example
+    seed: Sequence[int]
+
+
+class Objective(nn.Module, ABC):
+    """A draft with its loss. `forward(batch)` gives `LossSums`, from plain modules and plain autograd.
+
+    megatron-core waits for a gradient for every trained parameter, so even an empty batch must reach them all.
+    """
+
+    draft: Drafter
+    runs_own_backward: ClassVar[bool] = False
+    """If true, it is called as `forward(batch, loss_scale)`, and applies fp16's loss scale to its gradients itself."""
+
+    @abstractmethod
+    def cost(self, example: Example) -> float:
+        """About the FLOPs of training on it, for balancing ranks."""
+
+    @abstractmethod
+    def plan(self, step: Sequence[Seeded], packs: Iterable[Sequence[Seeded]]) -> Iterator[Batch]:
+        """A batch on the host for each of this rank's packs. The loss is divided by counts over the whole `step`."""
+
+
+class Method[S: Spec, D: Drafter](ABC):
+    """A kind of draft: how to build, train, store and serve it."""
+
+    name: ClassVar[str]
+    """Its value of `draft.method`."""
+    title: ClassVar[str]
+    draft_type: type[D]
+    spec_type: type[S]
+    """A field that is added to it needs a default, which must describe the drafts that were stored without it."""
+
+    @abstractmethod
+    def new_spec(self, target: TargetFiles, config: DraftConfig) -> S: ...
+
+    def stored_spec(self, stored: dict[str, Any]) -> S:
+        """From a checkpoint's manifest, of this release or an earlier one."""
+        unknown = sorted(stored.keys() - {field.name for field in fields(self.spec_type)})
+        require(not unknown, f"The checkpoint's draft has {unknown}, which this release lacks. Upgrade to open it.")
+        return self.spec_type(**stored)
+
+    def initialise(self, draft: D, frozen: EmbeddingAndHead, sample: Sampler, config: DraftConfig) -> None:
+        """May set a new draft's weights from the data."""
+        return None
+
+    @abstractmethod
+    def objective(self, draft: D, frozen: EmbeddingAndHead, config: DraftConfig) -> Objective: ...
+
+    @abstractmethod
+    def activation_bytes(self, spec: S, config: DraftConfig, tokens: int, itemsize: int, device_type: str) -> int:
+        """The most that one micro-batch holds, besides the weights and their gradients."""
+
+    @abstractmethod
+    def export(self, draft: D, folder: Path, dtype: torch.dtype) -> None:
+        """Writes what the engines load, inside `drafting.folders.exporting`."""
+
+    @abstractmethod
+    def recognises(self, config: dict[str, Any]) -> bool:
+        """Whether a draft with this `config.json` is one of this method's."""
+
+    @abstractmethod
+    def read_spec(self, folder: Path, target_layers: int) -> S:
+        """Of an exported or published draft, from its `config.json` alone."""
+
+    @abstractmethod
+    def read(self, folder: Path, target_layers: int, embedding: Tensor) -> D:
+        """In fp32, on the host. A draft that brings an embedding other than the target's is refused."""
+
+    @abstractmethod
+    def serve_commands(self, spec: S, target: str, draft: str, count: int) -> list[str]:
+        """Shell lines, one for each engine, with vLLM's first."""

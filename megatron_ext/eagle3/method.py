@@ -1,0 +1,71 @@
+"""EAGLE-3, as the stages see it."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.protocols import Method, Sampler
+from megatron_ext.eagle3 import cost, published
+from megatron_ext.eagle3.copying import SAMPLE_TOKENS_PER_WIDTH, start_copying
+from megatron_ext.eagle3.export import export_draft
+from megatron_ext.eagle3.model import Eagle3Draft
+from megatron_ext.eagle3.objective import Eagle3Objective
+from megatron_ext.eagle3.spec import Eagle3Spec, spec_for
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead
+from megatron_ext.target.files import TargetFiles
+
+
+class Eagle3(Method[Eagle3Spec, Eagle3Draft]):
+    """The method of Li et al. (arXiv 2503.01840), with EAGLE-3.1's two flags."""
+
+    name = "eagle3"
+    title = "EAGLE-3"
+    draft_type = Eagle3Draft
+    spec_type = Eagle3Spec
+
+    def new_spec(self, target: TargetFiles, config: DraftConfig) -> Eagle3Spec:
+        return spec_for(target, config)
+
+    def initialise(self, draft: Eagle3Draft, frozen: EmbeddingAndHead, sample: Sampler, config: DraftConfig) -> None:
+        if config.attention_init == "copying":
+            batches = sample(SAMPLE_TOKENS_PER_WIDTH * draft.spec.hidden_size)
+            pairs = [(batch.tokens, batch.target_states.taps) for batch in batches]
+            start_copying(draft.to(frozen.embedding.device), frozen.embedding, pairs)
+
+    def objective(self, draft: Eagle3Draft, frozen: EmbeddingAndHead, config: DraftConfig) -> Eagle3Objective:
+        return Eagle3Objective(draft, frozen, config)
+
+    def activation_bytes(
+        self, spec: Eagle3Spec, config: DraftConfig, tokens: int, itemsize: int, device_type: str
+    ) -> int:
+        return cost.activation_bytes(spec, config, tokens, itemsize, device_type)
+
+    def export(self, draft: Eagle3Draft, folder: Path, dtype: torch.dtype) -> None:
+        export_draft(draft, folder, dtype)
+
+    def recognises(self, config: dict[str, Any]) -> bool:
+        return published.is_eagle3(config)
+
+    def read_spec(self, folder: Path, target_layers: int) -> Eagle3Spec:
+        return published.read_spec(folder, target_layers)
+
+    def read(self, folder: Path, target_layers: int, embedding: Tensor) -> Eagle3Draft:
+        return published.read_draft(folder, target_layers, embedding)
+
+    def serve_commands(self, spec: Eagle3Spec, target: str, draft: str, count: int) -> list[str]:
+        settings = {"method": "eagle3", "model": draft, "num_speculative_tokens": count}
+        vllm = shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(settings)])
+        if spec.norm_before_residual or spec.norm_before_fc:
+            return [
+                vllm,
+                "# SGLang ignores this draft's norm_before_residual or norm_before_fc, so serve it with vLLM.",
+            ]
+        options = {"algorithm": "EAGLE3", "draft-model-path": draft, "num-steps": count, "eagle-topk": 1}
+        options["num-draft-tokens"] = count + 1  # SGLang counts the target's own token too.
+        flags = [word for name, value in options.items() for word in (f"--speculative-{name}", str(value))]
+        return [vllm, shlex.join(["python", "-m", "sglang.launch_server", "--model-path", target, *flags])]

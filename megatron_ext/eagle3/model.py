@@ -1,0 +1,105 @@
+"""The draft's weights, under the names that the engines load, and its forward pass as they run it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from megatron_ext.drafting.layers import GatedMlp, Rotary, rotate
+from megatron_ext.drafting.protocols import Drafter
+from megatron_ext.eagle3.decoding import Eagle3Decoder
+from megatron_ext.eagle3.spec import Eagle3Spec
+from megatron_ext.eagle3.ttt import unrolled_logits
+
+
+class _Attention(nn.Module):
+    def __init__(self, spec: Eagle3Spec) -> None:
+        super().__init__()
+        self.q_proj = nn.Linear(2 * spec.hidden_size, spec.heads * spec.head_dim, bias=False)
+        self.k_proj = nn.Linear(2 * spec.hidden_size, spec.kv_heads * spec.head_dim, bias=False)
+        self.v_proj = nn.Linear(2 * spec.hidden_size, spec.kv_heads * spec.head_dim, bias=False)
+        self.o_proj = nn.Linear(spec.heads * spec.head_dim, spec.hidden_size, bias=False)
+
+
+class _Layer(nn.Module):
+    def __init__(self, spec: Eagle3Spec) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(spec.hidden_size, spec.eps)
+        self.hidden_norm = nn.RMSNorm(spec.hidden_size, spec.eps)
+        self.self_attn = _Attention(spec)
+        self.post_attention_layernorm = nn.RMSNorm(spec.hidden_size, spec.eps)
+        self.mlp = GatedMlp(spec.hidden_size, spec.intermediate_size)
+
+
+class Eagle3Draft(Drafter):
+    """The EAGLE-3 draft: one Llama layer and a pruned head. Training goes through `ttt`, and not through `forward`."""
+
+    spec: Eagle3Spec
+
+    def __init__(self, spec: Eagle3Spec, vocabulary: Tensor) -> None:
+        super().__init__(spec, vocabulary)
+        self.rotary = Rotary(spec.head_dim, spec.max_positions, spec.rope)
+        hidden, taps = spec.hidden_size, len(spec.taps)
+        self.input_norm = nn.RMSNorm(taps * hidden, spec.eps) if spec.norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList(nn.RMSNorm(hidden, spec.eps) if spec.fc_norm else nn.Identity() for _ in spec.taps)
+        self.fc = nn.Linear(taps * hidden, hidden, bias=False)
+        self.midlayer = _Layer(spec)
+        self.norm = nn.RMSNorm(hidden, spec.eps)
+        self.lm_head = nn.Linear(hidden, spec.vocab_size, bias=False)
+
+    def guess_at(
+        self, embedding: Tensor, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, counts: Sequence[int]
+    ) -> list[Tensor]:
+        chunks = unrolled_logits(self, embedding, tokens, taps, anchors, max(counts))
+        longest = torch.cat([self.vocabulary[logits.max(-1).indices] for logits in chunks])
+        return [longest[:, :count] for count in counts]
+
+    def passes(self, count: int) -> float:
+        return count
+
+    def decoder(self, embedding: Tensor, rows: int) -> Eagle3Decoder:
+        return Eagle3Decoder(self, embedding, rows)
+
+    def fc_inputs(self, taps: Tensor) -> Tensor:
+        """[..., taps x hidden] -> the same, through whichever norms the draft has."""
+        parts = self.input_norm(taps).chunk(len(self.fc_norm), -1)
+        return torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)
+
+    def forward(
+        self, embeddings: Tensor, features: Tensor, positions: Tensor, visible: Tensor, cache: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the state that the head reads and the next step's feature, both [rows, new, hidden].
+
+        `visible` is [rows, new, slots], over the slots of the transformers `cache` with the new ones added.
+        """
+        layer, attention = self.midlayer, self.midlayer.self_attn
+        normed = layer.hidden_norm(features)
+        joined = torch.cat([layer.input_layernorm(embeddings), normed], -1)
+        query, key, value = (
+            projection(joined).unflatten(-1, (-1, self.spec.head_dim))
+            for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
+        angles = self.rotary(positions, query.dtype)
+        keys, values = cache.update(rotate(key, angles).transpose(1, 2), value.transpose(1, 2), 0)
+        attended = _attend_grouped(rotate(query, angles), keys, values, visible)
+        hidden = normed if self.spec.norm_before_residual else features
+        hidden = hidden + attention.o_proj(attended.flatten(2))
+        hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        output = self.norm(hidden)
+        return output, output if self.spec.norm_output else hidden
+
+
+def _attend_grouped(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    """[rows, new, heads, head_dim] -> the same, over keys and values of [rows, kv_heads, slots, head_dim].
+
+    CUDA's fused kernel for a mask takes no grouped keys, and torch would fall back on its slow one. So key-value heads
+    stand as the batch and their groups as the heads, which copies no key.
+    """
+    rows, kv_heads = keys.shape[:2]
+    query = query.transpose(1, 2).unflatten(1, (kv_heads, -1)).flatten(0, 1)
+    keys, values = (part.flatten(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for part in (keys, values))
+    attended = F.scaled_dot_product_attention(query, keys, values, visible.repeat_interleave(kv_heads, 0)[:, None])
+    return attended.unflatten(0, (rows, kv_heads)).flatten(1, 2).transpose(1, 2)

@@ -1,0 +1,81 @@
+"""Plans the chains of a batch, all on the host, so that a GPU never waits for an index."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_ext.features.batch import Batch, Movable
+
+_SEGMENT_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive chains of one conversation, and the span of depth-0 keys that they can see."""
+
+    rows: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Chunk(Movable):
+    """Chains that go through all depths, forward and backward, together."""
+
+    anchors: Tensor
+    """[chains]: where each begins in the batch."""
+    labelled: Tensor
+    """Every token that these chains read or are labelled at, once."""
+    offsets: Tensor
+    """[chains]: at depth k, a chain is at `labelled[offset + k]`."""
+    shares: Tensor
+    """[depth, chains]: each row's share of the step's loss, or 0 if it isn't counted."""
+    segments: list[Segment]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainBatch(Batch):
+    """A batch with its chains planned."""
+
+    chunks: list[Chunk]
+
+
+def counted(mask: np.ndarray, depth: int) -> np.ndarray:
+    """[tokens] -> [depth, tokens]: whether anchor t counts at depth k, which is `mask[t + k + 1]`."""
+    return np.lib.stride_tricks.sliding_window_view(np.pad(mask[1:], (0, depth)), len(mask))
+
+
+def plan_chunks(
+    anchors: Sequence[np.ndarray], shares: Sequence[np.ndarray], lengths: Sequence[int], rows: int
+) -> list[Chunk]:
+    """Each conversation has its `anchors`, counted from its start, and their `shares`, [depth, anchors].
+
+    A chunk has about `rows` rows over all depths, which bounds the memory that chains hold.
+    """
+    if not sum(map(len, anchors)):
+        return []
+    starts = np.repeat(np.cumsum([0, *lengths[:-1]]), [len(own) for own in anchors])
+    places, all_shares = starts + np.concatenate(anchors), np.concatenate(shares, axis=1)
+    depth, chunks = len(all_shares), []
+    for part in np.array_split(np.arange(len(places)), math.ceil(len(places) / max(rows // depth, 1))):
+        labelled = np.unique(places[part, None] + np.arange(1, depth + 1))
+        chunks.append(
+            Chunk(
+                anchors=torch.from_numpy(places[part]),
+                labelled=torch.from_numpy(labelled.clip(max=sum(lengths) - 1)),  # What lies past the end isn't counted.
+                offsets=torch.from_numpy(np.searchsorted(labelled, places[part] + 1)),
+                shares=torch.from_numpy(np.ascontiguousarray(all_shares[:, part], np.float32)),
+                segments=_segments(places[part], starts[part]),
+            )
+        )
+    return chunks
+
+
+def _segments(places: np.ndarray, starts: np.ndarray) -> list[Segment]:
+    conversations = np.split(np.arange(len(places)), np.flatnonzero(np.diff(starts)) + 1)
+    runs = [run for rows in conversations for run in np.array_split(rows, math.ceil(len(rows) / _SEGMENT_ROWS))]
+    return [Segment(len(run), int(starts[run[0]]), int(places[run[-1]]) + 1) for run in runs]

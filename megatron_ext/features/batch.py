@@ -1,0 +1,71 @@
+"""A micro-batch: conversations packed end to end, with no padding."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_ext.data.templating import Example
+
+
+class Movable:
+    """A dataclass whose tensors move to a device together, those in nested `Movable`s and lists too."""
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        def apply(value: Any) -> Any:
+            if isinstance(value, list):
+                return [apply(item) for item in value]
+            if isinstance(value, Movable):
+                return value.map(change)
+            return change(value) if isinstance(value, Tensor) else value
+
+        this: Any = self
+        return replace(this, **{field.name: apply(getattr(self, field.name)) for field in fields(this)})
+
+    def to(self, device: torch.device) -> Self:
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+
+@dataclass(frozen=True)
+class Features(Movable):
+    """The target's hidden states and prediction for each token."""
+
+    taps: Tensor
+    """[tokens, taps x hidden]: the auxiliary hidden states, joined in layer order."""
+    final: Tensor
+    """[tokens, hidden]: the last hidden state, after the final norm."""
+    top: Tensor
+    """[tokens]: the most likely next token, at supervised positions."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch(Movable):
+    """Packed conversations. A method adds its own indices in a subclass."""
+
+    tokens: Tensor
+    positions: Tensor
+    supervised: Tensor
+    """Indices of the assistant's tokens."""
+    lengths: list[int]
+    features: Features | None = None
+    """None until a `FeatureSource` has added them."""
+
+    @property
+    def target_states(self) -> Features:
+        assert self.features is not None
+        return self.features
+
+
+def lay_out(examples: Sequence[Example]) -> Batch:
+    """With no examples, one token that teaches nothing: a rank without work must still join the collectives."""
+    examples = examples or [Example(np.zeros(1, np.int32), np.zeros(1, bool))]
+    lengths = [len(example.tokens) for example in examples]
+    return Batch(
+        tokens=torch.from_numpy(np.concatenate([example.tokens for example in examples]).astype(np.int64)),
+        positions=torch.cat([torch.arange(length) for length in lengths]),
+        supervised=torch.from_numpy(np.flatnonzero(np.concatenate([example.mask for example in examples]))),
+        lengths=lengths,
+    )

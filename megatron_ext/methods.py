@@ -1,0 +1,39 @@
+"""The drafting methods, by their value of `draft.method`. Each is imported on first use, since that needs torch."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_ext.errors import UserError, require
+
+if TYPE_CHECKING:
+    from megatron_ext.drafting.protocols import Method
+
+type AnyMethod = Method[Any, Any]
+
+
+def _eagle3() -> AnyMethod:
+    from megatron_ext.eagle3.method import Eagle3
+
+    return Eagle3()
+
+
+METHODS: dict[str, Callable[[], AnyMethod]] = {"eagle3": _eagle3}
+
+
+def method_of_checkpoint(manifest: dict[str, Any]) -> AnyMethod:
+    name = manifest.get("method", "eagle3")  # The first release had no other, and didn't name it.
+    require(name in METHODS, f"The checkpoint is of a {name} draft, which this release lacks. Upgrade to open it.")
+    return METHODS[name]()
+
+
+def method_of_folder(folder: Path) -> AnyMethod:
+    """That of an exported or published draft."""
+    from megatron_ext.drafting.folders import read_config
+
+    config, methods = read_config(folder), [load() for load in METHODS.values()]
+    for method in methods:
+        if method.recognises(config):
+            return method
+    titles = " or ".join(method.title for method in methods)
+    raise UserError(f"{folder} is not an {titles} draft. draft.path names the draft, and target.name the model.")

@@ -1,0 +1,74 @@
+"""The draft to train or evaluate: its method, shape, vocabulary and first weights."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from megatron_ext.drafting.protocols import Drafter
+from megatron_ext.drafting.spec import Spec, require_fits
+from megatron_ext.drafting.vocabulary import most_frequent
+from megatron_ext.errors import require
+from megatron_ext.methods import METHODS, AnyMethod, method_of_folder
+from megatron_ext.stages.session import Session
+from megatron_ext.target.files import locate
+
+logger = logging.getLogger(__name__)
+
+_CONFIG, _TENSORS = "config.json", "model*.safetensors"
+
+
+def training_method(session: Session) -> AnyMethod:
+    return METHODS[session.config.draft.method]()
+
+
+def draft_spec(session: Session) -> Spec:
+    """That of the draft to start from, if there is one. It needs no weights."""
+    config, files, method = session.config.draft, session.files, training_method(session)
+    if config.path is None:
+        spec = method.new_spec(files, config)
+    else:
+        folder = _draft_folder(session, config.path, [_CONFIG])
+        kind = method_of_folder(folder).name
+        require(kind == method.name, f"{config.path} is no {method.title} draft. Set draft.method={kind}.")
+        spec = method.read_spec(folder, files.config.num_hidden_layers)
+        for key in ("taps", "intermediate_size"):
+            asked, found = getattr(config, key), getattr(spec, key, None)
+            problem = f"draft.{key}={asked}, but {config.path} has {found}. Set draft.{key}=null."
+            require(asked in (None, found), problem)
+    require_fits(spec, files)
+    return spec
+
+
+def load_draft(session: Session, name: str) -> Drafter:
+    """An exported or published draft, of whichever method it is."""
+    folder, layers = _draft_folder(session, name, [_CONFIG, _TENSORS]), session.files.config.num_hidden_layers
+    method = method_of_folder(folder)
+    require_fits(method.read_spec(folder, layers), session.files)
+    return method.read(folder, layers, session.embedding_and_head.embedding)
+
+
+def initial_draft(session: Session, spec: Spec, counts: np.ndarray) -> Drafter:
+    """The same on every rank. `counts` says how often each token is supervised."""
+    config = session.config
+    torch.manual_seed(config.train.seed)
+    if config.draft.path is not None:
+        logger.info("Starting from %s, and keeping its shape, flags, taps and vocabulary.", config.draft.path)
+        return load_draft(session, config.draft.path)
+    draft = training_method(session).draft_type(spec, torch.from_numpy(most_frequent(counts, spec.vocab_size)))
+    if config.draft.head_init == "target":
+        head = session.embedding_and_head.head
+        with torch.no_grad():
+            draft.lm_head.weight.copy_(head.weight[draft.vocabulary.to(head.weight.device)] * head.scale)
+    return draft
+
+
+def draft_from(method: AnyMethod, spec: Spec, vocabulary: torch.Tensor, weights: dict[str, torch.Tensor]) -> Drafter:
+    """`weights` has the names that they have in the `Objective`, and so in a checkpoint."""
+    own = {name.removeprefix("draft."): weight for name, weight in weights.items() if name.startswith("draft.")}
+    return method.draft_type.from_weights(spec, vocabulary, own)
+
+
+def _draft_folder(session: Session, name: str, patterns: list[str]) -> Path:
+    return session.world.by_leader(lambda _: locate("draft.path", name, None, patterns))
