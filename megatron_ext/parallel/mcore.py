@@ -1,16 +1,33 @@
 """Imports megatron-core, quietly, and readies it for the process group."""
 
 import importlib
+import importlib.util
 import logging
 import math
 import sys
 import warnings
 
+import torch
 import torch.distributed as dist
 
-from megatron_ext.errors import require
+from megatron_ext.errors import one_line, require
 from megatron_ext.parallel import cpu_shim
-from megatron_ext.parallel.world import World
+from megatron_ext.parallel.world import World, connecting
+
+logger = logging.getLogger(__name__)
+
+
+def _transformer_engine_fault() -> str | None:
+    """Why an installed Transformer Engine can't be imported. megatron-core would take it for absent, or crash."""
+    if importlib.util.find_spec("transformer_engine") is None:
+        return None
+    try:
+        importlib.import_module("transformer_engine.pytorch")
+    except Exception as error:  # A missing library is an OSError, and a build for another torch any of several kinds.
+        sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+        return f"{type(error).__name__}: {one_line(error)}"
+    return None
+
 
 logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", "full scope is deprecated|MimoModelConfig is experimental")  # Neither is used here.
@@ -18,6 +35,7 @@ warnings.filterwarnings(
     "ignore", "`torch.distributed.(reduce_scatter|all_gather_into)_tensor`"
 )  # megatron-core calls them.
 with warnings.catch_warnings(action="ignore"):  # A dozen say that TE is absent. The engine logs that once.
+    TRANSFORMER_ENGINE_FAULT = _transformer_engine_fault()
     # megatron-core 0.21 gives up on Muon unless it finds this module, which emerging-optimizers 0.3 doesn't have.
     sys.modules.setdefault("emerging_optimizers.legacy_soap", importlib.import_module("emerging_optimizers.soap"))
     from megatron.core import optimizer, parallel_state
@@ -40,6 +58,7 @@ __all__ = [
 ]
 
 HAS_TRANSFORMER_ENGINE = optimizer.Adam.__module__.startswith("transformer_engine")
+TRANSFORMER_ENGINE_ABSENCE = "installed but broken" if TRANSFORMER_ENGINE_FAULT else "not installed"
 _ready_for: dist.ProcessGroup | None = None
 
 
@@ -49,13 +68,24 @@ def prepare(world: World) -> None:
         world.device.type == "cuda" or optimizer.USING_PYTORCH_OPTIMIZER,
         "With Transformer Engine or Apex installed, megatron-core trains only on GPUs. Set parallel.device=cuda.",
     )
+    if TRANSFORMER_ENGINE_FAULT:
+        logger.warning(
+            "Transformer Engine is installed but can't be imported (%s), so this run does without it. Build it against "
+            "this torch: pip install --no-build-isolation --no-cache-dir --force-reinstall --no-deps "
+            "transformer-engine-torch",
+            TRANSFORMER_ENGINE_FAULT,
+        )
+    if world.device.type == "cuda":  # NCCL can't use memory that torch has cached, and generation leaves much of it.
+        torch.cuda.empty_cache()
     if _ready_for is not dist.group.WORLD:
         if _ready_for is not None:  # An earlier run in this process, whose groups are gone.
             parallel_state.destroy_model_parallel()
         if not parallel_state.is_initialized():
-            parallel_state.initialize_model_parallel(
-                distributed_timeout_minutes=math.ceil(2 * world.watchdog.timeout_s / 60)
-            )
+            world.gather(None)  # The clock starts once all are here.
+            with connecting(world.size, world.watchdog.timeout_s):
+                parallel_state.initialize_model_parallel(
+                    distributed_timeout_minutes=math.ceil(2 * world.watchdog.timeout_s / 60)
+                )
         _ready_for = dist.group.WORLD
     if world.device.type == "cpu":
         cpu_shim.install()

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -17,6 +17,7 @@ from megatron_ext.parallel.watchdog import Watchdog
 from megatron_ext.slurm.environment import Placement
 
 _AS_LONG_AS_IT_TAKES = timedelta(days=20)
+_LEAST_CONNECT_S = 60
 _LOOPBACK = ("127.0.0.1", "localhost")
 
 Poll = Callable[[], None]
@@ -24,6 +25,8 @@ Poll = Callable[[], None]
 
 @dataclass(frozen=True)
 class World:
+    """This rank, its device, and its line to the other ranks."""
+
     rank: int
     size: int
     device: torch.device
@@ -109,20 +112,30 @@ def join_world(
     if device.type == "cuda":
         torch.cuda.set_device(device)
         os.environ["LOCAL_RANK"] = str(device.index)  # transformers shards by it, and srun doesn't set it.
+        if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+            # A growing KV cache would otherwise leave a trail of blocks that are each too small for the next.
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     ours = not dist.is_initialized()
     if ours:
         if placement.address in _LOOPBACK:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         timeout = timedelta(seconds=config.timeout_s)
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            store=_store(placement, timeout),
-            rank=placement.rank,
-            world_size=placement.size,
-            timeout=2 * timeout,  # The watchdog goes first, since it shows where a rank is stuck.
-            device_id=device if device.type == "cuda" else None,
-        )
-    hosts: Any = dist.new_group(backend="gloo", timeout=_AS_LONG_AS_IT_TAKES)
+        store = _store(placement, timeout)
+        with connecting(placement.size, config.timeout_s):
+            dist.init_process_group(
+                "nccl" if device.type == "cuda" else "gloo",
+                store=store,
+                rank=placement.rank,
+                world_size=placement.size,
+                timeout=2 * timeout,  # The watchdog goes first, since it shows where a rank is stuck.
+                device_id=device if device.type == "cuda" else None,
+            )
+    with connecting(dist.get_world_size(), config.timeout_s) as patience:
+        # Gloo has one timeout, to connect and to wait. So a group that may give up tries the way first.
+        scout = dist.new_group(backend="gloo", timeout=patience)
+        dist.barrier(scout)
+        hosts: Any = dist.new_group(backend="gloo", timeout=_AS_LONG_AS_IT_TAKES)
+        dist.destroy_process_group(scout)
     world = World(dist.get_rank(), dist.get_world_size(), device, Watchdog(config.timeout_s), stop_reason, hosts)
     orderly = world.size == 1
     try:
@@ -134,6 +147,20 @@ def join_world(
     finally:
         if orderly:  # After one rank's crash, NCCL's teardown would wait for the others.
             dist.destroy_process_group(None if ours else hosts)
+
+
+@contextmanager
+def connecting(ranks: int, timeout_s: float) -> Iterator[timedelta]:
+    """For making process groups. Yields the time to allow, and ends the process if the block takes far longer."""
+    patience = max(timeout_s, _LEAST_CONNECT_S)
+    try:
+        with Watchdog(3 * patience)() if ranks > 1 else nullcontext():
+            yield timedelta(seconds=patience)
+    except RuntimeError as error:
+        raise UserError(
+            f"The ranks could not connect: {one_line(error)[:400]} Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to "
+            "a network interface on which all nodes reach one another. `ip -brief address` lists a node's."
+        ) from error
 
 
 def _store(placement: Placement, timeout: timedelta) -> dist.Store:

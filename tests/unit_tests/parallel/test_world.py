@@ -1,3 +1,4 @@
+import os
 import time
 
 from megatron_ext.errors import Interrupted, UserError
@@ -39,3 +40,18 @@ def a_waiting_rank_is_signalled(outer):
 
 def test_a_signal_to_a_waiting_rank_stops_the_leaders_work():
     assert on_ranks(2, a_waiting_rank_is_signalled) == ["asked", "asked"]
+
+
+def on_no_such_interface(_):
+    os.environ["GLOO_SOCKET_IFNAME"] = "no-such-nic"
+    try:
+        with join_world(Placement(), ParallelConfig()):
+            return "connected"
+    except UserError as error:
+        return str(error)
+
+
+def test_a_failure_to_connect_names_the_interface_settings():
+    (message,) = on_ranks(1, on_no_such_interface)
+    assert "no-such-nic" in message
+    assert "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME" in message
