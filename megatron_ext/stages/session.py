@@ -1,5 +1,6 @@
 """What every stage starts from: the ranks, the log, and the target's parts, each loaded when first needed."""
 
+import gc
 import logging
 import os
 import time
@@ -21,6 +22,7 @@ from megatron_ext.slurm.config import exit_margin
 from megatron_ext.slurm.environment import find_placement, job_deadline
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.loading import choose_mode, load_target
 from megatron_ext.target.model import Target
 from megatron_ext.training.preemption import StopRequest
 
@@ -34,9 +36,12 @@ _OUT_OF_MEMORY = (
 
 
 class Session:
+    """The ranks of one run, and the parts of the target that its stages share."""
+
     def __init__(self, config: Config, world: World, stack: ExitStack) -> None:
         self.config, self.world, self.stack = config, world, stack
         self._target: Target | None = None
+        self._kernels = "torch"
 
     @cached_property
     def files(self) -> TargetFiles:
@@ -59,7 +64,7 @@ class Session:
     @cached_property
     def embedding_and_head(self) -> EmbeddingAndHead:
         files = self.files
-        self.world.by_leader(lambda _: files.weights)  # One download, however long.
+        self.world.by_leader(lambda _: files.weight_files)  # One download, however long.
         with self.world.together():
             return load_embedding_and_head(files, self.world.device)
 
@@ -67,14 +72,19 @@ class Session:
     def shards_target(self) -> bool:
         return self.config.target.shard and self.world.size > 1
 
+    def use_kernels(self, kernels: str) -> None:
+        """Has the target run on "triton" or "torch" from now on, whether or not it is loaded yet."""
+        if self._target is not None and kernels != self._kernels:
+            with self.world.together():
+                choose_mode(self._target, kernels, self.config.target.attention is not None)
+        self._kernels = kernels
+
     def target(self, taps: Sequence[int]) -> Target:
         if self._target is None:
-            embedding_and_head = self.embedding_and_head
-            logger.info("Loading the layers of %s in %s.", self.files.name, embedding_and_head.embedding.dtype)
+            frozen, shards = self.embedding_and_head, self.world.size if self.shards_target else 1
+            logger.info("Loading the layers of %s in %s.", self.files.name, frozen.embedding.dtype)
             with self.world.together():
-                self._target = Target(
-                    self.files, embedding_and_head, taps, self.world.size if self.shards_target else 1
-                )
+                self._target = load_target(self.files, frozen, taps, shards, self._kernels)
             # Decoding a batch may take any time, as long as the passes keep coming.
             self._target.model.register_forward_pre_hook(lambda *_: self.world.watchdog.heartbeat())
         self._target.taps = list(taps)
@@ -82,6 +92,8 @@ class Session:
 
     def release_target(self) -> None:
         self._target = None
+        if self.world.device.type == "cuda":
+            gc.collect()  # A sharded model refers to itself.
 
     def lock(self, path: Path) -> None:
         """Holds `path` until the session ends."""
@@ -98,6 +110,9 @@ def open_session(config: Config, stop: StopRequest | None = None) -> Iterator[Se
             stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True)
         world = stack.enter_context(join_world(find_placement(), config.parallel, stop.reason))
+        if world.device.type == "cuda":  # cuDNN's attention makes a plan for each new length, and ours never repeat.
+            stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if deadline := world.by_leader(lambda _: job_deadline()):
             stop.stop_at = deadline - exit_margin(config.train.exit_margin_s, deadline - time.time())
         if not world.leads:  # They would all say the same.

@@ -49,21 +49,28 @@ def pad_left(rows: Sequence[Tensor]) -> Tensor:
 
 
 class TargetDecoder(KVCache):
+    """The target with a KV cache."""
+
     def __init__(self, target: Target, count: int) -> None:
         super().__init__(count, target.device)
         self._target = target
 
     def start(self, prompts: Sequence[Sequence[int]]) -> States:
-        device = self._target.device
-        lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
-        return self.feed(pad_left([torch.tensor(prompt, device=device) for prompt in prompts]), lengths)
+        device, lengths = self._target.device, [len(prompt) for prompt in prompts]
+        tokens = pad_left([torch.tensor(prompt) for prompt in prompts]).to(device)
+        # A row's padding passes for a conversation of its own, so that the prompts need no mask.
+        runs = [run for length in lengths for run in (max(lengths) - length, length) if run]
+        return self._run(tokens, torch.tensor(lengths, device=device), runs)
 
-    def feed(self, tokens: Tensor, added: Tensor | None = None) -> States:
-        positions, real = self.extend(tokens.shape[1] if added is None else added, tokens.shape[1])
-        states = self._target.run(tokens, position_ids=positions, attention_mask=real, cache=self.cache)
+    def feed(self, tokens: Tensor) -> States:
+        return self._run(tokens, tokens.shape[1])
+
+    def _run(self, tokens: Tensor, added: Tensor | int, runs: Sequence[int] | None = None) -> States:
+        positions, real = self.extend(added, tokens.shape[1])
+        states = self._target.run(tokens, self.cache, runs, position_ids=positions, attention_mask=real)
         require(
             self.cache.get_seq_length() == real.shape[1],
-            f"{type(self._target.model).__name__} did not fill its KV cache, so its answers would have no context. "
+            f"{self._target.name} did not fill its KV cache, so its answers would have no context. "
             "Generate with generate.server, and check that this release of transformers is a supported one.",
         )
         return states

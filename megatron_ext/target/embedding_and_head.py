@@ -12,7 +12,10 @@ from transformers.utils import logging as transformers_logging
 from megatron_ext.errors import require
 from megatron_ext.target.files import TargetFiles
 
-_LOGITS_PER_CHUNK = 1 << 24
+
+def logits_per_chunk(device_type: str) -> int:
+    """A GPU needs thousands of rows in a product to pay for reading the head."""
+    return 1 << (24 if device_type == "cpu" else 28)
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,11 @@ class Head:
 
     def top_tokens(self, final: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens]. Only a chunk of logits exists at a time."""
-        chunks = final.split(max(1, _LOGITS_PER_CHUNK // len(self.weight)))
-        return torch.cat([self.logits(chunk).max(-1).indices for chunk in chunks])
+        chunks = final.to(self.weight.dtype).split(max(1, logits_per_chunk(final.device.type) // len(self.weight)))
+        if self.scale != 1 or self.soft_cap is not None:
+            return torch.cat([self.logits(chunk).max(-1).indices for chunk in chunks])
+        # Widening to fp32 changes no order.
+        return torch.cat([nn.functional.linear(chunk, self.weight, self.bias).max(-1).indices for chunk in chunks])
 
     def restricted(self, ids: Tensor) -> "Head":
         return Head(self.weight[ids], None if self.bias is None else self.bias[ids], self.scale, self.soft_cap)
@@ -50,7 +56,7 @@ class EmbeddingAndHead:
 
 
 def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, **placement: Any) -> Any:
-    _ = files.weights
+    _ = files.weight_files
     # transformers' sdpa path leaves out a soft cap on attention scores.
     capped = getattr(files.config, "attn_logit_softcapping", None)
     verbosity = transformers_logging.get_verbosity()
@@ -83,6 +89,12 @@ def decoder_of(model: Any) -> Any:
     return decoder if decoder.get_output_embeddings() is None else decoder.model  # Llama 4 names itself.
 
 
+def head_of(model: Any) -> Head:
+    config, output = model.config.get_text_config(), model.get_output_embeddings()
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    return Head(output.weight, output.bias, scale, getattr(config, "final_logit_softcapping", None))
+
+
 @torch.no_grad()
 def load_embedding_and_head(files: TargetFiles, device: torch.device) -> EmbeddingAndHead:
     """Loads the model with no layers, and checks that `Head` gives the logits that the model itself does."""
@@ -90,9 +102,7 @@ def load_embedding_and_head(files: TargetFiles, device: torch.device) -> Embeddi
     text = config.get_text_config()
     text.num_hidden_layers = 0
     model = load_model(files, config, files.dtype(device.type), device_map=device)
-    embedding, output = model.get_input_embeddings().weight, model.get_output_embeddings()
-    scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
-    head = Head(output.weight, output.bias, scale, getattr(text, "final_logit_softcapping", None))
+    embedding, head = model.get_input_embeddings().weight, head_of(model)
     what = f"{files.name} ({config.model_type})"
     require(
         embedding.shape[1] == head.weight.shape[1] == text.hidden_size,

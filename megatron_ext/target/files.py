@@ -34,7 +34,13 @@ def locate(key: str, name: str, revision: str | None, patterns: list[str]) -> Pa
         ) from error
 
 
+def head_dim_of(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
 class TargetFiles:
+    """A target's folder, with its config and tokenizer."""
+
     def __init__(self, settings: TargetConfig) -> None:
         self.settings = settings
         self.name = str(settings.name)
@@ -57,7 +63,7 @@ class TargetFiles:
         return tokenizer
 
     @cached_property
-    def weights(self) -> list[Path]:
+    def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
         folder = locate("target.name", self.name, self.settings.revision, [*self._patterns, "model*.safetensors"])
         paths = sorted(folder.glob("model*.safetensors"))
@@ -66,10 +72,10 @@ class TargetFiles:
 
     @property
     def head_dim(self) -> int:
-        return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
+        return head_dim_of(self.config)
 
     def fingerprint(self, memo: Path) -> str:
-        return content_digest([self.folder / "config.json", *self.weights], memo)
+        return content_digest([self.folder / "config.json", *self.weight_files], memo)
 
     def dtype(self, device_type: str) -> torch.dtype:
         if self.settings.dtype == "auto":  # CPUs multiply bf16 hundreds of times slower than fp32.

@@ -1,19 +1,21 @@
 """The frozen target's layers."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from inspect import signature
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.distributed import DistributedConfig
 
 from megatron_ext.errors import require
-from megatron_ext.target.embedding_and_head import EmbeddingAndHead, decoder_of, load_model
-from megatron_ext.target.files import TargetFiles
-from megatron_ext.target.size import measure
+from megatron_ext.target.attention import packed_attention
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead, decoder_of
+from megatron_ext.target.fusion import Fusion, applied
+from megatron_ext.target.size import size_of
 
 
 @dataclass(frozen=True)
@@ -24,70 +26,100 @@ class States:
     """[..., hidden]: after the last norm."""
 
 
-class Target:
-    """Runs the model, and keeps only the tapped states and the final one."""
+@dataclass(frozen=True)
+class Mode:
+    """How the target's model is run. The default is as transformers runs it, one conversation at a time."""
 
-    def __init__(self, files: TargetFiles, frozen: EmbeddingAndHead, taps: Sequence[int], shards: int = 1) -> None:
-        """With several `shards`, each rank loads its part alone, and all must then make the same number of calls."""
-        self.embedding, self.head = frozen.embedding, frozen.head
-        self.taps, self.size = list(taps), measure(files)
-        self.device = device = frozen.embedding.device
-        self.sharded = shards > 1
-        placement = {"distributed_config": DistributedConfig(fsdp_size=shards)} if self.sharded else {}
-        self.model = load_model(
-            files, files.model_config, frozen.embedding.dtype, **placement or {"device_map": device}
-        )
-        if not self.sharded:  # One copy of the two biggest matrices is enough.
-            self.model.get_input_embeddings().weight = frozen.embedding
-            self.model.get_output_embeddings().weight = frozen.head.weight
-        self._decoder = decoder_of(self.model)
+    attention: str | None = None
+    """Which of our kernels read whole conversations, "triton" or "torch". With None, the model's own attention does."""
+    fusions: Sequence[Fusion] = ()
+    packed_tokens: float = 0
+    """Conversations go through in one call if they have at most this many tokens in all."""
+
+
+class Target:
+    """A frozen transformers model, run so that only the tapped states and the final one are kept."""
+
+    def __init__(self, model: Any, frozen: EmbeddingAndHead, taps: Sequence[int], sharded: bool = False) -> None:
+        """Each rank holds a part of a `sharded` model, so all must make the same number of calls."""
+        self.model, self.decoder, self.sharded = model, decoder_of(model), sharded
+        self.embedding_and_head, self.embedding, self.head = frozen, frozen.embedding, frozen.head
+        self.taps, self.size, self.device = list(taps), size_of(model), frozen.embedding.device
+        self.mode = Mode()
+        config = model.config.get_text_config()
+        self.name = f"{model.name_or_path or 'The target'} ({config.model_type})"
         stacks = [
             child
-            for child in self._decoder.children()
-            if isinstance(child, nn.ModuleList) and len(child) == files.config.num_hidden_layers
+            for child in self.decoder.children()
+            if isinstance(child, nn.ModuleList) and len(child) == config.num_hidden_layers
         ]
-        require(stacks, f"{files.name} ({files.config.model_type}) has no one stack of layers to tap.")
+        require(stacks, f"{self.name} has no one stack of layers to tap.")
         self._layers = stacks[0]
-        # Only flash attention packs without a length-squared mask. A sharded target packs to keep the ranks in step.
-        self.packs = self.sharded or "flash" in str(files.settings.attention)
-        require(
-            not self.packs or self.keeps_conversations_apart(),
-            f"{files.name} ({files.config.model_type}) lets packed conversations see each other. "
-            "Set target.shard=false and target.attention=null.",
-        )
-
-    @torch.no_grad()
-    def run(self, tokens: Tensor, cache: Any = None, **inputs: Any) -> States:
-        """`tokens` is [batch, length]. The other inputs go to the transformers model."""
-        if cache is not None:  # transformers renamed it, and a model swallows the name that it doesn't know.
-            inputs["cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"] = cache
-        seen: dict[int | None, Tensor] = {}
-        with ExitStack() as hooks:
-            for tap in self.taps:
-
-                def keep_input(_: nn.Module, args: Any, kwargs: Any, tap: int = tap) -> None:
-                    seen[tap] = args[0] if args else kwargs["hidden_states"]
-
-                hooks.enter_context(self._layers[tap].register_forward_pre_hook(keep_input, with_kwargs=True))
-            hooks.enter_context(self._decoder.register_forward_hook(lambda _, __, out: seen.update({None: out[0]})))
-            self.model(tokens, logits_to_keep=1, use_cache=cache is not None, **inputs)
-        final = seen[None]
-        return States(torch.cat([final[..., :0], *(seen[tap] for tap in self.taps)], -1), final)
+        # transformers renamed this argument, and a model swallows the name that it doesn't know.
+        self._cache_argument = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
 
     def read(self, tokens: Tensor, lengths: Sequence[int]) -> States:
         """States for conversations laid end to end: [tokens] -> [tokens, ...]."""
-        if self.packs:
+        if len(lengths) == 1 or len(tokens) <= self.mode.packed_tokens:
             return self.read_packed(tokens, lengths)
-        parts = [self.run(part[None]) for part in tokens.split(list(lengths))]
-        return States(torch.cat([part.taps[0] for part in parts]), torch.cat([part.final[0] for part in parts]))
+        parts = [self.read_packed(part, [len(part)]) for part in tokens.split(list(lengths))]
+        return States(torch.cat([part.taps for part in parts]), torch.cat([part.final for part in parts]))
 
     def read_packed(self, tokens: Tensor, lengths: Sequence[int]) -> States:
         """As `read`, in one call. transformers starts a conversation wherever the position falls back to 0."""
-        positions = torch.cat([torch.arange(length, device=self.device) for length in lengths])
-        states = self.run(tokens[None], position_ids=positions[None])
+        inputs = self._packing_inputs(lengths) if len(lengths) > 1 else {}
+        states = self.run(tokens[None], lengths=lengths, **inputs)
         return States(states.taps[0], states.final[0])
 
+    def _packing_inputs(self, lengths: Sequence[int]) -> dict[str, Any]:
+        positions = torch.cat([torch.arange(length) for length in lengths])[None].to(self.device, non_blocking=True)
+        inputs: dict[str, Any] = {"position_ids": positions}
+        if self.mode.attention:  # With no mask, transformers would wait for the device to search the positions.
+            inputs["attention_mask"] = torch.ones_like(positions, dtype=torch.bool)
+        elif "flash" in self.decoder.config._attn_implementation:  # Without these, it would do so in every layer.
+            ends = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(self.device, non_blocking=True)
+            inputs.update(cu_seq_lens_q=ends, cu_seq_lens_k=ends, max_length_q=max(lengths), max_length_k=max(lengths))
+        return inputs
+
+    @torch.no_grad()
+    def run(self, tokens: Tensor, cache: Any = None, lengths: Sequence[int] | None = None, **inputs: Any) -> States:
+        """`tokens` is [batch, length]. The other inputs go to the transformers model.
+
+        `lengths` are those of the whole conversations in the rows, joined. A call with only `tokens` has one a row.
+        """
+        if lengths is None and cache is None and not inputs:
+            lengths = [tokens.shape[1]] * len(tokens)
+        if cache is not None:
+            inputs[self._cache_argument] = cache
+        tapped: dict[int, Tensor] = {}
+        finals: list[Tensor] = []
+        with ExitStack() as changes:
+            for tap in self.taps:
+
+                def keep_input(_: nn.Module, args: Any, kwargs: Any, tap: int = tap) -> None:
+                    tapped[tap] = args[0] if args else kwargs["hidden_states"]
+
+                changes.enter_context(self._layers[tap].register_forward_pre_hook(keep_input, with_kwargs=True))
+            changes.enter_context(self.decoder.register_forward_hook(lambda _, __, output: finals.append(output[0])))
+            changes.enter_context(applied(self.mode.fusions))
+            if self.mode.attention and lengths is not None:
+                changes.enter_context(packed_attention(self.decoder.config, lengths, self.mode.attention))
+            self.model(tokens, logits_to_keep=1, use_cache=cache is not None, **inputs)
+        (final,) = finals
+        return States(torch.cat([final[..., :0], *(tapped[tap] for tap in self.taps)], -1), final)
+
     def keeps_conversations_apart(self) -> bool:
-        ids = torch.arange(12, device=self.device)
-        first, second = (self.read_packed(torch.cat([other, ids[:4]]), [4, 4]).final[4:] for other in ids[4:].split(4))
+        ids = torch.arange(12, device=self.device) % len(self.embedding)
+        others = ids[4:8], ids[8:]
+        first, second = (self.read_packed(torch.cat([other, ids[:4]]), [4, 4]).final[4:] for other in others)
         return bool((first - second).float().norm() <= 8 * torch.finfo(first.dtype).eps * first.float().norm())
+
+
+def packing_limit(config: Any) -> float:
+    """The most tokens in one call at which a conversation's states still don't depend on what it is packed with."""
+    if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales queries by their place in the call.
+        return config.floor_scale - 1
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # These two choose their frequencies by the call's highest position.
+        return rope["original_max_position_embeddings"]
+    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else math.inf

@@ -1,11 +1,12 @@
 """How big a target is, from its config alone."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.files import TargetFiles, head_dim_of
 
 
 @dataclass(frozen=True)
@@ -26,16 +27,20 @@ class TargetSize:
 
 
 def measure(files: TargetFiles) -> TargetSize:
-    config = files.config
     with torch.device("meta"), files.loading("config"):
         model = AutoModelForCausalLM.from_config(files.model_config, trust_remote_code=files.settings.trust_remote_code)
+    return size_of(model)
+
+
+def size_of(model: Any) -> TargetSize:
+    config = model.config.get_text_config()
     head = model.get_output_embeddings().weight
     embedding_and_head = sum(weight.numel() for weight in {head, model.get_input_embeddings().weight})
     total = sum(parameter.numel() for parameter in model.parameters())
     experts = sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name)
     count = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
     idle = round(experts * (1 - config.num_experts_per_tok / count)) if experts and count else 0
-    width = config.num_attention_heads * files.head_dim
+    width = config.num_attention_heads * head_dim_of(config)
     return TargetSize(
         total, embedding_and_head, head.numel(), total - embedding_and_head - idle, config.num_hidden_layers, width
     )

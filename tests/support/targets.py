@@ -8,11 +8,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from megatron_ext.target import loading
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.decoding import Sampling, complete
 from megatron_ext.target.embedding_and_head import load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
-from megatron_ext.target.model import Target
 from tests.support.templates import CHATML, SPECIAL_TOKENS
 
 VOCAB_SIZE = 288  # Padded: the tokenizer has 268.
@@ -53,7 +53,7 @@ FAMILIES = {
         "vocab_size_per_layer_input": 288,
         "hidden_size_per_layer_input": 4,
     },
-    "llama4_text": {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2},
+    "llama4_text": {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 6},
     "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
     "cohere": {"logit_scale": 0.25},
 }
@@ -106,9 +106,9 @@ def write_lines(path, rows):
     return path
 
 
-def load_target(folder, taps, shards=1):
-    files = TargetFiles(TargetConfig(str(folder)))
-    return Target(files, load_embedding_and_head(files, torch.device("cpu")), taps, shards)
+def load_target(folder, taps, shards=1, kernels="torch", device="cpu", **settings):
+    files = TargetFiles(TargetConfig(str(folder), **settings))
+    return loading.load_target(files, load_embedding_and_head(files, torch.device(device)), taps, shards, kernels)
 
 
 def greedy_rows(folder, questions, length):

@@ -41,6 +41,7 @@ def test_taps_and_teacher_are_the_models_own_packed_or_not(target, plain):
     taps = torch.cat([torch.cat([output.hidden_states[tap][0] for tap in TAPS], -1) for output in outputs])
     logits = torch.cat([output.logits[0] for output in outputs])
     assert target.keeps_conversations_apart()
+    assert target.mode.attention == "torch"
     for states in (target.read(tokens, lengths), target.read_packed(tokens, lengths)):
         assert relative_error(states.taps, taps) < 1e-4
         assert relative_error(target.head.logits(states.final), logits) < 1e-4

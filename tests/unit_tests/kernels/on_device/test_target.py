@@ -1,0 +1,77 @@
+"""The target's packed and fused pass, against transformers' own."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.models.llama import modeling_llama
+
+from megatron_ext.errors import UserError
+from megatron_ext.target import attention
+from megatron_ext.target.decoding import Sampling, complete
+from megatron_ext.target.loading import pass_error
+from tests.support.drafts import relative_error
+from tests.support.targets import load_target, save_target
+
+# Cohere has layer norms and interleaved RoPE, Gemma GELU, and Llama 4 complex RoPE. Experts stay transformers' own.
+FUSED = {
+    "llama": {"norm": 3, "SwiGLU": 1, "RoPE": 1},
+    "phi3": {"norm": 3, "SwiGLU": 1, "RoPE": 1},
+    "qwen3": {"norm": 5, "SwiGLU": 1, "RoPE": 1},
+    "gemma2": {"norm": 5, "RoPE": 1},
+    "gpt_oss": {"norm": 3, "RoPE": 1},
+    "cohere": {"SwiGLU": 1},
+    "llama4_text": {"norm": 3, "SwiGLU": 1},
+}
+
+
+def fused_target(folder, device, family="llama", dtype="float32"):
+    return load_target(save_target(folder, family, num_hidden_layers=1), [0], 1, "triton", device, dtype=dtype)
+
+
+def fused_kinds(target):
+    return Counter(fusion.kind for fusion in target.mode.fusions)
+
+
+@pytest.mark.parametrize("family", FUSED)
+def test_a_packed_and_fused_pass_gives_the_models_own_states(tmp_path, device, family):
+    target = fused_target(tmp_path, device, family)
+    assert (target.mode.attention, fused_kinds(target)) == ("triton", FUSED[family])
+    tokens, lengths = torch.randint(256, (40,)), [17, 2, 21]
+    assert target.mode.packed_tokens > len(tokens)
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager").requires_grad_(False)
+    outputs = [plain(part[None], output_hidden_states=True) for part in tokens.split(lengths)]
+    states = target.read(tokens.to(device), lengths)
+    assert relative_error(states.taps.cpu(), torch.cat([output.hidden_states[0][0] for output in outputs])) < 1e-4
+    assert relative_error(target.head.logits(states.final).cpu(), torch.cat([o.logits[0] for o in outputs])) < 1e-4
+
+
+def test_fused_decoding_gives_the_same_text_and_leaves_transformers_as_it_was(tmp_path, device):
+    own_rope, prompts = modeling_llama.apply_rotary_pos_emb, [[3, 1, 4, 1, 5, 9, 2], [6, 5]]
+    found = complete(fused_target(tmp_path, device), prompts, Sampling(3, set()), [0, 1])
+    assert modeling_llama.apply_rotary_pos_emb is own_rope
+    assert found == complete(load_target(tmp_path, []), prompts, Sampling(3, set()), [0, 1])
+
+
+def test_bf16_rounding_fails_no_check(tmp_path, device):
+    target = fused_target(tmp_path, device, dtype="bfloat16")
+    assert (target.mode.packed_tokens, fused_kinds(target)) == (math.inf, FUSED["llama"])
+    error, tolerance = pass_error(target, [9, 30])
+    assert 0 < error < tolerance / 2
+
+
+def test_an_mlp_with_a_clamp_that_ordinary_inputs_miss_is_not_fused(tmp_path, device, monkeypatch):
+    def clamped(self, states):
+        return self.down_proj(self.act_fn(self.gate_proj(states).clamp(max=7)) * self.up_proj(states))
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", clamped)
+    assert fused_kinds(fused_target(tmp_path, device)) == {"norm": 3, "RoPE": 1}
+
+
+def test_a_wrong_kernel_stops_the_loading(tmp_path, device, monkeypatch):
+    right = attention.attend_forward
+    monkeypatch.setattr(attention, "attend_forward", lambda *args: right(*args[:3], scale=1.0))
+    with pytest.raises(UserError, match=r"away from its own plain pass.*draft\.kernels=torch"):
+        fused_target(tmp_path, device)
