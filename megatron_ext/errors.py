@@ -1,6 +1,10 @@
 """The two ways in which a run ends early without a traceback."""
 
+import re
 from collections.abc import Sequence
+
+# Control characters, and the marks that reverse the direction of what follows them.
+_ACTS_ON_A_TERMINAL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class UserError(Exception):
@@ -32,6 +36,11 @@ def require_positive(section: str, config: object, *names: str) -> None:
     for name in names:
         value = getattr(config, name)
         require(value is None or 0 < value < float("inf"), f"{section}.{name}={value} must be a number above 0.")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spells out, as in `\\x1b`, each character that a terminal would act on, except those in `keep`."""
+    return _ACTS_ON_A_TERMINAL.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
 def one_line(error: BaseException) -> str:

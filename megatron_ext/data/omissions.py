@@ -27,6 +27,7 @@ def describe(counts: Mapping[str, int], sources: Sequence[Source]) -> list[str]:
 
 def _skipped_files(source: Source) -> list[str]:
     listing, lines = list_source(source), []
+    listing.keep(lambda path: path.stat().st_size, "empty")
     if listing.only_split:
         lines.append(f"{source.path} has no split {source.split}, so its only one, {listing.only_split}, is read.")
     for reason, paths in listing.skipped.items():

@@ -139,7 +139,9 @@ def _text(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
                 if line is None:
                     yield Record(f"{path}, line {number}", _too_big(max_chars))
                 elif line := line.strip(_BLANK):
-                    yield Record(f"{path}, line {number}", {"prompt": line} if kind == ".txt" else _json_line(line))
+                    yield Record(
+                        f"{path}, line {number}", {"prompt": line} if kind == ".txt" else _json_line(line, kind)
+                    )
 
 
 def _lines(text: TextIO, max_chars: int) -> Iterator[str | None]:
@@ -164,11 +166,11 @@ def _spreadsheet(path: Path, text: TextIO, names: Names, max_chars: int) -> Iter
         yield Record(f"{path}, line {row.line}", value, notes=row.notes)
 
 
-def _json_line(line: str) -> Any:
+def _json_line(line: str, kind: str) -> Any:
     try:
         return _JSON.decode(line)
     except (ValueError, RecursionError) as error:
-        hint = "" if line.startswith("{") else "; a file of plain prompts is named .txt, and a table .csv or .tsv"
+        hint = "" if "json" in kind else "; a file of plain prompts is named .txt, and a table .csv or .tsv"
         return BadRecord(f"the line is not valid JSON ({getattr(error, 'msg', error)}){hint}")
 
 

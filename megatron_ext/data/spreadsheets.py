@@ -51,8 +51,8 @@ def read_rows(path: Path, lines: Iterator[str], names: Names, max_chars: int) ->
             continue
         if cells is None:
             return
-        # Files that were joined repeat their header.
-        if _filled(cells) and [cell.strip(" \ufeff") for cell in cells] != header:
+        # Files that were joined repeat their header, and one that was copied from a page ends in a code fence.
+        if _filled(cells) and [cell.strip(" \ufeff") for cell in cells] not in (header, ["```"]):
             yield _row(line, columns, cells, notes)
             notes = []
 

@@ -1,21 +1,23 @@
 """Tells the user what is about to be trained on."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from megatron_ext.data.config import Source
 from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.omissions import describe
 from megatron_ext.data.prompts import Prompt
 from megatron_ext.data.templating import Example
+from megatron_ext.errors import printable
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
-
-def summarise(corpus: Corpus, counts: np.ndarray, draft_ids: np.ndarray, tokenizer: Any) -> str:
-    """`counts` is `corpus.supervised_counts`, and `draft_ids` the draft vocabulary."""
+def summarise(
+    corpus: Corpus, counts: np.ndarray, draft_ids: np.ndarray | None, tokenizer: Any, sources: Sequence[Source] = ()
+) -> str:
+    """`counts` is `corpus.supervised_counts`, and `draft_ids` the draft vocabulary, if that is known."""
     manifest, supervised = corpus.manifest, counts.sum()
     dropped = ", ".join(f"{count:,} ({reason})" for reason, count in manifest.dropped.items())
     lines = [
@@ -23,21 +25,35 @@ def summarise(corpus: Corpus, counts: np.ndarray, draft_ids: np.ndarray, tokeniz
         f"{supervised:,} supervised ({supervised / manifest.tokens:.1%})",
         f"cut at data.max_length: {manifest.cut:,}; dropped: {dropped or 0}",
         *(f"skipped {problem}" for problem in manifest.first_broken),
-        f"the draft vocabulary of {len(draft_ids):,} covers {counts[draft_ids].sum() / supervised:.1%} "
-        "of supervised tokens",
-        f"example, with [[supervised]] spans: {mark_supervised(corpus[0], tokenizer)}",
+        *describe({}, sources),
     ]
-    return "\n  ".join(lines)
+    if draft_ids is not None:
+        covered = counts[draft_ids].sum() / supervised
+        lines.append(f"the draft vocabulary of {len(draft_ids):,} covers {covered:.1%} of supervised tokens")
+    lines.append(f"example, with [[supervised]] spans: {mark_supervised(corpus[0], tokenizer, span_chars=400)}")
+    return "\n  ".join(map(printable, lines))
 
 
-def mark_supervised(example: Example, tokenizer: Any, span_chars: int = 400) -> str:
+def sample_rows(corpus: Corpus, tokenizer: Any, count: int) -> str:
+    """Evenly spaced rows, whole, each under the place that it came from."""
+    indices = np.unique(np.linspace(0, len(corpus) - 1, count).round().astype(int))
+    rows = []
+    for index in indices.tolist():
+        example = corpus[index]
+        title = f"--- {corpus.where(index)}: {len(example.tokens):,} tokens, {example.mask.sum():,} supervised"
+        rows.append(f"{printable(title)}\n{printable(mark_supervised(example, tokenizer), keep='\n\t')}\n")
+    return "\n".join(rows)
+
+
+def mark_supervised(example: Example, tokenizer: Any, span_chars: int | None = None) -> str:
+    """The row's text with `[[` and `]]` around what is trained on. A span over `span_chars` loses its middle."""
     spans = []
     for supervised, pairs in itertools.groupby(zip(example.tokens, example.mask, strict=True), lambda pair: pair[1]):
         text = tokenizer.decode([token for token, _ in pairs])
-        if len(text) > span_chars:
+        if span_chars and len(text) > span_chars:
             text = f"{text[: span_chars // 2]} ... {text[-span_chars // 2 :]}"
         spans.append(f"[[{text}]]" if supervised else text)
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], "".join(spans))
+    return "".join(spans)
 
 
 def count_seen(prompts: Sequence[Prompt], corpus: Corpus) -> int:

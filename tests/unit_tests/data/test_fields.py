@@ -122,8 +122,10 @@ def test_any_text_comes_back_from_a_sheet(tmp_path):
         assert texts(read(tmp_path / "data.csv", fields={"prompt": "Q", "completion": "A"})) == rows
 
 
-def test_a_title_and_cells_of_json(tmp_path):
-    (tmp_path / "data.csv").write_text('Chats,\n\nid,messages\n1,"[{""role"": ""user"", ""content"": ""q""}]"\n')
+def test_a_title_a_code_fence_and_cells_of_json(tmp_path):
+    (tmp_path / "data.csv").write_text(
+        '```\nChats,\n\nmessages,id\n"[{""role"": ""user"", ""content"": ""q""}]",1\n```'
+    )
     found, said = read_noting(tmp_path / "data.csv")
     assert (texts(found), "the lines above the header" in said) == ([["q"]], True)
 

@@ -62,6 +62,12 @@ def test_a_folder_with_no_data_says_what_it_holds(tmp_path):
         read(tmp_path)
 
 
+def test_an_empty_file_is_named(tmp_path):
+    lay_out(tmp_path, "a.jsonl")
+    (tmp_path / "b.jsonl").touch()
+    assert read_noting(tmp_path)[1] == f"Skipped {tmp_path / 'b.jsonl'} (empty)."
+
+
 def test_a_dataset_saved_to_disk(tmp_path):
     import datasets
 
