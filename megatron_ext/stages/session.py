@@ -16,6 +16,7 @@ from transformers.utils.logging import disable_progress_bar
 from megatron_ext.config import Config
 from megatron_ext.data.templating import ChatFormat
 from megatron_ext.errors import UserError
+from megatron_ext.kernels.launch import INTERPRETED
 from megatron_ext.locks import locked
 from megatron_ext.parallel.world import World, join_world
 from megatron_ext.slurm.config import exit_margin
@@ -41,7 +42,9 @@ class Session:
     def __init__(self, config: Config, world: World, stack: ExitStack) -> None:
         self.config, self.world, self.stack = config, world, stack
         self._target: Target | None = None
-        self._kernels = "torch"
+        self.kernels = config.draft.kernels
+        """A stage that has a draft settles `auto` by a trial. Until then the target takes the torch path."""
+        self._target_kernels = "torch"
 
     @cached_property
     def files(self) -> TargetFiles:
@@ -72,22 +75,20 @@ class Session:
     def shards_target(self) -> bool:
         return self.config.target.shard and self.world.size > 1
 
-    def use_kernels(self, kernels: str) -> None:
-        """Has the target run on "triton" or "torch" from now on, whether or not it is loaded yet."""
-        if self._target is not None and kernels != self._kernels:
-            with self.world.together():
-                choose_mode(self._target, kernels, self.config.target.attention is not None)
-        self._kernels = kernels
-
     def target(self, taps: Sequence[int]) -> Target:
+        can_fuse = self.world.device.type == "cuda" or INTERPRETED
+        kernels = "triton" if self.kernels == "triton" and can_fuse else "torch"
         if self._target is None:
             frozen, shards = self.embedding_and_head, self.world.size if self.shards_target else 1
             logger.info("Loading the layers of %s in %s.", self.files.name, frozen.embedding.dtype)
             with self.world.together():
-                self._target = load_target(self.files, frozen, taps, shards, self._kernels)
+                self._target = load_target(self.files, frozen, taps, shards, kernels)
             # Decoding a batch may take any time, as long as the passes keep coming.
             self._target.model.register_forward_pre_hook(lambda *_: self.world.watchdog.heartbeat())
-        self._target.taps = list(taps)
+        elif kernels != self._target_kernels:
+            with self.world.together():
+                choose_mode(self._target, kernels, self.config.target.attention is not None)
+        self._target.taps, self._target_kernels = list(taps), kernels
         return self._target
 
     def release_target(self) -> None:
