@@ -14,7 +14,9 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from megatron_ext.recipes.user_configs import UserConfigs, text_keys
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -23,6 +25,7 @@ from megatron_ext.errors import UserError, one_line, require
 
 CONF = Path(str(files("megatron_ext.conf")))
 ConfigStore.instance().store("schema", Config)
+Plugins.instance().register(UserConfigs)
 
 
 def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> Config:
@@ -30,7 +33,7 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = N
     overrides = [_parsable(override) for override in overrides]
     if config_dir is not None:
         require(Path(config_dir).is_dir(), f"--config-dir {config_dir} is not a folder.")
-        overrides.append(f"hydra.searchpath=[{_quoted(f'file://{Path(config_dir).resolve()}')}]")
+        overrides.append(f"hydra.searchpath=[{_quoted(f'{UserConfigs.scheme()}://{Path(config_dir).resolve()}')}]")
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
             composed = compose("config", overrides)
@@ -82,14 +85,7 @@ def _parsable(override: str) -> str:
         return literal(key, value)
     # A folder or an account called 1e3 must not become 1000.0.
     number = not parsed.is_sweep_override() and isinstance(parsed.value(), int | float)
-    return literal(key, value) if number and _holds_text(key) else override
-
-
-def _holds_text(key: str) -> bool:
-    kind: Any = Config
-    for name in key.split("."):
-        kind = getattr(kind, "__annotations__", {}).get(name)
-    return kind in (str, str | None)
+    return literal(key, value) if number and key.lstrip("+") in text_keys() else override
 
 
 def _explain(error: BaseException) -> str:
@@ -100,10 +96,12 @@ def _explain(error: BaseException) -> str:
     if "Ambiguous value" in text:
         argument = re.findall(r"for argument '(.*?)' 1\.", text)[0]
         return f"{argument} has a comma. Write a list as [a,b], quote text as key='a,b', or sweep with submit -m."
+    if "Key 'experiment' not in" in text and text.startswith("In "):
+        return f"{text.partition(':')[0]}: an experiment's file needs the line `# @package _global_` at its top."
     unknown = re.match(r"Could not override '(.*?)'", one_line(error))
     if unknown or re.match(r"Key '.*' (is )?not in", text):
         key = unknown[1] if unknown else key
-        if str(key).startswith(("slurm.options.", "data.template_args.")):
+        if str(key).startswith(("slurm.options.", "data.template_args.", "data.fields.")):
             return f"{key} is a new entry, so write it with a plus: +{key}=..."
         near = difflib.get_close_matches(str(key), [name for name, _ in settings()], n=1)
         return f"{key} is not a setting. " + (f"Did you mean {near[0]}?" if near else "--help lists them.")
