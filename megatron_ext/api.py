@@ -28,6 +28,7 @@ __all__ = [
     "l2_norm",
     "load_config",
     "parameter_statistics",
+    "prepare_data",
     "train",
 ]
 
@@ -40,6 +41,11 @@ def train(config: Config) -> Result:
 def generate(config: Config) -> Path:
     """Has the target write conversations, and returns their file."""
     return run("generate", config)
+
+
+def prepare_data(config: Config) -> Path:
+    """Tokenises with no weights, logs the summary, and returns the file of sample rows."""
+    return run("prepare_data", config)
 
 
 def cache_features(config: Config) -> Path:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.data.config import DataConfig, Source
-from megatron_ext.data.records import files_of
+from megatron_ext.data.folders import files_of
 from megatron_ext.drafting.config import DraftConfig, EvalConfig
 from megatron_ext.errors import require, require_choice
 from megatron_ext.features.config import FeaturesConfig
@@ -101,13 +101,16 @@ class Config:
             "data.eval is not set. Give the prompts to evaluate on, as in data.eval=bundled:eval.",
         )
         require(
-            self.trains_on_generated or not self.generate.prompts or stage not in ("train", "cache_features"),
+            self.trains_on_generated
+            or not self.generate.prompts
+            or stage not in ("train", "prepare_data", "cache_features"),
             "Both data.train and generate.prompts are set. Keep data.train to train on its answers as they are, "
             "or generate.prompts to train on the target's.",
         )
 
     def require_data_files(self, recipe: str) -> None:
-        training = self.given_sources()
-        needed = {"generate": training, "cache_features": training, "evaluate": self.data.eval_sources()}
-        for source in {**needed, "train": [*training, *self.data.eval_sources()]}.get(stage_of(recipe), []):
+        stage = stage_of(recipe)
+        training = self.given_sources() if stage in ("train", "prepare_data", "generate", "cache_features") else []
+        evaluation = self.data.eval_sources() if stage in ("train", "prepare_data", "evaluate") else []
+        for source in [*training, *evaluation]:
             files_of(source)

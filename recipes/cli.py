@@ -3,15 +3,26 @@
 import runpy
 import sys
 
-RECIPES = ("train", "train_eagle3", "generate", "cache_features", "evaluate", "export", "preflight", "submit")
+RECIPES = (
+    "train",
+    "train_eagle3",
+    "generate",
+    "prepare_data",
+    "cache_features",
+    "evaluate",
+    "export",
+    "preflight",
+    "submit",
+)
+COMMANDS = (*RECIPES, "gpu_report")
 
 
 def main() -> None:
     name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
-    usage = f"usage: megatron-eagle {{{','.join(RECIPES)}}} [--help] [key=value ...]"
+    usage = f"usage: megatron-eagle {{{','.join(COMMANDS)}}} [--help] [key=value ...]"
     if name in ("-h", "--help"):
         print(usage)
-    elif name in RECIPES:
+    elif name in COMMANDS:
         runpy.run_module(f"megatron_ext.recipes.{name}", run_name="__main__")
     else:
         sys.exit(f"error: {name!r} is not a recipe. {usage}")

@@ -4,23 +4,21 @@ from dataclasses import Field
 from typing import Any, ClassVar, Protocol
 
 from megatron_ext.errors import require
+from megatron_ext.kernels.trial import Sizes
 from megatron_ext.target.files import TargetFiles
 
 
-class Spec(Protocol):
-    """A draft's shape: a dataclass of JSON values, with at least these fields. Each checkpoint stores it."""
+class Spec(Sizes, Protocol):
+    """A draft's shape: a dataclass of JSON values, with at least these fields and the `Sizes`.
+
+    Each checkpoint stores it.
+    """
 
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
 
     @property
     def taps(self) -> list[int]:
         """The layers of the auxiliary hidden states, as rising indices into transformers' `hidden_states`."""
-
-    @property
-    def hidden_size(self) -> int: ...
-
-    @property
-    def vocab_size(self) -> int: ...
 
     @property
     def target_vocab_size(self) -> int: ...

@@ -66,7 +66,7 @@ class Engine:
     def __str__(self) -> str:
         kinds = {type(leaf.optimizer) for leaf in leaves(self._optimizer)}
         origins = sorted(f"{kind.__name__} from {kind.__module__.partition('.')[0]}" for kind in kinds)
-        absent = "" if mcore.HAS_TRANSFORMER_ENGINE else "; Transformer Engine is not installed"
+        absent = "" if mcore.HAS_TRANSFORMER_ENGINE else f"; Transformer Engine is {mcore.TRANSFORMER_ENGINE_ABSENCE}"
         world, dtype = self.world, self.layout.dtype(self.world.device)
         return f"{world.size} x {world.device.type}: {self.layout} in {dtype} ({', '.join(origins)}{absent})"
 

@@ -30,8 +30,11 @@ class Finding:
         return f"{'pass' if self.passed else 'FAIL'}  {self.name}: error {self.error:.1e} (at most {self.limit:.0e})"
 
 
-def run_checks(tiny: TinyRun, folder: Path, exact: bool = True) -> Iterator[Finding]:
-    """`folder` is empty and shared by all ranks. `exact` says that the kernels give the same bits every time."""
+def run_checks(tiny: TinyRun, folder: Path, exact: bool = True, expected: Outcome | None = None) -> Iterator[Finding]:
+    """`folder` is empty and shared by all ranks. `exact` says that the kernels give the same bits every time.
+
+    `expected` is the `reference_run`, if the caller has it.
+    """
     device = tiny.world.device
     # With the same dtype on both sides, a different order of sums still flips a rounding now and then.
     rounds = tiny.layout.dtype(device) != torch.float32 or (device.type, tiny.layout.optimizer.name) == (
@@ -39,7 +42,7 @@ def run_checks(tiny: TinyRun, folder: Path, exact: bool = True) -> Iterator[Find
         "muon",
     )
     limit = 3e-3 if rounds else 1e-5
-    expected, unbroken = reference_run(tiny), tiny.run(folder / "unbroken")
+    expected, unbroken = expected or reference_run(tiny), tiny.run(folder / "unbroken")
     yield Finding("1. trailing window", _trailing_window(tiny, unbroken, expected), limit)
     yield Finding("2. boundary micro-batch", _boundary_micro_batch(tiny), 1e-5)
     yield Finding("3. gradient source", _gradient_source(tiny, unbroken, expected), limit)

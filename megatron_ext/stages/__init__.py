@@ -1,7 +1,7 @@
 """What the recipes do. A recipe runs the function of its name in the module of its name; other modules serve those."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ def run(recipe: str, config: Config, stop: StopRequest | None = None) -> Any:
     """Runs a recipe's stage, and returns its result."""
     config.check(recipe)
     config.require_data_files(recipe)
+    if recipe == "prepare_data":  # It takes no GPU, whatever the job that it prepares will use.
+        config = replace(config, parallel=replace(config.parallel, device="cpu"))
     # Late, so that --help and a bad setting don't wait for torch.
     from megatron_ext.stages.session import open_session
 

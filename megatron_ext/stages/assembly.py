@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 from megatron_ext.data.corpus import Corpus
@@ -13,7 +14,7 @@ from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.engine import Engine
 from megatron_ext.parallel.layouts import Layout
 from megatron_ext.stages.cache_features import feature_source
-from megatron_ext.stages.drafts import training_method
+from megatron_ext.stages.drafts import select_kernels, training_method
 from megatron_ext.stages.session import Session
 from megatron_ext.training.checkpoint import BYTES_PER_PARAMETER
 from megatron_ext.training.trainer import Trainer
@@ -25,14 +26,15 @@ _LEAST_AGREEMENT = 0.7
 
 def build_trainer(session: Session, corpus: Corpus, draft: Drafter, total_steps: int, epochs: float) -> Trainer:
     config, world, method = session.config, session.world, training_method(session)
+    settings = replace(config.draft, kernels=select_kernels(session, draft.spec))
     checkpoint_bytes = BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in draft.parameters())
     features = feature_source(session, corpus, draft.spec, epochs, (config.checkpoint.keep + 3) * checkpoint_bytes)
     sampler = partial(sample, features, corpus, world.device)
     _warn_of_foreign_answers(sampler(2048))
     if config.draft.path is None:
-        method.initialise(draft, session.embedding_and_head, sampler, config.draft)
+        method.initialise(draft, session.embedding_and_head, sampler, settings)
     draft.lm_head.requires_grad_(not config.draft.freeze_head)
-    objective = method.objective(draft, session.embedding_and_head, config.draft)
+    objective = method.objective(draft, session.embedding_and_head, settings)
     task = DraftingTask(objective, corpus, features, world.device, config.train.seed)
     layout = Layout(config.parallel, config.precision, config.optimizer)
     engine = Engine(objective, layout, world, total_steps, head=draft.lm_head)

@@ -17,7 +17,7 @@ from megatron_ext.files import clear_leftovers, gigabytes
 from megatron_ext.locks import locked
 from megatron_ext.monitoring.progress import progress
 from megatron_ext.stages.corpus import training_corpus
-from megatron_ext.stages.drafts import draft_spec
+from megatron_ext.stages.drafts import draft_spec, select_kernels
 from megatron_ext.stages.session import Session
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 def cache_features(session: Session) -> Path:
     """Returns the cache's folder."""
     spec = draft_spec(session)
+    select_kernels(session, spec)
     corpus = training_corpus(session)
     cache = _cache(session, corpus, spec)
     _fill(session, cache, corpus, spec)

@@ -10,6 +10,7 @@ from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.spec import Spec, require_fits
 from megatron_ext.drafting.vocabulary import most_frequent
 from megatron_ext.errors import require
+from megatron_ext.kernels.selection import choose_kernels
 from megatron_ext.methods import METHODS, AnyMethod, method_of_folder
 from megatron_ext.stages.session import Session
 from megatron_ext.target.files import locate
@@ -39,6 +40,16 @@ def draft_spec(session: Session) -> Spec:
             require(asked in (None, found), problem)
     require_fits(spec, files)
     return spec
+
+
+def select_kernels(session: Session, spec: Spec) -> str:
+    """Settles `draft.kernels` by a trial at this draft's sizes. The target takes the same path."""
+    config, world = session.config, session.world
+    dtype = getattr(torch, config.precision.dtype_name(world.device.type))
+    with world.watchdog():
+        kernels = choose_kernels(config.draft.kernels, spec, config.draft.loss, dtype, world.device, world.gather)
+    session.kernels = kernels
+    return kernels
 
 
 def load_draft(session: Session, name: str) -> Drafter:

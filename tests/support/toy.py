@@ -25,6 +25,10 @@ class ToySpec:
     vocab_size: int
     target_vocab_size: int
     slots: int = 7
+    intermediate_size: int = 64
+    heads: int = 1
+    kv_heads: int = 1
+    head_dim: int = 8
 
 
 class ToyDraft(Drafter):
@@ -33,7 +37,7 @@ class ToyDraft(Drafter):
         hidden = spec.hidden_size
         self.input_norm = nn.RMSNorm(len(spec.taps) * hidden)
         self.fc = nn.Linear((len(spec.taps) + 1) * hidden, spec.slots * hidden, bias=False)
-        self.layers = nn.ModuleList(GatedMlp(hidden, 2 * hidden) for _ in range(2))
+        self.layers = nn.ModuleList(GatedMlp(hidden, spec.intermediate_size) for _ in range(2))
         self.lm_head = nn.Linear(hidden, spec.vocab_size, bias=False)
 
     def forward(self, taps, embeddings):
