@@ -71,5 +71,6 @@ def test_a_sweep_is_every_combination():
 
 
 def test_the_manual_has_every_key_and_no_other():
-    table = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
+    keys = (ROOT / "docs" / "configuration.md").read_text().partition("## Keys")[2]
+    table = re.findall(r"^\| (`.*?) \|", keys, re.MULTILINE)
     assert {key for cell in table for key in re.findall(r"`([\w.]+)`", cell)} == {key for key, _ in settings()}
