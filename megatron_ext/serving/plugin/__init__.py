@@ -1,0 +1,1 @@
+"""What vLLM's own Python imports. This folder goes on its path, so nothing here may import the package."""
