@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ext.data.templating import Example
+from megatron_ext.data.rows import Example
 from megatron_ext.files import digest, file_digest, read_json, require_version, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ROW = np.dtype([("length", "<i4"), ("source", "<i4"), ("file", "<i4"), ("number", "<i8")])
 _FILES = ("tokens.bin", "mask.bin", "rows.bin")
 
@@ -22,9 +22,15 @@ class Manifest:
     version: int = FORMAT_VERSION
     records: int = 0
     conversations: int = 0
+    """The rows. A record gives several if the template rewrites its history, and `split` counts such records."""
+    split: int = 0
     tokens: int = 0
     cut: int = 0
     dropped: dict[str, int] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)
+    """The records that had each ignored part."""
+    notes: dict[str, int] = field(default_factory=dict)
+    """The records that raised each doubt about their tokens."""
     first_broken: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     fingerprint: str | None = None

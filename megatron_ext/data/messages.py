@@ -56,7 +56,7 @@ def conversation_of(messages: list[Message], row: dict[str, Any]) -> Conversatio
     return Conversation(
         messages,
         parse_tools(row.get("tools")) if messages else None,
-        group=None if group is None else str(group),
+        group=None if group is None else str(group).strip(),
         cut_off=row.get("finish_reason") in CUT_OFF,
         chat_template_kwargs=filled(arguments),
         reasoning_effort=effort,
@@ -94,7 +94,11 @@ def parse_message(given: Any) -> Message:
     expect(isinstance(given, dict), "each message must be an object with a role and a content")
     given = filled(given)
     name = str(first(given, "role", "from")).strip().lower()
-    expect(name in _ROLES, f"the role {name[:40]!r} is not system, user, assistant or tool")
+    expect(
+        name in _ROLES,
+        f"the role {name[:40]!r} is not system, user, assistant or tool; "
+        "data.fields can name roles, as in +data.fields.user=NAME",
+    )
     content, calls = first(given, "content", "value"), given.get("tool_calls") or given.get("function_call")
     reasoning = next(filter(None, map(given.get, _REASONING_FIELDS)), None)
     if name == "function_call":
@@ -163,5 +167,6 @@ def text_of(content: Any) -> str:
 def _part(part: Any) -> str:
     if not isinstance(part, dict):
         return text_of(part)
+    expect(part.get("text") is not None or part.get("type") != "text", "a text part has no text")
     expect(part.get("text") is not None, f"a content part is {part.get('type')!r}, and only text can be trained on")
     return text_of(part["text"])

@@ -1,5 +1,6 @@
 """Tokenises sources into a corpus: in parallel, once, and resumably."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -9,32 +10,35 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
+from megatron_ext.data import omissions
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.corpus import FORMAT_VERSION, CorpusWriter, Manifest
-from megatron_ext.data.records import BadRecord, Record, read_records, source_digest
+from megatron_ext.data.records import BadRecord, Record, source_digest
+from megatron_ext.data.rows import Rows
 from megatron_ext.data.shapes import parse, refusal
-from megatron_ext.data.templating import ChatFormat, Example
-from megatron_ext.errors import require
-from megatron_ext.files import digest
+from megatron_ext.data.sources import read_sources
+from megatron_ext.data.templating import ChatFormat
+from megatron_ext.errors import UserError
+from megatron_ext.files import content_digest, digest
 
 _BLOCK_RECORDS = 256
+_BLOCK_MESSAGES = 2048
+"""Each answer may become a row of its own, so a block of long conversations holds fewer."""
+_VERSION_1_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".jsonl.gz", ".ndjson.gz", ".json.gz")
 BROKEN = "broken record"
 NO_ANSWER = "no assistant tokens"
 LONG_PROMPT = "prompt fills data.max_length"
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Outcome:
     source: int
     where: str
-    example: Example | None = None
-    cut: bool = False
-    dropped: str = ""
+    left_out: set[str] = field(default_factory=set)
+    rows: Rows | None = None
     problem: str = ""
 
 
@@ -47,18 +51,17 @@ def prepare_corpus(
 ) -> Path:
     """Returns the folder of the corpus, named for all that shapes it. `poll` is called whenever progress is safe."""
     contents = [source_digest(source, cache / "digests") for source in sources]
-    settings = [config.max_length, config.max_record_chars, config.on_bad_record]
-    folder = cache / f"corpus-{digest([FORMAT_VERSION, contents, chat.fingerprint, settings])}"
+    key = digest([FORMAT_VERSION, contents, chat.fingerprint, _settings(config), chat.circumstances])
+    folder = cache / f"corpus-{key}"
     if Manifest.read(folder).fingerprint:
         return folder
-    records = ((n, item) for n, source in enumerate(sources) for item in read_records(source, config.max_record_chars))
 
     def encode(block: _Block) -> list[_Outcome]:
         return [_encode(source, record, chat, config) for source, record in block]
 
     with closing(CorpusWriter(folder)) as writer:
-        blocks = itertools.batched(itertools.islice(records, writer.manifest.records, None), _BLOCK_RECORDS)
-        for outcomes in _in_workers(encode, blocks, config.workers or min(len(os.sched_getaffinity(0)), 16)):
+        records = itertools.islice(read_sources(sources, config.max_record_chars), writer.manifest.records, None)
+        for outcomes in _in_workers(encode, _blocks(records), config.workers or min(len(os.sched_getaffinity(0)), 16)):
             for outcome in outcomes:
                 _write(outcome, writer)
             writer.commit()
@@ -68,35 +71,67 @@ def prepare_corpus(
     return folder
 
 
+def version_1_folder(sources: Sequence[Source], chat: ChatFormat, config: DataConfig, cache: Path) -> Path:
+    """Where the release that wrote version 1 would have put the corpus of these sources and settings."""
+
+    def contents(source: Source) -> str:
+        folder = Path(source.path).expanduser()
+        if not folder.is_dir() or source.fields:
+            return source_digest(source, cache / "digests")
+        files = [path for path in sorted(folder.iterdir()) if path.is_file() and not path.name.startswith(".")]
+        return content_digest([f for f in files if f.name.lower().endswith(_VERSION_1_SUFFIXES)], cache / "digests")
+
+    return cache / f"corpus-{digest([1, list(map(contents, sources)), chat.fingerprint, _settings(config)])}"
+
+
+def _settings(config: DataConfig) -> list[int | str]:
+    return [config.max_length, config.max_record_chars, config.on_bad_record]
+
+
+def _blocks(records: Iterable[tuple[int, Record]]) -> Iterator[_Block]:
+    block, messages = [], 0
+    for source, record in records:
+        block.append((source, record))
+        values = record.value.values() if isinstance(record.value, dict) else []
+        messages += sum(len(value) for value in values if isinstance(value, list) and value and type(value[0]) is dict)
+        if len(block) == _BLOCK_RECORDS or messages >= _BLOCK_MESSAGES:
+            yield block
+            block, messages = [], 0
+    if block:
+        yield block
+
+
 def _encode(source: int, record: Record, chat: ChatFormat, config: DataConfig) -> _Outcome:
+    outcome = _Outcome(source, record.where)
     try:
-        example = chat.encode(parse(record))
+        outcome.rows = chat.encode(parse(record, outcome.left_out), config.max_length)
     except BadRecord as error:
         if config.on_bad_record == "stop":
             raise refusal(record, error) from error
-        return _Outcome(source, record.where, dropped=BROKEN, problem=f"{record.where}: {error}")
-    mask = example.mask.copy()
-    mask[:1] = False  # Nothing comes before the first token to predict it from.
-    kept = np.flatnonzero(mask[: config.max_length])
-    if not len(kept):
-        return _Outcome(source, record.where, dropped=LONG_PROMPT if mask.any() else NO_ANSWER)
-    end = kept[-1] + 1  # What follows the last answer would cost a target pass and teach nothing.
-    return _Outcome(source, record.where, Example(example.tokens[:end], mask[:end]), cut=bool(mask[end:].any()))
+        outcome.problem = f"{record.where}: {error}"
+    return outcome
 
 
 def _write(outcome: _Outcome, writer: CorpusWriter) -> None:
-    manifest = writer.manifest
+    manifest, rows = writer.manifest, outcome.rows
     manifest.records += 1
-    manifest.cut += outcome.cut
-    if outcome.example is not None:
-        writer.append(outcome.example, outcome.source, outcome.where)
+    omissions.tally(manifest.left_out, outcome.left_out)
+    omissions.tally(manifest.notes, rows.notes if rows else ())
+    if rows and rows.examples:
+        manifest.cut += rows.cut
+        manifest.split += len(rows.examples) > 1
+        for example in rows.examples:
+            writer.append(example, outcome.source, outcome.where)
         return
-    manifest.dropped[outcome.dropped] = manifest.dropped.get(outcome.dropped, 0) + 1
+    reason = BROKEN if rows is None else LONG_PROMPT if rows.cut else NO_ANSWER
+    manifest.dropped[reason] = manifest.dropped.get(reason, 0) + 1
     if outcome.problem and len(manifest.first_broken) < 5:
         manifest.first_broken.append(outcome.problem)
 
 
 def _require_conversations(manifest: Manifest, sources: Sequence[Source]) -> None:
+    if manifest.conversations:
+        return
     mends = {
         BROKEN: f"were broken ({'; '.join(manifest.first_broken[:1])})",
         NO_ANSWER: "have no assistant's answer (to have the target answer, pass the file as generate.prompts)",
@@ -104,7 +139,8 @@ def _require_conversations(manifest: Manifest, sources: Sequence[Source]) -> Non
     }
     why = ", and ".join(f"{count} records {mends[reason]}" for reason, count in manifest.dropped.items())
     names = ", ".join(source.path for source in sources)
-    require(manifest.conversations, f"No supervised tokens in {names}: {why or 'it holds no records'}.")
+    left_out = omissions.describe(manifest.left_out, sources)
+    raise UserError(" ".join([f"No supervised tokens in {names}: {why or 'it holds no records'}.", *left_out]))
 
 
 def _in_workers(encode: _Encoder, blocks: Iterable[_Block], workers: int) -> Iterator[list[_Outcome]]:
@@ -126,6 +162,7 @@ _worker_encode: _Encoder
 def _start_worker(encode: _Encoder) -> None:
     global _worker_encode
     _worker_encode = encode
+    gc.freeze()  # A forked process must never free a CUDA tensor that it inherited.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):  # Slurm signals every process of a job.
         signal.signal(number, signal.SIG_IGN)

@@ -4,10 +4,12 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from megatron_ext.data import omissions
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.messages import Conversation
-from megatron_ext.data.records import BadRecord, read_records
+from megatron_ext.data.records import BadRecord
 from megatron_ext.data.shapes import parse, refusal
+from megatron_ext.data.sources import read_sources
 from megatron_ext.data.templating import ChatFormat
 from megatron_ext.errors import require
 
@@ -21,23 +23,31 @@ class Prompt:
 
 
 def read_conversations[T](
-    sources: Sequence[Source], config: DataConfig, convert: Callable[[Conversation], T]
+    sources: Sequence[Source], config: DataConfig, convert: Callable[[Conversation], T], quiet: bool = False
 ) -> Iterator[T]:
-    """Gives `convert` of each conversation. It may raise `BadRecord`, which `data.on_bad_record` then decides on."""
+    """Gives `convert` of each conversation. It may raise `BadRecord`, which `data.on_bad_record` then decides on.
+
+    The log says what was skipped or ignored, unless `quiet`, which is for a second reading.
+    """
     skipped = 0
-    for source in sources:
-        for record in read_records(source, config.max_record_chars):
-            try:
-                yield convert(parse(record))
-            except BadRecord as error:
-                if config.on_bad_record == "stop":
-                    raise refusal(record, error) from error
-                skipped += 1
+    left_out: dict[str, int] = {}
+    for _, record in read_sources(sources, config.max_record_chars):
+        notes: set[str] = set()
+        try:
+            yield convert(parse(record, notes))
+        except BadRecord as error:
+            if config.on_bad_record == "stop":
+                raise refusal(record, error) from error
+            skipped += 1
+            if not quiet:
                 logger.warning("Skipped %s: %s (%d so far).", record.where, error, skipped)
+        omissions.tally(left_out, notes)
+    for line in [] if quiet else omissions.describe(left_out, sources):
+        logger.warning("%s", line)
 
 
 def read_eval_prompts(chat: ChatFormat, config: DataConfig, limit: int | None) -> list[Prompt]:
-    """Each conversation of `data.eval` up to its first answer. Of more than `limit`, an evenly spaced sample."""
+    """Each conversation of `data.eval` up to an answer. Of more than `limit`, an evenly spaced sample."""
 
     def convert(conversation: Conversation) -> Prompt:
         tokens = chat.prompt(conversation)

@@ -1,68 +1,56 @@
-"""Tokens and loss masks from a model's own chat template.
+"""From a conversation to the tokens that a server reads and writes for it. docs/tokens.md gives the rule."""
 
-An answer is found by rendering the conversation up to its start and up to its end, and seeing how much of the whole
-text each rendering gives. Message text is never searched, so text that looks like a special token can't mislead it.
-"""
-
-import itertools
-import os
-from dataclasses import dataclass
+import sys
+from collections.abc import Collection, Sequence
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jinja2
-import numpy as np
-
+from megatron_ext.data.answers import AnswerFormat
 from megatron_ext.data.config import DataConfig
-from megatron_ext.data.messages import Conversation, Message
-from megatron_ext.data.records import BadRecord
-from megatron_ext.errors import UserError, one_line, require
+from megatron_ext.data.messages import Conversation, Message, expect, is_answer, text_of
+from megatron_ext.data.rendering import Options, Renderer
+from megatron_ext.data.rows import Example, LoggedTurns, Rows, Turn, add_stored_turns, turns_of
+from megatron_ext.data.tokenising import Row, Tokeniser
+from megatron_ext.errors import require
 from megatron_ext.files import digest
 
-_MARK = "@@megatron-eagle@@"
-_MARKED_USER = {"role": "user", "content": _MARK}
-_MARKED_ANSWER = {"role": "assistant", "content": _MARK}
-_USER = {"role": "user", "content": "?"}
+__all__ = ["ChatFormat", "Example", "chat_template"]
 
 
-@dataclass(frozen=True)
-class Example:
-    tokens: np.ndarray
-    mask: np.ndarray
-    """True where the token is the assistant's."""
-
-
-@dataclass(frozen=True)
-class _Ending:
-    """What a template writes after an answer: the part that the model generates, then the part that it is given."""
-
-    generated: str
-    given: str
-
-    def cut(self, text: str) -> str:
-        """Without what follows the last answer, even if that isn't the usual opening of a user's turn."""
-        if text.endswith(self.given):
-            return text.removesuffix(self.given)
-        return text[: text.rfind(self.generated) + len(self.generated)]
+def chat_template(tokenizer: Any, config: DataConfig) -> Any:
+    """`data.chat_template`, or the tokenizer's: a template, several by name, or None."""
+    if config.chat_template is None:
+        return tokenizer.chat_template
+    path = Path(config.chat_template).expanduser()
+    require(path.is_file(), f"data.chat_template={path} is not a file. Give the path of a Jinja template.")
+    return path.read_text(encoding="utf-8-sig")
 
 
 class ChatFormat:
     """A tokenizer with its chat template, or a base model's tokenizer without one."""
 
-    def __init__(self, tokenizer: Any, config: DataConfig, vocab_size: int | None = None) -> None:
-        """`vocab_size` is the model's, which need not be the tokenizer's."""
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: DataConfig,
+        vocab_size: int | None = None,
+        stop_ids: Collection[int] = (),
+        today: date | None = None,
+    ) -> None:
+        """`vocab_size` and `stop_ids` are the model's, and `today` is the date for a template that gives one."""
         self.tokenizer, self._vocab_size = tokenizer, vocab_size or len(tokenizer)
-        self.arguments = config.template_args
-        self.template = tokenizer.chat_template
-        if config.chat_template is not None:
-            path = Path(config.chat_template).expanduser()
-            require(path.is_file(), f"data.chat_template={path} is not a file. Give the path of a Jinja template.")
-            self.template = path.read_text(encoding="utf-8-sig")
-        self._own_template = self.template if config.chat_template else None
+        self.tokeniser = Tokeniser(tokenizer)
+        self.arguments, self.template = config.template_args, chat_template(tokenizer, config)
+        self._today = today or date.today()
+        self._renderer = Renderer(tokenizer, self.template if config.chat_template else None, self._today)
+        stop_ids = {*stop_ids, tokenizer.eos_token_id}
+        self._answers = AnswerFormat(self._renderer, self.tokeniser, Options(arguments=self.arguments), stop_ids)
 
     @cached_property
     def fingerprint(self) -> str:
+        """Names the tokenizer, the template and its arguments."""
         tokenizer = self.tokenizer
         return digest(
             [
@@ -74,119 +62,109 @@ class ChatFormat:
             ]
         )
 
-    def encode(self, conversation: Conversation) -> Example:
-        if conversation.token_ids is not None:
-            return Example(self._known(conversation.token_ids), np.array(conversation.loss_mask, bool))
-        templated = bool(self.template and conversation.messages)
-        text, spans = self._chat(conversation) if templated else self._plain(conversation)
-        encoded = self.tokenizer(text, add_special_tokens=not templated, return_offsets_mapping=True, verbose=False)
-        starts, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
-        mask = np.zeros(len(starts), bool)
-        for start, end in spans:
-            mask |= (starts < end) & (ends > start)
-        return Example(self._known(encoded["input_ids"]), mask)
+    @property
+    def circumstances(self) -> list[str]:
+        """What else shapes the tokens: the stop token, and the date if the template gives it."""
+        dated = "strftime_now" in str(self.template)
+        return [self._answers.stop, self._today.isoformat() if dated else ""] if self.template else []
+
+    def encode(self, conversation: Conversation, max_length: int = sys.maxsize) -> Rows:
+        rows, messages = Rows(max_length, self._vocab_size), conversation.messages
+        if not messages:
+            rows.add(*self._unstructured(conversation))
+        elif turns := add_stored_turns(rows, turns_of(conversation), self.tokeniser):
+            add = self._add_completion if self.is_plain(messages, conversation) else self._add_logged
+            add(rows, conversation, turns)
+        return rows
 
     def prompt(self, conversation: Conversation) -> list[int]:
-        """What a server is sent to get the conversation's first answer. Of plain text, the first half."""
-        if not conversation.messages:
-            example = self.encode(conversation)
-            given = len(list(itertools.takewhile(np.logical_not, example.mask)))
-            return example.tokens[: given if given > 1 else (len(example.tokens) + 1) // 2].tolist()
-        asked = list(itertools.takewhile(lambda message: message["role"] != "assistant", conversation.messages))
-        if not any(message["role"] == "user" for message in asked):
-            raise BadRecord("no user message comes before the first answer")
-        return self.request(asked, conversation.tools)
+        """What a server is sent for the first answer, or for the one after a final tool result. Of text, half."""
+        messages = conversation.messages
+        if not messages:
+            tokens, mask = self._unstructured(conversation)
+            expect(all(0 <= token < self._vocab_size for token in tokens), "its tokens go outside the vocabulary")
+            given = next((index for index, supervised in enumerate(mask) if supervised), len(mask))
+            return tokens[: given if given > 1 else (len(tokens) + 1) // 2]
+        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        expect(users, "there is no user message or prompt to answer")
+        answers = [index for index in range(users[0], len(messages)) if is_answer(messages[index])]
+        if conversation.separate_turns:
+            messages = messages[: users[0] + 1]
+        elif answers and messages[-1]["role"] != "tool":
+            messages = messages[: answers[0]]
+        while messages[-1]["role"] == "assistant":
+            messages = messages[:-1]
+        return self.request(messages, conversation)
 
-    def request(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
-        """The tokens after which the model writes its next answer."""
-        if not self.template:
-            return self.tokenizer.encode(self._plain(Conversation(messages))[0], verbose=False)
-        return self._tokens(self._render(messages, tools, open_turn=True))
+    def request(self, messages: Sequence[Message], conversation: Conversation) -> list[int]:
+        """The tokens after which the model answers `messages`, with the conversation's tools and arguments."""
+        text = self.request_text(messages, conversation)
+        plain = self.is_plain(messages, conversation)
+        return self.tokeniser.encode_document(text)[0] if plain else self.tokeniser.encode(text)
+
+    def request_text(self, messages: Sequence[Message], conversation: Conversation) -> str:
+        if self.is_plain(messages, conversation):
+            return self._plain_prompt(messages)
+        return self._renderer.prompt(self.history(messages), self._options(conversation))
+
+    def history(self, messages: Sequence[Message]) -> list[Message]:
+        """The messages as a client would send them back."""
+        return [self._answers.as_history(message) for message in messages]
+
+    def is_plain(self, messages: Sequence[Message], conversation: Conversation) -> bool:
+        """Whether the prompt is fed as it stands: there is no template, or it has been applied already."""
+        if not (self.template and conversation.templated):
+            return True
+        return _is_exchange(messages) and self._answers.is_rendered(text_of(messages[0]["content"] or ""))
 
     def user_opening(self) -> list[int]:
         """The tokens after which a user's first message stands. A chat model goes on by writing one."""
         require(self.template, "A base model can't write its own prompts. Give data.train or generate.prompts.")
-        return self._tokens(self._until_mark([_MARKED_USER], None))
+        return self.tokeniser.encode(self._answers.user_opening())
 
     def end_of_turn_ids(self) -> set[int]:
-        closing = self._tokens(self._endings[0].generated) if self.template else []
-        return set(closing[-1:])
+        return set(self.tokeniser.encode(self._answers.stop)[-1:]) if self.template else set()
 
-    def _known(self, ids: list[int]) -> np.ndarray:
-        if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:
-            raise BadRecord(f"its tokens go outside the target's vocabulary of {self._vocab_size}")
-        return np.array(ids, np.int32)
+    def end_of_user_turn_ids(self) -> set[int]:
+        return set(self.tokeniser.encode(self._answers.user_stop)[-1:]) if self.template else set()
 
-    def _tokens(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    def _options(self, conversation: Conversation) -> Options:
+        arguments, effort = self.arguments | conversation.chat_template_kwargs, conversation.reasoning_effort
+        if effort is not None:  # To vLLM, an effort also asks for thinking.
+            arguments = {"enable_thinking": effort != "none", **arguments, "reasoning_effort": effort}
+        return Options(conversation.tools, arguments)
 
-    def _plain(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
-        if conversation.text is not None:
-            return conversation.text, [(0, len(conversation.text))]
-        if [message["role"] for message in conversation.messages] not in (["user"], ["user", "assistant"]):
-            raise BadRecord("the target has no chat template for these turns; give one in data.chat_template")
-        text = "".join(message["content"] for message in conversation.messages)
-        return text, [(len(conversation.messages[0]["content"]), len(text))]
+    def _unstructured(self, conversation: Conversation) -> tuple[list[int], Sequence[int]]:
+        if conversation.token_ids is not None:
+            return conversation.token_ids, conversation.loss_mask or []
+        return self.tokeniser.encode_document(conversation.text or "")
 
-    def _chat(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
-        tools = conversation.tools
-        answers = [turn for turn, message in enumerate(conversation.messages) if message["role"] == "assistant"]
-        messages = conversation.messages[: answers[-1] + 1] if answers else conversation.messages
-        text = self._render(messages, tools).removesuffix(self._endings[0].given)
-        spans = [
-            (self._answer_start(text, messages[:turn], tools), self._answer_end(text, messages[: turn + 1], tools))
-            for turn in answers
-            if turn > 0  # An opening greeting answers nothing.
-        ]
-        return text.removesuffix(self._endings[0].generated) if conversation.cut_off else text, spans
+    def _add_logged(self, rows: Rows, conversation: Conversation, turns: Sequence[Turn]) -> None:
+        options = self._options(conversation)
+        LoggedTurns(
+            self.history(conversation.messages),
+            turns,
+            self.tokeniser,
+            render=lambda messages: self._renderer.prompt(messages, options),
+            write=lambda turn, prompt: self._answers.written(turn.answer, prompt, options, turn.cut_off, rows.notes),
+        ).add_to(rows)
 
-    def _answer_start(self, text: str, before: list[Message], tools: list[Any] | None) -> int:
-        views = [self._render(before, tools, open_turn=True)]
-        if not text.startswith(views[0]):  # The template rewrites turns once they are history.
-            views.append(self._until_mark([*before, _MARKED_ANSWER, _USER], tools))
-        return max(len(os.path.commonprefix([text, view])) for view in views)  # noqa: RUF071
+    def _add_completion(self, rows: Rows, conversation: Conversation, turns: Sequence[Turn]) -> None:
+        prompt, turn = self._plain_prompt(conversation.messages), turns[0]
+        row = Row(self.tokeniser, prompt, self.tokeniser.encode_document(prompt)[0])
+        if self.template and self._answers.is_rendered(prompt):
+            options = self._options(conversation)
+            row.add_answer(self._answers.written(turn.answer, prompt, options, turn.cut_off, rows.notes))
+        else:
+            row.add_answer(text_of(turn.answer["content"] or ""))
+        rows.add(row.tokens, row.mask)
 
-    def _answer_end(self, text: str, through: list[Message], tools: list[Any] | None) -> int:
-        as_last, as_history = self._endings
-        view = self._render(through, tools).removesuffix(as_last.given)
-        for follower in ("user", "tool"):  # It reads otherwise once something follows.
-            if not text.startswith(view):
-                view = as_history.cut(self._until_mark([*through, {"role": follower, "content": _MARK}], tools))
-        if not text.startswith(view):
-            raise BadRecord(f"the chat template rewrites message {len(through)} so that its end can't be found")
-        return len(view)
+    def _plain_prompt(self, messages: Sequence[Message]) -> str:
+        expect(
+            _is_exchange(messages), "the target has no chat template for these turns; give one in data.chat_template"
+        )
+        return text_of(messages[0]["content"] or "")
 
-    @cached_property
-    def _endings(self) -> tuple[_Ending, _Ending]:
-        """How an answer ends as the last turn, and when a user's turn follows."""
-        try:
-            last = self._render([_USER, _MARKED_ANSWER], None)
-            followed = self._until_mark([_USER, _MARKED_ANSWER, _MARKED_USER], None)
-        except BadRecord as error:
-            raise UserError(f"On a plain exchange, {error}. Give a working one in data.chat_template.") from error
-        return self._ending(last.partition(_MARK)[2]), self._ending(followed.partition(_MARK)[2])
 
-    def _ending(self, tail: str) -> _Ending:
-        """The model generates up to the first special token, which stops it."""
-        stops = [(tail.find(token), token) for token in self.tokenizer.get_added_vocab() if token.strip()]
-        end = min((start + len(token) for start, token in stops if start >= 0), default=0)
-        return _Ending(tail[:end], tail[end:])
-
-    def _until_mark(self, messages: list[Message], tools: list[Any] | None) -> str:
-        text, mark, _ = self._render(messages, tools).rpartition(_MARK)
-        if not mark:
-            raise BadRecord("the chat template leaves out a message's content")
-        return text
-
-    def _render(self, messages: list[Message], tools: list[Any] | None, open_turn: bool = False) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                chat_template=self._own_template,
-                add_generation_prompt=open_turn,
-                tokenize=False,
-                **self.arguments,
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise BadRecord(f"the chat template refuses the conversation ({one_line(error)})") from error
+def _is_exchange(messages: Sequence[Message]) -> bool:
+    return [message["role"] for message in messages[:3]] in (["user"], ["user", "assistant"])

@@ -15,6 +15,9 @@ class GenerateConfig:
     max_prompt_tokens: int = 256
     temperature: float = 0.0
     top_p: float = 1.0
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
     batch_size: int = 64
     server: str | None = None
     model: str | None = None
@@ -25,8 +28,9 @@ class GenerateConfig:
 
     def __post_init__(self) -> None:
         counts = ("num_prompts", "max_new_tokens", "max_prompt_tokens", "batch_size", "concurrency", "timeout_s")
-        require_positive("generate", self, *counts)
-        require_at_least(0, "generate", self, "temperature", "retries")
+        require_positive("generate", self, *counts, "repetition_penalty")
+        require_at_least(0, "generate", self, "temperature", "retries", "top_k", "min_p")
+        require((self.min_p or 0) <= 1, f"generate.min_p={self.min_p} must be at most 1.")
         require(0 < self.top_p <= 1, f"generate.top_p={self.top_p} must be above 0 and at most 1.")
         if self.server is not None:
             require(

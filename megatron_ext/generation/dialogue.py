@@ -1,82 +1,146 @@
 """One conversation in the making: it says what it needs next from the model, and takes the reply."""
 
-from dataclasses import dataclass, field
+import itertools
+from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
-from megatron_ext.data.messages import Conversation, Message
-from megatron_ext.data.records import BadRecord
+from megatron_ext.data.messages import Conversation, Message, expect, is_answer
+from megatron_ext.data.rendering import with_quoted_arguments
 from megatron_ext.files import digest
 
+SELF_WRITTEN = "self-written"
 _PROMPT_ATTEMPTS = 4
+_WANTED = {"role": "assistant"}
+_OF_AN_EARLIER_ANSWER = ("prompt_shared", "prompt_token_ids", "token_ids", "regenerated", "finish_reason")
 
 
 @dataclass(frozen=True)
 class Reply:
+    """The model's message, and the tokens that it read and wrote, unless a server withholds them."""
+
     message: Message
     cut_off: bool
+    prompt_ids: list[int] | None = None
+    ids: list[int] | None = None
 
 
-@dataclass
 class Dialogue:
-    index: int
-    seed: int
-    script: list[Message]
-    """The given messages that are still to come, with an empty assistant message wherever an answer is wanted."""
-    tools: list[Any] | None = None
-    group: str | None = None
-    messages: list[Message] = field(default_factory=list)
-    cut_off: bool = False
-    needs_prompt: bool = False
-    requests: int = 0
+    """The conversation `given`, being answered anew. With `needs_prompt`, the model first writes the user's message.
 
-    def __post_init__(self) -> None:
+    A new answer takes the given one's place. In an agent's trace, though, the logged tool results answer the logged
+    calls, so those stay as the context, and each new answer is put beside the one that it stands for.
+    """
+
+    def __init__(self, index: int, seed: int, given: Conversation, needs_prompt: bool = False) -> None:
+        self.index, self.given, self.needs_prompt = index, given, needs_prompt
+        self.messages: list[Message] = []
+        self._script = deque([] if needs_prompt else _script_of(given))
+        self._seed, self._requests, self._cut_off = seed, 0, False
+        self._last_ids: list[int] = []
         self._advance()
 
     @property
     def done(self) -> bool:
-        return not self.script and not self.needs_prompt
+        return not self._script and not self.needs_prompt
+
+    @property
+    def script(self) -> list[Message]:
+        """The given messages that are still to come. An assistant's stands for an answer, unless its weight is 0."""
+        return list(self._script)
+
+    @property
+    def last_request(self) -> list[Message]:
+        """The messages before the last answer, as far as they are known now."""
+        return [*self.messages, *itertools.takewhile(lambda message: message != _WANTED, self._script)]
 
     @property
     def request_seed(self) -> int:
-        return int(digest([self.seed, self.index, self.requests])[:7], 16)
+        return int(digest([self._seed, self.index, self._requests])[:7], 16)
+
+    @property
+    def request_fields(self) -> dict[str, Any]:
+        fields = {key: getattr(self.given, key) for key in ("tools", "chat_template_kwargs", "reasoning_effort")}
+        return {key: value for key, value in fields.items() if value}
 
     def take(self, reply: Reply) -> None:
-        self.requests += 1
+        self._requests += 1
         if self.needs_prompt:
-            prompt = reply.message["content"].strip()
-            if prompt and (not reply.cut_off or self.requests == _PROMPT_ATTEMPTS):
-                self.script = [{"role": "user", "content": prompt}, {"role": "assistant"}]
-            self.needs_prompt = not self.script and self.requests < _PROMPT_ATTEMPTS
+            self._take_prompt(reply)
         else:
-            self.messages.append(reply.message)
-            self.cut_off = reply.cut_off
-            # No later turn can follow a cut-off answer, or a tool call that nobody runs.
-            self.script = [] if reply.cut_off or "tool_calls" in reply.message else self.script[1:]
+            self._take_answer(reply)
         self._advance()
 
     def abandon(self) -> None:
-        self.messages, self.script, self.needs_prompt = [], [], False
+        self.messages, self._script, self.needs_prompt = [], deque(), False
 
     def row(self) -> dict[str, Any]:
-        row = {"index": self.index, "source": self.group, "messages": self.messages, "tools": self.tools}
-        return {
-            **{k: v for k, v in row.items() if v is not None},
-            "finish_reason": "length" if self.cut_off else "stop",
-        }
+        source = {} if self.given.group is None else {"source": self.given.group}
+        messages = [message if is_answer(message) else in_openai_form(message) for message in self.messages]
+        ending = {"finish_reason": "length" if self._cut_off else "stop"}
+        return {"index": self.index, **source, "messages": messages, **self.request_fields, **ending}
+
+    def _take_prompt(self, reply: Reply) -> None:
+        prompt = reply.message["content"].strip()
+        if prompt and (not reply.cut_off or self._requests == _PROMPT_ATTEMPTS):
+            self._script.extend([{"role": "user", "content": prompt}, _WANTED])
+        self.needs_prompt = not self._script and self._requests < _PROMPT_ATTEMPTS
+
+    def _take_answer(self, reply: Reply) -> None:
+        logged, answer = self._script.popleft(), reply.message | self._ids_of(reply)
+        self._cut_off = reply.cut_off
+        if logged != _WANTED:
+            answer |= {"finish_reason": "length"} if reply.cut_off else {}
+            self.messages.append({**logged, "weight": 0, "regenerated": answer})
+            return
+        self.messages.append(answer)
+        if reply.cut_off or "tool_calls" in answer:  # Nothing can follow it, or a tool call that nobody runs.
+            self._script.clear()
+
+    def _ids_of(self, reply: Reply) -> dict[str, Any]:
+        """Of the prompt, only what follows the part that it shares with the last prompt and answer."""
+        if not (reply.prompt_ids and reply.ids):
+            return {}
+        pairs = zip(self._last_ids, reply.prompt_ids, strict=False)
+        shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        self._last_ids = reply.prompt_ids + reply.ids
+        return {"prompt_shared": shared, "prompt_token_ids": reply.prompt_ids[shared:], "token_ids": reply.ids}
 
     def _advance(self) -> None:
-        while self.script and self.script[0]["role"] != "assistant":
-            self.messages.append(self.script.pop(0))
+        while self._script and not is_answer(self._script[0]):
+            self.messages.append(self._script.popleft())
 
 
-def script_of(conversation: Conversation) -> list[Message]:
-    """The system and user messages. Given answers are replaced, so their tool results go too."""
+def in_openai_form(message: Message) -> Message:
+    """A parsed message, with its calls' arguments quoted again, and an id for a call that had none."""
+    if "tool_calls" not in message:
+        return message
+    calls = [{"id": f"call{n:05}"} | with_quoted_arguments(call) for n, call in enumerate(message["tool_calls"])]
+    return {**message, "tool_calls": calls}
+
+
+def _script_of(conversation: Conversation) -> list[Message]:
+    """The given messages, ending with `_WANTED`, which also takes the place of each answer that is to be replaced."""
+    messages = conversation.messages
+    expect(any(message["role"] == "user" for message in messages), "there is no user message or prompt to answer")
+    if conversation.separate_turns:
+        return [
+            turn for message in messages for turn in ([message, _WANTED] if message["role"] == "user" else [message])
+        ]
+    end = max(index for index, message in enumerate(messages) if message["role"] in ("user", "tool")) + 1
+    is_trace = any(message["role"] == "tool" for message in messages)
     script: list[Message] = []
-    for message in conversation.messages:
-        if message["role"] in ("system", "user"):
-            script += [message, {"role": "assistant"}] if message["role"] == "user" else [message]
-    while script and script[-1]["role"] != "assistant":
-        script.pop()
-    if not script:
-        raise BadRecord("there is no user message or prompt to answer")
-    return script
+    asked = False
+    for message in messages[:end]:
+        kept = {key: value for key, value in message.items() if key not in _OF_AN_EARLIER_ANSWER}
+        if message["role"] != "assistant":
+            script.append(kept)
+            asked = asked or message["role"] in ("user", "tool")
+            continue
+        if asked and is_answer(message.get("regenerated", message)):
+            script.append({key: value for key, value in kept.items() if key != "weight"} if is_trace else _WANTED)
+        elif is_trace or script[-1:] != [_WANTED]:  # Or else it is the rest of an answer that is replaced.
+            script.append({**kept, "weight": 0})
+        asked = False
+    instructions = list(itertools.takewhile(lambda message: message["role"] != "assistant", messages[end:]))
+    return [*script, *instructions, _WANTED]

@@ -1,16 +1,22 @@
 """Keeps finished conversations through kills, and joins them into the output file."""
 
 import json
+import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.data.messages import Message, text_of
 from megatron_ext.errors import UserError, require
 from megatron_ext.files import differences, read_journal, read_json, remove, require_version, staging, write_json
+from megatron_ext.generation.dialogue import SELF_WRITTEN, Dialogue
 
-FORMAT_VERSION = 1
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+PROMPTS = "the prompts"
 
 
 class Journal:
@@ -21,7 +27,7 @@ class Journal:
         self.folder = output.with_name(f"{output.name}.parts")
         self._mine = self.folder / f"{uuid.uuid4().hex}.jsonl"
 
-    def claim(self, settings: dict[str, Any]) -> None:
+    def claim(self, settings: dict[str, Any], dialogues: Callable[[], Iterable[Dialogue]]) -> None:
         """Refuses an output that was begun with other settings, or that isn't ours."""
         path = self.folder / "settings.json"
         if not path.exists():
@@ -29,10 +35,33 @@ class Journal:
         elif self.output.exists() or self._parts():
             stored = read_json(path)
             require_version(stored["version"], FORMAT_VERSION, path)
-            changed = differences(stored["settings"], settings)
+            if stored["version"] == 1:
+                changed = self._changed_since_version_1(stored["settings"], settings, dialogues())
+            else:
+                changed = differences(stored["settings"], settings)
             require(not changed, f"{self.output} was begun otherwise: {changed}. Choose another generate.output.")
-            return
+            if stored["version"] == FORMAT_VERSION or self.output.exists():
+                return
+            logger.warning("The answers so far have no token ids, so training will tokenise their text.")
         write_json(path, {"version": FORMAT_VERSION, "settings": settings})
+
+    def _changed_since_version_1(
+        self, stored: dict[str, Any], settings: dict[str, Any], dialogues: Iterable[Dialogue]
+    ) -> str:
+        """Its digest is of the prompts as they were read then, so the answered ones themselves are compared."""
+        counts = [{PROMPTS: side[PROMPTS].partition(" ")[0]} for side in (stored, settings)]
+        if changed := differences(stored | counts[0], {key: settings[key] for key in stored} | counts[1]):
+            return changed
+        rows = (
+            row for path in ([self.output] if self.output.exists() else self._parts()) for row in read_journal(path)
+        )
+        asked = {row["index"]: (row.get("source"), _given_lines(row["messages"])) for row in rows}
+        for dialogue in dialogues:
+            source, lines = asked.get(dialogue.index, (None, set()))
+            self_written = dialogue.needs_prompt and source == SELF_WRITTEN
+            if not (self_written or lines <= _given_lines([*dialogue.messages, *dialogue.script])):
+                return f"prompt {dialogue.index + 1} was another"
+        return ""
 
     def finished(self) -> set[int]:
         return {row["index"] for part in self._parts() for row in read_journal(part)}
@@ -69,3 +98,8 @@ class Journal:
 
     def _parts(self) -> list[Path]:
         return sorted(self.folder.glob("*.jsonl"))
+
+
+def _given_lines(messages: list[Message]) -> set[int]:
+    given = (text_of(message["content"] or "") for message in messages if message["role"] != "assistant")
+    return {hash(line) for text in given for line in text.splitlines() if line}

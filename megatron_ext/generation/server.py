@@ -5,22 +5,34 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 import httpx
 
+from megatron_ext.data.messages import CUT_OFF, Message, parse_message
+from megatron_ext.data.records import BadRecord
+from megatron_ext.data.rendering import served_tool
 from megatron_ext.data.templating import ChatFormat
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.generation.config import GenerateConfig
-from megatron_ext.generation.dialogue import Dialogue, Reply
+from megatron_ext.generation.dialogue import Dialogue, Reply, in_openai_form
+from megatron_ext.generation.sampling import Samplings, request_fields
 
 logger = logging.getLogger(__name__)
 
 _WORTH_RETRYING = {408, 409, 425, 429}
 _ABOUT_THE_PROMPT = {400, 413, 422}
 _LONGEST_WAIT_S = 60
+_TOOL_FLAGS = (
+    "To answer prompts that have tools, start vLLM with --enable-auto-tool-choice --tool-call-parser NAME, or SGLang "
+    "with --tool-call-parser NAME."
+)
+_NO_IDS = (
+    "The server returns no token ids, so training will tokenise the answers' text, which may not give the tokens that "
+    "the model read and wrote. vLLM returns them (return_token_ids)."
+)
 
 
 class _Refused(UserError):
@@ -28,9 +40,20 @@ class _Refused(UserError):
 
 
 class RemoteModel:
-    def __init__(self, model: str, chat: ChatFormat, config: GenerateConfig, skip_refused: bool) -> None:
-        self._skip_refused = skip_refused
-        self._model, self._chat, self._config = model, chat, config
+    """A server's model, named `model`. `harmony` says that it is gpt-oss, which vLLM renders without the template."""
+
+    def __init__(
+        self,
+        model: str,
+        chat: ChatFormat,
+        samplings: Samplings,
+        config: GenerateConfig,
+        skip_refused: bool,
+        harmony: bool,
+    ) -> None:
+        self._model, self._chat, self._samplings, self._config = model, chat, samplings, config
+        self._skip_refused, self._harmony = skip_refused, harmony
+        self._lack_of_ids_told = threading.Lock()
         self._key = os.environ.get(config.api_key_env, "").strip()
         require(self._key.isascii() and self._key.isprintable(), f"${config.api_key_env} holds no valid API key.")
         url = httpx.URL(str(config.server))
@@ -77,30 +100,43 @@ class RemoteModel:
             dialogue.abandon()
 
     def _reply(self, client: httpx.Client, dialogue: Dialogue) -> Reply:
-        config = self._config
-        body: dict[str, Any] = {"model": self._model, "seed": dialogue.request_seed}
+        chat, sampling = self._chat, self._samplings.prompts if dialogue.needs_prompt else self._samplings.answers
+        body = {"model": self._model, "seed": dialogue.request_seed, "return_token_ids": True}
+        body |= request_fields(sampling)
         if dialogue.needs_prompt:
-            body |= {"prompt": self._chat.user_opening(), "temperature": 1.0, "max_tokens": config.max_prompt_tokens}
-            return self._post(client, "completions", body, lambda choice: {"content": choice["text"]}, dialogue.index)
-        body |= {"messages": dialogue.messages, "max_tokens": config.max_new_tokens}
-        body |= {"temperature": config.temperature, "top_p": config.top_p}
-        extras = {"tools": dialogue.tools, "chat_template_kwargs": self._chat.arguments}
-        body |= {key: value for key, value in extras.items() if value}
-        return self._post(client, "chat/completions", body, _answer, dialogue.index)
+            return self._post(client, "completions", body | {"prompt": chat.user_opening()}, dialogue.index)
+        if chat.is_plain(dialogue.messages, dialogue.given):
+            path, body = "completions", body | {"prompt": chat.request(dialogue.messages, dialogue.given)}
+        else:
+            path, body = "chat/completions", body | self._chat_fields(dialogue)
+        reply = self._post(client, path, body, dialogue.index)
+        if not (reply.prompt_ids and reply.ids) and self._lack_of_ids_told.acquire(blocking=False):
+            logger.warning(_NO_IDS)
+        return reply
 
-    def _post(self, client: httpx.Client, path: str, body: Any, message: Callable[[Any], Any], index: int) -> Reply:
+    def _chat_fields(self, dialogue: Dialogue) -> dict[str, Any]:
+        given = dialogue.given
+        arguments = self._chat.arguments | given.chat_template_kwargs
+        fields = {
+            "messages": [_for_request(message) for message in self._chat.history(dialogue.messages)],
+            "tools": [tool if "function" in tool else served_tool(tool) for tool in given.tools or []],
+            "chat_template_kwargs": arguments,
+            "reasoning_effort": given.reasoning_effort or (self._harmony and arguments.get("reasoning_effort")),
+        }
+        return {key: value for key, value in fields.items() if value}
+
+    def _post(self, client: httpx.Client, path: str, body: Any, index: int) -> Reply:
         for attempt in range(self._config.retries + 1):
             wait = 0.5 * 2**attempt
             try:
-                response = client.post(path, json=body).raise_for_status()
-                choice = response.json()["choices"][0]
-                reply = Reply(message(choice), cut_off=choice["finish_reason"] == "length")
-                if isinstance(reply.message["content"], str) and choice["finish_reason"] not in ("abort", "error"):
+                if reply := self._read(client.post(path, json=body).raise_for_status().json(), body):
                     return reply
                 problem = "an aborted or malformed answer"
             except httpx.HTTPStatusError as error:
                 status, asked = error.response.status_code, error.response.headers.get("Retry-After", "")
                 problem = f"HTTP {status} {self._without_key(error.response.text)[:300]}"
+                if "tools" in body and "--tool-call-parser" in error.response.text:
+                    raise UserError(f"{self._url} refused prompt {index + 1}: {problem}. {_TOOL_FLAGS}") from None
                 if status in _ABOUT_THE_PROMPT:
                     raise _Refused(f"{self._url} refused prompt {index + 1}: {problem}.") from None
                 if status < 500 and status not in _WORTH_RETRYING:
@@ -116,12 +152,34 @@ class RemoteModel:
             f"${self._config.api_key_env}. The same command goes on from the answers so far."
         )
 
+    def _read(self, response: Any, body: Any) -> Reply | None:
+        """None if the server gave up on the answer, or it is no text."""
+        choice = response["choices"][0]
+        message = _answer(choice["message"]) if "messages" in body else {"role": "assistant", "content": choice["text"]}
+        if not isinstance(message["content"], str) or choice["finish_reason"] in ("abort", "error"):
+            return None
+        prompt_ids, ids = body.get("prompt") or response.get("prompt_token_ids"), choice.get("token_ids")
+        if not all(type(token) is int for token in [*(prompt_ids or []), *(ids or [])]):
+            return None
+        cut_off = choice["finish_reason"] in CUT_OFF
+        try:
+            parse_message(message)
+        except BadRecord:  # The model wrote a broken tool call, or was cut off in one.
+            if not ids:
+                raise _Refused(f"{self._url} answered a prompt with a tool call that can't be read.") from None
+            message = {"role": "assistant", "content": self._chat.tokeniser.decode(ids if cut_off else ids[:-1])}
+        return Reply(message, cut_off, prompt_ids, ids)
+
     def _without_key(self, text: str) -> str:
         return " ".join((text.replace(self._key, "[key]") if self._key else text).split())
 
 
-def _answer(choice: Any) -> dict[str, Any]:
-    given = choice["message"]
+def _for_request(message: Message) -> Message:
+    sent = ("role", "content", "name", "tool_call_id", "tool_calls", "reasoning_content")
+    return {key: value for key, value in in_openai_form(message).items() if key in sent}
+
+
+def _answer(given: Any) -> Message:
     extras = {
         "reasoning_content": given.get("reasoning_content") or given.get("reasoning"),
         "tool_calls": given.get("tool_calls"),

@@ -1,13 +1,18 @@
 """The tokenised conversations that training and feature caching start from."""
 
 import logging
+import re
+from contextlib import suppress
 from pathlib import Path
 
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.prepare import prepare_corpus
+from megatron_ext.data.corpus import Corpus, Manifest
+from megatron_ext.data.prepare import prepare_corpus, version_1_folder
+from megatron_ext.errors import UserError
+from megatron_ext.files import read_json
 from megatron_ext.locks import locked
 from megatron_ext.parallel.world import Poll
 from megatron_ext.stages.generate import generate
+from megatron_ext.stages.run_folder import DATA_KEY, way_on_from_draft
 from megatron_ext.stages.session import Session
 
 logger = logging.getLogger(__name__)
@@ -15,8 +20,39 @@ logger = logging.getLogger(__name__)
 
 def training_corpus(session: Session) -> Corpus:
     """With no `data.train`, the target writes it first."""
+    return _corpus(session, generating=session.config.trains_on_generated)
+
+
+def tokenised(session: Session) -> Corpus:
+    """As `training_corpus`, but the target writes nothing, so its weights aren't needed."""
+    return _corpus(session, generating=False)
+
+
+def _corpus(session: Session, generating: bool) -> Corpus:
+    """A run that has begun goes on with the tokens that it was trained on, even if this release would make others."""
+    config, world, _ = session.config, session.world, session.chat
+    begun = world.by_leader(lambda _: _trained_on(config.folder))
+    stored = world.by_leader(lambda _: _stored(config.cache_folder, begun)) if begun else []
+    if stored and config.trains_on_generated and not world.by_leader(lambda _: config.generated_file.exists()):
+        return _keep(stored[0], f"{config.generated_file} is gone.")
+    kept = world.by_leader(lambda _: _of_version_1(session, stored))
+    try:
+        corpus = _prepared(session, generating)
+    except UserError as error:
+        if kept:
+            return _keep(kept, f"Its data would now be refused: {error}")
+        if begun and not stored:
+            gone = f"The tokens that the run began with are gone from {config.cache_folder}."
+            raise UserError(f"{error} {gone} {way_on_from_draft(config.folder)}") from error
+        raise
+    if kept and corpus.manifest.fingerprint != begun:
+        return _keep(kept, "Its data would now give other tokens: those that a server reads and writes.")
+    return corpus
+
+
+def _prepared(session: Session, generating: bool) -> Corpus:
     config, chat = session.config, session.chat
-    if config.trains_on_generated:
+    if generating:
         logger.info("With no data.train of yours, the target writes the conversations (see the generate keys).")
         generate(session)
     sources = config.training_sources()
@@ -26,3 +62,35 @@ def training_corpus(session: Session) -> Corpus:
             return prepare_corpus(sources, chat, config.data, config.cache_folder, poll)
 
     return Corpus(session.world.by_leader(prepare))
+
+
+def _trained_on(run: Path) -> str | None:
+    """The fingerprint of the corpus that the run's checkpoints name."""
+    for path in sorted(run.glob("checkpoints/step-*/manifest.json"), reverse=True):
+        with suppress(ValueError, LookupError, TypeError):  # Resuming names a damaged checkpoint, and passes it by.
+            return re.findall(r"\((\w+)\)", read_json(path)["identity"][DATA_KEY])[-1]
+    return None
+
+
+def _stored(cache: Path, fingerprint: str) -> list[Path]:
+    folders = (path.parent for path in sorted(cache.glob("corpus-*/manifest.json")))
+    return [folder for folder in folders if Manifest.read(folder).fingerprint == fingerprint]
+
+
+def _of_version_1(session: Session, stored: list[Path]) -> Path | None:
+    """The one that was made by version 1's rules from the very data and settings that the run has now."""
+    config = session.config
+    if not any(Manifest.read(folder).version == 1 for folder in stored):
+        return None
+    folder = version_1_folder(config.training_sources(), session.chat, config.data, config.cache_folder)
+    return folder if folder in stored else None
+
+
+def _keep(folder: Path, why: str) -> Corpus:
+    logger.warning(
+        "The run keeps the tokens that it began with, in %s, and can't resume without them. %s A new output_dir "
+        "starts afresh, or from this run's draft with draft.path.",
+        folder,
+        why,
+    )
+    return Corpus(folder)

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_ext.data.messages import Conversation, Message
+from megatron_ext.data.messages import Conversation
 from megatron_ext.data.prompts import read_conversations
 from megatron_ext.errors import require
 from megatron_ext.files import digest
-from megatron_ext.generation.dialogue import Dialogue, script_of
-from megatron_ext.generation.journal import Journal
+from megatron_ext.generation.dialogue import SELF_WRITTEN, Dialogue
+from megatron_ext.generation.journal import PROMPTS, Journal
 from megatron_ext.generation.local import LocalModel
+from megatron_ext.generation.sampling import FROM_THE_MODEL, Samplings, samplings_for
 from megatron_ext.generation.server import RemoteModel
 from megatron_ext.monitoring.progress import progress
 from megatron_ext.stages.session import Session
@@ -23,13 +24,13 @@ def generate(session: Session) -> Path:
     config, world = session.config, session.world
     journal = Journal(config.generated_file)
     session.lock(journal.folder / "lock")
-    _ = session.chat
-    total = world.by_leader(lambda _: _claim(session, journal))
+    samplings = samplings_for(config.generate, session.files.folder, session.stop_ids, session.chat)
+    total = world.by_leader(lambda _: _claim(session, journal, samplings))
     if world.by_leader(lambda _: journal.output.exists()):
         logger.info("Using the conversations already generated in %s.", journal.output)
         return journal.output
     finished = world.by_leader(lambda _: journal.finished())
-    model = _model(session)
+    model = _model(session, samplings)
     # The ranks of a sharded target must make the same calls, and one client can keep a server busy.
     sharers = 1 if session.shards_target or config.generate.server else world.size
     at_once = 1 if config.generate.server else config.generate.batch_size
@@ -48,47 +49,54 @@ def generate(session: Session) -> Path:
     return journal.output
 
 
-def _model(session: Session) -> LocalModel | RemoteModel:
-    config = session.config.generate
+def _model(session: Session, samplings: Samplings) -> LocalModel | RemoteModel:
+    config, files = session.config.generate, session.files
+    values = (f"{key} {getattr(samplings.answers, key):g}" for key in ("temperature", "top_p", *FROM_THE_MODEL))
+    logger.info("Answers are sampled with %s.", ", ".join(values))
     if config.server:
-        return RemoteModel(
-            config.model or session.files.name, session.chat, config, session.config.data.on_bad_record == "skip"
+        skip, harmony = session.config.data.on_bad_record == "skip", files.model_config.model_type == "gpt_oss"
+        return RemoteModel(config.model or files.name, session.chat, samplings, config, skip, harmony)
+    if session.shards_target:
+        logger.warning(
+            "A sharded target generates very slowly: every rank answers the same prompts, and each token gathers all "
+            "the weights. Serve the target with vLLM or SGLang, and set generate.server."
         )
-    return LocalModel(session.target(taps=[]), session.chat, session.stop_ids, config)
+    return LocalModel(session.target(taps=[]), session.chat, samplings, config.batch_size)
 
 
-def _claim(session: Session, journal: Journal) -> int:
+def _claim(session: Session, journal: Journal, samplings: Samplings) -> int:
     """Reads every prompt before any is answered, so that a broken one costs no GPU time. Returns their number."""
     config = session.config
     count, prompts = 0, ""
-    for dialogue in _dialogues(session):
-        count, prompts = count + 1, digest([prompts, dialogue.messages, dialogue.script, dialogue.tools])
+    for dialogue in _dialogues(session, quiet=False):
+        count, prompts = count + 1, digest([prompts, dialogue.messages, dialogue.script, dialogue.request_fields])
     require(count, "There are no prompts to answer in generate.prompts.")
     shaping = ("max_new_tokens", "max_prompt_tokens", "temperature", "top_p")
-    journal.claim(
-        {
-            "target.name": config.target.name,
-            "train.seed": config.train.seed,
-            "the prompts": f"{count} with digest {prompts}",
-            "the chat template": session.chat.fingerprint,
-            **{f"generate.{key}": getattr(config.generate, key) for key in shaping},
-        }
-    )
+    settings = {
+        "target.name": config.target.name,
+        "train.seed": config.train.seed,
+        PROMPTS: f"{count} with digest {prompts}",
+        "the chat template": session.chat.fingerprint,
+        **{f"generate.{key}": getattr(config.generate, key) for key in shaping},
+        **{f"generate.{key}": getattr(samplings.answers, key) for key in FROM_THE_MODEL},
+    }
+    journal.claim(settings, lambda: _dialogues(session))
     return count
 
 
-def _dialogues(session: Session) -> Iterator[Dialogue]:
+def _dialogues(session: Session, quiet: bool = True) -> Iterator[Dialogue]:
     config, seed = session.config, session.config.train.seed
     sources = config.given_sources()
     if not sources:
         session.chat.user_opening()
         for index in range(config.generate.num_prompts):
-            yield Dialogue(index, seed, [], group="self-written", needs_prompt=True)
+            yield Dialogue(index, seed, Conversation(group=SELF_WRITTEN), needs_prompt=True)
 
-    def convert(conversation: Conversation) -> tuple[list[Message], Conversation]:
-        script = script_of(conversation)
-        session.chat.request(script[: script.index({"role": "assistant"})], conversation.tools)
-        return script, conversation
+    def convert(conversation: Conversation) -> Dialogue:
+        dialogue = Dialogue(0, seed, conversation)
+        session.chat.request_text(dialogue.last_request, conversation)
+        return dialogue
 
-    for index, (script, conversation) in enumerate(read_conversations(sources, config.data, convert)):
-        yield Dialogue(index, seed, script, conversation.tools, conversation.group)
+    for index, dialogue in enumerate(read_conversations(sources, config.data, convert, quiet)):
+        dialogue.index = index
+        yield dialogue

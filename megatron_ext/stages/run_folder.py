@@ -3,6 +3,7 @@
 import functools
 import logging
 import platform
+import shlex
 from dataclasses import asdict
 from importlib.metadata import distributions
 from pathlib import Path
@@ -21,6 +22,8 @@ from megatron_ext.training.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
+DATA_KEY = "the data (data.train, tokenised)"
+
 
 def describe_run(session: Session, corpus: Corpus, draft: Drafter, total_steps: int) -> dict[str, Any]:
     """Goes into each checkpoint. `identity` must be the same on a resume, and a change in `course` is logged."""
@@ -29,8 +32,7 @@ def describe_run(session: Session, corpus: Corpus, draft: Drafter, total_steps: 
     objective = ("depth", "depth_decay", "chain_top_k", "loss", "anchor_fraction")
     return {
         "identity": {
-            "the data (data.train, tokenised)": f"{len(corpus)} conversations of {corpus.manifest.tokens} tokens "
-            f"({corpus.manifest.fingerprint})",
+            DATA_KEY: f"{len(corpus)} conversations of {corpus.manifest.tokens} tokens ({corpus.manifest.fingerprint})",
             "the weights in data.train": [float(source.weight) for source in sources],
             "the target (target.name, by its files)": session.target_fingerprint,
             **_draft_identity(config.draft.method, draft.spec),
@@ -66,10 +68,14 @@ def require_same_run(checkpoint: Checkpoint, run: dict[str, Any]) -> None:
     manifest, method = checkpoint.manifest, method_of_checkpoint(checkpoint.manifest)
     identity = manifest["identity"] | _draft_identity(method.name, method.stored_spec(manifest["spec"]))
     changed = _changes(identity, run["identity"])
+    retokenised = (
+        "If the data and its settings are as they were, an earlier release tokenised it otherwise, and the run can't "
+        "resume because its stored tokens are gone. "
+    )
     require(
         not changed,
-        f"{checkpoint.folder} is from another run: {changed}. Restore those, or choose a new output_dir "
-        "(draft.path starts it from an exported draft).",
+        f"{checkpoint.folder} is from another run: {changed}. Restore those, or choose a new output_dir. "
+        f"{retokenised if DATA_KEY in changed else ''}{way_on_from_draft(checkpoint.folder.parents[1])}",
     )
     if changed := _changes(manifest["course"], run["course"]):
         logger.warning("The run goes on with other settings: %s.", changed)
@@ -77,6 +83,11 @@ def require_same_run(checkpoint: Checkpoint, run: dict[str, Any]) -> None:
 
 def _changes(stored: dict[str, Any], now: dict[str, Any]) -> str:
     return differences(stored, {key: now.get(key) for key in stored})
+
+
+def way_on_from_draft(folder: Path) -> str:
+    run, draft = shlex.quote(f"output_dir={folder}"), shlex.quote(f"draft.path={folder / 'draft'}")
+    return f"To go on from its draft, run `megatron-eagle export {run}`, and train with {draft} and a new output_dir."
 
 
 def record_settings(session: Session) -> None:

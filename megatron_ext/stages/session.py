@@ -21,6 +21,7 @@ from megatron_ext.locks import locked
 from megatron_ext.parallel.world import World, join_world
 from megatron_ext.slurm.config import exit_margin
 from megatron_ext.slurm.environment import find_placement, job_deadline
+from megatron_ext.stages.chat import chat_format
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.loading import choose_mode, load_target
@@ -53,7 +54,7 @@ class Session:
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return ChatFormat(self.files.tokenizer, self.config.data, self.files.config.vocab_size)
+        return chat_format(self.config, self.files)
 
     @cached_property
     def stop_ids(self) -> set[int]:

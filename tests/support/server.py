@@ -17,6 +17,7 @@ class Handler(BaseHTTPRequestHandler):
         said = request["messages"][-1]["content"] if self.path == "/v1/chat/completions" else f"seed {request['seed']}"
         with server.lock:
             server.asked[said] += 1
+            server.requests.append(request)
             server.active += 1
             server.most_active = max(server.most_active, server.active)
         time.sleep(0.02)
@@ -30,11 +31,15 @@ class Handler(BaseHTTPRequestHandler):
             "text": said,
             "finish_reason": "length" if said == "long" else "stop",
         }
-        status, body = 200, json.dumps({"choices": [] if fault == "no choices" else [choice]})
+        answer = {"choices": [] if fault == "no choices" else [choice]}
+        server.amend(request, answer)
+        status, body = 200, json.dumps(answer)
         if self.headers["Authorization"] != f"Bearer {server.key}":
             status, body = 401, f"Wrong key: {self.headers['Authorization']}"
         elif said == "too long":
             status, body = 400, "This exceeds the context."
+        elif said == "no tool flags":
+            status, body = 400, '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set'
         elif fault in ("500", "429"):
             status, body = int(fault), f"Busy, {KEY}"
         elif fault in ("hang up", "too slow"):
@@ -55,6 +60,7 @@ def faulty_server():
         vars(server).update(
             held=set(), release=threading.Event(), setting=f"generate.server=http://127.0.0.1:{server.server_port}"
         )
+        vars(server).update(requests=[], amend=lambda request, answer: None)
         threading.Thread(target=server.serve_forever).start()
         try:
             yield server

@@ -1,0 +1,281 @@
+"""The text that a model wrote, from the message that a log holds for it.
+
+A template can't simply render the message, as it trims content, drops reasoning and invents empty think blocks. So it
+renders an answer that has marks for content and reasoning, which shows what the model writes around them, and the
+logged text goes in the marks' places untouched.
+"""
+
+import json
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+from megatron_ext.data.messages import Message, expect, text_of
+from megatron_ext.data.records import BadRecord
+from megatron_ext.data.rendering import Options, Renderer
+from megatron_ext.data.tokenising import Tokeniser
+from megatron_ext.errors import UserError
+
+NO_REASONING = (
+    "an answer has no reasoning, though its prompt opens a think block. If it was written with thinking off, say so "
+    "in data.template_args or the record's chat_template_kwargs"
+)
+UNASKED_REASONING = (
+    "an answer has reasoning, though its prompt closes the think block. If it was written with thinking on, say so "
+    "in data.template_args or the record's chat_template_kwargs"
+)
+LOST_REASONING = (
+    "reasoning_content is left out, as the target has no tokens for a think block. To train on it, put it in the "
+    "content as the target writes it"
+)
+
+_ASKED, _CONTENT, _REASONING, _NAME = (f"@@megatron-eagle-{part}@@" for part in ("user", "text", "reason", "name"))
+_USER = {"role": "user", "content": _ASKED}
+_ANSWER = {"role": "assistant", "content": _CONTENT}
+_MARKS = re.compile(f"({_CONTENT}|{_REASONING})")
+
+# As models write them. The spacing matters only where the template never renders reasoning, and the log has trimmed it.
+_THINK_BLOCKS = [("<think>\n", "\n</think>\n\n"), ("[THINK]", "[/THINK]"), ("<|channel>thought\n", "\n<channel|>")]
+_OPENS, _CLOSES = ("|".join(re.escape(tag.strip()) for tag in tags) for tags in zip(*_THINK_BLOCKS, strict=True))
+_LEADING_TAGS = re.compile(rf"\A\s*(?:(?:{_OPENS}|{_CLOSES})\s*)+")
+_TRAILING_TAGS = re.compile(rf"(?:(?:{_OPENS}|{_CLOSES})\s*)*\Z")
+_LEFT_OPEN = re.compile(rf"(?:{_OPENS})\s*\Z")
+_TAIL = 100
+"""Enough characters of a prompt's end to hold its think tags, or of an answer's to hold its stop token."""
+
+
+@dataclass(frozen=True)
+class _Form:
+    """An answer as the template writes it after the assistant's header, with marks for content and reasoning."""
+
+    body: str
+    stop: str
+
+
+class AnswerFormat:
+    """How a model writes answers, as learnt from its chat template. `stop_ids` are those that end one for a server."""
+
+    def __init__(self, renderer: Renderer, tokeniser: Tokeniser, options: Options, stop_ids: Collection[int]) -> None:
+        self._renderer, self._options, self._added = renderer, options, tokeniser.added_pattern
+        self._stops = {tokeniser.added[token] for token in stop_ids if token in tokeniser.added}
+        # Both take the template's arguments as JSON.
+        self._text_form, self._header = lru_cache(256)(self._learn_text_form), lru_cache(256)(self._learn_header)
+
+    def written(self, message: Message, prompt: str, options: Options, cut_off: bool, notes: set[str]) -> str:
+        """What followed `prompt`, through the stop token unless `cut_off`. Doubts about it are added to `notes`."""
+        given = _think_tags(prompt)
+        content = _without_given(text_of(message["content"] or ""), given)
+        reasoning, calls = message.get("reasoning_content", ""), message.get("tool_calls")
+        if not (reasoning or calls) and self._is_raw(content):
+            return content if cut_off else self._raw_with_stop(content)
+        form = self._call_form(message, options) if calls else self._text_form(_as_json(options), bool(reasoning))
+        if reasoning:
+            body = self._with_reasoning(form.body, given, notes)
+        else:
+            body = _LEADING_TAGS.sub("", form.body.removeprefix(given))
+            if _LEFT_OPEN.search(given) and not cut_off and not re.search(_CLOSES, content):
+                notes.add(NO_REASONING)
+        if not calls and (cut_off or self._closes_itself(content)):
+            last = _CONTENT if content or not cut_off else _REASONING
+            body = "".join(body.rpartition(last)[:2])
+        return _fill(body + ("" if cut_off else form.stop), {_CONTENT: content, _REASONING: reasoning})
+
+    def as_history(self, message: Message) -> Message:
+        """An answer that still has the model's own markup, split as a server would have split it."""
+        content = message["content"]
+        if message["role"] != "assistant" or not isinstance(content, str):
+            return message
+        if self._closes_itself(content):
+            content = content.removesuffix(self._closing)
+        if not self._is_raw(content):
+            return {**message, "content": content}
+        opening, _, rest = self._text_form(self._default_arguments, True).body.partition(_REASONING)
+        split = {**message, "content": content.partition(self._opening)[2]}
+        if content.startswith(opening):
+            split["reasoning_content"] = content.removeprefix(opening).partition(rest.partition(_CONTENT)[0])[0]
+        return split
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether a prompt has been through the template already."""
+        header = self._default_header.strip()
+        untagged = text.removesuffix(_think_tags(text)).rstrip()
+        return bool(untagged.endswith(header) and self._added.search(header) and self._added.match(text))
+
+    def user_opening(self) -> str:
+        return self._renderer.render([_USER], self._options).partition(_ASKED)[0]
+
+    @property
+    def user_stop(self) -> str:
+        """The token that ends a user's turn, if one does."""
+        found = self._added.search(self._default_header)
+        return found[0] if found else ""
+
+    @property
+    def stop(self) -> str:
+        """The token that ends an answer with no tool call, if one does."""
+        return self._ending[1]
+
+    @cached_property
+    def _ending(self) -> tuple[str, str, str | None]:
+        """What follows the last answer's content: the model's closing, its stop token, and the template's remainder.
+
+        The remainder is None if the stop token is the next turn's first, and so missing after the last.
+        """
+        try:
+            last = self._after_header([_ANSWER], self._options)
+            followed = self._after_header([_ANSWER, _USER], self._options).partition(_ASKED)[0]
+            expect(_CONTENT in last, "the chat template leaves out the answer")
+        except BadRecord as error:
+            raise UserError(f"On a plain exchange, {error}. Give a working one in data.chat_template.") from error
+        last, followed = last.partition(_CONTENT)[2], followed.partition(_CONTENT)[2]
+        tokens = list(self._added.finditer(last))
+        if not tokens:
+            opening = self._added.search(followed)
+            return (followed[: opening.start()], opening[0], None) if opening else ("", "", last)
+        # A token that ends only the whole conversation comes after the turn's own.
+        tokens = [token for token in tokens if followed.startswith(last[: token.end()])] or tokens
+        stop = next((token for token in tokens if token[0] in self._stops), tokens[0])
+        return last[: stop.start()], stop[0], last[stop.end() :]
+
+    @cached_property
+    def _default_arguments(self) -> str:
+        return _as_json(self._options)
+
+    @cached_property
+    def _default_header(self) -> str:
+        return self._header(self._default_arguments)
+
+    @cached_property
+    def _opening(self) -> str:
+        """The markup with which the model itself begins its content, as gpt-oss names a channel. Most write none."""
+        opening = _LEADING_TAGS.sub("", self._text_form(self._default_arguments, False).body).partition(_CONTENT)[0]
+        return opening if self._added.search(opening) else ""
+
+    @cached_property
+    def _closing(self) -> str:
+        """The markup that the model writes between its content and its stop token. Most write none."""
+        return self._ending[0] if self._added.search(self._ending[0]) else ""
+
+    @cached_property
+    def _markup(self) -> set[str]:
+        return set(self._added.findall(self._text_form(self._default_arguments, True).body.partition(_CONTENT)[0]))
+
+    def _closes_itself(self, content: str) -> bool:
+        return bool(self._closing) and content.endswith(self._closing)
+
+    def _is_raw(self, content: str) -> bool:
+        """Whether the content begins with the model's own markup, which no server has parsed away."""
+        if not self._opening:
+            return False
+        first_word = "".join(content[:_TAIL].split()[:1])
+        return any(token in first_word for token in self._markup)
+
+    def _raw_with_stop(self, content: str) -> str:
+        if self._opening in content:
+            return content.removesuffix(self._closing) + self._ending[0] + self.stop
+        call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}
+        return content + self._call_form({"content": "", "tool_calls": [call]}, self._options).stop
+
+    def _with_reasoning(self, body: str, given: str, notes: set[str]) -> str:
+        if _REASONING not in body:
+            if self._think_block is None:
+                notes.add(LOST_REASONING)
+                return body
+            opening, closing = self._think_block
+            body = opening + _REASONING + closing + _LEADING_TAGS.sub("", body)
+        if _LEFT_OPEN.search(given):
+            return body.removeprefix(given) if body.startswith(given) else body[body.index(_REASONING) :]
+        if given:
+            notes.add(UNASKED_REASONING)
+        return body
+
+    @cached_property
+    def _think_block(self) -> tuple[str, str] | None:
+        source = self._renderer.source().replace("\\n", "\n")
+        named = [block for block in _THINK_BLOCKS if any(tag.strip() in source for tag in block)]
+        for opening, closing in named or [block for block in _THINK_BLOCKS if self._added.match(block[1].strip())]:
+            unspaced = opening.strip() in source and opening not in source
+            return (opening.strip(), closing.strip()) if unspaced else (opening, closing)
+        return None
+
+    def _learn_text_form(self, arguments: str, reasons: bool) -> _Form:
+        closing, stop, _ = self._ending
+        answer = _ANSWER | ({"reasoning_content": _REASONING} if reasons else {})
+        before = self._after_header([answer], Options(arguments=json.loads(arguments))).partition(_CONTENT)[0]
+        return _Form(before + _CONTENT + closing, stop)
+
+    def _call_form(self, message: Message, options: Options) -> _Form:
+        calls = message["tool_calls"]
+        self._require_written(calls, options)
+        answer = {"role": "assistant", "content": message["content"] and _CONTENT, "tool_calls": calls}
+        answer |= {"reasoning_content": _REASONING} if "reasoning_content" in message else {}
+        text, remainder = self._after_header([answer], options), self._ending[2]
+        if remainder is None:
+            result = {"role": "tool", "tool_call_id": calls[0].get("id"), "content": _ASKED}
+            following = self._after_header([answer, result], options).removeprefix(text)
+            stop = self._added.search(following.partition(_ASKED)[0])
+            text += following[: stop.end()] if stop else ""
+        text = text.removesuffix(remainder or "")
+        if message["content"] and _CONTENT not in text:
+            expect(not self._opening, "the chat template can't write content beside a tool call")
+            text = _CONTENT + text if _REASONING not in text else self._with_content(text)
+        stop_token = next(
+            (found[0] for found in self._added.finditer(text[-_TAIL:]) if found.end() == found.endpos), ""
+        )
+        return _Form(text.removesuffix(stop_token), stop_token)
+
+    @staticmethod
+    def _with_content(text: str) -> str:
+        """Puts the content's mark after the think block."""
+        return re.sub(rf"{_REASONING}\s*(?:(?:{_CLOSES})\s*)?", lambda block: block[0] + _CONTENT, text, count=1)
+
+    def _require_written(self, calls: list[dict[str, Any]], options: Options) -> None:
+        names = [f"{_NAME}{index}{_NAME}" for index in range(len(calls))]
+        marked = [{**call, "function": {**call["function"], "name": n}} for call, n in zip(calls, names, strict=True)]
+        text = self._after_header([{"role": "assistant", "content": None, "tool_calls": marked}], options)
+        what = "several tool calls in one turn" if names[0] in text else "a tool call"
+        expect(
+            all(name in text for name in names),
+            f"the chat template can't write {what}; give one that can in data.chat_template",
+        )
+
+    def _learn_header(self, arguments: str) -> str:
+        """What stands between a user's text and the answer, up to any think tags."""
+        asked = self._renderer.prompt([_USER], Options(arguments=json.loads(arguments))).rpartition(_ASKED)[2]
+        return asked.removesuffix(_think_tags(asked))
+
+    def _after_header(self, messages: list[Message], options: Options) -> str:
+        text = self._renderer.render([_USER, *messages], options).partition(_ASKED)[2]
+        return text[len(os.path.commonprefix([self._header(_as_json(options)), text])) :]  # noqa: RUF071
+
+
+def _as_json(options: Options) -> str:
+    return json.dumps(options.arguments, default=str)
+
+
+def _think_tags(prompt: str) -> str:
+    """Those with which a prompt ends: it may open a think block, or give an empty one."""
+    return _TRAILING_TAGS.search(prompt[-_TAIL:])[0]  # type: ignore[index]
+
+
+def _without_given(content: str, given: str) -> str:
+    """Logs often put the prompt's think tags back in front of the answer."""
+    tags = given.rstrip()
+    if tags and content.lstrip().startswith(tags):
+        return content.lstrip().removeprefix(tags).removeprefix(given.removeprefix(tags))
+    return content
+
+
+def _fill(form: str, texts: dict[str, str]) -> str:
+    """Where a text has kept its own spacing at an edge, that stands in for the template's."""
+    pieces = _MARKS.split(form)
+    for index in range(1, len(pieces), 2):
+        text = pieces[index] = texts[pieces[index]]
+        if text[:1].isspace():
+            pieces[index - 1] = pieces[index - 1].rstrip()
+        if text[-1:].isspace():
+            pieces[index + 1] = pieces[index + 1].lstrip()
+    return "".join(pieces)

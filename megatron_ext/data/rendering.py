@@ -1,0 +1,169 @@
+"""The text that a server feeds the model: a chat template, given a request the way vLLM gives it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cache
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from megatron_ext.data.messages import Message, filled, text_of
+from megatron_ext.data.records import BadRecord
+from megatron_ext.errors import UserError, one_line
+
+_TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a request gives the template besides the messages."""
+
+    tools: list[Any] | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+class Renderer:
+    """A tokenizer's chat template, or `own_template` in its place, on the day `today`."""
+
+    def __init__(self, tokenizer: Any, own_template: str | None, today: date) -> None:
+        self._tokenizer, self._own_template = tokenizer, own_template
+        # `apply_chat_template` lets no function through, so the date can only be set on the compiled template.
+        self._variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": today.strftime}
+
+    def source(self, tools: list[Any] | None = None) -> str:
+        """Some tokenizers have a second template for requests with tools."""
+        return self._tokenizer.get_chat_template(self._own_template, tools)
+
+    def prompt(self, messages: Sequence[Message], options: Options) -> str:
+        return self.render(messages, options, open_turn=True)
+
+    def render(self, messages: Sequence[Message], options: Options, open_turn: bool = False) -> str:
+        template = _template(self.source(options.tools))
+        if not template.knows_developer and any(message["role"] == "developer" for message in messages):
+            messages = _with_one_system_message(messages)
+        variables = self._variables | options.arguments
+        variables |= {"tools": options.tools and [served_tool(tool) for tool in options.tools]}
+        variables |= {"add_generation_prompt": open_turn}
+
+        def attempt(quoted: bool) -> str:
+            served = [_served(message, template.wants_parts, quoted) for message in messages]
+            return template.compiled.render(variables, messages=served)
+
+        try:
+            try:
+                return attempt(quoted=False)
+            except TypeError:  # Some templates add a call's arguments to a string.
+                return attempt(quoted=True)
+        except _TEMPLATE_ERRORS as error:
+            raise BadRecord(f"the chat template refuses the conversation ({one_line(error)})") from error
+
+
+def with_quoted_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    return {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+
+
+def _served(message: Message, wants_parts: bool, quoted: bool) -> Message:
+    served = {key: message[key] for key in ("role", "name", "tool_call_id") if key in message}
+    content = message["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+    if message["role"] == "tool":
+        served["content"] = text_of(parts)
+    else:
+        served["content"] = parts if wants_parts else "\n".join(part["text"] for part in parts if part["text"])
+    if "reasoning_content" in message:  # Templates read any of the three.
+        served |= dict.fromkeys(["reasoning_content", "reasoning", "thinking"], message["reasoning_content"])
+    if calls := message.get("tool_calls"):
+        served["tool_calls"] = [with_quoted_arguments(call) for call in calls] if quoted else calls
+    return served
+
+
+def served_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """With the fields that vLLM keeps, in its order. Templates print them as JSON."""
+    function = tool.get("function", tool)
+    if not isinstance(function, dict) or "name" not in function:
+        return tool
+    deferred = filled({"defer_loading": tool.get("defer_loading")})
+    kept = {key: function.get(key) for key in ("name", "description", "parameters")}
+    flags = filled({"strict": function.get("strict"), "defer_loading": function.get("defer_loading")})
+    return {"type": "function", "function": kept | flags | deferred, **deferred}
+
+
+def _with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    instructions = [message for message in messages if message["role"] in ("system", "developer")]
+    others = [message for message in messages if message["role"] not in ("system", "developer")]
+    if len(instructions) == 1 and instructions[0] is messages[0]:
+        return [{**messages[0], "role": "system"}, *others]
+    texts = (text_of(message["content"] or "") for message in instructions)
+    return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
+
+
+@dataclass(frozen=True)
+class _Template:
+    compiled: jinja2.Template
+    wants_parts: bool
+    knows_developer: bool
+
+
+@cache
+def _template(source: str) -> _Template:
+    try:
+        compiled = _compile_jinja_template(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(
+            f"Line {error.lineno} of the chat template is not valid Jinja ({one_line(error)}). "
+            "Give a working one in data.chat_template."
+        ) from error
+    knows_developer = "'developer'" in source or '"developer"' in source
+    return _Template(compiled, _loops_over_content(compiled.environment.parse(source)), knows_developer)
+
+
+def _loops_over_content(tree: nodes.Template) -> bool:
+    """vLLM gives a template that does so every content as a list of parts, and any other as a string."""
+    lists = {"messages"}
+    while aliases := set(_aliases(tree, lists)) - lists:
+        lists |= aliases
+    loops = list(tree.find_all(nodes.For))
+    messages = {_name(loop.target) for loop in loops if _name(_unfiltered(loop.iter)) in lists} - {None}
+
+    def is_content(node: nodes.Node) -> bool:
+        match _unfiltered(node):
+            case (
+                nodes.Getattr(node=owner, attr="content") | nodes.Getitem(node=owner, arg=nodes.Const(value="content"))
+            ):
+                return _name(owner) in messages
+        return False
+
+    holding_content = {id(loop): {"content"} for loop in loops}
+    for macro in tree.find_all(nodes.Macro):
+        names = {name for name, value in _passed_to(macro, tree) if is_content(value)}
+        holding_content |= {id(loop): names for loop in macro.find_all(nodes.For)}
+    return any(is_content(loop.iter) or _name(loop.iter) in holding_content[id(loop)] for loop in loops)
+
+
+def _aliases(tree: nodes.Template, names: set[str]) -> Iterator[str]:
+    for assignment in tree.find_all(nodes.Assign):
+        if _name(_unfiltered(assignment.node)) in names and (name := _name(assignment.target)):
+            yield name
+
+
+def _passed_to(macro: nodes.Macro, tree: nodes.Template) -> Iterator[tuple[str, nodes.Expr]]:
+    for call in tree.find_all(nodes.Call):
+        if _name(call.node) == macro.name:
+            yield from zip((parameter.name for parameter in macro.args), call.args, strict=False)
+            yield from ((keyword.key, keyword.value) for keyword in call.kwargs)
+
+
+def _unfiltered(node: Any) -> Any:
+    """What stands under any filters, tests and slices."""
+    while isinstance(node, nodes.Filter | nodes.Test) or isinstance(getattr(node, "arg", None), nodes.Slice):
+        node = node.node
+    return node
+
+
+def _name(node: Any) -> str | None:
+    return node.name if isinstance(node, nodes.Name) else None

@@ -1,0 +1,52 @@
+"""How prompts and answers are sampled: the same in this process and on a server."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.data.templating import ChatFormat
+from megatron_ext.errors import UserError
+from megatron_ext.files import read_json
+from megatron_ext.generation.config import GenerateConfig
+from megatron_ext.target.decoding import Sampling
+
+FROM_THE_MODEL = ("top_k", "min_p", "repetition_penalty")
+"""Where these keys are null, generation_config.json gives them, as it does on a server."""
+
+
+@dataclass(frozen=True)
+class Samplings:
+    """For the model's answers, and for the prompts that it writes itself."""
+
+    answers: Sampling
+    prompts: Sampling
+
+
+def samplings_for(config: GenerateConfig, model_folder: Path, stop_ids: set[int], chat: ChatFormat) -> Samplings:
+    path = model_folder / "generation_config.json"
+    listed = read_json(path) if path.exists() else {}
+    defaults = {key: listed.get(key) for key in FROM_THE_MODEL if getattr(config, key) is None}
+    try:
+        config = replace(config, **(defaults | {"top_k": 0} if defaults.get("top_k") == -1 else defaults))
+    except (UserError, TypeError) as error:
+        raise UserError(f"{path} gives {defaults}, which can't be sampled with. Set those generate keys.") from error
+    given = {key: getattr(config, key) for key in FROM_THE_MODEL if getattr(config, key) is not None}
+    return Samplings(
+        answers=Sampling(config.max_new_tokens, stop_ids, config.temperature, config.top_p, **given),
+        prompts=Sampling(config.max_prompt_tokens, stop_ids | chat.end_of_user_turn_ids(), temperature=1.0),
+    )
+
+
+def request_fields(sampling: Sampling) -> dict[str, Any]:
+    """Every value is sent, since a server fills in any that a request leaves out."""
+    return {
+        "max_tokens": sampling.max_new_tokens,
+        "stop_token_ids": sorted(sampling.stop_ids),
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k or -1,
+        "min_p": sampling.min_p,
+        "repetition_penalty": sampling.repetition_penalty,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+    }

@@ -1,0 +1,34 @@
+"""The target's chat format, as a run sees it."""
+
+from datetime import date
+
+from megatron_ext.config import Config
+from megatron_ext.data.templating import ChatFormat, chat_template
+from megatron_ext.errors import UserError
+from megatron_ext.files import read_json, require_version, write_json
+from megatron_ext.target.files import TargetFiles
+
+FORMAT_VERSION = 1
+
+
+def chat_format(config: Config, files: TargetFiles) -> ChatFormat:
+    dated = "strftime_now" in str(chat_template(files.tokenizer, config.data))
+    today = _first_day(config) if dated else None
+    return ChatFormat(files.tokenizer, config.data, files.config.vocab_size, files.stop_ids(), today)
+
+
+def _first_day(config: Config) -> date:
+    """The day on which the run began. A later one would change every prompt, and so end the run's resuming."""
+    path = config.folder / "date.json"
+    if not path.exists():
+        if config.dry_run:
+            return date.today()
+        write_json(path, {"version": FORMAT_VERSION, "date": date.today().isoformat()})
+    try:
+        stored = read_json(path)
+        require_version(stored["version"], FORMAT_VERSION, path)
+        return date.fromisoformat(stored["date"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise UserError(
+            f'{path} is damaged. Give it the day on which the run began, as {{"version": 1, "date": "2026-01-31"}}.'
+        ) from error
