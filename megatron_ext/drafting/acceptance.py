@@ -1,5 +1,6 @@
 """Counts acceptance as vLLM does, from real rounds or by replaying an answer."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from megatron_ext.drafting.intervals import Rounds, acceptance_interval, paired_difference
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
 
@@ -21,6 +23,27 @@ def tally(accepted: Iterable[int], num_draft_tokens: int) -> dict[str, Any]:
         "rounds": len(counts),
         "accepted_per_position": [int((counts > position).sum()) for position in range(num_draft_tokens)],
     }
+
+
+def tally_prompts(rounds: Rounds, num_draft_tokens: int) -> dict[str, Any]:
+    """`tally`, with the number of prompts and the interval that they give."""
+    counted = tally((accepted for answer in rounds for accepted in answer), num_draft_tokens)
+    return {**counted, "prompts": len(rounds), "interval": acceptance_interval(rounds, num_draft_tokens)}
+
+
+def compare(rounds: Rounds, baseline: Rounds, num_draft_tokens: int) -> dict[str, Any]:
+    """The baseline's own figures, and how far the draft with these `rounds` is above it."""
+    return tally_prompts(baseline, num_draft_tokens) | paired_difference(rounds, baseline)
+
+
+def best_chains(by_chain_length: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For each temperature, the number of draft tokens to serve, or None if no chain is faster than no draft."""
+    best = []
+    for temperature, rows in itertools.groupby(by_chain_length, lambda row: row["temperature"]):
+        row = max(rows, key=lambda row: row["estimated_speed_up"])
+        count = row["num_draft_tokens"] if row["estimated_speed_up"] > 1 else None
+        best.append({"temperature": temperature, "num_draft_tokens": count})
+    return best
 
 
 @torch.no_grad()

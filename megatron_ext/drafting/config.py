@@ -58,6 +58,7 @@ class EvalConfig:
     every: int | None = 1000
     temperatures: list[float] = field(default_factory=list)
     longest_chain: int = 7
+    baseline: str | None = None
 
     def __post_init__(self) -> None:
         require_positive("eval", self, "num_draft_tokens", "max_prompts", "batch_size", "every", "longest_chain")

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from megatron_ext.drafting.intervals import CONFIDENCE
 from megatron_ext.drafting.protocols import Method
 from megatron_ext.drafting.spec import Spec
 
@@ -13,19 +14,31 @@ SPEED_UP_ASSUMES = (
     "The speed-up is an estimate: acceptance / (1 + draft passes x cost), where a draft pass costs its share of the "
     "weights read. It assumes one request at a time, bound by memory bandwidth, and no engine overhead. Expect less."
 )
+_VERDICTS = {
+    "better": "This draft is better than the baseline",
+    "worse": "This draft is worse than the baseline",
+    "unclear": "These prompts can't tell this draft from the baseline",
+}
 
 
 def describe(report: dict[str, Any]) -> str:
-    lines = [f"Acceptance length {_figure(report)}, greedy, on {report['prompts']} prompts"]
+    lines = [f"Acceptance length {_figure(report)}, greedy"]
     rates = " ".join(f"{count / max(report['rounds'], 1):.1%}" for count in report["accepted_per_position"])
     lines.append(f"accepted by position: {rates}")
-    lines += [f"{json.dumps(name, ensure_ascii=False)}: {_figure(part)}" for name, part in report["by_group"].items()]
+    lines += [f"{_quoted(name)}: {_figure(part)}" for name, part in report["by_group"].items()]
     lines += [f"after {span} tokens of context: {_figure(part)}" for span, part in report["by_context"].items()]
-    for temperature, group in itertools.groupby(report["by_chain_length"], lambda row: row["temperature"]):
-        rows = list(group)
-        best = max(rows, key=lambda row: row["estimated_speed_up"])
+    if baseline := report["baseline"]:
         lines += [
-            f"at temperature {temperature:g}, serve num_speculative_tokens={best['num_draft_tokens']}:",
+            f"the baseline {_quoted(baseline['draft'])}: {_figure(baseline)}",
+            f"{_VERDICTS[baseline['verdict']]}: {_difference(baseline)}",
+            *(f"  {_quoted(name)}: {_difference(part)}" for name, part in baseline["by_group"].items()),
+        ]
+    for best in report["recommended"]:
+        rows = [row for row in report["by_chain_length"] if row["temperature"] == best["temperature"]]
+        count = best["num_draft_tokens"]
+        advice = f"serve num_speculative_tokens={count}" if count else "no chain length gains, so none is recommended"
+        lines += [
+            f"at temperature {best['temperature']:g}, {advice}:",
             "  draft tokens " + "".join(f"{row['num_draft_tokens']:>7}" for row in rows),
             "  acceptance   " + "".join(f"{row['acceptance_length'] or 1:>7.3f}" for row in rows),
             "  speed-up     " + "".join(f"{row['estimated_speed_up']:>6.2f}x" for row in rows),
@@ -33,10 +46,30 @@ def describe(report: dict[str, Any]) -> str:
     return "\n  ".join([*lines, SPEED_UP_ASSUMES, "eval.temperatures=[0.7,1] measures sampling too."])
 
 
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)
+
+
 def _figure(counted: dict[str, Any]) -> str:
     if not counted["rounds"]:
         return "unknown (every answer ended at its first token)"
-    return "{acceptance_length:.3f} with {num_draft_tokens} draft tokens ({rounds} rounds)".format(**counted)
+    basis = f"{counted['rounds']} rounds"
+    if "prompts" in counted:
+        basis = f"{_interval(counted['interval'], '.3f')}; {counted['prompts']} prompts, {basis}"
+    return f"{counted['acceptance_length']:.3f} with {counted['num_draft_tokens']} draft tokens ({basis})"
+
+
+def _difference(compared: dict[str, Any]) -> str:
+    if compared["difference"] is None:
+        return "no rounds to compare"
+    interval = _interval(compared["difference_interval"], "+.3f")
+    return f"{compared['difference']:+.3f} ({interval}; paired over {compared['prompts']} prompts)"
+
+
+def _interval(ends: Sequence[float] | None, style: str) -> str:
+    if ends is None:
+        return "too few prompts, or too alike, for an interval"
+    return f"{CONFIDENCE:.0%} interval {ends[0]:{style}} to {ends[1]:{style}}"
 
 
 def sample_pieces(tokenizer: Any, answer: Sequence[int], accepted: Sequence[int]) -> list[dict[str, Any]]:

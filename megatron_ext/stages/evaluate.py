@@ -4,18 +4,25 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from megatron_ext.data.prompts import Prompt, read_eval_prompts
-from megatron_ext.drafting.acceptance import by_context, replay, tally
+from megatron_ext.drafting.acceptance import best_chains, by_context, compare, replay, tally_prompts
+from megatron_ext.drafting.intervals import CONFIDENCE
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.report import SPEED_UP_ASSUMES, describe, sample_pieces
+from megatron_ext.drafting.spec import require_fits
 from megatron_ext.drafting.speculation import speculate, transcribe
+from megatron_ext.errors import require
 from megatron_ext.files import write_json
+from megatron_ext.methods import method_of_folder
 from megatron_ext.monitoring.progress import progress
 from megatron_ext.stages.drafts import load_draft
+from megatron_ext.stages.measurements import draft_digest
 from megatron_ext.stages.session import Session
 from megatron_ext.target.decoding import Sampling
+from megatron_ext.target.files import locate
 
 logger = logging.getLogger(__name__)
 
@@ -52,30 +59,56 @@ def my_batches(session: Session, prompts: Sequence[Prompt]) -> Iterator[tuple[in
     return itertools.batched(mine, session.config.eval.batch_size)
 
 
+def find_baseline(session: Session, draft: str) -> Path | None:
+    """The folder of `eval.baseline`, once its config is known to fit the target. `draft` need not exist yet."""
+    name, files = session.config.eval.baseline, session.files
+    if name is None:
+        return None
+    folder = _folder(session, "eval.baseline", name)
+    require(
+        folder.resolve() != Path(draft).expanduser().resolve(),
+        f"eval.baseline={name} is the folder of the draft to evaluate. Name another draft, or a copy of the old one.",
+    )
+    require_fits(method_of_folder(folder).read_spec(folder, files.config.num_hidden_layers), files)
+    return folder
+
+
+def _folder(session: Session, key: str, name: str) -> Path:
+    return session.world.by_leader(lambda _: locate(key, name, None, ["config.json", "model*.safetensors"]))
+
+
+def _load(session: Session, name: str) -> Drafter:
+    return load_draft(session, name).to(session.world.device, session.embedding_and_head.embedding.dtype)
+
+
 def evaluate_draft(session: Session, name: str, prompts: Sequence[Prompt]) -> dict[str, Any]:
     config, count = session.config.eval, session.config.eval.num_draft_tokens
-    draft = load_draft(session, name).to(session.world.device, session.embedding_and_head.embedding.dtype)
+    baseline, folder = find_baseline(session, name), _folder(session, "draft.path", name)
+    draft, measured = _load(session, name), session.world.by_leader(lambda _: draft_digest(folder))
     size = session.target(draft.spec.taps).size
     cost = sum(parameter.numel() for parameter in draft.parameters()) / (size.active + size.head)
     answers = {t: _answer(session, draft, prompts, t) for t in dict.fromkeys([0.0, *config.temperatures])}
     greedy = answers[0.0]
-    groups = sorted({answer.prompt.group for answer in greedy if answer.prompt.group is not None})
+    chains = [
+        _chain(found, temperature, length, draft.passes(length) * cost)
+        for temperature, found in answers.items()
+        for length in found[0].replayed
+    ]
     report = {
-        **tally((n for answer in greedy for n in answer.accepted), count),
+        **tally_prompts([answer.accepted for answer in greedy], count),
         "version": FORMAT_VERSION,
         "target": session.files.name,
         "draft": name,
-        "prompts": len(prompts),
+        "draft_digest": measured,
+        "confidence": CONFIDENCE,
         "max_new_tokens": config.max_new_tokens,
-        "by_group": {g: tally((n for a in greedy if a.prompt.group == g for n in a.accepted), count) for g in groups},
+        "by_group": {group: tally_prompts(rounds, count) for group, rounds in _by_group(greedy).items()},
         "by_context": by_context(((len(answer.prompt.tokens), answer.accepted) for answer in greedy), count),
         "draft_cost": cost,
         "speed_up_assumes": SPEED_UP_ASSUMES,
-        "by_chain_length": [
-            _chain(found, temperature, length, draft.passes(length) * cost)
-            for temperature, found in answers.items()
-            for length in found[0].replayed
-        ],
+        "by_chain_length": chains,
+        "recommended": best_chains(chains),
+        "baseline": _against(session, baseline, greedy) if baseline else None,
         "sample": {
             "prompt": session.files.tokenizer.decode(greedy[0].prompt.tokens),
             "pieces": sample_pieces(session.files.tokenizer, greedy[0].tokens, greedy[0].accepted),
@@ -86,8 +119,28 @@ def evaluate_draft(session: Session, name: str, prompts: Sequence[Prompt]) -> di
     return report
 
 
+def _by_group(answers: Sequence[_Answer]) -> dict[str, list[list[int]]]:
+    groups: dict[str, list[list[int]]] = {}
+    for answer in answers:
+        if answer.prompt.group is not None:
+            groups.setdefault(answer.prompt.group, []).append(answer.accepted)
+    return dict(sorted(groups.items()))
+
+
+def _against(session: Session, baseline: Path, ours: Sequence[_Answer]) -> dict[str, Any]:
+    """The baseline answers the same prompts itself, since it may read other taps."""
+    config, count = session.config.eval, session.config.eval.num_draft_tokens
+    theirs = _answer(session, _load(session, str(baseline)), [answer.prompt for answer in ours], 0.0)
+    groups = _by_group(theirs)
+    return {
+        "draft": config.baseline,
+        **compare([answer.accepted for answer in ours], [answer.accepted for answer in theirs], count),
+        "by_group": {group: compare(rounds, groups[group], count) for group, rounds in _by_group(ours).items()},
+    }
+
+
 def _chain(answers: Sequence[_Answer], temperature: float, length: int, cost: float) -> dict[str, Any]:
-    counted = tally((n for answer in answers for n in answer.replayed[length]), length)
+    counted = tally_prompts([answer.replayed[length] for answer in answers], length)
     speed_up = (counted["acceptance_length"] or 1) / (1 + cost)
     return {"temperature": temperature, **counted, "estimated_speed_up": speed_up}
 

@@ -1,0 +1,68 @@
+"""How far an acceptance length could move with other prompts like these.
+
+The rounds of one answer are not independent, so whole prompts are resampled. The interval is the symmetric bootstrap-t,
+which keeps its rate with few prompts, where the bootstrap's plain percentiles are too narrow.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+CONFIDENCE = 0.95
+FEWEST_PROMPTS = 5
+_RESAMPLES = 2000
+_DRAWS_AT_ONCE = 1 << 20
+_ROUNDING = 1e-12
+
+type Rounds = Sequence[Sequence[int]]
+"""For each prompt, the number of guesses that stood in each round of its answer."""
+
+
+def acceptance_interval(rounds: Rounds, num_draft_tokens: int, seed: int = 0) -> list[float] | None:
+    """None, if the prompts are too few to tell."""
+    found = _interval(_totals([rounds]), np.array([1]), seed)
+    return None if found is None else [min(max(1 + end, 1.0), 1.0 + num_draft_tokens) for end in found]
+
+
+def paired_difference(rounds: Rounds, baseline: Rounds, seed: int = 0) -> dict[str, Any]:
+    """One draft's acceptance length less another's, on the same prompts in the same order."""
+    totals, signs = _totals([rounds, baseline]), np.array([1, -1])
+    interval = _interval(totals, signs, seed)
+    verdict = "unclear"
+    if interval and not interval[0] <= 0 <= interval[1]:
+        verdict = "better" if interval[0] > 0 else "worse"
+    difference = float(_estimate(totals, signs)[0]) if len(totals) else None
+    return {"difference": difference, "difference_interval": interval, "verdict": verdict}
+
+
+def _totals(drafts: Sequence[Rounds]) -> np.ndarray:
+    """[prompts, drafts, 2]: guesses that stood, and rounds. An answer with no round says nothing, and is left out."""
+    rows = [[(sum(one), len(one)) for one in prompt] for prompt in zip(*drafts, strict=True) if all(prompt)]
+    return np.array(rows, float)
+
+
+def _estimate(totals: np.ndarray, signs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[..., prompts, drafts, 2] -> the signed sum of the drafts' ratios, and its standard error by the delta method."""
+    accepted, rounds = totals[..., 0], totals[..., 1]
+    all_rounds = rounds.sum(-2, keepdims=True)
+    ratios = accepted.sum(-2, keepdims=True) / all_rounds
+    influence = ((accepted - ratios * rounds) / all_rounds * signs).sum(-1)
+    return (ratios * signs).sum((-2, -1)), np.linalg.norm(influence, axis=-1)
+
+
+def _interval(totals: np.ndarray, signs: np.ndarray, seed: int) -> list[float] | None:
+    prompts, random = len(totals), np.random.default_rng(seed)
+    if prompts < FEWEST_PROMPTS:
+        return None
+    centre, error = _estimate(totals, signs)
+    if error < _ROUNDING:
+        return [float(centre)] * 2
+    distances, at_once = [], max(_DRAWS_AT_ONCE // prompts, 1)
+    for done in range(0, _RESAMPLES, at_once):
+        drawn = random.integers(prompts, size=(min(at_once, _RESAMPLES - done), prompts))
+        centres, errors = _estimate(totals[drawn], signs)
+        distances.append(np.where(errors < _ROUNDING, np.inf, abs(centres - centre) / errors.clip(_ROUNDING)))
+    reach = error * np.quantile(np.concatenate(distances), CONFIDENCE, method="higher")
+    # Infinite when so few prompts differ from the rest that many resamples have none of them.
+    return [float(centre - reach), float(centre + reach)] if np.isfinite(reach) else None
