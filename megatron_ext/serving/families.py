@@ -1,0 +1,59 @@
+"""Which engine can give a draft the auxiliary hidden states of which targets.
+
+An engine picks its model class by the first of a config's `architectures`, so those names are the keys here. The tables
+follow the source of vLLM 0.32 and SGLang 1.0.1, and TensorRT-LLM's source and support matrix.
+"""
+
+VLLM, SGLANG, TENSORRT_LLM = "vLLM", "SGLang", "TensorRT-LLM"
+
+
+def _architectures(text_only: str, multimodal: str = "") -> frozenset[str]:
+    causal = (f"{family}ForCausalLM" for family in text_only.split())
+    return frozenset([*causal, *(f"{family}ForConditionalGeneration" for family in multimodal.split())])
+
+
+_IN_VLLM_AND_SGLANG = _architectures(
+    """Apertus DeepseekV2 DeepseekV3 DeepseekV32 Gemma4 GlmMoeDsa GptOss InternLM3 Llama Llama4 MiniMaxM2
+    MiniMaxM3Sparse Ministral3 Mistral MistralLarge3 Phi3 Qwen2 Qwen3 Qwen3Moe Qwen3Next Qwen3_5 Qwen3_5Moe""",
+    """Gemma4 Gemma4Unified Glm5Next KimiK25 Llama4 MiniMaxM3Sparse Qwen2_5_VL Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe""",
+)
+_IN_VLLM = _architectures(
+    """Afmoe Cohere2Moe Deepseek DeepseekV4 Ernie4_5 Glm5Next Granite KimiLinear Laguna MiMo MiMoV2 MiMoV2Flash MiniCPM
+    MiniCPM3 NemotronH Plamo3 SarvamMLA Step1""",
+    "KimiK3 Llava Mistral3 Pixtral Qwen3OmniMoe",
+)
+_IN_VLLM_THROUGH_TRANSFORMERS = _architectures(
+    """Arcee Cwm FlexOlmo Glm GPTBigCode GPTNeoX HunYuanDenseV1 HunYuanMoEV1 Jais2 Mellum Olmo Olmo2 Olmo3 Phi SeedOss
+    SmolLM3 Starcoder2 VaultGemma"""
+)
+# SGLang has a hook for Gemma 3 too. It leaves out the residual, so it gives other states than the draft was trained on.
+_IN_SGLANG = _architectures("BailingMoe BailingMoeV2 ExaoneMoe ExaoneMoE Glm4Moe Glm4MoeLite LongcatFlash Qwen2Moe")
+
+_GIVES_STATES = {
+    VLLM: _IN_VLLM_AND_SGLANG | _IN_VLLM | _IN_VLLM_THROUGH_TRANSFORMERS,
+    SGLANG: _IN_VLLM_AND_SGLANG | _IN_SGLANG,
+    TENSORRT_LLM: _architectures("GptOss Llama Qwen3 Qwen3Moe", "Llama4 MiniMaxM3Sparse"),
+}
+_NO_STATES_IN_VLLM = _IN_SGLANG | _architectures(
+    """Bloom Cohere Cohere2 Dbrx DeciLM Ernie4_5_Moe Exaone Exaone4 Falcon FalconH1 Gemma Gemma2 Gemma3 Gemma3n Glm4
+    GPTJ GraniteMoe GraniteMoeHybrid GraniteMoeShared InternLM2 Jamba Lfm2 Lfm2Moe Mixtral Nemotron Olmoe OlmoHybrid OPT
+    PhiMoE Solar StableLm Zamba2""",
+    "Gemma3 Gemma3n Glm4v Glm4vMoe PaliGemma Qwen2VL",
+)
+
+SGLANG_GUESSES_THE_NUMBERING = _architectures(
+    "DeepseekV2 DeepseekV3 DeepseekV32 Glm4MoeLite GlmMoeDsa MistralLarge3", "KimiK25"
+)
+"""For these, SGLang takes the taps as layer outputs if the first is 1, and as layer inputs if not."""
+
+
+def engines_for(architecture: str) -> list[str]:
+    """Those that are known to serve a draft for such a target."""
+    return [engine for engine, known in _GIVES_STATES.items() if architecture in known]
+
+
+def vllm_gives_states(architecture: str | None) -> bool | None:
+    """None for one that the tables lack, where only starting vLLM can tell."""
+    if architecture in _GIVES_STATES[VLLM]:
+        return True
+    return False if architecture in _NO_STATES_IN_VLLM else None
