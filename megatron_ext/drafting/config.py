@@ -1,5 +1,6 @@
-"""Settings for the draft and its evaluation."""
+"""Settings for the draft, its evaluation and its export."""
 
+import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -67,3 +68,19 @@ class EvalConfig:
             all(isinstance(value, float | int) and 0 <= value < 100 for value in self.temperatures),
             f"eval.temperatures={self.temperatures} must list numbers from 0 up.",
         )
+
+
+@dataclass
+class ExportConfig:
+    push_to: str | None = None
+    private: bool = True
+
+    def __post_init__(self) -> None:
+        require(
+            self.push_to is None or is_hub_id(self.push_to),
+            f"export.push_to={self.push_to} is no repository on the hub. Name one as OWNER/NAME.",
+        )
+
+
+def is_hub_id(name: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*/[\w.-]+", name, re.ASCII) is not None
