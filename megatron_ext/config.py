@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.folders import files_of
-from megatron_ext.drafting.config import DraftConfig, EvalConfig
+from megatron_ext.drafting.config import DraftConfig, EvalConfig, ExportConfig
 from megatron_ext.errors import require, require_choice
 from megatron_ext.features.config import FeaturesConfig
 from megatron_ext.generation.config import GenerateConfig
@@ -43,6 +43,7 @@ class Config:
     precision: PrecisionConfig = field(default_factory=PrecisionConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
     log: LogConfig = field(default_factory=LogConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
 
