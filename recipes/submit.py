@@ -1,4 +1,4 @@
-"""Submit recipe=NAME, or a chain recipe=[generate,cache_features,train_eagle3], to Slurm with the other overrides."""
+"""Submit recipe=NAME, or a chain recipe=[generate,prepare_data,train], to Slurm with the other overrides."""
 
 import re
 import sys
@@ -46,7 +46,8 @@ def plan(shared: list[str], swept: list[str], config_dir: str | None) -> tuple[C
     jobs = []
     for recipe in _checked_recipes(replace(config, dry_run=False)):
         command = [python, "-m", f"megatron_ext.recipes.{recipe}", *overrides]
-        jobs.append(Job(recipe, folder, job_script(config.slurm, recipe, command, folder, config.train.exit_margin_s)))
+        slurm = config.slurm.without_gpus(config.data.workers) if recipe == "prepare_data" else config.slurm
+        jobs.append(Job(recipe, folder, job_script(slurm, recipe, command, folder, config.train.exit_margin_s)))
     return config, jobs
 
 

@@ -1,7 +1,7 @@
 """Settings for a Slurm job. Every value that reaches an #SBATCH line is checked here."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_ext.errors import require, require_at_least, require_positive
@@ -9,6 +9,8 @@ from megatron_ext.errors import require, require_at_least, require_positive
 # Those that the script sets itself, or that would break its one task a device, or its requeueing.
 _OURS = {"nodes", "ntasks", "ntasks-per-node", "gpus-per-node", "cpus-per-task", "partition", "account", "time"}
 _OURS |= {"job-name", "output", "open-mode", "signal", "requeue", "no-requeue", "wrap", "array", "gpus-per-task"}
+# Those that ask for GPUs or depend on them, or that are sized for the GPU job's nodes.
+_FOR_GPUS = re.compile(r".*(gpu|gres|tres).*|exclusive|nodelist")
 
 
 @dataclass
@@ -17,6 +19,7 @@ class SlurmConfig:
     gpus_per_node: int = 8
     cpus_per_task: int | None = None
     partition: str | None = None
+    cpu_partition: str | None = None
     account: str | None = None
     time: str = "04:00:00"
     job_name: str | None = None
@@ -34,7 +37,7 @@ class SlurmConfig:
         require_at_least(0, "slurm", self, "gpus_per_node", "max_requeues")
         require(seconds_of(self.time), f"slurm.time={self.time!r} must be like 4:00:00.")
         require(re.fullmatch(r"\d+(:\d+)*", self.after or "0"), f"slurm.after={self.after!r} must be a job id.")
-        for key in ("partition", "account", "job_name"):
+        for key in ("partition", "cpu_partition", "account", "job_name"):
             require_directive(f"slurm.{key}", getattr(self, key) or "")
         for name, value in self.options.items():
             require(re.fullmatch(r"[a-z][a-z_-]+", name), f"slurm.options: {name!r} is no long option of sbatch.")
@@ -44,6 +47,16 @@ class SlurmConfig:
         for mount in self.container_mounts:
             require("," not in mount, f"slurm.container_mounts: {mount!r} has a comma. Give one mount per item.")
         require(self.container_image or not self.container_mounts, "slurm.container_mounts needs a container_image.")
+
+    def without_gpus(self, cpus: int | None) -> "SlurmConfig":
+        """For a job of one task that needs only CPUs: `cpus` of them, or else `cpus_per_task`."""
+        options = {name: value for name, value in self.options.items() if not _FOR_GPUS.fullmatch(name)}
+        if self.cpu_partition:  # The GPU nodes' features and reservations don't hold there.
+            options = {name: value for name, value in options.items() if name not in ("constraint", "reservation")}
+        partition, cpus = self.cpu_partition or self.partition, cpus or self.cpus_per_task
+        return replace(
+            self, nodes=1, gpus_per_node=0, cpus_per_task=cpus, partition=partition, options=options, master_addr=None
+        )
 
 
 def seconds_of(duration: str) -> int | None:

@@ -1,5 +1,6 @@
 """What `submit` does before anything is queued. `test_slurm.py` has the rest."""
 
+import re
 import shlex
 
 import pytest
@@ -24,6 +25,15 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(tiny_run, tmp_path):
     assert recipe_words(script)[0] == "megatron_ext.recipes.train_eagle3"
     assert load_config(recipe_words(script)[1:]) == load_config([*tiny_run, *slurm, *container])
     assert not list(tmp_path.iterdir())
+
+
+def test_the_job_that_prepares_data_asks_for_no_gpu(tiny_run):
+    slurm = ["slurm.nodes=2", "slurm.partition=gpu", "slurm.cpu_partition=cpu", "+slurm.options={gres:gpu,qos:high}"]
+    output = recipe("submit", *tiny_run, *slurm, "data.workers=3", "recipe=[prepare_data,train]", "dry_run=true")
+    prepare, train = (dict(re.findall(r'#SBATCH --(\S+)="(.*)"', script)) for script in output.split("#!/bin/bash")[1:])
+    keys = ("nodes", "ntasks-per-node", "cpus-per-task", "partition", "qos", "gpus-per-node", "gres")
+    assert [prepare.get(key) for key in keys] == ["1", "1", "3", "cpu", "high", None, None]
+    assert [train.get(key) for key in keys] == ["2", "8", None, "gpu", "high", "8", "gpu"]
 
 
 def test_each_run_of_a_sweep_has_a_folder_and_all_share_the_features(tiny_run, tmp_path):
