@@ -61,6 +61,10 @@ def settings(values: dict[str, Any] | None = None, prefix: str = "") -> Iterator
             yield prefix + key, value
 
 
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
+
+
 def literal(key: str, value: str) -> str:
     """An override that sets `key` to exactly this text."""
     escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
@@ -85,7 +89,7 @@ def _parsable(override: str) -> str:
         return literal(key, value)
     # A folder or an account called 1e3 must not become 1000.0.
     number = not parsed.is_sweep_override() and isinstance(parsed.value(), int | float)
-    return literal(key, value) if number and key.lstrip("+") in text_keys() else override
+    return literal(key, value) if number and key_of(override) in text_keys() else override
 
 
 def _explain(error: BaseException) -> str:

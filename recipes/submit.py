@@ -1,19 +1,19 @@
 """Submit recipe=NAME, or a chain recipe=[generate,prepare_data,train], to Slurm with the other overrides."""
 
-import re
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from megatron_ext.recipes.cli import RECIPES
 from megatron_ext.recipes.launch import parse_arguments, reporting
-from megatron_ext.recipes.overrides import expand_sweep, literal, load_config
+from megatron_ext.recipes.overrides import expand_sweep, key_of, literal, load_config
+from megatron_ext.recipes.sweeps import folder_name, shared_corpus
 
 from megatron_ext.config import Config
 from megatron_ext.errors import require, require_choice
-from megatron_ext.files import digest
 from megatron_ext.slurm.script import job_script
-from megatron_ext.slurm.submission import Job, submit_chain
+from megatron_ext.slurm.submission import Job, submit
 
 
 def main() -> None:
@@ -24,31 +24,50 @@ def main() -> None:
         shared, sweep = arguments.overrides, [[]]
     # Every run is checked before any is queued.
     runs = [plan(shared, swept, arguments.config_dir) for swept in sweep]
-    for config, jobs in runs:
-        if config.dry_run:
-            print("\n".join(job.script for job in jobs))
-        else:
-            submit_chain(jobs, config.slurm.after)
+    generating: dict[Path, str] = {}
+    for config, common, jobs in runs:
+        queue, after = _show if config.dry_run else submit, config.slurm.after
+        if common:
+            if common.folder not in generating:
+                generating[common.folder] = queue(common, after)
+            after = generating[common.folder]
+        for job in jobs:
+            after = queue(job, after)
 
 
-def plan(shared: list[str], swept: list[str], config_dir: str | None) -> tuple[Config, list[Job]]:
-    config = load_config([*shared, *swept], config_dir)
-    folder = config.folder.absolute()
-    places = {"output_dir": folder}
+def _show(job: Job, after: str | None) -> str:
+    print(job.script)
+    return ""
+
+
+def plan(shared: list[str], swept: list[str], config_dir: str | None) -> tuple[Config, Job | None, list[Job]]:
+    """One run's config, the job that generates for it and for other runs if there is one, and its own chain."""
+    overrides = [*shared, *swept]
+    config = load_config(overrides, config_dir)
+    recipes, common = _checked_recipes(replace(config, dry_run=False)), None
+    places = {"output_dir": config.folder}
     if swept:  # Each run has a folder of its own, and all share the tokens and the features.
-        folder = folder / _folder_name(swept)
-        places = {"output_dir": folder, "data.cache_dir": config.cache_folder, "features.dir": config.features_folder}
-    ours = ("recipe", "dry_run", *places)
-    overrides = [override for override in [*shared, *swept] if override.partition("=")[0].lstrip("+") not in ours]
-    overrides += [literal(key, str(path.absolute())) for key, path in places.items()]
-    overrides += [f"--config-dir={Path(config_dir).absolute()}"] if config_dir else []
-    python = config.slurm.python or ("python" if config.slurm.container_image else sys.executable)
-    jobs = []
-    for recipe in _checked_recipes(replace(config, dry_run=False)):
-        command = [python, "-m", f"megatron_ext.recipes.{recipe}", *overrides]
-        slurm = config.slurm.without_gpus(config.data.workers) if recipe == "prepare_data" else config.slurm
-        jobs.append(Job(recipe, folder, job_script(slurm, recipe, command, folder, config.train.exit_margin_s)))
-    return config, jobs
+        places["output_dir"] /= folder_name(swept)
+        places |= {"data.cache_dir": config.cache_folder, "features.dir": config.features_folder}
+    if swept and (corpus := shared_corpus(config, recipes, swept)):
+        asked = [override for override in overrides if override not in corpus.seeds]
+        common = _job(config, "generate", asked, places | {"output_dir": corpus.folder}, config_dir)
+        # The runs read its file as they would any other, since only one run at a time may generate into it.
+        recipes = [recipe for recipe in recipes if recipe != "generate"]
+        overrides += ["generate.prompts=null", "generate.output=null"]
+        places["data.train"] = corpus.file
+    return config, common, [_job(config, recipe, overrides, places, config_dir) for recipe in recipes]
+
+
+def _job(config: Config, recipe: str, overrides: Sequence[str], places: dict[str, Path], config_dir: str | None) -> Job:
+    """`places` replaces the overrides of its keys."""
+    words = [override for override in overrides if key_of(override) not in ("recipe", "dry_run", *places)]
+    words += [literal(key, str(path.absolute())) for key, path in places.items()]
+    words += [f"--config-dir={Path(config_dir).absolute()}"] if config_dir else []
+    slurm = config.slurm.without_gpus(config.data.workers) if recipe == "prepare_data" else config.slurm
+    python = slurm.python or ("python" if slurm.container_image else sys.executable)
+    command, folder = [python, "-m", f"megatron_ext.recipes.{recipe}", *words], places["output_dir"].absolute()
+    return Job(recipe, folder, job_script(slurm, recipe, command, folder, config.train.exit_margin_s))
 
 
 def _checked_recipes(config: Config) -> list[str]:
@@ -64,12 +83,6 @@ def _checked_recipes(config: Config) -> list[str]:
         "The later jobs would train on data.train, and not on what generate writes. Pass it as generate.prompts.",
     )
     return recipes
-
-
-def _folder_name(swept: list[str]) -> str:
-    name = "_".join(swept)
-    plain = re.sub(r"[^\w=.+-]", "-", name, flags=re.ASCII)[:100]
-    return plain if plain == name else f"{plain}-{digest(name)[:6]}"
 
 
 if __name__ == "__main__":

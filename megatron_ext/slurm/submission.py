@@ -1,6 +1,5 @@
 """Puts job scripts in the queue."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,11 +15,11 @@ class Job:
     script: str
 
 
-def submit_chain(jobs: Sequence[Job], after: str | None) -> None:
-    """Each job starts once the one before it has succeeded, and is cancelled if that fails."""
-    for job in jobs:
-        path = job.folder / "slurm" / f"{job.recipe}.sbatch"
-        write_text(path, job.script)
-        waits = [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"] if after else []
-        after = slurm_command("sbatch", "--parsable", *waits, str(path)).split()[-1].partition(";")[0]
-        print(f"Submitted job {after} ({job.recipe}). Log: {log_path(job.folder, job.recipe, after)}", flush=True)
+def submit(job: Job, after: str | None) -> str:
+    """Returns the job's id. It starts once the job `after` has succeeded, and is cancelled if that fails."""
+    path = job.folder / "slurm" / f"{job.recipe}.sbatch"
+    write_text(path, job.script)
+    waits = [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"] if after else []
+    number = slurm_command("sbatch", "--parsable", *waits, str(path)).split()[-1].partition(";")[0]
+    print(f"Submitted job {number} ({job.recipe}). Log: {log_path(job.folder, job.recipe, number)}", flush=True)
+    return number

@@ -43,6 +43,37 @@ def test_each_run_of_a_sweep_has_a_folder_and_all_share_the_features(tiny_run, t
     assert {config.features_folder for config in configs} == {tmp_path / "run" / "features"}
 
 
+def planned(*overrides):
+    """Each job of a sweep, as its recipe, its folder's name and its config."""
+    scripts = recipe("submit", "-m", *overrides, "dry_run=true").split("#!/bin/bash")[1:]
+    jobs = [(words[0].rpartition(".")[2], load_config(words[1:])) for words in map(recipe_words, scripts)]
+    return [(name, config.folder.name) for name, config in jobs], [config for _, config in jobs]
+
+
+def test_a_sweep_generates_each_corpus_once_and_a_run_that_has_begun_keeps_its_own(tiny_run, tiny_data, tmp_path):
+    settings = [*tiny_run, "data.train=null", f"generate.prompts={tiny_data[0]}", "recipe=[generate,train]"]
+    (tmp_path / "run" / "generate.max_new_tokens=9_train.seed=2" / "conversations.jsonl.parts").mkdir(parents=True)
+    jobs, configs = planned(*settings, "generate.temperature=0", "generate.max_new_tokens=8,9", "train.seed=1,2")
+    assert [(name, folder.replace("generate.max_new_tokens=", "")) for name, folder in jobs] == [
+        ("generate", "generated_8"),
+        ("train", "8_train.seed=1"),
+        ("train", "8_train.seed=2"),
+        ("generate", "generated_9"),
+        ("train", "9_train.seed=1"),
+        ("generate", "9_train.seed=2"),
+        ("train", "9_train.seed=2"),
+    ]
+    files = [config.training_sources()[0].path for config in configs]
+    assert [files.index(file) for file in files] == [0, 0, 0, 3, 3, 5, 5]
+    assert [config.trains_on_generated for config in configs] == [True, False, False, True, False, True, True]
+    assert [config.train.seed for config in configs] == [0, 1, 2, 0, 1, 2, 2]
+
+
+def test_seeds_that_sample_their_corpus_each_have_their_own(tiny_run):
+    jobs, _ = planned(*tiny_run, "data.train=null", "recipe=train", "train.seed=1,2")
+    assert jobs == [("train", "train.seed=1"), ("train", "train.seed=2")]
+
+
 @pytest.mark.parametrize(
     ("override", "cause"),
     [
