@@ -32,9 +32,8 @@ def refusal(record: Record, error: BadRecord) -> UserError:
     )
 
 
-def parse(record: Record, notes: set[str] | None = None) -> Conversation:
+def parse(record: Record, notes: set[str]) -> Conversation:
     """Adds to `notes` what the conversation leaves out of the record."""
-    notes = set() if notes is None else notes
     notes.update(record.notes)
     if isinstance(record.value, BadRecord):
         raise record.value

@@ -20,12 +20,16 @@ def summarise(
     """`counts` is `corpus.supervised_counts`, and `draft_ids` the draft vocabulary, if that is known."""
     manifest, supervised = corpus.manifest, counts.sum()
     dropped = ", ".join(f"{count:,} ({reason})" for reason, count in manifest.dropped.items())
+    rows = f"{len(corpus):,} conversations"
+    if manifest.split:
+        whole = manifest.records - sum(manifest.dropped.values())
+        rows = f"{whole:,} conversations in {len(corpus):,} rows ({manifest.split:,} split, as their history changes)"
     lines = [
-        f"Data: {len(corpus):,} conversations, {manifest.tokens:,} tokens, "
-        f"{supervised:,} supervised ({supervised / manifest.tokens:.1%})",
+        f"Data: {rows}, {manifest.tokens:,} tokens, {supervised:,} supervised ({supervised / manifest.tokens:.1%})",
         f"cut at data.max_length: {manifest.cut:,}; dropped: {dropped or 0}",
         *(f"skipped {problem}" for problem in manifest.first_broken),
-        *describe({}, sources),
+        *describe(manifest.left_out, sources),
+        *(f"{count:,} record{'s' * (count > 1)}: {doubt}" for doubt, count in manifest.notes.items()),
     ]
     if draft_ids is not None:
         covered = counts[draft_ids].sum() / supervised

@@ -9,7 +9,7 @@ from megatron_ext.data.summary import count_seen, sample_rows, summarise
 from megatron_ext.drafting.vocabulary import most_frequent
 from megatron_ext.errors import printable, require
 from megatron_ext.files import write_text
-from megatron_ext.stages.corpus import training_corpus
+from megatron_ext.stages.corpus import tokenised
 from megatron_ext.stages.session import Session
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def prepare_data(session: Session) -> Path:
     if config.trains_on_generated and not world.by_leader(lambda _: config.generated_file.exists()):
         summary, sample = world.by_leader(lambda _: _of_prompts(session))
     else:
-        corpus = training_corpus(session)
+        corpus = tokenised(session)
         summary, sample = world.by_leader(lambda _: _of_corpus(session, corpus))
     path = config.folder / "data_sample.txt"
     world.by_leader(lambda _: write_text(path, f"{summary}\n\n{sample}"))

@@ -1,0 +1,48 @@
+import shutil
+
+import pytest
+
+from tests.support.runs import recipe, train
+from tests.support.targets import write_lines
+
+
+@pytest.fixture
+def no_weights(tiny_target, tmp_path):
+    return shutil.copytree(tiny_target, tmp_path / "target", ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+def test_logs_are_tokenised_and_shown_with_no_weights_and_training_finds_the_tokens(tiny_run, no_weights, tmp_path):
+    (logs := tmp_path / "logs").mkdir()
+    (logs / "notes.md").write_text("Collected on Monday.")
+    asked = [{"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "old"), ("user", "b"))]
+    reply = {"choices": [{"message": {"role": "assistant", "content": "new\x1b"}, "finish_reason": "stop"}]}
+    write_lines(logs / "in.jsonl", [{"custom_id": n, "body": {"messages": asked}, "team": "red"} for n in range(30)])
+    write_lines(logs / "out.jsonl", [{"custom_id": n, "response": {"body": reply}} for n in range(1, 30)])
+    settings = [*tiny_run, f"data.train={logs}"]
+    # A fresh process lists what it imports.
+    output = recipe("prepare_data", *settings, f"target.name={no_weights}", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition(" ")[2] for line in output.splitlines() if line.startswith("import time:")}
+    assert "transformers" in imported
+    assert not imported & {"megatron", "megatron.core"}
+    sample = (tmp_path / "run" / "data_sample.txt").read_text()
+    for said in ("29 conversations", "notes.md (not a data file)", "'team' (30 records)", "no result (1 record)"):
+        assert said in output
+        assert said in sample
+    rows = sample.split("\n--- ")[1:]
+    assert len(rows) == 20
+    assert rows[-1].startswith(f"{logs / 'in.jsonl'}, line 30: ")
+    assert all(row.count("[[") == 1 and "assistant\n[[new\\x1b<|im_end|>]]" in row for row in rows)
+    (tokens,) = tmp_path.glob("run/cache/corpus-*/tokens.bin")
+    written = tokens.stat().st_mtime_ns
+    train(*settings, "train.max_steps=1")
+    assert [path.stat().st_mtime_ns for path in tmp_path.glob("run/cache/corpus-*/tokens.bin")] == [written]
+
+
+def test_prompts_are_checked_and_shown_but_not_answered(tiny_run, no_weights, tmp_path):
+    (tmp_path / "prompts.csv").write_text("prompt,passage\nWhy?,Because.\nHow?,\n")
+    settings = [*tiny_run, f"target.name={no_weights}", "data.train=null"]
+    output = recipe("prepare_data", *settings, f"generate.prompts={tmp_path / 'prompts.csv'}")
+    assert "Prompts: 2," in output
+    assert "Ignored the field 'passage' (1 record)" in output
+    assert "How?<|im_end|>\n<|im_start|>assistant\n" in (tmp_path / "run" / "data_sample.txt").read_text()
+    assert "no data to prepare" in recipe("prepare_data", *settings, succeeds=False)
