@@ -1,6 +1,7 @@
 """The dry run: will it fit? It reads the model's config and tokenizer, and no weights."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,19 +19,33 @@ from megatron_ext.methods import METHODS
 from megatron_ext.stages.drafts import draft_spec
 from megatron_ext.stages.session import Session
 from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.memory import TargetMemory
 from megatron_ext.target.size import measure
 from megatron_ext.training.checkpoint import BYTES_PER_PARAMETER
 
 logger = logging.getLogger(__name__)
 
 _SAVE_COPIES = 3  # Ours, and two inside safetensors.
+_TARGET_LAYERS, _TARGET_ACTIVATIONS = "target's layers", "target's activations"
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """The bytes on each device in training, by part, when features are computed live."""
+
     draft_parameters: int
-    memory: dict[str, int]
-    """Bytes on each device, by part, when features are computed live."""
+    held: dict[str, int]
+    in_turn: dict[str, int]
+    """Parts that never exist at the same time."""
+
+    @property
+    def peak(self) -> int:
+        return sum(self.held.values()) + max(self.in_turn.values())
+
+    @property
+    def peak_from_cache(self) -> int:
+        passing = max(size for part, size in self.in_turn.items() if part != _TARGET_ACTIVATIONS)
+        return sum(self.held.values()) - self.held[_TARGET_LAYERS] + passing
 
 
 def estimate(config: Config, files: TargetFiles, spec: Spec, device_type: str, ranks: int) -> Estimate:
@@ -45,17 +60,19 @@ def estimate(config: Config, files: TargetFiles, spec: Spec, device_type: str, r
         layers = size.total // ranks + 2 * layers // size.layers + size.embedding_and_head
     frozen = spec.vocab_size * spec.hidden_size if config.draft.freeze_head else 0
     state = round((parameters - frozen) * _state_bytes(config, item, ranks)) + 2 * frozen * item
-    memory = {
-        "target's layers": layers * target_item,
+    held = {
+        _TARGET_LAYERS: layers * target_item,
         "target's embedding and head": (size.embedding_and_head + spec.vocab_size * spec.hidden_size) * target_item,
         "draft, gradients and optimizer": state,
         "features": tokens * bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(device_type)),
+    }
+    in_turn = {
+        _TARGET_ACTIVATIONS: TargetMemory(files, device_type).reading(tokens, config.data.max_length, len(spec.taps)),
         "draft's activations": method.activation_bytes(spec, config.draft, tokens, item, device_type),
     }
     if device_type == "cpu":  # A save is staged in host memory, between steps.
-        saving = _SAVE_COPIES * BYTES_PER_PARAMETER * parameters // _state_sharers(config, ranks)
-        memory["a save, beyond the activations"] = max(saving - memory["draft's activations"], 0)
-    return Estimate(parameters, memory)
+        in_turn["a save"] = _SAVE_COPIES * BYTES_PER_PARAMETER * parameters // _state_sharers(config, ranks)
+    return Estimate(parameters, held, in_turn)
 
 
 def _state_bytes(config: Config, item: int, ranks: int) -> float:
@@ -79,20 +96,35 @@ def dry_run(session: Session) -> None:
         device_type, ranks = "cuda" if gpus else "cpu", config.slurm.nodes * max(gpus, 1)
     spec = draft_spec(session)
     found = estimate(config, files, spec, device_type, ranks)
-    per_token, live = (
-        bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(device_type)),
-        sum(found.memory.values()),
-    )
+    per_token = bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(device_type))
     lines = [
         f"Dry run for {ranks} x {device_type} (slurm.nodes, slurm.gpus_per_node and parallel.device change that)",
         f"parameters: target {measure(files).total:,}, draft {found.draft_parameters:,}",
         world.by_leader(lambda _: _length(session, per_token)),
         f"checkpoint: {gigabytes(BYTES_PER_PARAMETER * found.draft_parameters)} each",
-        f"memory per device: {gigabytes(live)}, or {gigabytes(live - found.memory["target's layers"])} from a cache",
-        *(f"  {part}: {gigabytes(size)}" for part, size in found.memory.items()),
+        f"memory per device: {gigabytes(found.peak)}, or {gigabytes(found.peak_from_cache)} from a cache",
+        *(f"  {part}: {gigabytes(size)}" for part, size in found.held.items()),
+        "  and the largest of",
+        *(f"    {part}: {gigabytes(size)}" for part, size in found.in_turn.items()),
+        *_decoding(config, TargetMemory(files, device_type), len(spec.taps)),
         "These are tensors only. Leave about 3 GB more for the runtime and its allocator.",
     ]
     logger.info("%s", "\n  ".join(lines))
+
+
+def _decoding(config: Config, memory: TargetMemory, taps: int) -> Iterator[str]:
+    """What a batch holds besides the weights. Every row is as long as the longest."""
+    stages = []
+    if config.trains_on_generated and not config.generate.server:
+        stages.append(("generation", config.generate.batch_size, config.generate.max_new_tokens, 0))
+    if config.data.eval:
+        stages.append(("evaluation", config.eval.batch_size, config.eval.max_new_tokens, taps))
+    for stage, rows, tokens, kept in stages:
+        answers, prompts = tokens * memory.cached_token(), 1000 * (memory.cached_token() + memory.per_token(kept))
+        yield (
+            f"KV cache in {stage}: {gigabytes(rows * answers)} for {rows} answers of {tokens:,} tokens, and "
+            f"{gigabytes(rows * prompts)} more, with activations, for each 1,000 tokens of the longest prompt"
+        )
 
 
 def _length(session: Session, per_token: int) -> str:

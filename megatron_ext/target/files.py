@@ -34,6 +34,12 @@ def locate(key: str, name: str, revision: str | None, patterns: list[str]) -> Pa
         ) from error
 
 
+def layer_configs(config: Any) -> list[Any]:
+    """The text model's config as each layer sees it. Gemma 4's layers, for one, have two head sizes."""
+    text = config.get_text_config()
+    return list(text.per_layer_config) if text.is_heterogeneous else [text] * text.num_hidden_layers
+
+
 def head_dim_of(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 

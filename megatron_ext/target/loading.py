@@ -113,7 +113,7 @@ class _Comparison:
 
 def _takes_our_attention(target: Target, comparison: _Comparison) -> bool:
     problem = "its code has no place for another"
-    if target.model.is_backend_compatible():
+    if target.size.takes_our_attention:
         try:
             error = comparison.error(Mode("torch"))
         except (TypeError, AttributeError, NotImplementedError) as failure:  # It does more with a mask than pass it on.

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from megatron_ext.target.files import TargetFiles, head_dim_of
+from megatron_ext.target.files import TargetFiles, head_dim_of, layer_configs
 
 
 @dataclass(frozen=True)
 class TargetSize:
+    """A target's parameters and layers, counted."""
+
     total: int
     embedding_and_head: int
     """The parameters of the embedding and the head."""
@@ -19,10 +21,12 @@ class TargetSize:
     """The parameters of the layers that one token passes through. Fewer than all, with experts."""
     layers: int
     attention_width: int
+    """The widths of all layers' queries, added up."""
+    takes_our_attention: bool
 
     def flops(self, lengths: list[int], labelled: int) -> float:
         """For reading conversations of these lengths, and finding the top token at `labelled` positions."""
-        attention = 2 * self.layers * self.attention_width * sum(length**2 for length in lengths)
+        attention = 2 * self.attention_width * sum(length**2 for length in lengths)
         return float(2 * self.active * sum(lengths) + attention + 2 * self.head * labelled)
 
 
@@ -40,7 +44,13 @@ def size_of(model: Any) -> TargetSize:
     experts = sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name)
     count = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
     idle = round(experts * (1 - config.num_experts_per_tok / count)) if experts and count else 0
-    width = config.num_attention_heads * head_dim_of(config)
+    width = sum(layer.num_attention_heads * head_dim_of(layer) for layer in layer_configs(config))
     return TargetSize(
-        total, embedding_and_head, head.numel(), total - embedding_and_head - idle, config.num_hidden_layers, width
+        total=total,
+        embedding_and_head=embedding_and_head,
+        head=head.numel(),
+        active=total - embedding_and_head - idle,
+        layers=config.num_hidden_layers,
+        attention_width=width,
+        takes_our_attention=model.is_backend_compatible(),
     )

@@ -1,0 +1,60 @@
+"""The bytes that the target holds besides its weights, from its config alone."""
+
+from typing import Any
+
+from megatron_ext.target.attention import scores_per_block
+from megatron_ext.target.embedding_and_head import logits_per_chunk
+from megatron_ext.target.files import TargetFiles, head_dim_of, layer_configs
+from megatron_ext.target.size import measure
+
+
+class TargetMemory:
+    """An estimate for one device, on the torch path. The fused path holds a little less."""
+
+    def __init__(self, files: TargetFiles, device_type: str) -> None:
+        self._config, self._device_type, self._item = files.config, device_type, files.dtype(device_type).itemsize
+        self._layers, own = layer_configs(files.model_config), files.settings.attention
+        self._eager = own == "eager" or (own is None and not measure(files).takes_our_attention)
+
+    def reading(self, tokens: int, longest: int, taps: int) -> int:
+        """The peak of a pass over `tokens`, in conversations up to `longest`, without the features that it returns."""
+        config, item = self._config, self._item
+        if self._eager:  # The scores, their softmax in fp32, and a mask.
+            scores = longest**2 * (config.num_attention_heads * (2 * item + 4) + item)
+        else:
+            scores = min(scores_per_block(self._device_type), config.num_attention_heads * longest**2) * (4 + item)
+        logits = min(logits_per_chunk(self._device_type), tokens * config.vocab_size) * item
+        return max(tokens * self.per_token(taps) + scores, logits)
+
+    def per_token(self, taps: int) -> int:
+        """What a pass holds for each token: the taps, four states along the residual, and one layer's widest moment."""
+        widest = max(max(_attention_values(layer), _mlp_values(layer)) for layer in self._layers)
+        return ((taps + 4) * self._config.hidden_size + widest) * self._item
+
+    def cached_token(self) -> int:
+        """The KV cache, for each token of each row. Sliding layers keep all theirs, so that it can be wound back."""
+        stored = sum(2 * _kv_width(layer) for layer in self._layers)
+        repeated = max(2 * _query_width(layer) for layer in self._layers)  # One layer's, for each query head.
+        return (stored + repeated) * self._item
+
+
+def _query_width(layer: Any) -> int:
+    return layer.num_attention_heads * head_dim_of(layer)
+
+
+def _kv_width(layer: Any) -> int:
+    return (getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads) * head_dim_of(layer)
+
+
+def _attention_values(layer: Any) -> int:
+    """RoPE holds the queries four times."""
+    return 4 * _query_width(layer) + 3 * _kv_width(layer)
+
+
+def _mlp_values(layer: Any) -> int:
+    """A gate, values and their product. Experts also copy a token's state for each choice, there and back."""
+    width = getattr(layer, "intermediate_size", None)
+    width = width if isinstance(width, int) else 4 * layer.hidden_size
+    chosen = getattr(layer, "num_experts_per_tok", None) or 0
+    expert = getattr(layer, "moe_intermediate_size", None) or width
+    return max(3 * width, chosen * (6 * expert + 3 * layer.hidden_size))
