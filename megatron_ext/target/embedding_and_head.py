@@ -80,7 +80,20 @@ def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, **placement:
     misshapen = {name for name, _, wanted in report["mismatched_keys"] if 0 not in wanted}
     bad = sorted({*report["missing_keys"], *misshapen})
     require(not bad, f"{files.name} lacks {len(bad)} weights of its config's shape, such as {bad[:3]}. Fetch it again.")
+    # What lies outside the model's own modules, such as a vision tower or a value head, can't change its states.
+    modules = {name for name, module in model.named_modules() if next(module.parameters(False), None) is not None}
+    modules |= {f"{name}.{index}" for name, stack in model.named_modules() for index in _indices(stack)}
+    unused = sorted(key for key in report["unexpected_keys"] if any(key.startswith(f"{name}.") for name in modules))
+    require(
+        not unused,
+        f"{files.name} has {len(unused)} tensors that {type(model).__name__} would ignore, such as {unused[:3]}, so "
+        "its states would be wrong. If they are a quantiser's scales, name the unquantised model: one draft fits both.",
+    )
     return model.eval().requires_grad_(False)
+
+
+def _indices(module: nn.Module) -> range:
+    return range(len(module) if isinstance(module, nn.ModuleList) else 0)
 
 
 def decoder_of(model: Any) -> Any:
