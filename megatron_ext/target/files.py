@@ -56,6 +56,9 @@ class TargetFiles:
         with self.loading("config"):
             self.model_config = AutoConfig.from_pretrained(self.folder, trust_remote_code=settings.trust_remote_code)
         self.config = self.model_config.get_text_config()
+        """The text model's. Where layers differ, it has the first layer's values."""
+        if self.config.is_heterogeneous:
+            self.config = layer_configs(self.config)[0]
         self._require_trainable()
 
     @cached_property

@@ -1,0 +1,71 @@
+"""Families with oddities, each shrunk from its default config so that they stay."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig
+
+from megatron_ext.target.decoding import Sampling, complete
+from tests.support.drafts import relative_error
+from tests.support.runs import column, train
+from tests.support.targets import SIZES, byte_tokenizer, load_target
+
+TEXT = {**SIZES, "num_hidden_layers": 4, "head_dim": 16, "eos_token_id": None}
+FAMILIES = {
+    "gemma4_text": {
+        **TEXT,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "global_head_dim": 32,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 6,
+        "vocab_size_per_layer_input": 288,
+        "hidden_size_per_layer_input": 4,
+    },
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def saved(request, tmp_path_factory):
+    """The folder, and the model that was saved there."""
+    torch.manual_seed(0)
+    folder, config = (
+        tmp_path_factory.mktemp(request.param),
+        AutoConfig.for_model(request.param, **FAMILIES[request.param]),
+    )
+    kind = transformers.AutoModelForImageTextToText if config.sub_configs else transformers.AutoModelForCausalLM
+    model = kind.from_config(config).eval().requires_grad_(False)
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder, model
+
+
+def test_reading_and_batched_decoding_give_the_models_own_results(saved):
+    folder, model = saved
+    target, tokens, lengths = load_target(folder, [2]), torch.randint(256, (20,)), [13, 7]
+    assert target.mode.attention == "torch"
+    outputs = [model(part[None], output_hidden_states=True, use_cache=False) for part in tokens.split(lengths)]
+    states = target.read(tokens, lengths)
+    assert relative_error(states.taps, torch.cat([output.hidden_states[2][0] for output in outputs])) < 1e-4
+    assert relative_error(target.head.logits(states.final), torch.cat([output.logits[0] for output in outputs])) < 1e-4
+
+    prompts = [part.tolist() for part in tokens.split([12, 2, 6])]
+    texts = [list(prompt) for prompt in prompts]
+    for text in texts * 5:
+        text.append(int(model(torch.tensor([text]), use_cache=False).logits[0, -1].argmax()))
+    sampling = Sampling(5, {texts[0][-4]})  # The longest row leaves first.
+    expected = [text[-5:][: sampling.answer_length(text[-5:])] for text in texts]
+    assert complete(target, prompts, sampling, range(3)) == expected
+
+
+def test_it_generates_trains_and_evaluates(saved, tiny_run, tiny_data, tmp_path):
+    generation = ["data.train=null", f"generate.prompts={tiny_data[1]}", "generate.max_new_tokens=6"]
+    short = ["train.epochs=3", "draft.taps=[1,2,3]", "eval.max_new_tokens=4", "eval.max_prompts=2"]
+    result = train(*tiny_run, f"target.name={saved[0]}", *generation, f"data.eval={tiny_data[1]}", *short)
+    losses = column(tmp_path / "run", "loss")
+    assert losses[-1] < losses[0]
+    assert result.evaluation["rounds"] > 0
+    assert json.loads((result.draft / "config.json").read_text())["head_dim"] == 16
