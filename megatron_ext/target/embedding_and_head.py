@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from megatron_ext.errors import require
@@ -63,7 +62,7 @@ def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, **placement:
     transformers_logging.set_verbosity_error()  # It would list each layer that `load_embedding_and_head` leaves out.
     try:
         with files.loading("weights"):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = files.auto_class.from_pretrained(
                 files.folder,
                 config=config,
                 dtype=dtype,

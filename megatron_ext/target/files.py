@@ -10,8 +10,12 @@ import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, StrictDataclassError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+)
 
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import content_digest, read_json
@@ -83,6 +87,13 @@ class TargetFiles:
     def head_dim(self) -> int:
         return head_dim_of(self.config)
 
+    @property
+    def auto_class(self) -> Any:
+        """A multimodal model that transformers has no text-only class for is loaded whole, and only given text."""
+        kind = type(self.model_config)
+        whole = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING
+        return AutoModelForImageTextToText if whole else AutoModelForCausalLM
+
     def fingerprint(self, memo: Path) -> str:
         return content_digest([self.folder / "config.json", *self.weight_files], memo)
 
@@ -109,6 +120,7 @@ class TargetFiles:
     def _require_trainable(self) -> None:
         config, what = self.config, f"{self.name} ({self.model_config.model_type})"
         causal = type(self.model_config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(self.model_config, "auto_map")
+        causal = causal or self.auto_class is AutoModelForImageTextToText
         masked = type(self.model_config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         encoder = masked or self.model_config.is_encoder_decoder
         require(causal and not encoder, f"{what} is not a causal language model, so it can't be a target.")

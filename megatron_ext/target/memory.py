@@ -5,7 +5,7 @@ from typing import Any
 from megatron_ext.target.attention import scores_per_block
 from megatron_ext.target.embedding_and_head import logits_per_chunk
 from megatron_ext.target.files import TargetFiles, head_dim_of, layer_configs
-from megatron_ext.target.size import measure
+from megatron_ext.target.size import experts_per_token, measure
 
 
 class TargetMemory:
@@ -55,6 +55,5 @@ def _mlp_values(layer: Any) -> int:
     """A gate, values and their product. Experts also copy a token's state for each choice, there and back."""
     width = getattr(layer, "intermediate_size", None)
     width = width if isinstance(width, int) else 4 * layer.hidden_size
-    chosen = getattr(layer, "num_experts_per_tok", None) or 0
     expert = getattr(layer, "moe_intermediate_size", None) or width
-    return max(3 * width, chosen * (6 * expert + 3 * layer.hidden_size))
+    return max(3 * width, experts_per_token(layer) * (6 * expert + 3 * layer.hidden_size))

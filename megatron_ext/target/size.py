@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
+from megatron_ext.target.embedding_and_head import decoder_of
 from megatron_ext.target.files import TargetFiles, head_dim_of, layer_configs
 
 
@@ -30,26 +30,31 @@ class TargetSize:
         return float(2 * self.active * sum(lengths) + attention + 2 * self.head * labelled)
 
 
+def experts_per_token(config: Any) -> int:
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
+
+
 def measure(files: TargetFiles) -> TargetSize:
     with torch.device("meta"), files.loading("config"):
-        model = AutoModelForCausalLM.from_config(files.model_config, trust_remote_code=files.settings.trust_remote_code)
+        model = files.auto_class.from_config(files.model_config, trust_remote_code=files.settings.trust_remote_code)
     return size_of(model)
 
 
 def size_of(model: Any) -> TargetSize:
     config = model.config.get_text_config()
-    head = model.get_output_embeddings().weight
-    embedding_and_head = sum(weight.numel() for weight in {head, model.get_input_embeddings().weight})
+    head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
+    embedding_and_head = sum(weight.numel() for weight in {head, embedding})
     total = sum(parameter.numel() for parameter in model.parameters())
-    experts = sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name)
+    text = {name: weight.numel() for name, weight in decoder_of(model).named_parameters() if weight is not embedding}
+    experts = sum(size for name, size in text.items() if ".experts." in name)
     count = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
-    idle = round(experts * (1 - config.num_experts_per_tok / count)) if experts and count else 0
+    idle = round(experts * (1 - experts_per_token(config) / count)) if experts and count else 0
     width = sum(layer.num_attention_heads * head_dim_of(layer) for layer in layer_configs(config))
     return TargetSize(
         total=total,
         embedding_and_head=embedding_and_head,
         head=head.numel(),
-        active=total - embedding_and_head - idle,
+        active=sum(text.values()) - idle,
         layers=config.num_hidden_layers,
         attention_width=width,
         takes_our_attention=model.is_backend_compatible(),

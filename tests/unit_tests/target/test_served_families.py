@@ -13,7 +13,15 @@ from tests.support.runs import column, train
 from tests.support.targets import SIZES, byte_tokenizer, load_target
 
 TEXT = {**SIZES, "num_hidden_layers": 4, "head_dim": 16, "eos_token_id": None}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
+MROPE = {"rope_type": "default", "rope_theta": 5e5, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 FAMILIES = {
+    "mistral3": {"text_config": {**TEXT, "model_type": "mistral"}, "vision_config": VISION},
+    "qwen3_vl": {
+        "text_config": {**TEXT, "rope_parameters": MROPE},
+        "vision_config": {**QWEN_VISION, "deepstack_visual_indexes": [0]},
+    },
     "gemma4_text": {
         **TEXT,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
