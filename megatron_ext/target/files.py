@@ -19,9 +19,11 @@ from transformers.models.auto.modeling_auto import (
 
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import content_digest, read_json
+from megatron_ext.target import lora
 from megatron_ext.target.config import TargetConfig
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_NO_SAFETENSORS = "has no safetensors weights, and pickles can run code. Save it as safetensors."
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -49,14 +51,25 @@ def head_dim_of(config: Any) -> int:
 
 
 class TargetFiles:
-    """A target's folder, with its config and tokenizer."""
+    """A target's folder, with its config and tokenizer. For a LoRA adapter, the folder is its base's."""
 
     def __init__(self, settings: TargetConfig) -> None:
         self.settings = settings
         self.name = str(settings.name)
         self._patterns = [*_SMALL_FILES, *(["*.py"] if settings.trust_remote_code else [])]
-        self.folder = locate("target.name", self.name, settings.revision, self._patterns)
-        require((self.folder / "config.json").is_file(), f"{self.name} has no config.json. Name a transformers model.")
+        self._source = "target.name", self.name, settings.revision
+        self.folder = self._tokenizer_folder = named = locate(*self._source, self._patterns)
+        self.adapter: dict[str, Any] | None = None
+        """The config of the LoRA adapter, if the target is one."""
+        if (named / lora.CONFIG).is_file() and not any(named.glob("model*.safetensors*")):
+            self.adapter = adapter = read_json(named / lora.CONFIG)
+            self._source = f"{self.name}'s base model", lora.base_of(self.name, adapter), adapter.get("revision")
+            self.folder = locate(*self._source, self._patterns)
+            self._tokenizer_folder = named if (named / "tokenizer.json").is_file() else self.folder
+        self.base_name = self._source[1]
+        require(
+            (self.folder / "config.json").is_file(), f"{self.base_name} has no config.json. Name a transformers model."
+        )
         with self.loading("config"):
             self.model_config = AutoConfig.from_pretrained(self.folder, trust_remote_code=settings.trust_remote_code)
         self.config = self.model_config.get_text_config()
@@ -68,7 +81,9 @@ class TargetFiles:
     @cached_property
     def tokenizer(self) -> Any:
         with self.loading("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.settings.trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(
+                self._tokenizer_folder, trust_remote_code=self.settings.trust_remote_code
+            )
         require(
             hasattr(tokenizer, "backend_tokenizer") and len(tokenizer) > len(tokenizer.get_added_vocab()),
             f"{self.name} has no tokenizer.json, which loss masks need. Save the model's tokenizer in its folder.",
@@ -78,10 +93,16 @@ class TargetFiles:
     @cached_property
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
-        folder = locate("target.name", self.name, self.settings.revision, [*self._patterns, "model*.safetensors"])
+        folder = locate(*self._source, [*self._patterns, "model*.safetensors"])
         paths = sorted(folder.glob("model*.safetensors"))
-        require(paths, f"{self.name} has no safetensors weights, and pickles can run code. Save it as safetensors.")
-        return paths
+        require(paths, f"{self.base_name} {_NO_SAFETENSORS}")
+        return [*paths, self.adapter_file] if self.adapter else paths
+
+    @cached_property
+    def adapter_file(self) -> Path:
+        path = locate("target.name", self.name, self.settings.revision, [lora.CONFIG, lora.WEIGHTS]) / lora.WEIGHTS
+        require(path.is_file(), f"{self.name} {_NO_SAFETENSORS}")
+        return path
 
     @property
     def head_dim(self) -> int:
@@ -95,7 +116,8 @@ class TargetFiles:
         return AutoModelForImageTextToText if whole else AutoModelForCausalLM
 
     def fingerprint(self, memo: Path) -> str:
-        return content_digest([self.folder / "config.json", *self.weight_files], memo)
+        configs = [self.folder / "config.json", *([self.adapter_file.with_name(lora.CONFIG)] if self.adapter else [])]
+        return content_digest([*configs, *self.weight_files], memo)
 
     def dtype(self, device_type: str) -> torch.dtype:
         if self.settings.dtype == "auto":  # CPUs multiply bf16 hundreds of times slower than fp32.

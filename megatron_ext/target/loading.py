@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 from megatron_ext.errors import one_line, require
-from megatron_ext.target import fusion
+from megatron_ext.target import fusion, lora
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, head_of, load_model
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.model import Mode, Target, packing_limit
@@ -30,6 +30,9 @@ def load_target(
     embedding, sharded = frozen.embedding, shards > 1
     placement = {"distributed_config": DistributedConfig(fsdp_size=shards)} if sharded else {}
     model = load_model(files, files.model_config, embedding.dtype, **placement or {"device_map": embedding.device})
+    if files.adapter:
+        with files.loading("adapter"):
+            lora.merge(model, files.name, files.adapter, files.adapter_file)
     if not sharded:  # One copy of the two biggest matrices is enough.
         model.get_input_embeddings().weight = embedding
         model.get_output_embeddings().weight = frozen.head.weight

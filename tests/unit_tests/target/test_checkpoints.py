@@ -1,10 +1,18 @@
 """Checkpoints that hold more than the plain model's weights."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from megatron_ext.errors import UserError
+from megatron_ext.target.config import TargetConfig
+from megatron_ext.target.files import TargetFiles
+from tests.support.drafts import relative_error
+from tests.support.ranks import on_ranks
+from tests.support.runs import train
 from tests.support.targets import load_target, save_target
 
 TOKENS = torch.arange(20)
@@ -47,3 +55,71 @@ def test_tensors_beside_the_model_do_no_harm(base):
     }
     save_file(weights_in(base) | beside, base / "model.safetensors")
     assert torch.equal(final_states(base), expected)
+
+
+def save_adapter(base, extra=(), **changes):
+    """Rank 4, on each q_proj and down_proj, in the files that PEFT writes."""
+    (folder := base.parent / "adapter").mkdir(exist_ok=True)
+    matrices, generator = {name: torch.ones(4, 32) for name in extra}, torch.Generator().manual_seed(0)
+    for name, weight in weights_in(base).items():
+        if name.endswith(("q_proj.weight", "down_proj.weight")):
+            for half, shape in (("A", (4, weight.shape[1])), ("B", (len(weight), 4))):
+                key = f"base_model.model.{name.removesuffix('.weight')}.lora_{half}.weight"
+                matrices[key] = 0.1 * torch.randn(shape, generator=generator)
+    save_file(matrices, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "base_model_name_or_path": str(base), "r": 4, "lora_alpha": 6, **changes}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.mark.parametrize(("changes", "scale"), [({}, 1.5), ({"use_rslora": True}, 3.0)])
+def test_an_adapter_gives_the_states_of_its_base_with_lora_beside_each_layer(base, changes, scale):
+    adapter, before = save_adapter(base, **changes), final_states(base)
+    model, matrices = AutoModelForCausalLM.from_pretrained(base), load_file(adapter / "adapter_model.safetensors")
+    for name, module in model.named_modules():
+        down, up = (matrices.get(f"base_model.model.{name}.lora_{half}.weight") for half in "AB")
+        if down is not None:
+            module.register_forward_hook(lambda _, args, out, a=down, b=up: out + scale * args[0] @ a.T @ b.T)
+    with torch.no_grad():
+        expected = model.model(TOKENS[None]).last_hidden_state[0]
+    assert relative_error(final_states(adapter), expected) < 1e-5 < 0.1 < relative_error(before, expected)
+    assert torch.equal(final_states(base), before)
+
+
+def sharded_error(_, folder):
+    return relative_error(final_states(folder, shards=2), final_states(folder))
+
+
+def test_an_adapter_on_a_sharded_base(base):
+    assert max(on_ranks(2, sharded_error, save_adapter(base))) < 1e-5
+
+
+def test_an_adapter_shares_no_cached_features_with_its_base_or_another(base, tmp_path):
+    def fingerprint(folder):
+        return TargetFiles(TargetConfig(str(folder))).fingerprint(tmp_path / "memo")
+
+    assert (
+        len({fingerprint(base), fingerprint(save_adapter(base)), fingerprint(save_adapter(base, lora_alpha=12))}) == 3
+    )
+
+
+def test_an_adapter_trains(tiny_run, tmp_path):
+    adapter = save_adapter(save_target(tmp_path / "base"))
+    assert train(*tiny_run, f"target.name={adapter}", "train.max_steps=1").draft.is_dir()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"peft_type": "IA3"}, "IA3 adapter"),
+        ({"use_dora": True}, "use_dora"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"extra": ["base_model.model.lm_head.lora_A.weight"]}, "lm_head.lora_A"),
+        ({"extra": ["base_model.model.model.embed_tokens.weight"]}, "embed_tokens"),
+        ({"extra": ["base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"]}, "don't fit"),
+        ({"base_model_name_or_path": None}, "no base_model_name_or_path"),
+    ],
+)
+def test_an_adapter_that_is_more_than_plain_lora_is_refused_by_name(base, changes, cause):
+    with pytest.raises(UserError, match=cause):
+        final_states(save_adapter(base, **changes))
