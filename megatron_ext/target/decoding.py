@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from megatron_ext.errors import require
+from megatron_ext.target.files import attention_layers
 from megatron_ext.target.model import States, Target
 
 
@@ -22,20 +23,24 @@ class KVCache:
         self.cache = DynamicCache()
         self.lengths = torch.zeros(count, dtype=torch.long, device=device)
 
+    @property
+    def slots(self) -> int:
+        return self.cache.get_seq_length()
+
     def extend(self, added: Tensor | int, width: int) -> tuple[Tensor, Tensor]:
         """Makes room for `width` slots, of which the last `added` are real.
 
         Returns their positions [rows, width], and which of all slots are real [rows, slots].
         """
         self.lengths = self.lengths + added
-        slots = self.cache.get_seq_length() + width
+        slots = self.slots + width
         positions = torch.arange(-slots, 0, device=self.lengths.device) + self.lengths[:, None]
         return positions[:, -width:].clamp(min=0), positions >= 0
 
     def keep(self, rows: Tensor, dropped: Tensor | int = 0) -> None:
         """Keeps only `rows`, each without its last `dropped` tokens."""
         lengths = self.lengths[rows] - dropped
-        ends = self.cache.get_seq_length() - (self.lengths[rows] - lengths)
+        ends = self.slots - (self.lengths[rows] - lengths)
         slots = (torch.arange(-int(lengths.max()), 0, device=rows.device) + ends[:, None]).clamp(min=0)
         for layer in self.cache.layers:
             heads = torch.arange(layer.keys.shape[1], device=rows.device)
@@ -53,7 +58,21 @@ class TargetDecoder(KVCache):
 
     def __init__(self, target: Target, count: int) -> None:
         super().__init__(count, target.device)
-        self._target = target
+        self._target, self._keyed_layer = target, min(attention_layers(target.model.config))
+        if not target.can_rewind:
+            self.cache = DynamicCache(config=target.decoder.config)
+
+    @property
+    def slots(self) -> int:
+        return self.cache.get_seq_length(self._keyed_layer)
+
+    def keep(self, rows: Tensor, dropped: Tensor | int = 0) -> None:
+        if self._target.can_rewind:
+            super().keep(rows, dropped)
+        else:
+            assert isinstance(dropped, int) and not dropped, "A recurrent state can't be wound back."
+            self.cache.reorder_cache(rows)
+            self.lengths = self.lengths[rows]
 
     def start(self, prompts: Sequence[Sequence[int]]) -> States:
         device, lengths = self._target.device, [len(prompt) for prompt in prompts]
@@ -69,7 +88,7 @@ class TargetDecoder(KVCache):
         positions, real = self.extend(added, tokens.shape[1])
         states = self._target.run(tokens, self.cache, runs, position_ids=positions, attention_mask=real)
         require(
-            self.cache.get_seq_length() == real.shape[1],
+            self.slots == real.shape[1],
             f"{self._target.name} did not fill its KV cache, so its answers would have no context. "
             "Generate with generate.server, and check that this release of transformers is a supported one.",
         )

@@ -113,6 +113,8 @@ def load_embedding_and_head(files: TargetFiles, device: torch.device) -> Embeddi
     config = copy.deepcopy(files.model_config)
     text = config.get_text_config()
     text.num_hidden_layers = 0
+    if text.num_hidden_layers:  # Nemotron-H counts its layers by this list.
+        text.layer_types = []
     model = load_model(files, config, files.dtype(device.type), device_map=device)
     embedding, head = model.get_input_embeddings().weight, head_of(model)
     what = f"{files.name} ({config.model_type})"

@@ -25,6 +25,8 @@ from megatron_ext.target.config import TargetConfig
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _NO_SAFETENSORS = "has no safetensors weights, and pickles can run code. Save it as safetensors."
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_LAYERS_WITHOUT_KEYS = {"linear_attention", "conv", "moe", "mlp"}
+_KNOWN_LAYERS = _ATTENTION_LAYERS | _LAYERS_WITHOUT_KEYS | {"hybrid", "hybrid_sliding"}
 
 
 def locate(key: str, name: str, revision: str | None, patterns: list[str]) -> Path:
@@ -44,6 +46,17 @@ def layer_configs(config: Any) -> list[Any]:
     """The text model's config as each layer sees it. Gemma 4's layers, for one, have two head sizes."""
     text = config.get_text_config()
     return list(text.per_layer_config) if text.is_heterogeneous else [text] * text.num_hidden_layers
+
+
+def attention_layers(config: Any) -> dict[int, Any]:
+    """The configs of the layers that have keys and values, by their place. A hybrid's other layers have none."""
+    layers = layer_configs(config)
+    kinds = getattr(config.get_text_config(), "layer_types", None) or ["full_attention"] * len(layers)
+    return {place: layer for place, layer in enumerate(layers) if kinds[place] not in _LAYERS_WITHOUT_KEYS}
+
+
+def is_hybrid(config: Any) -> bool:
+    return not _ATTENTION_LAYERS.issuperset(getattr(config.get_text_config(), "layer_types", None) or [])
 
 
 def head_dim_of(config: Any) -> int:
@@ -146,9 +159,9 @@ class TargetFiles:
         masked = type(self.model_config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         encoder = masked or self.model_config.is_encoder_decoder
         require(causal and not encoder, f"{what} is not a causal language model, so it can't be a target.")
-        other = set(getattr(config, "layer_types", None) or []) - _ATTENTION_LAYERS
         require(
-            hasattr(config, "num_attention_heads") and not other,
-            f"{what} has {', '.join(sorted(other)) or 'recurrent'} layers, whose state can't be wound back after a "
-            "rejected guess. Choose a target with attention layers only.",
+            hasattr(config, "num_attention_heads") and attention_layers(config),
+            f"{what} has no attention layers, whose shape the draft would take. Choose a target that has some.",
         )
+        other = ", ".join(sorted(set(getattr(config, "layer_types", None) or []) - _KNOWN_LAYERS))
+        require(not other, f"{what} has {other} layers, which can't be decoded in batches here. Choose another target.")

@@ -14,6 +14,7 @@ from transformers.distributed import DistributedConfig
 
 from megatron_ext.errors import one_line, require
 from megatron_ext.target import fusion, lora
+from megatron_ext.target.decoding import TargetDecoder
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, head_of, load_model
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.model import Mode, Target, packing_limit
@@ -89,6 +90,11 @@ def choose_mode(target: Target, kernels: str, own_attention: bool = False) -> No
     )
     logger.info("The target reads %s. Its error against the plain pass is %.0e.", _describe(mode), error)
     target.mode = mode
+    require(  # Each hybrid has its own code for keeping padding out of its recurrent state.
+        target.can_rewind or comparison.decoding_error() <= comparison.tolerance,
+        f"{target.name} gives other states in a padded batch with a cache than it does alone, so its answers would be "
+        "wrong. Try another release of transformers.",
+    )
 
 
 class _Comparison:
@@ -103,8 +109,14 @@ class _Comparison:
 
     def error(self, mode: Mode) -> float:
         """The median token's, since rounding may send a few tokens to other experts."""
-        found, expected = self._read(mode).float(), self.expected.float()
-        return float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).median())
+        return _median_error(self._read(mode), self.expected)
+
+    def decoding_error(self) -> float:
+        """For the first conversation, token by token, in a batch that pads it."""
+        length, decoder = self._lengths[0], TargetDecoder(self._target, 2)
+        decoder.start([self.tokens[:1].tolist(), self.tokens.tolist()])
+        steps = [decoder.feed(token.repeat(2, 1)).final[0] for token in self.tokens[1:length]]
+        return _median_error(torch.cat(steps), self.expected[1:length])
 
     def _read(self, mode: Mode) -> Tensor:
         chosen, self._target.mode = self._target.mode, mode
@@ -112,6 +124,11 @@ class _Comparison:
             return self._target.read(self.tokens, self._lengths).final
         finally:
             self._target.mode = chosen
+
+
+def _median_error(found: Tensor, expected: Tensor) -> float:
+    errors = (found.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1).clamp(min=1e-30)
+    return float(errors.median())
 
 
 def _takes_our_attention(target: Target, comparison: _Comparison) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from megatron_ext.target.attention import scores_per_block
 from megatron_ext.target.embedding_and_head import logits_per_chunk
-from megatron_ext.target.files import TargetFiles, head_dim_of, layer_configs
+from megatron_ext.target.files import TargetFiles, attention_layers, head_dim_of
 from megatron_ext.target.size import experts_per_token, measure
 
 
@@ -13,7 +13,7 @@ class TargetMemory:
 
     def __init__(self, files: TargetFiles, device_type: str) -> None:
         self._config, self._device_type, self._item = files.config, device_type, files.dtype(device_type).itemsize
-        self._layers, own = layer_configs(files.model_config), files.settings.attention
+        self._layers, own = attention_layers(files.model_config).values(), files.settings.attention
         self._eager = own == "eager" or (own is None and not measure(files).takes_our_attention)
 
     def reading(self, tokens: int, longest: int, taps: int) -> int:

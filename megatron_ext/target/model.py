@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from megatron_ext.errors import require
 from megatron_ext.target.attention import packed_attention
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, decoder_of
+from megatron_ext.target.files import is_hybrid
 from megatron_ext.target.fusion import Fusion, applied
 from megatron_ext.target.size import size_of
 
@@ -46,6 +47,8 @@ class Target:
         self.embedding_and_head, self.embedding, self.head = frozen, frozen.embedding, frozen.head
         self.taps, self.size, self.device = list(taps), size_of(model), frozen.embedding.device
         self.mode = Mode()
+        self.can_rewind = not is_hybrid(model.config)
+        """Whether its cache can take back rejected tokens. A recurrent state can't."""
         config = model.config.get_text_config()
         self.name = f"{model.name_or_path or 'The target'} ({config.model_type})"
         stacks = [
@@ -101,6 +104,7 @@ class Target:
 
                 changes.enter_context(self._layers[tap].register_forward_pre_hook(keep_input, with_kwargs=True))
             changes.enter_context(self.decoder.register_forward_hook(lambda _, __, output: finals.append(output[0])))
+            changes.enter_context(self.decoder.register_forward_pre_hook(_keep_every_token, with_kwargs=True))
             changes.enter_context(applied(self.mode.fusions))
             if self.mode.attention and lengths is not None:
                 changes.enter_context(packed_attention(self.decoder.config, lengths, self.mode.attention))
@@ -113,6 +117,11 @@ class Target:
         others = ids[4:8], ids[8:]
         first, second = (self.read_packed(torch.cat([other, ids[:4]]), [4, 4]).final[4:] for other in others)
         return bool((first - second).float().norm() <= 8 * torch.finfo(first.dtype).eps * first.float().norm())
+
+
+def _keep_every_token(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Told that only the last logits are wanted, Gemma 4 would run its later layers on that token alone."""
+    return args, {name: value for name, value in kwargs.items() if name != "logits_to_keep"}
 
 
 def packing_limit(config: Any) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from megatron_ext.target.embedding_and_head import decoder_of
-from megatron_ext.target.files import TargetFiles, head_dim_of, layer_configs
+from megatron_ext.target.files import TargetFiles, attention_layers, head_dim_of
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def size_of(model: Any) -> TargetSize:
     experts = sum(size for name, size in text.items() if ".experts." in name)
     count = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
     idle = round(experts * (1 - experts_per_token(config) / count)) if experts and count else 0
-    width = sum(layer.num_attention_heads * head_dim_of(layer) for layer in layer_configs(config))
+    width = sum(layer.num_attention_heads * head_dim_of(layer) for layer in attention_layers(config).values())
     return TargetSize(
         total=total,
         embedding_and_head=embedding_and_head,
@@ -57,5 +57,5 @@ def size_of(model: Any) -> TargetSize:
         active=sum(text.values()) - idle,
         layers=config.num_hidden_layers,
         attention_width=width,
-        takes_our_attention=model.is_backend_compatible(),
+        takes_our_attention=model._can_set_attn_implementation(),
     )

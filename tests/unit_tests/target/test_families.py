@@ -76,7 +76,7 @@ def test_it_trains_and_exports(folder, tiny_run, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "cause"),
-    [("t5", "not a causal"), ("bert", "not a causal"), ("mamba", "layers"), ("qwen3_next", "linear")],
+    [("t5", "not a causal"), ("bert", "not a causal"), ("mamba", "no attention layers"), ("deepseek_v4", "compressed")],
 )
 def test_what_cannot_be_trained_is_refused_by_name(tmp_path, family, cause):
     AutoConfig.for_model(family).save_pretrained(tmp_path)

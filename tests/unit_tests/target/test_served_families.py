@@ -6,17 +6,32 @@ import pytest
 import torch
 import transformers
 from transformers import AutoConfig
+from transformers.models.qwen3_next import modeling_qwen3_next
 
+from megatron_ext.errors import UserError
 from megatron_ext.target.decoding import Sampling, complete
 from tests.support.drafts import relative_error
 from tests.support.runs import column, train
-from tests.support.targets import SIZES, byte_tokenizer, load_target
+from tests.support.targets import SIZES, byte_tokenizer, load_target, save_target
 
 TEXT = {**SIZES, "num_hidden_layers": 4, "head_dim": 16, "eos_token_id": None}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
 MROPE = {"rope_type": "default", "rope_theta": 5e5, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 FAMILIES = {
+    "qwen3_5": {"text_config": {**TEXT, **LINEAR}, "vision_config": QWEN_VISION},
+    "qwen3_next": {**TEXT, **LINEAR, **EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16},
+    "nemotron_h": {
+        **TEXT,
+        **EXPERTS,
+        "moe_shared_expert_intermediate_size": 16,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 8,
+        "chunk_size": 8,
+    },
     "mistral3": {"text_config": {**TEXT, "model_type": "mistral"}, "vision_config": VISION},
     "qwen3_vl": {
         "text_config": {**TEXT, "rope_parameters": MROPE},
@@ -77,3 +92,9 @@ def test_it_generates_trains_and_evaluates(saved, tiny_run, tiny_data, tmp_path)
     assert losses[-1] < losses[0]
     assert result.evaluation["rounds"] > 0
     assert json.loads((result.draft / "config.json").read_text())["head_dim"] == 16
+
+
+def test_a_hybrid_that_lets_padding_into_its_state_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(modeling_qwen3_next, "create_recurrent_attention_mask", lambda **_: None)
+    with pytest.raises(UserError, match="other states in a padded batch"):
+        load_target(save_target(tmp_path, "qwen3_next", **FAMILIES["qwen3_next"]), [])
