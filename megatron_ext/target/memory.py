@@ -56,4 +56,4 @@ def _mlp_values(layer: Any) -> int:
     width = getattr(layer, "intermediate_size", None)
     width = width if isinstance(width, int) else 4 * layer.hidden_size
     expert = getattr(layer, "moe_intermediate_size", None) or width
-    return max(3 * width, experts_per_token(layer) * (6 * expert + 3 * layer.hidden_size))
+    return max(3 * width, experts_per_token(layer) * (8 * expert + 3 * layer.hidden_size))

@@ -1,0 +1,35 @@
+"""The dry run's figures for the target, against the tensors that a real pass makes."""
+
+import pytest
+import torch
+
+from benchmarks.gauges import LiveBytes
+from megatron_ext.target.config import TargetConfig
+from megatron_ext.target.decoding import TargetDecoder
+from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.memory import TargetMemory
+from tests.support.runs import train
+from tests.support.targets import load_target, save_target
+
+
+@pytest.mark.parametrize(("family", "attention"), [("llama", None), ("gpt_oss", None), ("gpt_oss", "eager")])
+def test_the_estimate_of_a_pass_is_near_its_peak(tmp_path, family, attention):
+    folder, length = save_target(tmp_path, family, num_hidden_layers=2, intermediate_size=512), 1500
+    target = load_target(folder, [1], attention=attention)
+    with LiveBytes() as live:
+        target.read(torch.randint(256, (length,)), [length])
+    expected = TargetMemory(TargetFiles(TargetConfig(str(folder), attention=attention)), "cpu").reading(
+        length, length, 1
+    )
+    assert 0.7 < expected / live.peak < 1.5
+
+
+def test_the_dry_run_counts_the_kv_caches(tiny_run, tiny_target, tiny_data, log):
+    decoder = TargetDecoder(load_target(tiny_target, []), 1)
+    decoder.start([[1]])
+    stored = sum(layer.keys.nbytes + layer.values.nbytes for layer in decoder.cache.layers)
+    per_token = stored + 2 * 32 * 4  # One layer's keys and values are repeated for every head.
+    train(*tiny_run, "data.train=null", f"data.eval={tiny_data[1]}", "dry_run=true")
+    assert f"KV cache in generation: {64 * 1024 * per_token / 1e9:.2f} GB for 64 answers of 1,024 tokens" in log.text
+    assert f"KV cache in evaluation: {16 * 16 * per_token / 1e6:.2f} MB for 16 answers of 16 tokens" in log.text
+    assert "target's activations: " in log.text
