@@ -58,6 +58,8 @@ class Target:
         ]
         require(stacks, f"{self.name} has no one stack of layers to tap.")
         self._layers = stacks[0]
+        # The logits go unused. Given a count and not an index, Gemma 4 would run its later layers on one token alone.
+        self._one_position = torch.zeros(1, dtype=torch.long, device=self.device)
         # transformers renamed this argument, and a model swallows the name that it doesn't know.
         self._cache_argument = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
 
@@ -104,11 +106,10 @@ class Target:
 
                 changes.enter_context(self._layers[tap].register_forward_pre_hook(keep_input, with_kwargs=True))
             changes.enter_context(self.decoder.register_forward_hook(lambda _, __, output: finals.append(output[0])))
-            changes.enter_context(self.decoder.register_forward_pre_hook(_keep_every_token, with_kwargs=True))
             changes.enter_context(applied(self.mode.fusions))
             if self.mode.attention and lengths is not None:
                 changes.enter_context(packed_attention(self.decoder.config, lengths, self.mode.attention))
-            self.model(tokens, logits_to_keep=1, use_cache=cache is not None, **inputs)
+            self.model(tokens, logits_to_keep=self._one_position, use_cache=cache is not None, **inputs)
         (final,) = finals
         return States(torch.cat([final[..., :0], *(tapped[tap] for tap in self.taps)], -1), final)
 
@@ -117,11 +118,6 @@ class Target:
         others = ids[4:8], ids[8:]
         first, second = (self.read_packed(torch.cat([other, ids[:4]]), [4, 4]).final[4:] for other in others)
         return bool((first - second).float().norm() <= 8 * torch.finfo(first.dtype).eps * first.float().norm())
-
-
-def _keep_every_token(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Told that only the last logits are wanted, Gemma 4 would run its later layers on that token alone."""
-    return args, {name: value for name, value in kwargs.items() if name != "logits_to_keep"}
 
 
 def packing_limit(config: Any) -> float:
