@@ -14,7 +14,9 @@ class TargetMemory:
     def __init__(self, files: TargetFiles, device_type: str) -> None:
         self._config, self._device_type, self._item = files.config, device_type, files.dtype(device_type).itemsize
         self._layers, own = attention_layers(files.model_config).values(), files.settings.attention
-        self._eager = own == "eager" or (own is None and not measure(files).takes_our_attention)
+        size, capped = measure(files), getattr(files.config, "attn_logit_softcapping", None)
+        self._eager = own == "eager" or (own is None and not size.takes_our_attention)
+        self._score_block = scores_per_block(device_type) if size.has_sinks or capped else 0
 
     def reading(self, tokens: int, longest: int, taps: int) -> int:
         """The peak of a pass over `tokens`, in conversations up to `longest`, without the features that it returns."""
@@ -22,7 +24,7 @@ class TargetMemory:
         if self._eager:  # The scores, their softmax in fp32, and a mask.
             scores = longest**2 * (config.num_attention_heads * (2 * item + 4) + item)
         else:
-            scores = min(scores_per_block(self._device_type), config.num_attention_heads * longest**2) * (4 + item)
+            scores = min(self._score_block, config.num_attention_heads * longest**2) * (4 + item)
         logits = min(logits_per_chunk(self._device_type), tokens * config.vocab_size) * item
         return max(tokens * self.per_token(taps) + scores, logits)
 

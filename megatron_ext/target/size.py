@@ -23,6 +23,7 @@ class TargetSize:
     attention_width: int
     """The widths of all layers' queries, added up."""
     takes_our_attention: bool
+    has_sinks: bool
 
     def flops(self, lengths: list[int], labelled: int) -> float:
         """For reading conversations of these lengths, and finding the top token at `labelled` positions."""
@@ -58,4 +59,5 @@ def size_of(model: Any) -> TargetSize:
         layers=config.num_hidden_layers,
         attention_width=width,
         takes_our_attention=model._can_set_attn_implementation(),
+        has_sinks=any(name.endswith(".sinks") for name in text),
     )

@@ -18,10 +18,8 @@ def test_the_estimate_of_a_pass_is_near_its_peak(tmp_path, family, attention):
     target = load_target(folder, [1], attention=attention)
     with LiveBytes() as live:
         target.read(torch.randint(256, (length,)), [length])
-    expected = TargetMemory(TargetFiles(TargetConfig(str(folder), attention=attention)), "cpu").reading(
-        length, length, 1
-    )
-    assert 0.7 < expected / live.peak < 1.5
+    memory = TargetMemory(TargetFiles(TargetConfig(str(folder), attention=attention)), "cpu")
+    assert 0.7 < memory.reading(length, length, taps=1) / live.peak < 1.5
 
 
 def test_the_dry_run_counts_the_kv_caches(tiny_run, tiny_target, tiny_data, log):
