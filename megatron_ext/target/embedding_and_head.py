@@ -1,6 +1,8 @@
 """The target's embedding and head, which are all that training from cached features needs of it."""
 
 import copy
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,11 +49,13 @@ class Head:
 
 @dataclass(frozen=True)
 class EmbeddingAndHead:
-    """The target's two vocabulary-sized matrices, frozen."""
+    """The target's two vocabulary-sized matrices and its last norm, frozen."""
 
     embedding: Tensor
     """[vocabulary, hidden], without a scale such as Gemma's: the engines hand a draft the bare table."""
     head: Head
+    final_norm: Callable[[Tensor], Tensor] | None = None
+    """Turns the last layer's output into the final state. None, if no one module of the model does that."""
 
 
 def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, **placement: Any) -> Any:
@@ -75,20 +79,25 @@ def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, **placement:
             )
     finally:
         transformers_logging.set_verbosity(verbosity)
-    # Without layers, Gemma 4's tables for each layer have no width, which is no fault of the files.
-    misshapen = {name for name, _, wanted in report["mismatched_keys"] if 0 not in wanted}
-    bad = sorted({*report["missing_keys"], *misshapen})
-    require(not bad, f"{files.name} lacks {len(bad)} weights of its config's shape, such as {bad[:3]}. Fetch it again.")
+    _require_exact_fit(model, report, files.name)
+    return model.eval().requires_grad_(False)
+
+
+def _require_exact_fit(model: Any, report: dict[str, Any], name: str) -> None:
     # What lies outside the model's own modules, such as a vision tower or a value head, can't change its states.
-    modules = {name for name, module in model.named_modules() if next(module.parameters(False), None) is not None}
-    modules |= {f"{name}.{index}" for name, stack in model.named_modules() for index in _indices(stack)}
-    unused = sorted(key for key in report["unexpected_keys"] if any(key.startswith(f"{name}.") for name in modules))
+    own = {place for place, module in model.named_modules() if next(module.parameters(False), None) is not None}
+    own |= {f"{place}.{index}" for place, stack in model.named_modules() for index in _indices(stack)}
+    prefixes = tuple(f"{place}." for place in own)
+    unused = sorted(key for key in report["unexpected_keys"] if key.startswith(prefixes))
     require(
         not unused,
-        f"{files.name} has {len(unused)} tensors that {type(model).__name__} would ignore, such as {unused[:3]}, so "
-        "its states would be wrong. If they are a quantiser's scales, name the unquantised model: one draft fits both.",
+        f"{name} has {len(unused)} tensors that {type(model).__name__} would ignore, such as {unused[:3]}, so its "
+        "states would be wrong. If it is quantised, set engine.python, or name the unquantised model.",
     )
-    return model.eval().requires_grad_(False)
+    # Without layers, Gemma 4's tables for each layer have no width, which is no fault of the files.
+    misshapen = {key for key, _, wanted in report["mismatched_keys"] if 0 not in wanted}
+    bad = sorted({*report["missing_keys"], *misshapen})
+    require(not bad, f"{name} lacks {len(bad)} weights of its config's shape, such as {bad[:3]}. Fetch it again.")
 
 
 def _indices(module: nn.Module) -> range:
@@ -115,6 +124,8 @@ def load_embedding_and_head(files: TargetFiles, device: torch.device) -> Embeddi
     text.num_hidden_layers = 0
     if text.num_hidden_layers:  # Nemotron-H counts its layers by this list.
         text.layer_types = []
+    for part in (config, text):  # Quantisers leave these matrices alone, or else `load_model` notices.
+        vars(part).pop("quantization_config", None)
     model = load_model(files, config, files.dtype(device.type), device_map=device)
     embedding, head = model.get_input_embeddings().weight, head_of(model)
     what = f"{files.name} ({config.model_type})"
@@ -124,9 +135,19 @@ def load_embedding_and_head(files: TargetFiles, device: torch.device) -> Embeddi
     )
     tokens = torch.arange(8, device=device)[None] % len(embedding)
     expected = model(tokens, use_cache=False).logits.float()
-    found = head.logits(decoder_of(model)(tokens, use_cache=False).last_hidden_state)
+    final, final_norm = _final_state_and_norm(decoder_of(model), tokens)
     require(
-        (found - expected).norm() <= 0.02 * expected.norm(),
+        (head.logits(final) - expected).norm() <= 0.02 * expected.norm(),
         f"{what} does more than scale and cap its logits after the head, so its labels can't be rebuilt here.",
     )
-    return EmbeddingAndHead(embedding, head)
+    return EmbeddingAndHead(embedding, head, final_norm)
+
+
+def _final_state_and_norm(decoder: nn.Module, tokens: Tensor) -> tuple[Tensor, nn.Module | None]:
+    """Families name their last norm differently, so it is known by its output."""
+    outputs: dict[nn.Module, Tensor] = {}
+    with ExitStack() as hooks:
+        for norm in (module for module in decoder.modules() if "Norm" in type(module).__name__):
+            hooks.enter_context(norm.register_forward_hook(lambda module, _, output: outputs.update({module: output})))
+        final = decoder(tokens, use_cache=False).last_hidden_state
+    return final, next((norm for norm, output in outputs.items() if torch.equal(output, final)), None)

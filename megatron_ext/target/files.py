@@ -150,6 +150,8 @@ class TargetFiles:
             yield
         except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
             hint = " To run its own code, set target.trust_remote_code=true." if "remote_code" in str(error) else ""
+            if what == "weights" and getattr(self.model_config, "quantization_config", None):
+                hint = " It is quantised: set engine.python, so that vLLM runs it, or name the unquantised model."
             raise UserError(f"The {what} of {self.name} can't be loaded: {one_line(error)}{hint}") from error
 
     def _require_trainable(self) -> None:

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from megatron_ext.errors import UserError
 from megatron_ext.target.config import TargetConfig
+from megatron_ext.target.embedding_and_head import load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
 from tests.support.drafts import relative_error
 from tests.support.ranks import on_ranks
@@ -38,6 +39,21 @@ def test_fp8_weights_whose_scales_would_be_ignored_are_refused(base):
         weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn)
     save_file(weights, base / "model.safetensors")
     with pytest.raises(UserError, match=r"14 tensors that LlamaForCausalLM would ignore.*weight_scale.*unquantised"):
+        final_states(base)
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq", "compressed-tensors", "modelopt"])
+def test_a_quantised_checkpoint_gives_its_embedding_and_head_with_no_quantiser(base, method):
+    weights, config = weights_in(base), json.loads((base / "config.json").read_text())
+    packed = {name.replace("proj.weight", "proj.qweight"): weight for name, weight in weights.items()}
+    save_file(packed, base / "model.safetensors")
+    (base / "config.json").write_text(
+        json.dumps({**config, "quantization_config": {"quant_method": method, "bits": 4}})
+    )
+    frozen = load_embedding_and_head(TargetFiles(TargetConfig(str(base))), torch.device("cpu"))
+    assert torch.equal(frozen.head.weight, weights["lm_head.weight"])
+    assert torch.equal(frozen.final_norm.weight, weights["model.norm.weight"])
+    with pytest.raises(UserError, match=r"engine\.python"):
         final_states(base)
 
 

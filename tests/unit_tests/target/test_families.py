@@ -48,6 +48,13 @@ def test_taps_and_teacher_are_the_models_own_packed_or_not(target, plain):
         assert torch.equal(target.head.top_tokens(states.final), logits.argmax(-1))
 
 
+def test_the_final_norm_turns_the_last_layers_output_into_the_final_state(target):
+    outputs = []
+    with target.decoder.layers[-1].register_forward_hook(lambda _, __, output: outputs.append(output)):
+        final = target.run(torch.arange(9)[None]).final
+    assert torch.equal(target.embedding_and_head.final_norm(outputs[0]), final)
+
+
 def test_the_drafts_embedding_is_the_bare_table(target, folder):
     assert torch.equal(target.embedding, load_file(folder / "model.safetensors")["model.embed_tokens.weight"])
 
