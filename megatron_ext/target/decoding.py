@@ -1,6 +1,6 @@
 """Decoding with the target: batched, with a KV cache that can take back rejected tokens."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -149,22 +149,36 @@ def seeded(seeds: Sequence[int]) -> list[torch.Generator]:
 
 
 def complete(
-    target: Target, prompts: Sequence[Sequence[int]], sampling: Sampling, seeds: Sequence[int]
+    target: Target,
+    prompts: Sequence[Sequence[int]],
+    sampling: Sampling,
+    seeds: Sequence[int],
+    keep: Callable[[int, States], None] | None = None,
 ) -> list[list[int]]:
-    """The target's answer to each prompt, its stop token included. A finished row leaves the batch."""
+    """The target's answer to each prompt, its stop token included. A finished row leaves the batch.
+
+    As it leaves, `keep` gets its index, and the states of all its prompt and answer on the host. The last token's
+    states cost the row one more step.
+    """
     rows, generators = TargetDecoder(target, len(prompts)), seeded(seeds)
     answers: list[list[int]] = [[] for _ in prompts]
-    active = list(range(len(prompts)))
-    states = rows.start(prompts)
+    active, ended = list(range(len(prompts))), set[int]()
+    states, recorder = rows.start(prompts), _Recorder([len(prompt) for prompt in prompts], keep) if keep else None
     seen = _tokens_in(prompts, len(target.head.weight), target.device) if sampling.repetition_penalty != 1 else None
     while True:
+        if recorder:
+            recorder.add(active, states, ended)
         tokens = sampling.choose(target.head.logits(states.final[:, -1:]), [generators[i] for i in active], seen)
         if seen is not None:
             seen.scatter_(2, tokens[..., None], True)
         going = []
         for row, (index, token) in enumerate(zip(active, tokens[:, 0].tolist(), strict=True)):
+            if index in ended:
+                continue
             answers[index].append(token)
-            if sampling.answer_length(answers[index], checked=len(answers[index]) - 1) is None:
+            if sampling.answer_length(answers[index], checked=len(answers[index]) - 1):
+                ended.add(index)
+            if recorder or index not in ended:
                 going.append(row)
         if not going:
             return answers
@@ -174,6 +188,22 @@ def complete(
             tokens, active = tokens[kept], [active[row] for row in going]
             seen = None if seen is None else seen[kept]
         states = rows.feed(tokens)
+
+
+class _Recorder:
+    """Each row's states so far, on the host."""
+
+    def __init__(self, prompt_lengths: list[int], keep: Callable[[int, States], None]) -> None:
+        self._prompt_lengths, self._keep = prompt_lengths, keep
+        self._pieces: dict[int, list[tuple[Tensor, Tensor]]] = {index: [] for index in range(len(prompt_lengths))}
+
+    def add(self, active: list[int], states: States, ended: set[int]) -> None:
+        """Takes a step's states, which are the last of the rows that had `ended` before it."""
+        for index, taps, final in zip(active, states.taps.cpu(), states.final.cpu(), strict=True):
+            real = slice(None) if self._pieces[index] else slice(-self._prompt_lengths[index], None)
+            self._pieces[index].append((taps[real], final[real]))
+            if index in ended:
+                self._keep(index, States(*map(torch.cat, zip(*self._pieces.pop(index), strict=True))))
 
 
 def _tokens_in(prompts: Sequence[Sequence[int]], vocab_size: int, device: torch.device) -> Tensor:

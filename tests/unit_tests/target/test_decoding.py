@@ -11,7 +11,7 @@ from tests.support.targets import load_target, save_target
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
-    return load_target(save_target(tmp_path_factory.mktemp("llama"), num_hidden_layers=2), [])
+    return load_target(save_target(tmp_path_factory.mktemp("llama"), num_hidden_layers=2), [0, 1])
 
 
 def slow_probabilities(logits, sampling):
@@ -48,6 +48,19 @@ def test_the_repetition_penalty_counts_the_prompt_and_the_answer_of_each_row(tar
     answers = complete(target, prompts, sampling, range(3))
     assert answers == [answer[: sampling.answer_length(answer)] for answer in expected]
     assert answers != complete(target, prompts, Sampling(30, sampling.stop_ids), range(3))
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_kept_states_are_those_of_a_second_pass_and_change_no_answer(target, temperature):
+    prompts, kept = [[5, 9, 9, 200], [7], list(range(100, 130))], []
+    free = complete(target, prompts, Sampling(9, set(), temperature), range(3))
+    sampling = Sampling(9, {free[0][0], free[2][3]}, temperature)
+    answers = complete(target, prompts, sampling, range(3), lambda *row: kept.append(row))
+    assert answers == [answer[: sampling.answer_length(answer)] for answer in free]
+    assert [index for index, _ in kept] == sorted(range(3), key=lambda index: len(answers[index]))
+    for index, states in kept:
+        tokens = torch.tensor(prompts[index] + answers[index])
+        torch.testing.assert_close(vars(states), vars(target.read(tokens, [len(tokens)])), atol=1e-4, rtol=1e-4)
 
 
 def test_a_model_that_ignores_its_cache_is_refused(target):
