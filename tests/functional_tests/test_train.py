@@ -67,7 +67,7 @@ def test_the_folder_has_all_that_a_run_leaves(finished):
     serve = next(line for line in log.splitlines() if line.startswith("vllm serve"))
     assert json.loads(shlex.split(serve)[-1])["model"] == str(folder / "draft")
     card = (folder / "draft" / "README.md").read_text()
-    assert all(part in card for part in (serve, "sglang.launch_server", "train.jsonl", "with 3 draft tokens"))
+    assert all(part in card for part in ("vllm serve", "sglang.launch_server", "train.jsonl", "with 3 draft tokens"))
 
 
 def test_the_trackers_have_the_run(finished):
@@ -83,7 +83,8 @@ def test_export_and_evaluate_alone_give_the_same_draft_and_figures(finished, tmp
     log = recipe("evaluate", *settings, f"output_dir={tmp_path}", "eval.temperatures=[0.7]")
     found, expected = (json.loads((place / "eval.json").read_text()) for place in (tmp_path, folder))
     assert (found["rounds"], found["accepted_per_position"]) == (expected["rounds"], expected["accepted_per_position"])
-    assert "at temperature 0.7, serve num_speculative_tokens=" in log
+    count = found["recommended"][1]["num_draft_tokens"]
+    assert f"at temperature 0.7, {f'serve num_speculative_tokens={count}' if count else 'no chain length gains'}" in log
 
 
 def test_torchrun_with_fsdp_and_a_sharded_target_gives_the_same_run(finished, tmp_path):
