@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from megatron_ext.data.templating import Example
 from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.errors import require
 from megatron_ext.features.batch import Batch
@@ -147,5 +148,5 @@ class Method[S: Spec, D: Drafter](ABC):
         """In fp32, on the host. A draft that brings an embedding other than the target's is refused."""
 
     @abstractmethod
-    def serve_commands(self, spec: S, target: str, draft: str, count: int) -> list[str]:
-        """Shell lines, one for each engine, with vLLM's first."""
+    def serve_commands(self, spec: S, target: ServedTarget, draft: str, count: int) -> list[str]:
+        """A shell line for each engine, vLLM's first. For one that can't serve the draft, a comment that says why."""

@@ -1,14 +1,11 @@
-"""Puts an evaluation, and how to serve the draft, into words."""
+"""Puts an evaluation into words."""
 
 import itertools
 import json
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from megatron_ext.drafting.intervals import CONFIDENCE
-from megatron_ext.drafting.protocols import Method
-from megatron_ext.drafting.spec import Spec
 
 SPEED_UP_ASSUMES = (
     "The speed-up is an estimate: acceptance / (1 + draft passes x cost), where a draft pass costs its share of the "
@@ -82,39 +79,3 @@ def sample_pieces(tokenizer: Any, answer: Sequence[int], accepted: Sequence[int]
         pieces.append({"text": text[len(shown) :], "guessed": flag})
         shown = text
     return pieces
-
-
-def model_card(
-    method: Method, spec: Spec, about: dict[str, Any], commands: Sequence[str], report: dict[str, Any] | None
-) -> str:
-    """`about` has the `target`, the names of the `data`, and the numbers of `conversations` and `steps`."""
-    target = about["target"]
-    facts = [
-        f"target: {target}",
-        f"data: {', '.join(about['data'])} ({about['conversations']:,} conversations, {about['steps']:,} steps)",
-        f"auxiliary hidden states (taps): the inputs of layers {spec.taps}",
-        f"draft vocabulary: {spec.vocab_size:,} of {spec.target_vocab_size:,}",
-    ]
-    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", target)
-    header = [
-        "---",
-        *([f"base_model: {target}"] if on_hub else []),
-        f"tags: [{method.name}, speculative-decoding]",
-        "---",
-    ]
-    sections = [
-        "\n".join(header),
-        f"# {method.title} draft",
-        "Trained with megatron-eagle. It speeds up its target, and changes none of its output.",
-        _verbatim("\n".join(facts)),
-        "## Acceptance",
-        _verbatim(describe(report)) if report else "Not measured. `megatron-eagle evaluate` does that.",
-        "## Serving",
-        *map(_verbatim, commands),
-    ]
-    return "\n\n".join(sections) + "\n"
-
-
-def _verbatim(text: str) -> str:
-    """An indented block, which no text inside can end."""
-    return "\n".join(f"    {line}" for line in text.splitlines())

@@ -1,7 +1,5 @@
 """EAGLE-3, as the stages see it."""
 
-import json
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +8,11 @@ from torch import Tensor
 
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Method, Sampler
+from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.eagle3 import cost, published
 from megatron_ext.eagle3.copying import SAMPLE_TOKENS_PER_WIDTH, start_copying
 from megatron_ext.eagle3.export import export_draft
+from megatron_ext.eagle3.launch_lines import launch_lines
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.objective import Eagle3Objective
 from megatron_ext.eagle3.spec import Eagle3Spec, spec_for
@@ -57,15 +57,5 @@ class Eagle3(Method[Eagle3Spec, Eagle3Draft]):
     def read(self, folder: Path, target_layers: int, embedding: Tensor) -> Eagle3Draft:
         return published.read_draft(folder, target_layers, embedding)
 
-    def serve_commands(self, spec: Eagle3Spec, target: str, draft: str, count: int) -> list[str]:
-        settings = {"method": "eagle3", "model": draft, "num_speculative_tokens": count}
-        vllm = shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(settings)])
-        if spec.norm_before_residual or spec.norm_before_fc:
-            return [
-                vllm,
-                "# SGLang ignores this draft's norm_before_residual or norm_before_fc, so serve it with vLLM.",
-            ]
-        options = {"algorithm": "EAGLE3", "draft-model-path": draft, "num-steps": count, "eagle-topk": 1}
-        options["num-draft-tokens"] = count + 1  # SGLang counts the target's own token too.
-        flags = [word for name, value in options.items() for word in (f"--speculative-{name}", str(value))]
-        return [vllm, shlex.join(["python", "-m", "sglang.launch_server", "--model-path", target, *flags])]
+    def serve_commands(self, spec: Eagle3Spec, target: ServedTarget, draft: str, count: int) -> list[str]:
+        return launch_lines(spec, target, draft, count)

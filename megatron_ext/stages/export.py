@@ -1,17 +1,22 @@
 """Turns a checkpoint into a draft that the engines load. Needs one process, and no target."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from megatron_ext.drafting.report import model_card
+from megatron_ext.drafting.card import ModelCard
+from megatron_ext.drafting.served import ServedTarget
+from megatron_ext.drafting.spec import require_fits
 from megatron_ext.errors import UserError, require
 from megatron_ext.files import write_text
 from megatron_ext.methods import method_of_checkpoint
 from megatron_ext.stages.drafts import draft_from
 from megatron_ext.stages.session import Session
+from megatron_ext.target.config import TargetConfig
+from megatron_ext.target.files import TargetFiles
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
 
 logger = logging.getLogger(__name__)
@@ -23,8 +28,9 @@ def export(session: Session) -> Path:
 
     def work(_: object) -> Path:
         checkpoint = _choose(Checkpoints(config.folder / "checkpoints"), config.checkpoint.path)
+        target = _served_target(checkpoint, config.target)
         folder = export_checkpoint(checkpoint, config.folder / "draft")
-        write_model_card(checkpoint, folder, config.eval.num_draft_tokens, report=None)
+        write_model_card(checkpoint, folder, config.eval.num_draft_tokens, report=None, target=target)
         return folder
 
     return session.world.by_leader(work)
@@ -42,6 +48,20 @@ def _choose(checkpoints: Checkpoints, path: str | None) -> Checkpoint:
     return checkpoint.verified() if path else checkpoint
 
 
+def _served_target(checkpoint: Checkpoint, settings: TargetConfig) -> ServedTarget:
+    """For a checkpoint that doesn't describe its target, `target.name` does, if it is given and can be read."""
+    manifest = checkpoint.manifest
+    if "served" not in manifest and settings.name:
+        spec = method_of_checkpoint(manifest).stored_spec(manifest["spec"])
+        try:
+            files = TargetFiles(settings)
+            require_fits(spec, files)
+            return ServedTarget.of(files)
+        except UserError as error:
+            logger.warning("Exporting without the target's config. %s", error)
+    return ServedTarget.stored(manifest)
+
+
 def export_checkpoint(checkpoint: Checkpoint, folder: Path) -> Path:
     manifest, method = checkpoint.manifest, method_of_checkpoint(checkpoint.manifest)
     draft = draft_from(
@@ -52,10 +72,22 @@ def export_checkpoint(checkpoint: Checkpoint, folder: Path) -> Path:
     return folder
 
 
-def write_model_card(checkpoint: Checkpoint, folder: Path, count: int, report: dict[str, Any] | None) -> None:
-    """Also logs how to serve the draft."""
+def write_model_card(
+    checkpoint: Checkpoint,
+    folder: Path,
+    count: int,
+    report: dict[str, Any] | None,
+    measured: Mapping[str, str] | None = None,
+    target: ServedTarget | None = None,
+) -> None:
+    """Also logs how to serve the draft. `measured` has further sections for the card, as plain text by title."""
     manifest, method = checkpoint.manifest, method_of_checkpoint(checkpoint.manifest)
     spec, about = method.stored_spec(manifest["spec"]), {**manifest["about"], "steps": manifest["step"]}
-    commands = method.serve_commands(spec, about["target"], str(folder.absolute()), count)
-    write_text(folder / "README.md", model_card(method, spec, about, commands, report))
-    logger.info("Serve it with:\n%s", commands[0])
+    target = target or ServedTarget.stored(manifest)
+    card = ModelCard(method, spec, target, about, count, report, measured or {})
+    write_text(folder / "README.md", card.text())
+    lines = method.serve_commands(spec, target, str(folder.absolute()), count)
+    if command := next((line for line in lines if not line.startswith("#")), None):
+        logger.info("Serve it with:\n%s", "\n".join([*card.caveats(), command]))
+    else:
+        logger.warning("No engine is known to serve this draft:\n%s", "\n".join(lines))

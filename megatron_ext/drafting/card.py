@@ -1,0 +1,83 @@
+"""An exported draft's `README.md`. It is meant to be shared, so it names no path of the machine that wrote it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.drafting.protocols import Method
+from megatron_ext.drafting.report import describe
+from megatron_ext.drafting.served import ServedTarget, looks_public
+from megatron_ext.drafting.spec import Spec
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """What a draft is, what was measured of it, and how to serve it."""
+
+    method: Method
+    spec: Spec
+    target: ServedTarget
+    about: dict[str, Any]
+    """The names of the `data`, and the numbers of `conversations` and `steps`."""
+    num_draft_tokens: int
+    report: dict[str, Any] | None = None
+    """As in `eval.json`."""
+    measured: Mapping[str, str] = field(default_factory=dict)
+    """Further sections, as plain text by title."""
+
+    def text(self, draft: str = "/path/to/draft") -> str:
+        """`draft` is what the launch lines call it."""
+        base_model = [f"base_model: {self.target.name}"] if self.target.on_hub else []
+        lines = self.method.serve_commands(self.spec, self.target.public(), draft, self.num_draft_tokens)
+        sections = [
+            "\n".join(["---", *base_model, f"tags: [{self.method.name}, speculative-decoding]", "---"]),
+            f"# {self.method.title} draft",
+            "Trained with megatron-eagle, for speculative decoding. It changes none of its target's output.",
+            _verbatim(self._facts()),
+            "## Acceptance",
+            self._acceptance(),
+            *(f"## {title}\n\n{_verbatim(text)}" for title, text in self.measured.items()),
+            "## Serving",
+            *map(_verbatim, [*self.caveats(), *lines]),
+        ]
+        return "\n\n".join(sections) + "\n"
+
+    def caveats(self) -> list[str]:
+        """Shell comments, to stand before a launch line."""
+        caveats = []
+        if self.target.architecture is None:
+            caveats.append(
+                "# The target's family is unknown, so this is unchecked. `export target.name=...` checks it."
+            )
+        if self.report and not any(best["num_draft_tokens"] for best in self.report["recommended"]):
+            caveats.append("# No chain length is estimated to gain, so serving this draft is not recommended.")
+        return caveats
+
+    def _facts(self) -> str:
+        spec, target, about = self.spec, self.target, self.about
+        data = ", ".join(map(_without_folders, about["data"]))
+        name = target.name if target.on_hub else Path(target.name).name
+        facts = [
+            f"target: {name}" + (f", revision {target.revision}" if target.revision else ""),
+            f"data: {data} ({about['conversations']:,} conversations, {about['steps']:,} steps)",
+            f"auxiliary hidden states (taps): the inputs of layers {spec.taps}",
+            f"draft vocabulary: {spec.vocab_size:,} of {spec.target_vocab_size:,}",
+        ]
+        return "\n".join(facts)
+
+    def _acceptance(self) -> str:
+        if self.report is None:
+            return "Not measured. `megatron-eagle evaluate` does that."
+        baseline = self.report["baseline"]
+        baseline = baseline and baseline | {"draft": _without_folders(baseline["draft"])}
+        return _verbatim(describe(self.report | {"baseline": baseline}))
+
+
+def _without_folders(name: str) -> str:
+    return name if looks_public(name) else Path(name).name
+
+
+def _verbatim(text: str) -> str:
+    """An indented block, which no text inside can end."""
+    return "\n".join(f"    {line}" for line in text.splitlines())

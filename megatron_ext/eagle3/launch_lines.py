@@ -1,0 +1,31 @@
+"""Which engines can serve an EAGLE-3 draft for its target, and by what command."""
+
+from megatron_ext.drafting.served import ServedTarget, cannot_tap, no_line, sglang_line, tensorrt_llm_line, vllm_line
+from megatron_ext.eagle3.spec import Eagle3Spec
+from megatron_ext.serving.families import SGLANG, TENSORRT_LLM, VLLM
+
+
+def launch_lines(spec: Eagle3Spec, target: ServedTarget, draft: str, count: int) -> list[str]:
+    sglang = {"algorithm": "EAGLE3", "draft-model-path": draft, "num-steps": count, "eagle-topk": 1}
+    sglang["num-draft-tokens"] = count + 1  # SGLang counts the target's own token too.
+    tensorrt_llm = {
+        "decoding_type": "Eagle3",
+        "speculative_model": draft,
+        "max_draft_len": count,
+        "eagle3_layers_to_capture": [tap - 1 for tap in spec.taps],  # Layer outputs. It reads none from the draft.
+    }
+    lines = {
+        VLLM: vllm_line(target, {"method": "eagle3", "model": draft, "num_speculative_tokens": count}),
+        SGLANG: sglang_line(target, sglang),
+        TENSORRT_LLM: tensorrt_llm_line(target, tensorrt_llm),
+    }
+    reasons = {engine: cannot_tap(engine, target) or _cannot_run(engine, spec, target) for engine in lines}
+    return [no_line(engine, reason) if reason else lines[engine] for engine, reason in reasons.items()]
+
+
+def _cannot_run(engine: str, spec: Eagle3Spec, target: ServedTarget) -> str | None:
+    if engine != VLLM and spec.norm_before_residual:
+        return "it ignores this draft's norm_before_residual."
+    if engine == TENSORRT_LLM and spec.fc_norm and spec.norm_before_fc:
+        return "it applies fc_norm or norm_before_fc, and this draft has both."
+    return None
