@@ -67,7 +67,8 @@ def _job(config: Config, recipe: str, overrides: Sequence[str], places: dict[str
     slurm = config.slurm.without_gpus(config.data.workers) if recipe == "prepare_data" else config.slurm
     python = slurm.python or ("python" if slurm.container_image else sys.executable)
     command, folder = [python, "-m", f"megatron_ext.recipes.{recipe}", *words], places["output_dir"].absolute()
-    return Job(recipe, folder, job_script(slurm, recipe, command, folder, config.train.exit_margin_s))
+    script = job_script(slurm, recipe, command, folder, config.train.exit_margin_s)
+    return Job(recipe, folder, script, uses_gpus=recipe != "prepare_data")
 
 
 def _checked_recipes(config: Config) -> list[str]:

@@ -40,12 +40,25 @@ def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
     # SLURM_NTASKS is set in a batch script and in salloc too. Only srun's tasks have a step of their own,
     # and of `srun --pty` only the first has a shell.
     size = int(env.get("SLURM_STEP_NUM_TASKS", 1))
-    if size == 1 or "SLURM_PTY_PORT" in env:
+    if size == 1:
         return Placement()
+    rank = int(env["SLURM_PROCID"])
+    if "SLURM_PTY_PORT" in env:
+        if rank == 1:
+            logger.warning(
+                "Each task runs alone, as if it were an interactive shell. Unset SLURM_PTY_PORT before srun."
+            )
+        return Placement()
+    share_a_node = size > int(env.get("SLURM_STEP_NUM_NODES", size))
+    if rank == 0 and share_a_node and re.fullmatch(r"[^,]+", env.get("CUDA_VISIBLE_DEVICES", "")):
+        logger.warning(
+            "srun shows each task only its own GPU, with which NCCL can fail or be slow. "
+            "Ask for --gpus-per-node in place of --gpus-per-task or --gpu-bind."
+        )
     # Below the ephemeral ports, and different for jobs and steps that share a node.
     port = env.get("MASTER_PORT") or 20_000 + (int(env["SLURM_JOB_ID"]) * 17 + int(env["SLURM_STEP_ID"])) % 10_000
     address = env.get("MASTER_ADDR") or _first_node_address(env["SLURM_STEP_NODELIST"])
-    return Placement(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), address, int(port))
+    return Placement(rank, size, int(env["SLURM_LOCALID"]), address, int(port))
 
 
 def _first_node_address(nodes: str) -> str:
@@ -70,9 +83,9 @@ def job_deadline(env: Mapping[str, str] = os.environ) -> float | None:
     return None if seconds is None else time.time() + seconds
 
 
-def slurm_command(*command: str) -> str:
+def slurm_command(*command: str, env: Mapping[str, str] | None = None) -> str:
     require(shutil.which(command[0]), f"{command[0]} is not on the PATH. Run this where Slurm is, or add dry_run=true.")
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     if done.returncode:
         raise UserError(f"{command[0]} failed: {' '.join(done.stderr.split())}")
     return done.stdout

@@ -53,6 +53,7 @@ def job_script(config: SlurmConfig, recipe: str, command: Sequence[str], folder:
         *_directives(config, recipe, folder, margin_s),
         "",
         "set -e",
+        "unset SLURM_PTY_PORT RANK WORLD_SIZE LOCAL_RANK  # From the shell that submitted this, if that was a task.",
         f"cd {shlex.quote(str(Path.cwd()))}",
         *config.setup,
         address,
@@ -95,5 +96,12 @@ def _srun(config: SlurmConfig, command: Sequence[str]) -> str:
         "container-mounts": ",".join(config.container_mounts),
         "container-workdir": config.container_image and Path.cwd(),
     }
-    flags = ["srun", "--kill-on-bad-exit=1", "--label", *(f"--{k}={v}" for k, v in options.items() if v)]
+    # Without --export=ALL, srun takes the job's own --export, and the ranks lose what this script exported.
+    flags = [
+        "srun",
+        "--export=ALL",
+        "--kill-on-bad-exit=1",
+        "--label",
+        *(f"--{k}={v}" for k, v in options.items() if v),
+    ]
     return " \\\n  ".join([shlex.join(flags), shlex.join(command[:3]), *map(shlex.quote, command[3:])])

@@ -1,7 +1,9 @@
 """Jobs on a real Slurm."""
 
+import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import psutil
@@ -9,11 +11,12 @@ import pytest
 import yaml
 
 from tests.support.cluster import private_cluster
-from tests.support.ranks import on_ranks
+from tests.support.ranks import ROOT, on_ranks
 from tests.support.runs import ENVIRONMENT, column, command, draft_difference, recipe, rows, train_on_rank, wait_until
 from tests.support.targets import write_lines
 
 pytestmark = pytest.mark.slurm
+PROBE = ROOT / "tests" / "support" / "probe.py"
 ENDLESS = "train.epochs=9999"
 
 
@@ -24,9 +27,21 @@ def cluster():
         yield cluster
 
 
-def submit(cluster, *overrides, **options):
+@pytest.fixture
+def probe(tmp_path):
+    """An interpreter for `slurm.python` that runs `tests/support/probe.py` in place of a recipe, and starts at once."""
+    (path := tmp_path / "probe").write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(PROBE)])} "$@"\n')
+    path.chmod(0o755)
+    return path
+
+
+def probed(text):
+    return [json.loads(found) for found in re.findall(r"probed (\{.*\})", text)]
+
+
+def submit(cluster, *overrides, env=None, **options):
     """Gives each job's id and log."""
-    output = recipe("submit", "slurm=cpu", "slurm.partition=test", *overrides, env=cluster.env, **options)
+    output = recipe("submit", "slurm=cpu", "slurm.partition=test", *overrides, env=cluster.env | (env or {}), **options)
     return [(job, Path(log)) for job, log in re.findall(r"Submitted job (\d+) .*?Log: (.*)", output)]
 
 
@@ -49,13 +64,14 @@ def test_a_preempted_two_node_fsdp_run_ends_as_an_unbroken_one(cluster, tiny_set
 def test_a_chain_from_prompts_to_a_draft(cluster, tiny_run, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": word} for word in "abcdef"])
     chain = [
-        "recipe=[generate,cache_features,train_eagle3]",
+        "recipe=[generate,prepare_data,cache_features,train]",
         f"generate.prompts={prompts}",
         "generate.max_new_tokens=8",
     ]
     jobs = submit(cluster, *tiny_run, "data.train=null", *chain)
-    assert [cluster.outcome(job) for job, _ in jobs] == [("COMPLETED", 0)] * 3
-    assert "Loading the layers" not in jobs[2][1].read_text()
+    assert [cluster.outcome(job) for job, _ in jobs] == [("COMPLETED", 0)] * 4
+    assert "6 conversations" in jobs[1][1].read_text()
+    assert "Loading the layers" not in jobs[3][1].read_text()
     assert (tmp_path / "run" / "draft" / "model.safetensors").exists()
 
 
@@ -91,3 +107,48 @@ def test_a_users_own_srun_and_a_lone_process_in_an_allocation(cluster, tmp_path)
     job = cluster.run("sbatch", "--parsable", "-N2", f"--output={tmp_path}/log", f"--wrap={script}").strip()
     assert cluster.outcome(job) == ("COMPLETED", 0), (tmp_path / "log").read_text()
     assert re.findall(r"Checking (\d) x", (tmp_path / "log").read_text()) == ["1", "2"]
+
+
+def test_a_job_that_exports_nothing_is_requeued_after_a_warning_and_after_a_preemption(cluster, tiny_run, probe):
+    env = {"SBATCH_EXPORT": "NONE"}
+    ((job, log),) = submit(cluster, *tiny_run, f"slurm.python={probe}", "slurm.job_name=stops-twice", env=env)
+    wait_until(lambda: log.exists() and probed(log.read_text()), pause=0.1)
+    cluster.run("scancel", "--signal=USR1", job)
+    wait_until(lambda: len(probed(log.read_text())) == 2 or cluster.field(job, "JobState") == "COMPLETED", pause=0.2)
+    cluster.run("srun", "--partition=urgent", "--nodes=2", "--cpus-per-task=2", "true")
+    assert cluster.outcome(job) == ("COMPLETED", 2), log.read_text()
+    # Slurm's default is to preempt with no warning.
+    assert re.findall(r"Stopped for (.*?)\. ", log.read_text()) == ["a warning signal (USR1)", "SIGTERM"]
+
+
+def test_a_job_inherits_nothing_of_the_interactive_step_that_submits_it(cluster, tiny_run, probe):
+    submitting = command("submit", *tiny_run, "slurm.nodes=2", "slurm.gpus_per_node=2", f"slurm.python={probe}")
+    shell = f"export RANK=0 WORLD_SIZE=1 MINE=kept; {probe}; {shlex.join(submitting)}"
+    step = shlex.join(["salloc", "--mem=1", "--gpus=1", "srun", "--pty", "--cpu-bind=none", "sh", "-c", shell])
+    output = cluster.run("script", "--quiet", "--return", "--command", step, "/dev/null")  # It gives srun a terminal.
+    assert len(probed(output)[0]["variables"]) == 6
+    job, log = re.search(r"Submitted job (\d+) .*?Log: (\S+)", output).groups()
+    assert cluster.outcome(job) == ("COMPLETED", 0), Path(log).read_text()
+    ranks = probed(Path(log).read_text())
+    assert sorted((found["rank"], found["size"], found["gpus"]) for found in ranks) == [(n, 4, "0,1") for n in range(4)]
+    assert all(found["variables"] == ["MINE"] for found in ranks)
+    assert "warning" not in Path(log).read_text()
+
+
+def test_a_sweeps_jobs_wait_for_one_that_generates_and_preparing_holds_no_gpu(cluster, tiny_run, probe):
+    chain = ["recipe=[prepare_data,train]", "data.train=null", "optimizer.lr=0.1,0.2", "slurm.gpus_per_node=1"]
+    jobs = submit(cluster, "-m", *tiny_run, *chain, f"slurm.python={probe}", env={"SBATCH_GRES": "gpu:1"})
+    assert [cluster.outcome(job) for job, _ in jobs] == [("COMPLETED", 0)] * 5
+    found = [probed(log.read_text())[0] for _, log in jobs]
+    assert [(log.name.split("-")[0], bool(job["gpus"])) for (_, log), job in zip(jobs, found, strict=True)] == [
+        ("generate", True),
+        *[("prepare_data", False), ("train", True)] * 2,
+    ]
+    assert all(job["time"] > found[0]["time"] for job in found[1:])
+
+
+@pytest.mark.parametrize(("flags", "warnings"), [("--gpus-per-task=1", 1), ("--gpus-per-node=2", 0)])
+def test_a_users_own_srun_is_warned_if_ranks_see_only_their_own_gpu(cluster, probe, flags, warnings):
+    output = cluster.run("sh", "-c", f"srun --nodes=1 --ntasks=2 {flags} {probe} 2>&1")
+    assert output.count("NCCL can fail") == warnings
+    assert sorted(found["gpus"] for found in probed(output)) == (["0", "1"] if warnings else ["0,1"] * 2)

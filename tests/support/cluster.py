@@ -48,11 +48,14 @@ def _settings(folder):
         "SchedulerParameters": "batch_sched_delay=0,sched_interval=1,bf_interval=1",
         "MailProg": "/bin/true",
         "KillWait": 20,
+        "GresTypes": "gpu",
+        "PreemptType": "preempt/partition_prio",
+        "PreemptMode": "REQUEUE",
     }
-    nodes = [f"NodeName=n{n} NodeHostname=localhost NodeAddr=127.0.0.1 Port={free_port()} CPUs=2" for n in (1, 2)]
-    return "\n".join(
-        [*(f"{key}={value}" for key, value in settings.items()), *nodes, "PartitionName=test Nodes=ALL Default=YES", ""]
-    )
+    node = "NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:2"
+    nodes = [f"NodeName=n{n} Port={free_port()} {node}" for n in (1, 2)]
+    partitions = ["PartitionName=test Nodes=ALL Default=YES", "PartitionName=urgent Nodes=ALL PriorityTier=2"]
+    return "\n".join([*(f"{key}={value}" for key, value in settings.items()), *nodes, *partitions, ""])
 
 
 @contextmanager
@@ -61,6 +64,8 @@ def private_cluster():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.chmod(0o755)  # munge insists.
         (folder / "slurm.conf").write_text(_settings(folder))
+        # Slurm hands out any device file as a GPU.
+        (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
         cluster, log = Cluster(folder / "slurm.conf"), stack.enter_context((folder / "daemons.log").open("w"))
 
         def start(*command):
@@ -79,5 +84,5 @@ def private_cluster():
         try:
             yield cluster
         finally:
-            cluster.run("scancel", "--partition=test")
+            cluster.run("scancel", "--user=root")
             wait_until(lambda: not cluster.run("squeue", "--noheader"), pause=0.2)

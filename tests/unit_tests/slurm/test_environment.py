@@ -14,6 +14,11 @@ def test_a_lone_process_waits_for_nobody(env):
     assert find_placement(env) == Placement()
 
 
+def test_tasks_that_inherited_a_terminals_variable_are_told_that_they_run_alone(log):
+    assert find_placement({**STEP, "SLURM_PROCID": "1", "SLURM_PTY_PORT": "1"}) == Placement()
+    assert "Unset SLURM_PTY_PORT" in log.text
+
+
 def test_srun_and_torchrun_under_srun():
     assert find_placement({**STEP, "MASTER_ADDR": "node"}) == Placement(9, 16, 1, "node", 20_119)
     assert find_placement({**STEP, **TORCHRUN}) == Placement(3, 4, 1, "node", 29_500)
