@@ -132,8 +132,8 @@ class Method[S: Spec, D: Drafter](ABC):
         """The most that one micro-batch holds, besides the weights and their gradients."""
 
     @abstractmethod
-    def export(self, draft: D, folder: Path, dtype: torch.dtype) -> None:
-        """Writes what the engines load, inside `drafting.folders.exporting`."""
+    def export(self, draft: D, folder: Path, dtype: torch.dtype, target: ServedTarget) -> None:
+        """Writes what the engines load beside `target`, in `dtype`, inside `drafting.folders.exporting`."""
 
     @abstractmethod
     def recognises(self, config: dict[str, Any]) -> bool:
@@ -144,8 +144,8 @@ class Method[S: Spec, D: Drafter](ABC):
         """Of an exported or published draft, from its `config.json` alone."""
 
     @abstractmethod
-    def read(self, folder: Path, target_layers: int, embedding: Tensor) -> D:
-        """In fp32, on the host. A draft that brings an embedding other than the target's is refused."""
+    def read(self, folder: Path, target_layers: int, embedding: Tensor, head: Tensor | None = None) -> D:
+        """In fp32, on the host. A draft's own embedding must be the target's. One with no head gets the target's."""
 
     @abstractmethod
     def serve_commands(self, spec: S, target: ServedTarget, draft: str, count: int) -> list[str]:

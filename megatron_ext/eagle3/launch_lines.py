@@ -2,7 +2,7 @@
 
 from megatron_ext.drafting.served import ServedTarget, cannot_tap, no_line, sglang_line, tensorrt_llm_line, vllm_line
 from megatron_ext.eagle3.spec import Eagle3Spec
-from megatron_ext.serving.families import SGLANG, TENSORRT_LLM, VLLM
+from megatron_ext.serving.families import SGLANG, SGLANG_GUESSES_THE_NUMBERING, TENSORRT_LLM, VLLM
 
 
 def launch_lines(spec: Eagle3Spec, target: ServedTarget, draft: str, count: int) -> list[str]:
@@ -26,6 +26,8 @@ def launch_lines(spec: Eagle3Spec, target: ServedTarget, draft: str, count: int)
 def _cannot_run(engine: str, spec: Eagle3Spec, target: ServedTarget) -> str | None:
     if engine != VLLM and spec.norm_before_residual:
         return "it ignores this draft's norm_before_residual."
+    if engine == SGLANG and target.architecture in SGLANG_GUESSES_THE_NUMBERING and spec.taps[0] == 1:
+        return "for this family it has no number for a first tap of 1."
     if engine == TENSORRT_LLM and spec.fc_norm and spec.norm_before_fc:
         return "it applies fc_norm or norm_before_fc, and this draft has both."
     return None

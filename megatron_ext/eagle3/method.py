@@ -45,8 +45,8 @@ class Eagle3(Method[Eagle3Spec, Eagle3Draft]):
     ) -> int:
         return cost.activation_bytes(spec, config, tokens, itemsize, device_type)
 
-    def export(self, draft: Eagle3Draft, folder: Path, dtype: torch.dtype) -> None:
-        export_draft(draft, folder, dtype)
+    def export(self, draft: Eagle3Draft, folder: Path, dtype: torch.dtype, target: ServedTarget) -> None:
+        export_draft(draft, folder, dtype, target)
 
     def recognises(self, config: dict[str, Any]) -> bool:
         return published.is_eagle3(config)
@@ -54,8 +54,8 @@ class Eagle3(Method[Eagle3Spec, Eagle3Draft]):
     def read_spec(self, folder: Path, target_layers: int) -> Eagle3Spec:
         return published.read_spec(folder, target_layers)
 
-    def read(self, folder: Path, target_layers: int, embedding: Tensor) -> Eagle3Draft:
-        return published.read_draft(folder, target_layers, embedding)
+    def read(self, folder: Path, target_layers: int, embedding: Tensor, head: Tensor | None = None) -> Eagle3Draft:
+        return published.read_draft(folder, target_layers, embedding, head)
 
     def serve_commands(self, spec: Eagle3Spec, target: ServedTarget, draft: str, count: int) -> list[str]:
         return launch_lines(spec, target, draft, count)

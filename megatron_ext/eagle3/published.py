@@ -1,5 +1,6 @@
 """Reads drafts: our own, SpecForge's and speculators'."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from megatron_ext.drafting.vocabulary import read_vocabulary
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.spec import TAP_COUNT, Eagle3Spec, default_taps
 from megatron_ext.errors import UserError, one_line, require
+
+logger = logging.getLogger(__name__)
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _FLAGS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
@@ -33,8 +36,13 @@ def read_spec(folder: Path, target_layers: int | None = None) -> Eagle3Spec:
         raise UserError(f"{path} is no EAGLE-3 config ({type(error).__name__}: {error}). Fetch it again.") from error
 
 
-def read_draft(folder: Path, target_layers: int | None = None, embedding: Tensor | None = None) -> Eagle3Draft:
-    """In fp32, on the host. If the draft brings an embedding, it must be the target's `embedding`."""
+def read_draft(
+    folder: Path, target_layers: int | None = None, embedding: Tensor | None = None, head: Tensor | None = None
+) -> Eagle3Draft:
+    """In fp32, on the host, as it was trained. `embedding` and `head` are the target's.
+
+    If the draft brings an embedding, it must be that one. If it brings no head, it gets a copy of that one.
+    """
     spec, tensors = read_spec(folder, target_layers), _tensors(folder)
     own, offsets = tensors.pop("embed_tokens.weight", None), tensors.pop("d2t", None)
     tensors.pop("t2d", None)
@@ -44,13 +52,45 @@ def read_draft(folder: Path, target_layers: int | None = None, embedding: Tensor
             and torch.allclose(own.bfloat16(), embedding.to("cpu", torch.bfloat16), rtol=0.02, atol=1e-4),
             f"{folder} has an embedding that is not the target's. Name the target that it was trained for.",
         )
+    if "lm_head.weight" not in tensors and head is not None and spec.vocab_size == spec.target_vocab_size:
+        tensors["lm_head.weight"] = head.detach().to("cpu", torch.float32, copy=True)
     vocabulary = read_vocabulary(offsets, spec, folder)
     try:
-        return Eagle3Draft.from_weights(spec, vocabulary, {name: tensor.float() for name, tensor in tensors.items()})
+        draft = Eagle3Draft.from_weights(spec, vocabulary, {name: tensor.float() for name, tensor in tensors.items()})
     except RuntimeError as error:
         raise UserError(
             f"{folder} is not the one-layer Llama draft that its config describes: {one_line(error)}"
         ) from error
+    config = read_config(folder)
+    if not config.get("transformer_layer_config", config).get("rope_is_neox_style", True):
+        _pair_by_halves(draft)
+        logger.warning(
+            "%s has rope_is_neox_style=false, and is read so. SGLang serves it so, but vLLM ignores that key and will "
+            "accept less. A draft trained from it suits both.",
+            folder,
+        )
+    if not config.get(_TAPS) and _named_taps(config):
+        logger.warning(
+            "%s names its taps where not every engine looks, so vLLM may serve others than those used here. "
+            'To serve these, add "%s": %s at the top level of its config.json.',
+            *(folder, _TAPS, spec.taps),
+        )
+    return draft
+
+
+@torch.no_grad()
+def _pair_by_halves(draft: Eagle3Draft) -> None:
+    """Turns a draft whose RoPE pairs neighbouring channels into an equal one that pairs a head's two halves."""
+    attention = draft.midlayer.self_attn
+    for weight in (attention.q_proj.weight, attention.k_proj.weight):
+        weight.data = weight.unflatten(0, (-1, draft.spec.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2).clone()
+
+
+def _named_taps(config: dict[str, Any]) -> list[int]:
+    """As layer inputs. SpecForge's nested key and `target_layer_ids` count layer outputs."""
+    nested = config.get("eagle_config") or {}
+    outputs = nested.get(_TAPS) or config.get("target_layer_ids") or []
+    return config.get(_TAPS) or [tap + 1 for tap in outputs] or nested.get("layer_ids") or []
 
 
 def _spec(config: dict[str, Any], folder: Path, target_layers: int | None) -> Eagle3Spec:
@@ -73,7 +113,7 @@ def _spec(config: dict[str, Any], folder: Path, target_layers: int | None) -> Ea
     }
     for what, present in unsupported.items():
         require(not present, f"{folder} uses {what}, which the drafts here don't have. Train a new one.")
-    taps = config.get(_TAPS) or [tap + 1 for tap in nested.get(_TAPS) or []] or default_taps(target_layers or 0)
+    taps = _named_taps(config) or default_taps(target_layers or 0)
     require(
         len(taps) == TAP_COUNT, f"{folder} has the taps {taps}, and the drafts here have {TAP_COUNT}. Train a new one."
     )

@@ -1,5 +1,6 @@
 """A draft's shape, and how it follows from the target's."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,14 +41,9 @@ def default_taps(layers: int) -> list[int]:
 
 
 def spec_for(target: TargetFiles, draft: DraftConfig) -> Eagle3Spec:
-    """Both engines build the draft as a Llama layer, whatever the target's family."""
+    """The engines build the draft as a Llama layer, whatever the target's family."""
     config = target.config
-    heads, width = config.num_attention_heads, getattr(config, "intermediate_size", None)
-    require(
-        config.hidden_size % heads == 0,
-        f"{target.name} has {heads} heads, which don't divide its hidden size of {config.hidden_size}. "
-        "transformers refuses such a Llama config, so no engine could load the draft.",
-    )
+    (heads, kv_heads), width = _heads(config), getattr(config, "intermediate_size", None)
     require(
         draft.taps is None or len(draft.taps) == TAP_COUNT,
         f"draft.taps={draft.taps} must be {TAP_COUNT} layer numbers for EAGLE-3, such as [2,16,29].",
@@ -56,7 +52,7 @@ def spec_for(target: TargetFiles, draft: DraftConfig) -> Eagle3Spec:
         hidden_size=config.hidden_size,
         intermediate_size=draft.intermediate_size or (width if isinstance(width, int) else 4 * config.hidden_size),
         heads=heads,
-        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+        kv_heads=kv_heads,
         head_dim=target.head_dim,
         eps=getattr(config, "rms_norm_eps", 1e-6),
         rope=rope_like(config),
@@ -69,3 +65,14 @@ def spec_for(target: TargetFiles, draft: DraftConfig) -> Eagle3Spec:
     )
     require_fits(spec, target)
     return spec
+
+
+def _heads(config: Any) -> tuple[int, int]:
+    """The target's numbers of query and key-value heads, or the nearest below that a Llama config allows.
+
+    Its heads must divide the hidden size. The draft's also split over any number of GPUs that the target does.
+    """
+    hidden, most = config.hidden_size, config.num_attention_heads
+    step = math.gcd(hidden, most)
+    heads = next(count for count in range(most, 0, -step) if hidden % count == 0)
+    return heads, math.gcd(heads, getattr(config, "num_key_value_heads", None) or most)

@@ -29,7 +29,7 @@ def export(session: Session) -> Path:
     def work(_: object) -> Path:
         checkpoint = _choose(Checkpoints(config.folder / "checkpoints"), config.checkpoint.path)
         target = _served_target(checkpoint, config.target)
-        folder = export_checkpoint(checkpoint, config.folder / "draft")
+        folder = export_checkpoint(checkpoint, config.folder / "draft", target)
         write_model_card(checkpoint, folder, config.eval.num_draft_tokens, report=None, target=target)
         return folder
 
@@ -62,12 +62,12 @@ def _served_target(checkpoint: Checkpoint, settings: TargetConfig) -> ServedTarg
     return ServedTarget.stored(manifest)
 
 
-def export_checkpoint(checkpoint: Checkpoint, folder: Path) -> Path:
+def export_checkpoint(checkpoint: Checkpoint, folder: Path, target: ServedTarget | None = None) -> Path:
     manifest, method = checkpoint.manifest, method_of_checkpoint(checkpoint.manifest)
     draft = draft_from(
         method, method.stored_spec(manifest["spec"]), checkpoint.read("vocabulary"), checkpoint.weights()
     )
-    method.export(draft, folder, getattr(torch, manifest["dtype"]))
+    method.export(draft, folder, getattr(torch, manifest["dtype"]), target or ServedTarget.stored(manifest))
     logger.info("Exported step %d to %s. Reloaded, it decodes as it was trained.", manifest["step"], folder)
     return folder
 

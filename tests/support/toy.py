@@ -110,7 +110,7 @@ class Toy(Method):
     def activation_bytes(self, spec, config, tokens, itemsize, device_type):
         return tokens * spec.slots * (12 * spec.hidden_size * itemsize + 12 * spec.vocab_size)
 
-    def export(self, draft, folder, dtype):
+    def export(self, draft, folder, dtype, target):
         with exporting(draft, {"toy": asdict(draft.spec)}, folder, dtype):
             pass
 
@@ -120,7 +120,7 @@ class Toy(Method):
     def read_spec(self, folder, target_layers):
         return self.stored_spec(read_config(folder)["toy"])
 
-    def read(self, folder, target_layers, embedding):
+    def read(self, folder, target_layers, embedding, head=None):
         spec, tensors = self.read_spec(folder, target_layers), read_tensors(folder)
         vocabulary = read_vocabulary(tensors.pop("d2t", None), spec, folder)
         weights = {name: tensor.float() for name, tensor in tensors.items() if name != "t2d"}

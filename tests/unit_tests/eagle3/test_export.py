@@ -4,11 +4,14 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, LlamaConfig
 
 from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.layers import rotate
+from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.eagle3 import export
 from megatron_ext.eagle3.export import export_draft
+from megatron_ext.eagle3.launch_lines import launch_lines
 from megatron_ext.eagle3.published import read_draft
 from megatron_ext.eagle3.spec import spec_for
 from megatron_ext.errors import UserError
@@ -137,6 +140,92 @@ def test_a_draft_that_would_accept_nothing_is_refused(exported, damage, cause):
     store(exported[1], *parts)
     with pytest.raises(UserError, match=cause):
         read_draft(exported[1])
+
+
+def files_of(folder, **config):
+    LlamaConfig(architectures=["LlamaForCausalLM"], num_hidden_layers=8).save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    return TargetFiles(TargetConfig(str(folder)))
+
+
+@pytest.mark.parametrize(
+    ("rope", "positions"),
+    [({}, 8192), ({"rope_type": "linear", "factor": 2.0}, 4096), ({"rope_type": "yarn", "factor": 4.0}, 8192)],
+)
+def test_the_config_has_the_targets_dtype_and_context_and_the_draft_is_the_same(tmp_path, rope, positions):
+    scaled = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
+    files = files_of(tmp_path / "target", dtype="bfloat16", max_position_embeddings=4096, rope_parameters=scaled)
+    draft = random_draft(replace(SPEC, rope=SPEC.rope | rope, norm_before_fc=True))
+    export_draft(draft, tmp_path / "draft", torch.float32, ServedTarget.of(files))
+    (config, _), loaded = stored(tmp_path / "draft"), read_draft(tmp_path / "draft")
+    assert (config["dtype"], config["max_position_embeddings"]) == ("bfloat16", positions)
+    assert config["eagle_config"]["norm_before_fc"]
+    torch.testing.assert_close(loaded.state_dict(), draft.state_dict(), rtol=0, atol=0)
+    assert torch.equal(loaded.rotary.frequencies, draft.rotary.frequencies)
+
+
+@pytest.mark.parametrize("taps", [[1, 30, 58], [2, 30, 58], [3, 30, 58]])
+def test_sglang_gets_a_line_for_deepseek_exactly_when_it_would_capture_our_taps(taps):
+    spec, target = replace(SPEC, taps=taps), ServedTarget("a/b", architecture="DeepseekV3ForCausalLM")
+    ids = export.engine_config(spec, torch.float32, target)["eagle_config"][TAPS]
+    captured = [layer + (ids[0] == 1) for layer in ids]
+    assert (captured == taps) == ("sglang.launch_server" in launch_lines(spec, target, "draft", 3)[1]) == (taps[0] > 1)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "theirs", "ours"), [(5120, (24, 4), (16, 4)), (5120, (96, 8), (64, 8)), (32, (3, 3), (2, 1))]
+)
+def test_heads_that_dont_divide_the_width_become_ones_that_do(tmp_path, hidden, theirs, ours):
+    heads = {"num_attention_heads": theirs[0], "num_key_value_heads": theirs[1]}
+    spec = spec_for(files_of(tmp_path, model_type="qwen3", hidden_size=hidden, **heads), DraftConfig())
+    assert (spec.heads, spec.kv_heads) == ours
+    assert LlamaConfig(**export.engine_config(spec, torch.float32, ServedTarget("a/b"))).head_dim == 128
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        {"eagle_config": {TAPS: [1, 15, 28]}},
+        {"target_layer_ids": [1, 15, 28]},
+        {"eagle_config": {"layer_ids": [2, 16, 29]}},
+    ],
+)
+def test_taps_that_an_engine_may_miss_are_read_and_the_mend_is_named(exported, named, log):
+    read_draft(exported[1])
+    assert not log.text
+    config, tensors = stored(exported[1])
+    store(exported[1], config | {TAPS: None, "eagle_config": {}} | named, tensors)
+    assert_same(read_draft(exported[1], target_layers=40), exported[0])
+    assert f'add "{TAPS}": [2, 16, 29]' in log.text
+
+
+def test_interleaved_rope_gives_the_scores_that_it_was_trained_with(exported, log):
+    (draft, folder), (config, tensors) = exported, stored(exported[1])
+    store(folder, config | {"rope_is_neox_style": False}, tensors)
+    loaded, inputs, positions = read_draft(folder), torch.randn(5, 32), torch.arange(5)
+    turns = torch.polar(torch.ones(5, 1, 4), positions[:, None, None] * draft.rotary.frequencies)
+
+    def interleaved(states):
+        return torch.view_as_real(torch.view_as_complex(states.unflatten(-1, (4, 2))) * turns).flatten(-2)
+
+    def scores(attention, turn):
+        query, key = (turn(part(inputs).unflatten(-1, (-1, 8))) for part in (attention.q_proj, attention.k_proj))
+        return torch.einsum("qhd,kgd->qhkg", query, key)
+
+    found = scores(loaded.midlayer.self_attn, lambda states: rotate(states, loaded.rotary(positions, torch.float32)))
+    torch.testing.assert_close(found, scores(draft.midlayer.self_attn, interleaved))
+    assert "vLLM ignores that key" in log.text
+
+
+def test_a_draft_with_no_head_gets_a_copy_of_the_targets(tmp_path):
+    draft, folder = random_draft(replace(SPEC, vocab_size=SPEC.target_vocab_size)), tmp_path / "draft"
+    export_draft(draft, folder, torch.float32)
+    config, tensors = stored(folder)
+    head = tensors.pop("lm_head.weight")
+    store(folder, config | {"draft_vocab_size": None}, tensors)
+    loaded = read_draft(folder, head=head)
+    assert_same(loaded, draft)
+    assert loaded.lm_head.weight.data_ptr() != head.data_ptr()  # Training it must leave the target alone.
 
 
 def test_a_pickled_draft_is_never_opened(exported):
