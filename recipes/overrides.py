@@ -1,6 +1,7 @@
 """From Hydra overrides to a typed `Config`, or to one line that says what is wrong."""
 
 import difflib
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -24,6 +25,7 @@ from megatron_ext.config import Config
 from megatron_ext.errors import UserError, one_line, require
 
 CONF = Path(str(files("megatron_ext.conf")))
+_DEEPEST = 20
 ConfigStore.instance().store("schema", Config)
 Plugins.instance().register(UserConfigs)
 
@@ -39,6 +41,8 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = N
             composed = compose("config", overrides)
         # Merging into the schema again refuses what `+key=value` added to it.
         return cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed))))
+    except RecursionError as error:
+        raise UserError("A setting nests too deep, or holds itself. Flatten it.") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UserError(_explain(error)) from error
 
@@ -79,6 +83,8 @@ def _parsable(override: str) -> str:
     """Hydra's grammar has no bare form for a path such as `données (1).jsonl`, so such a value is quoted for it."""
     key, equals, value = override.partition("=")
     require(equals or key.startswith("~"), f"{override!r} is not an override. Write key=value; --help lists the keys.")
+    depths = itertools.accumulate((char in "[{") - (char in "]}") for char in value)
+    require(max(depths, default=0) <= _DEEPEST, f"{key[:80]} nests more than {_DEEPEST} levels deep. Flatten it.")
     try:
         (parsed,) = OverridesParser.create().parse_overrides([override])
     except OverrideParseException as error:

@@ -1,12 +1,12 @@
 """Takes a logged call apart: the request, and the answer or why there is none."""
 
 import contextlib
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_ext.data.fields import CHATS, REQUESTS, RESPONSES, SHAPES, note_ignored
 from megatron_ext.data.messages import expect, filled, first
+from megatron_ext.data.records import decode_json
 
 # For any other reason, the server ended the answer and the model wrote no stop token.
 _MODEL_STOPPED = (None, "stop", "eos", "tool_calls", "function_call", "end_turn", "tool_use", "completed")
@@ -114,8 +114,8 @@ def _choice(choice: dict[str, Any], prompt_ids: Any = None) -> Reply:
 def _object(value: Any) -> dict[str, Any] | None:
     """Loggers and tables often keep an object as a string of JSON. Any other string is text."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
+        with contextlib.suppress(ValueError):
+            value = decode_json(value)
     return filled(value) if isinstance(value, dict) else None
 
 

@@ -21,6 +21,8 @@ _BLANK = " \t\r\n\ufeff"
 _BETWEEN_RECORDS = re.compile(f"[,{_BLANK}]*")
 _OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
 _JSON = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
+_DEEPEST = 100
+_TOO_DEEP = f"lists and objects nest more than {_DEEPEST} levels deep"
 _SHEETS = "Save it as CSV in UTF-8"
 _UNPACK = "Unpack it, or compress each file with gzip or zstd"
 _UNREAD = dict.fromkeys([".xlsx", ".xls", ".ods"], _SHEETS) | dict.fromkeys([".zip", ".tar", ".tgz", ".xz"], _UNPACK)
@@ -42,6 +44,27 @@ class Record:
     """What was left out on the way."""
     first: bool = False
     """No record of its file came before it, so nothing shows that the file has any that can be used."""
+
+
+def decode_json(text: str) -> Any:
+    """Raises `ValueError` if it isn't JSON, and `BadRecord` if it nests too deep for what will recurse through it."""
+    try:
+        value = _JSON.decode(text)
+    except RecursionError as error:
+        raise BadRecord(_TOO_DEEP) from error
+    if text.count("[") + text.count("{") > _DEEPEST and _nests_too_deep(value):
+        raise BadRecord(_TOO_DEEP)
+    return value
+
+
+def _nests_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_DEEPEST + 1):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return False
+        level = [inner for item in nested for inner in (item.values() if isinstance(item, dict) else item)]
+    return True
 
 
 def read_records(source: Source, max_chars: int) -> Iterator[Record]:
@@ -99,8 +122,11 @@ def _arrow(path: Path) -> Iterator[dict[str, Any]]:
 
 def _rows(name: str, rows: Iterable[dict[str, Any]], max_chars: int) -> Iterator[Record]:
     for number, row in enumerate(rows, 1):
-        fits = len(str(row)) <= max_chars
-        yield Record(f"{name}, row {number}", dict.fromkeys(row) | _without_gaps(row) if fits else _too_big(max_chars))
+        if _nests_too_deep(row):
+            value: Any = BadRecord(_TOO_DEEP)
+        else:
+            value = dict.fromkeys(row) | _without_gaps(row) if len(str(row)) <= max_chars else _too_big(max_chars)
+        yield Record(f"{name}, row {number}", value)
 
 
 def _without_gaps(value: Any) -> Any:
@@ -168,8 +194,10 @@ def _spreadsheet(path: Path, text: TextIO, names: Names, max_chars: int) -> Iter
 
 def _json_line(line: str, kind: str) -> Any:
     try:
-        return _JSON.decode(line)
-    except (ValueError, RecursionError) as error:
+        return decode_json(line)
+    except BadRecord as error:
+        return error
+    except ValueError as error:
         hint = "" if "json" in kind else "; a file of plain prompts is named .txt, and a table .csv or .tsv"
         return BadRecord(f"the line is not valid JSON ({getattr(error, 'msg', error)}){hint}")
 
@@ -189,11 +217,14 @@ def _json_values(path: Path, text: TextIO, max_chars: int) -> Iterator[Record]:
         elif end == start:
             try:
                 value, end = _JSON.raw_decode(buffer, start)
-            except (ValueError, RecursionError) as error:
+            except RecursionError as error:
+                raise UserError(f"{path}, line {line}: {_TOO_DEEP}. Mend it; only JSON Lines can skip one.") from error
+            except ValueError as error:
                 # Nothing marks where the next record begins, so this can't be skipped as a line can.
                 raise UserError(
                     f"{path}, line {line}: the record is not valid JSON ({getattr(error, 'msg', error)}), or is "
                     f"longer than data.max_record_chars={max_chars}. Mend it; only JSON Lines can skip one."
                 ) from error
+            value = BadRecord(_TOO_DEEP) if _nests_too_deep(value) else value
             yield Record(f"{path}, line {line}", value if end - start <= max_chars else _too_big(max_chars))
         line, start = line + buffer.count("\n", start, end), end

@@ -39,6 +39,14 @@ def test_text_stays_as_it_was_typed_and_other_values_keep_their_types(tmp_path):
     assert (config.optimizer.lr, config.output_dir) == (1e-3, "run-12e3")
 
 
+def test_deep_nesting_is_refused(tmp_path):
+    deep = "[" * 600 + "]" * 600
+    with pytest.raises(UserError, match="nests more than 20 levels"):
+        load_config([f"data.train={deep}"])
+    with pytest.raises(UserError, match="nests too deep"):
+        load(tmp_path, f"{PACKAGE}data:\n  train: {deep}\n")
+
+
 def test_a_groups_own_file(tmp_path):
     assert load(tmp_path, "---\ntime: 30:00\n", "slurm").slurm.time == "30:00"
 

@@ -14,6 +14,7 @@ TEXTS = [("12", "0012"), ("Ça va ? 你好\u2028", "مرحبا 🙂"), ("a\r\nb"
 CLEAN = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in TEXTS]
 ROWS = [{"messages": messages} for messages in CLEAN]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+DEEP = b"[" * 600 + b"]" * 600
 
 
 def read(path, **settings):
@@ -130,7 +131,10 @@ def test_tool_calls_and_reasoning_reach_the_template_as_objects(tmp_path):
     [
         (b'{"messages": [', "not valid JSON"),
         (b'{"a":' + b"[" * 900_000, "longer than data.max_record_chars"),
-        (b'{"a":' + b"[" * 90_000, "not valid JSON"),
+        (b'{"a":' + b"[" * 90_000, "more than 100 levels deep"),
+        (b'{"prompt":' + DEEP + b"}", "more than 100 levels deep"),
+        (b'{"prompt": "q", "ignored":' + DEEP + b"}", "more than 100 levels deep"),
+        (b'{"request": "{\\"messages\\": ' + DEEP + b'}"}', "more than 100 levels deep"),
         (b'"text"', "not an object"),
         (b'{"query": "?"}', "it has query.*data.fields"),
         (b'{"messages": [{"role": "narrator", "content": ""}]}', "'narrator'"),
@@ -150,6 +154,13 @@ def test_a_broken_record_is_named_by_line_and_may_be_skipped(tmp_path, line, cau
     assert [found.messages for found in read(path, max_record_chars=100_000, on_bad_record="skip")] == CLEAN[:2]
 
 
+def test_the_limit_on_nesting_is_the_same_in_an_array(tmp_path):
+    rows = ['{"prompt": "q", "a": ' + "[" * depth + "]" * depth + "}" for depth in (99, 100, 600)]
+    for text in ("\n".join(rows), f"[{','.join(rows)}]"):
+        (tmp_path / "data.json").write_text(text)
+        assert len(read(tmp_path / "data.json", on_bad_record="skip")) == 1
+
+
 def test_an_array_is_streamed_with_true_line_numbers(tmp_path):
     text = json.dumps([*ROWS * 50, {"nothing": 1}], indent=1)
     (tmp_path / "data.json").write_text(text)
@@ -165,6 +176,7 @@ def test_an_array_is_streamed_with_true_line_numbers(tmp_path):
         ("data.json", json.dumps(ROWS)[:-9].encode(), "line 1: the record is not valid JSON"),
         ("data.jsonl.gz", SAVED["packed.jsonl.gz"][:-12], "can't be read"),
         ("data.jsonl.zst", SAVED["packed.jsonl.zst"][:-12], "can't be read"),
+        ("data.json", b"[" + b'{"a":' * 90_000, "more than 100 levels deep"),
         ("data.parquet", b"not parquet", "can't be read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
