@@ -1,0 +1,147 @@
+"""Counts the work done on meta tensors as a GPU would launch it, and estimates an H100's time for that.
+
+Operations, FLOPs and bytes are counts. Every rate below is an assumption, and so every time is an estimate.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megatron_ext.kernels.launch import Launch, watch_launches
+
+PRODUCT_FLOPS, FLASH_FLOPS, MASKED_FLOPS, BYTES_PER_S = 700e12, 330e12, 100e12, 3e12
+LAUNCH_S, VIEW_S, LEAST_KERNEL_S = 9e-6, 1.5e-6, 2e-6
+TINY_MATRIX_S = 4e-9  # For each matrix of a batched product of very small ones.
+QUEUE = 1000  # How many launches the host can be ahead.
+
+_NO_WORK = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "lift_fresh"}
+_GATHERS = {"index", "index_select", "embedding", "gather"}
+_FILLS = {"copy_", "zeros_like", "new_zeros", "fill_", "zero_", "ones_like"}
+# Our backward pass computes the scores twice, so it has seven products where FlashAttention's has five.
+_ATTENTION_PRODUCTS = {"attention_forward": 2, "attention_query_grad": 3, "attention_key_grad": 4}
+
+
+class Tally(TorchDispatchMode):
+    """Totals for the meta tensors' work. It refuses what would fail on a GPU: an operand left on the host."""
+
+    def __init__(self, keys_per_query: float) -> None:
+        super().__init__()
+        self.launches: Counter[str] = Counter()
+        self.product_flops = self.other_bytes = self.seconds = 0.0
+        self._keys_per_query, self._host_seconds = keys_per_query, 0.0
+        self._queue: deque[float] = deque(maxlen=QUEUE)
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, options = operation.overloadpacket.__name__, dict(kwargs or {})
+        # torch 2.11 has this one for CUDA, but not for meta tensors.
+        result = options["out"] if operation is torch.ops.aten.addmm.dtype_out else operation(*args, **options)
+        options.pop("out", None)
+        inputs, outputs = _tensors((args, options)), _tensors(result)
+        if not any(tensor.is_meta for tensor in inputs + outputs):
+            return result
+        if name not in ("_to_copy", "copy_") and any(tensor.is_cpu and tensor.ndim for tensor in inputs):
+            raise RuntimeError(f"{operation} mixes tensors on the host with tensors on the device.")
+        if operation.is_view or name in _NO_WORK or not any(tensor.numel() for tensor in outputs):
+            self._host_seconds += VIEW_S
+        else:
+            self._add_operation(name, inputs, outputs)
+        return result
+
+    def _add_operation(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if name in ("mm", "addmm", "addmm_"):
+            flops = 2 * inputs[-2].numel() * inputs[-1].shape[1]
+            self.product_flops += flops
+            self._launch(name, max(flops / PRODUCT_FLOPS, _bytes(inputs + outputs) / BYTES_PER_S))
+        elif name.startswith("_scaled_dot_product_efficient_attention"):
+            backward = name.endswith("backward")
+            query, keys = inputs[backward : backward + 2]
+            flops = (10 if backward else 4) * query.numel() * keys.shape[2]
+            self._launch(name, max(flops / MASKED_FLOPS, _bytes(inputs + outputs) / BYTES_PER_S), 1 + 2 * backward)
+        elif name == "index_copy_":
+            self.add(name, inputs[-1:] * 2)
+        else:
+            read = outputs if name in _GATHERS else inputs[1:] if name in _FILLS else inputs
+            self.add(name, read + outputs, len(inputs[0]) * TINY_MATRIX_S if name == "bmm" else 0)
+
+    def add_kernel(self, launch: Launch) -> None:
+        """One of our own. Each tensor among its arguments counts once, whole."""
+        name, seconds = launch.kernel.__name__, 0.0
+        if name in _ATTENTION_PRODUCTS:
+            given = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False))
+            of_own_keys = given["firsts"] is None
+            keys = len(given["keys"]) if of_own_keys else self._keys_per_query + given.get("sets", 0)
+            seconds = 2 * _ATTENTION_PRODUCTS[name] * given["query"].numel() * keys / FLASH_FLOPS
+        self.add(name, _tensors(launch.arguments), seconds)
+
+    def add(self, name: str, operands: Sequence[Tensor], least_seconds: float = 0, launches: int = 1) -> None:
+        """Work that is no matrix product."""
+        self.other_bytes += _bytes(operands)
+        self._launch(name, max(_bytes(operands) / BYTES_PER_S, least_seconds), launches)
+
+    def add_causal_attention(self, query: Tensor) -> None:
+        self._launch("flash_attention", 2 * query.numel() * query.shape[-2] / FLASH_FLOPS)
+
+    def _launch(self, name: str, seconds: float, launches: int = 1) -> None:
+        self.launches[name] += launches
+        self._host_seconds += launches * LAUNCH_S
+        if len(self._queue) == QUEUE:
+            self._host_seconds = max(self._host_seconds, self._queue[0])
+        self.seconds = max(self.seconds, self._host_seconds) + max(seconds, launches * LEAST_KERNEL_S)
+        self._queue.append(self.seconds)
+
+
+@contextmanager
+def tallied(keys_per_query: float) -> Iterator[Tally]:
+    """Meta tensors have no values, so the caller says how many keys of the context a query sees, on average.
+
+    Two of torch's functions are one kernel on CUDA, but come apart on meta tensors. They get stand-ins.
+    """
+    tally = Tally(keys_per_query)
+
+    def rms_norm(states: Tensor, _: object, weight: Tensor, eps: float) -> Tensor:
+        return _FusedNorm.apply(states, weight, tally)
+
+    def causal_attention(query: Tensor, *_: Tensor, is_causal: bool, scale: float) -> Tensor:
+        assert is_causal
+        tally.add_causal_attention(query)
+        return torch.empty_like(query)
+
+    stand_ins = patch.multiple(F, rms_norm=rms_norm, scaled_dot_product_attention=causal_attention)
+    with stand_ins, watch_launches(tally.add_kernel), tally:
+        yield tally
+
+
+class _FusedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, tally: Tally) -> Tensor:
+        ctx.save_for_backward(states, weight)
+        ctx.tally = tally
+        tally.add("rms_norm", [states, states])
+        return torch.empty_like(states)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        states, weight = ctx.saved_tensors
+        ctx.tally.add("rms_norm_backward", [grad, states, grad, states, grad], launches=2)
+        return torch.empty_like(states), torch.empty_like(weight), None
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _bytes(tensors: Sequence[Tensor]) -> int:
+    """A dimension that is only broadcast is read once."""
+    return sum(
+        tensor.itemsize * math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+        for tensor in tensors
+    )
