@@ -1,21 +1,141 @@
-"""FLOPs and peak bytes at Llama-3.1-8B shapes, counted on tensors that have no data. These are not timings."""
+"""Launches, FLOPs and bytes at Llama-3.1-8B shapes, counted on tensors that have no data. These are not timings."""
 
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
+from megatron_ext.target.loading import random_target
+from transformers import LlamaConfig
 
+from benchmarks import tally
 from benchmarks.arena import PEERS, contestant, made_up_case
+from benchmarks.gauges import LiveBytes
+from megatron_ext.data.templating import Example
 from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.protocols import Seeded
 from megatron_ext.eagle3.model import Eagle3Draft
+from megatron_ext.eagle3.objective import Eagle3Objective
 from megatron_ext.eagle3.spec import Eagle3Spec
+from megatron_ext.features.batch import Features
+from megatron_ext.features.live import compute_features
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 
 SPEC = Eagle3Spec(
     4096, 14336, 32, 8, 128, 1e-5, {"rope_type": "default", "rope_theta": 5e5}, 8192, 128_256, 32_000, [2, 16, 29]
 )
+LONG, SHORT, LONGEST = [4096] * 2, [500] * 16, 131_072
+META = torch.device("meta")
+
+
+class MicroBatch:
+    """Conversations of these lengths, with a draft and a target to read them, all on meta tensors."""
+
+    def __init__(
+        self,
+        lengths: list[int],
+        config: DraftConfig,
+        spec: Eagle3Spec = SPEC,
+        dtype: torch.dtype = torch.bfloat16,
+        supervised: float = 0.75,
+        layers: int = 32,
+    ) -> None:
+        sizes = LlamaConfig(
+            vocab_size=spec.target_vocab_size,
+            hidden_size=spec.hidden_size,
+            intermediate_size=spec.intermediate_size,
+            num_hidden_layers=layers,
+            num_attention_heads=spec.heads,
+            num_key_value_heads=spec.kv_heads,
+            head_dim=spec.head_dim,
+        )
+        self.target = random_target(sizes, META, dtype, spec.taps, config.kernels)
+        with META:
+            draft = Eagle3Draft(spec, torch.arange(spec.vocab_size)).to(dtype)
+        self.objective = Eagle3Objective(draft, self.target.embedding_and_head, config)
+        self.main_grads = [torch.empty_like(parameter, dtype=torch.float32) for parameter in draft.parameters()]
+        masks = [np.arange(length) >= max(round(length * (1 - supervised)), 1) for length in lengths]
+        step = [Seeded(Example(np.zeros(len(mask), np.int32), mask), (0,)) for mask in masks]
+        (planned,) = self.objective.plan(step, [step])
+        anchors = torch.cat([chunk.anchors for chunk in planned.chunks])
+        self.keys_per_token = float(planned.positions.double().mean()) + 1
+        self.keys_per_anchor = float(planned.positions[anchors].double().mean()) + 1
+        self.batch = planned.to(META)
+
+    def read(self) -> Features:
+        return compute_features(self.target, self.batch)
+
+    def made_up_features(self) -> Features:
+        final = self.target.embedding.new_empty(len(self.batch.tokens), self.target.embedding.shape[1])
+        return Features(final.repeat(1, len(self.target.taps)), final, self.batch.tokens)
+
+    def train(self, features: Features) -> None:
+        self.objective(replace(self.batch, features=features)).loss.backward()
+        for main_grad, parameter in zip(self.main_grads, self.objective.parameters(), strict=True):
+            main_grad.add_(parameter.grad)  # As megatron-core's hook does.
+            parameter.grad = None
+
+    def target_tally(self) -> tally.Tally:
+        with tally.tallied(self.keys_per_token) as counted:
+            self.read()
+        return counted
+
+    def draft_tally(self) -> tally.Tally:
+        features = self.made_up_features()
+        with tally.tallied(self.keys_per_anchor) as counted:
+            self.train(features)
+        return counted
+
+    def peak_bytes(self) -> int:
+        """Of the tensors that the target's pass and the draft's make."""
+        with tally.tallied(0), LiveBytes() as live:
+            self.train(self.read())
+        return live.peak
+
+    def resident_bytes(self) -> int:
+        """On one GPU with nothing sharded: the weights, the teacher's head, and the draft's four fp32 copies."""
+        weights = [*self.target.model.parameters(), *self.objective.parameters(), self.objective.draft.lm_head.weight]
+        return sum(tensor.nbytes for tensor in weights + 4 * self.main_grads)
 
 
 def count(scratch: Path) -> None:
+    print("At Llama-3.1-8B shapes, K = 7, bf16, three quarters of the tokens supervised. Nothing here is a timing.")
+    print(
+        f"The H100 estimates assume {tally.PRODUCT_FLOPS / 1e12:.0f} TFLOP/s for products, "
+        f"{tally.FLASH_FLOPS / 1e12:.0f} for our attention and FlashAttention, {tally.MASKED_FLOPS / 1e12:.0f} for "
+        f"torch's with a mask, {tally.BYTES_PER_S / 1e12:.0f} TB/s, and {tally.LAUNCH_S * 1e6:.0f} us a launch."
+    )
+    for kernels in ("triton", "torch"):
+        print(f"\ndraft.kernels={kernels}")
+        print(f"  {'':20}{'launches':>10}{'product TFLOP':>15}{'other GB':>10}{'estimated ms':>14}")
+        for lengths in (LONG, SHORT):
+            _count_work(lengths, DraftConfig(kernels=kernels))
+        _count_memory(DraftConfig(kernels=kernels))
+    _count_beside_peer(scratch)
+
+
+def _count_work(lengths: list[int], config: DraftConfig) -> None:
+    work, shape = MicroBatch(lengths, config), f"{len(lengths)} x {lengths[0]:,}"
+    parts = {"Draft": work.draft_tally(), "Target": work.target_tally()}
+    for name, part in parts.items():
+        print(
+            f"  {f'{name}, {shape}':20}{part.launches.total():10,}{part.product_flops / 1e12:15.1f}"
+            f"{part.other_bytes / 1e9:10.1f}{part.seconds * 1e3:14.0f}"
+        )
+    rate = sum(lengths) / sum(part.seconds for part in parts.values())
+    limit = sum(lengths) * tally.PRODUCT_FLOPS / sum(part.product_flops for part in parts.values())
+    print(f"    together an estimated {rate:,.0f} tokens/s; the products alone would allow {limit:,.0f}")
+
+
+def _count_memory(config: DraftConfig) -> None:
+    print("  One conversation, the target's pass included, counted GB at the peak:")
+    for length in (LONGEST // 4, LONGEST // 2, LONGEST):
+        work = MicroBatch([length], config)
+        peak, resident = work.peak_bytes() / 1e9, work.resident_bytes() / 1e9
+        print(f"    {length:7,} tokens: {peak:4.1f}, and {peak + resident:.1f} with all weights and Adam's state")
+
+
+def _count_beside_peer(scratch: Path) -> None:
     table = torch.zeros(SPEC.target_vocab_size, SPEC.hidden_size, dtype=torch.bfloat16)
     case = made_up_case(
         scratch / "counts",
@@ -23,7 +143,7 @@ def count(scratch: Path) -> None:
         EmbeddingAndHead(table, Head(table)),
         [4096],
     )
-    print("Counts at Llama-3.1-8B shapes (4,096 tokens, 3,072 supervised, K = 7, bf16):")
+    print("\nThe draft's step on the torch path beside a peer's, counted for 4,096 tokens:")
     for name in ("ours", PEERS[0]):
         with contestant(name) as one:
             one.load(case, "meta", 7, DraftConfig().chunk_rows)

@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+
+from megatron_ext.kernels.paths import Kernels
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """A weight matrix, and the buffer that its gradients are added to, if it is trained."""
+
     value: Tensor
     grad: Tensor | None
 
@@ -20,11 +23,18 @@ class Matrix:
         """[rows, in] -> [rows, out]."""
         return _Product.apply(inputs, self.value, self)
 
+    def __getitem__(self, index: slice | tuple[slice, slice]) -> "Matrix":
+        """Some of its rows and columns, with no copy."""
+        return Matrix(self.value[index], None if self.grad is None else self.grad[index])
+
     def accumulate(self, output_grad: Tensor, inputs: Tensor) -> None:
-        if self.grad is not None and self.grad.dtype == inputs.dtype:
-            self.grad.addmm_(output_grad.T, inputs)
-        elif self.grad is not None:
-            self.grad.add_(output_grad.T @ inputs)
+        """Adds `output_grad.T @ inputs` to the buffer. The product is never rounded to the operands' 16 bits."""
+        if self.grad is None:
+            return
+        if self.grad.is_cpu or self.grad.dtype == inputs.dtype:  # A CPU has no product of mixed types.
+            self.grad.addmm_(output_grad.T.to(self.grad.dtype), inputs.to(self.grad.dtype))
+        else:
+            torch.addmm(self.grad, output_grad.T, inputs, out_dtype=self.grad.dtype, out=self.grad)
 
 
 class _Product(torch.autograd.Function):
@@ -41,29 +51,52 @@ class _Product(torch.autograd.Function):
 
 
 class Weights:
-    def __init__(self, module: nn.Module, eps: float) -> None:
-        self._parameters = dict(module.named_parameters())
-        self._eps = eps
-        self._values: dict[str, Tensor] = {}
-        for name, parameter in self._parameters.items():
-            wide = torch.promote_types(parameter.dtype, torch.float32)
-            value = parameter.detach() if parameter.ndim == 2 else parameter.detach().to(wide)
-            if parameter.requires_grad and torch.is_grad_enabled():
-                value.requires_grad_().grad_dtype = wide
-                value.grad = torch.zeros_like(value, dtype=wide)
-            self._values[name.removesuffix(".weight")] = value
+    """A module's parameters by name, without `.weight`, cut off from autograd until `attach`."""
+
+    def __init__(self, module: nn.Module, eps: float, kernels: Kernels) -> None:
+        self._parameters = {name.removesuffix(".weight"): weight for name, weight in module.named_parameters()}
+        self._eps, self._kernels = eps, kernels
+        self._trained = [name for name, p in self._parameters.items() if p.requires_grad and torch.is_grad_enabled()]
+        self._own: dict[str, Matrix] = {}
 
     def __getitem__(self, name: str) -> Matrix:
-        return Matrix(self._values[name], self._values[name].grad)
+        if name not in self._own:
+            self._own[name] = _with_buffer(self._parameters[name].detach(), name in self._trained)
+        return self._own[name]
+
+    def stacked(self, *names: str) -> Matrix:
+        """Matrices that read the same input, as one, for fewer and larger products. Call it before any is used."""
+        assert not self._own.keys() & names
+        parts = [self._parameters[name].detach() for name in names]
+        whole, start = _with_buffer(torch.cat(parts), any(name in self._trained for name in names)), 0
+        for name, part in zip(names, parts, strict=True):
+            self._own[name] = whole[start : start + len(part)]
+            start += len(part)
+        return whole
 
     def norm(self, name: str, states: Tensor) -> Tensor:
-        return F.rms_norm(states, states.shape[-1:], self._values[name].to(states.dtype), self._eps)
+        return self._kernels.rms_norm(states, self[name].value, self._eps)
+
+    def add_norm(self, name: str, states: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The norm of `states + residual`, and that sum."""
+        return self._kernels.add_rms_norm(states, residual, self[name].value, self._eps)
 
     def attach(self, loss: Tensor) -> Tensor:
-        """The same loss, whose backward pass hands each parameter the gradient gathered here."""
-        pairs = zip(self._parameters.values(), self._values.values(), strict=True)
-        parameters, grads = zip(*((p, value.grad) for p, value in pairs if value.grad is not None), strict=True)
-        return _HandOver.apply(loss, list(grads), *parameters)
+        """The same loss, whose backward pass hands each parameter the gradient gathered here, still in fp32."""
+        parameters = [self._parameters[name] for name in self._trained]
+        for parameter in parameters:
+            parameter.grad_dtype = None  # Or autograd would round the gradient to the parameter's type.
+        return _HandOver.apply(loss, [self[name].grad for name in self._trained], *parameters)
+
+
+def _with_buffer(value: Tensor, trained: bool) -> Matrix:
+    """A norm's weight is widened, so that autograd's own sums of its gradient are in fp32 too."""
+    wide = torch.promote_types(value.dtype, torch.float32)
+    value = value if value.ndim == 2 else value.to(wide)
+    if trained:
+        value.requires_grad_().grad_dtype = wide
+        value.grad = torch.zeros_like(value, dtype=wide)
+    return Matrix(value, value.grad)
 
 
 class _HandOver(torch.autograd.Function):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from megatron_ext.drafting.config import DraftConfig
-from megatron_ext.drafting.losses import block_rows
 from megatron_ext.eagle3.spec import Eagle3Spec
+from megatron_ext.kernels.torch_losses import block_rows
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from megatron_ext.drafting.layers import GatedMlp, Rotary, rotate
+from megatron_ext.drafting.layers import GatedMlp, Rotary
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.eagle3.decoding import Eagle3Decoder
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.eagle3.ttt import unrolled_logits
+from megatron_ext.kernels.torch_elementwise import rotate
 
 
 class _Attention(nn.Module):

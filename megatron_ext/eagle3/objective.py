@@ -8,13 +8,14 @@ from torch import Tensor
 
 from megatron_ext.data.templating import Example
 from megatron_ext.drafting.config import DraftConfig
-from megatron_ext.drafting.losses import LOSSES, block_rows
 from megatron_ext.drafting.protocols import Objective, Seeded
+from megatron_ext.drafting.wgrad import Matrix
 from megatron_ext.eagle3.cost import Flops
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.plan import ChainBatch, Chunk, counted, plan_chunks
 from megatron_ext.eagle3.ttt import Chains, Unroll
 from megatron_ext.features.batch import lay_out
+from megatron_ext.kernels.paths import PATHS
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.training.task import LossSums
 
@@ -51,7 +52,7 @@ class Eagle3Objective(Objective):
 
     def __init__(self, draft: Eagle3Draft, frozen: EmbeddingAndHead, config: DraftConfig) -> None:
         super().__init__()
-        self.draft, self.settings = draft, config
+        self.draft, self.settings, self.kernels = draft, config, PATHS[config.kernels]
         draft.lm_head.requires_grad_(not config.freeze_head)
         self.flops = Flops.of(draft.spec, config.freeze_head)
         ids = draft.vocabulary.to(frozen.embedding.device)
@@ -71,7 +72,7 @@ class Eagle3Objective(Objective):
 
     def forward(self, batch: ChainBatch, loss_scale: Tensor | float = 1.0) -> LossSums:
         """The gradient is multiplied by `loss_scale`, and the loss is not."""
-        unroll = Unroll(self.draft, self._embedding, batch, batch.target_states.taps, self.settings.depth)
+        unroll = Unroll(self.draft, self._embedding, batch, batch.target_states.taps, self.settings.depth, self.kernels)
         totals = torch.zeros(3, self.settings.depth, dtype=torch.float64, device=batch.tokens.device)
         flops = len(batch.tokens) * self.flops.per_token
         for chunk in batch.chunks:
@@ -87,39 +88,27 @@ class Eagle3Objective(Objective):
         head, chains = unroll.weights["lm_head"], Chains(unroll, chunk)
         outputs, grads, flops = [], [], len(chunk.labelled) * self.flops.per_label
         for depth in range(settings.depth):
-            outputs.append(chains.advance())
-            places, shares = chains.chunk.offsets + depth, chains.chunk.shares[depth]
+            (output, places), shares = chains.advance(), chains.chunk.shares[depth]
             scores = sum(s.rows * (s.stop - s.start - (s.rows - 1) / 2) for s in chains.chunk.segments)
             flops += self.flops.depth(depth, len(places), scores)
             with torch.no_grad():
-                logits = outputs[-1] @ head.value.T
-                losses, hit, near, logit_grad = self._score(logits, places, teacher, wanted)
-                # Share and scale meet in fp32. In fp16, the share alone would round the gradient to zero.
-                scaled = (shares * loss_scale)[:, None]
-                head.accumulate(logit_grad, (outputs[-1] * scaled).to(unroll.dtype))
-                grads.append(((logit_grad @ head.value) * scaled).to(unroll.dtype))
-                totals[:, depth] += torch.stack([losses * shares, hit & (shares > 0), shares > 0]).sum(1)
-                del logits, logit_grad
+                logits, counts, top_k = output @ head.value.T, shares > 0, settings.chain_top_k or 1
+                losses, hit, near = self.kernels.score(settings.loss, logits, teacher, wanted, places, top_k)
+                grads.append(_head_backward(head, output, logits, shares * loss_scale))
+                totals[:, depth].add_(torch.stack([losses * shares, hit & counts, counts]).sum(1))
+                del logits
+            outputs.append(output)
             ends_early = settings.chain_top_k is not None and depth + 1 < settings.depth
             if ends_early and not chains.keep(near & (chains.chunk.shares[depth + 1] > 0)):
                 break
         chains.backward(outputs, grads)
         return flops
 
-    def _score(self, logits: Tensor, places: Tensor, teacher: Tensor, wanted: Tensor) -> tuple[Tensor, ...]:
-        """Each row's loss, its two `_placed` flags, and its gradient, which is written over `logits`."""
-        rows, parts = block_rows(logits.shape[1], logits.device.type), []
-        for block, labels in zip(logits.split(rows), places.split(rows), strict=True):
-            wide = block.float()
-            placed = _placed(wide, wanted[labels], self.settings.chain_top_k or 1)
-            losses, grad = LOSSES[self.settings.loss](wide, teacher.index_select(0, labels))
-            block.copy_(grad)
-            parts.append((losses, *placed))
-        return *map(torch.cat, zip(*parts, strict=True)), logits
 
+def _head_backward(head: Matrix, inputs: Tensor, logit_grad: Tensor, scales: Tensor) -> Tensor:
+    """Adds to the head's gradient and returns that of `inputs`, with each row's multiplied by its scale.
 
-def _placed(logits: Tensor, wanted: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    """Whether the wanted token is first, and in the first `top_k`. One outside the vocabulary (-1) is neither."""
-    own, known = logits.gather(1, wanted.clamp(min=0)[:, None]), wanted >= 0
-    first = known & (own[:, 0] >= logits.amax(1))
-    return first, first if top_k == 1 else known & ((logits > own).sum(1) < top_k)
+    The scales stay in fp32, and meet the narrow side of each product. In fp16 a share alone would round to zero.
+    """
+    head.accumulate(logit_grad, torch.mul(inputs, scales[:, None], out=torch.empty_like(inputs)))
+    return (logit_grad @ head.value).mul_(scales[:, None])

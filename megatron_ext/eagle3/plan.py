@@ -9,17 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.features.batch import Batch, Movable
-
-_SEGMENT_ROWS = 256
-
-
-@dataclass(frozen=True)
-class Segment:
-    """Consecutive chains of one conversation, and the span of depth-0 keys that they can see."""
-
-    rows: int
-    start: int
-    stop: int
+from megatron_ext.kernels.spans import Segment, plan_segments
 
 
 @dataclass(frozen=True)
@@ -69,13 +59,7 @@ def plan_chunks(
                 labelled=torch.from_numpy(labelled.clip(max=sum(lengths) - 1)),  # What lies past the end isn't counted.
                 offsets=torch.from_numpy(np.searchsorted(labelled, places[part] + 1)),
                 shares=torch.from_numpy(np.ascontiguousarray(all_shares[:, part], np.float32)),
-                segments=_segments(places[part], starts[part]),
+                segments=plan_segments(starts[part], places[part]),
             )
         )
     return chunks
-
-
-def _segments(places: np.ndarray, starts: np.ndarray) -> list[Segment]:
-    conversations = np.split(np.arange(len(places)), np.flatnonzero(np.diff(starts)) + 1)
-    runs = [run for rows in conversations for run in np.array_split(rows, math.ceil(len(rows) / _SEGMENT_ROWS))]
-    return [Segment(len(run), int(starts[run[0]]), int(places[run[-1]]) + 1) for run in runs]

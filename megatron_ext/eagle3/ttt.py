@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from megatron_ext.data.templating import Example
-from megatron_ext.drafting.layers import rotate
-from megatron_ext.drafting.wgrad import Matrix, Weights
-from megatron_ext.eagle3.attention import Context, attend, blocks_for
+from megatron_ext.drafting.wgrad import Weights
 from megatron_ext.eagle3.plan import Chunk, plan_chunks
 from megatron_ext.features.batch import Batch, lay_out
+from megatron_ext.kernels.paths import TORCH, Kernels
+from megatron_ext.kernels.spans import Context, OwnKeys, Spans
 
 if TYPE_CHECKING:
     from megatron_ext.eagle3.model import Eagle3Draft
@@ -27,21 +27,24 @@ if TYPE_CHECKING:
 class Unroll:
     """The part of the unroll that all chains of a batch share: the fused features, and the depth-0 keys."""
 
-    def __init__(self, draft: "Eagle3Draft", embedding: Tensor, batch: Batch, taps: Tensor, depth: int) -> None:
-        self.spec, self.batch, self._embedding = draft.spec, batch, embedding
-        self.weights = weights = Weights(draft, draft.spec.eps)
+    def __init__(
+        self, draft: "Eagle3Draft", embedding: Tensor, batch: Batch, taps: Tensor, depth: int, kernels: Kernels
+    ) -> None:
+        self.spec, self.batch, self.kernels, self._embedding = draft.spec, batch, kernels, embedding
+        self.weights = weights = Weights(draft, draft.spec.eps, kernels)
         self.dtype = weights["fc"].value.dtype
         self.angles = draft.rotary(torch.arange(max(batch.lengths) + depth, device=taps.device), self.dtype)
-        halves = [_halves(weights[f"midlayer.self_attn.{name}_proj"]) for name in "qkv"]
-        self.from_token, self.from_feature = zip(*halves, strict=True)
+        qkv, hidden = weights.stacked(*(f"midlayer.self_attn.{name}_proj" for name in "qkv")), self.spec.hidden_size
+        self.from_token, self.from_feature = qkv[:, :hidden], qkv[:, hidden:]
+        self.query_width = self.spec.heads * self.spec.head_dim
 
         self.features = self._fuse(taps.to(self.dtype))
         self.feature_grad = torch.zeros_like(self.features)
         tokens = self.embed(batch.tokens.roll(-1))  # No chain sees the key of a conversation's last token.
-        normed = weights.norm("midlayer.hidden_norm", self.features)
-        keys, values = (self.split_heads(self.from_token[i](tokens) + self.from_feature[i](normed)) for i in (1, 2))
-        self._keys, self._values = rotate(keys, self.angles[batch.positions]), values
-        self.context = Context(self._keys, self._values)
+        normed, kv = weights.norm("midlayer.hidden_norm", self.features), slice(self.query_width, None)
+        keys, values = self.split_heads(self.from_token[kv](tokens) + self.from_feature[kv](normed)).chunk(2, 1)
+        self._keys, self._values = kernels.rotate(keys, self.angles[batch.positions]), values.contiguous()
+        self.context = Context.accumulating(self._keys, self._values)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.weights.norm("midlayer.input_layernorm", F.embedding(tokens, self._embedding).to(self.dtype))
@@ -51,7 +54,8 @@ class Unroll:
 
     def backward(self) -> None:
         """Call once, after every chunk's own backward pass."""
-        grads = [self.feature_grad, self.context.key_grad.to(self.dtype), self.context.value_grad.to(self.dtype)]
+        assert self.context.grads is not None
+        grads = [self.feature_grad, *(grad.to(self.dtype) for grad in self.context.grads)]
         torch.autograd.backward([self.features, self._keys, self._values], grads)
 
     def _fuse(self, taps: Tensor) -> Tensor:
@@ -64,12 +68,6 @@ class Unroll:
         return self.weights["fc"](taps)
 
 
-def _halves(matrix: Matrix) -> list[Matrix]:
-    """The columns that read the embedding, and those that read the feature."""
-    grads = (None, None) if matrix.grad is None else matrix.grad.chunk(2, 1)
-    return [Matrix(value, grad) for value, grad in zip(matrix.value.chunk(2, 1), grads, strict=True)]
-
-
 class Chains:
     """One chunk's chains, all at the same depth."""
 
@@ -80,33 +78,44 @@ class Chains:
         self._depth = 0
         self._start = self._feature = unroll.features.detach()[chunk.anchors].requires_grad_(torch.is_grad_enabled())
         self._own: list[Tensor] = []
-        self._blocks = list(blocks_for(chunk.segments, chunk.anchors, unroll.dtype))
+        """From depth 1 on, the chains' own keys and values, each [depths, chains, kv_heads, head_dim]."""
+        self._locate()
         # The embedding's half of Q, K and V is the same at every depth, only shifted.
-        embedded = unroll.embed(unroll.batch.tokens[chunk.labelled])
-        self._from_token = [matrix(embedded) for matrix in unroll.from_token]
+        self._from_token = unroll.from_token(unroll.embed(unroll.batch.tokens[chunk.labelled]))
 
-    def advance(self) -> Tensor:
-        """Runs the next depth. Returns what the head reads: [chains, hidden]."""
-        unroll, weights, spec = self._unroll, self._unroll.weights, self._unroll.spec
+    def advance(self) -> tuple[Tensor, Tensor]:
+        """Runs the next depth. Returns what the head reads, [chains, hidden], and each chain's place in `labelled`."""
+        weights, spec = self._unroll.weights, self._unroll.spec
         places = self.chunk.offsets + self._depth
-        angles = unroll.angles[unroll.batch.positions[self.chunk.anchors] + self._depth]
         normed = weights.norm("midlayer.hidden_norm", self._feature)
-
-        def project(i: int) -> Tensor:
-            return unroll.split_heads(unroll.from_feature[i](normed) + self._from_token[i].index_select(0, places))
-
-        if self._depth:
-            self._own += [rotate(project(1), angles), project(2)]
-        attended = attend(rotate(project(0), angles), unroll.context, self._blocks, self._own)
-        hidden = normed if spec.norm_before_residual else self._feature
-        hidden = hidden + weights["midlayer.self_attn.o_proj"](attended.flatten(1))
-        inner = weights.norm("midlayer.post_attention_layernorm", hidden)
-        gated = F.silu(weights["midlayer.mlp.gate_proj"](inner)) * weights["midlayer.mlp.up_proj"](inner)
-        hidden = hidden + weights["midlayer.mlp.down_proj"](gated)
-        output = weights.norm("norm", hidden)
+        attended = weights["midlayer.self_attn.o_proj"](self._attend(normed, places).flatten(1))
+        residual = normed if spec.norm_before_residual else self._feature
+        inner, hidden = weights.add_norm("midlayer.post_attention_layernorm", attended, residual)
+        gate, up = weights["midlayer.mlp.gate_proj"](inner), weights["midlayer.mlp.up_proj"](inner)
+        down = weights["midlayer.mlp.down_proj"](self._unroll.kernels.swiglu(gate, up))
+        output, hidden = weights.add_norm("norm", down, hidden)
         self._feature = output if spec.norm_output else hidden
         self._depth += 1
-        return output
+        return output, places
+
+    def _attend(self, normed: Tensor, places: Tensor) -> Tensor:
+        unroll, kernels, spec = self._unroll, self._unroll.kernels, self._unroll.spec
+        angles = unroll.angles[self._depth :][self._positions]
+        wanted = slice(None if self._depth else unroll.query_width)  # At depth 0 a chain's key is in the context.
+        projected = unroll.from_feature[wanted](normed) + self._from_token[:, wanted].index_select(0, places)
+        query, own = unroll.split_heads(projected), None
+        if self._depth:
+            query, key, value = query.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+            new = kernels.rotate(key, angles)[None], value[None]
+            self._own = [torch.cat(pair) for pair in zip(self._own, new, strict=True)] if self._own else list(new)
+            own = OwnKeys(self._own[0], self._own[1])
+        return kernels.attend(kernels.rotate(query, angles), unroll.context, self._spans, own)
+
+    def _locate(self) -> None:
+        """A chain sees the depth-0 keys from its conversation's start to its anchor."""
+        anchors = self.chunk.anchors
+        self._positions = self._unroll.batch.positions[anchors]
+        self._spans = Spans((anchors - self._positions).int(), anchors.int(), self.chunk.segments)
 
     def keep(self, going: Tensor) -> bool:
         """Ends the chains where `going` is false, and says if any is left. This waits for the device."""
@@ -117,8 +126,9 @@ class Chains:
             replace(segment, rows=count) for segment, count in zip(chunk.segments, counts, strict=True) if count
         ]
         self.chunk = Chunk(chunk.anchors[rows], chunk.labelled, chunk.offsets[rows], chunk.shares[:, rows], segments)
-        self._blocks = list(blocks_for(segments, self.chunk.anchors, self._unroll.dtype))
-        self._feature, *self._own = (tensor.index_select(0, rows) for tensor in (self._feature, *self._own))
+        self._locate()
+        self._feature = self._feature.index_select(0, rows)
+        self._own = [tensor.index_select(1, rows) for tensor in self._own]
         return bool(segments)
 
     def backward(self, outputs: list[Tensor], grads: list[Tensor]) -> None:
@@ -134,7 +144,7 @@ def unrolled_logits(
 ) -> Iterator[Tensor]:
     """The logits of one conversation's chains, as [chains, depth, draft vocabulary], a chunk at a time."""
     batch = lay_out([Example(tokens, np.zeros(len(tokens), bool))]).to(embedding.device)
-    unroll = Unroll(draft, embedding, batch, taps.to(embedding.device), depth)
+    unroll = Unroll(draft, embedding, batch, taps.to(embedding.device), depth, TORCH)
     for chunk in plan_chunks([anchors], [np.ones((depth, len(anchors)))], batch.lengths, rows=2048):
         chains = Chains(unroll, chunk.to(embedding.device))
-        yield torch.stack([draft.lm_head(chains.advance()) for _ in range(depth)], 1)
+        yield torch.stack([draft.lm_head(chains.advance()[0]) for _ in range(depth)], 1)

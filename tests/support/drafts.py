@@ -1,17 +1,21 @@
 """A small random draft, with made-up features for it."""
 
+import copy
 from dataclasses import replace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ext.data.templating import Example
+from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Seeded
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.objective import Eagle3Objective, depth_shares, make_batch
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.features.batch import Features
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
+from tests.support.kernels import pick
+from tests.support.reference import dense_loss
 
 SPEC = Eagle3Spec(
     hidden_size=16,
@@ -26,6 +30,18 @@ SPEC = Eagle3Spec(
     vocab_size=5,
     taps=[1, 2, 3],
 )
+ROPES = [
+    SPEC.rope,
+    {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64},
+    {
+        "rope_type": "llama3",
+        "rope_theta": 500.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 32,
+    },
+]
 
 
 def random_draft(spec=SPEC, vocabulary=None):
@@ -74,6 +90,38 @@ def loss_and_grads(draft, frozen, config, packs, loss_scale=1.0, seed=0):
 
 def relative_error(found, expected):
     return float((found.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))
+
+
+def random_step(seed, **settings):
+    """(draft, frozen, config, packs), with every option drawn that `settings` doesn't give."""
+    torch.manual_seed(seed)
+    flags = {flag: pick([False, True]) for flag in ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")}
+    spec = replace(SPEC, rope=pick(ROPES), kv_heads=pick([1, 2, 4]), **flags)
+    config = DraftConfig(
+        depth=pick([1, 2, 4, 7]),
+        chunk_rows=pick([5, 40, 4096]),
+        loss=pick(["cross_entropy", "lk_alpha", "lk_lambda"]),
+        freeze_head=pick([False, False, True]),
+    )
+    packs = [[random_conversation(length) for length in lengths] for lengths in ([19, 2, 33], [3, 11])]
+    return random_draft(spec), random_embedding_and_head(), replace(config, **settings), packs
+
+
+def assert_matches_reference(draft, frozen, config, packs, device="cpu"):
+    on_device = EmbeddingAndHead(frozen.embedding.to(device), Head(frozen.head.weight.to(device)))
+    loss, grads = loss_and_grads(copy.deepcopy(draft).to(device), on_device, config, packs)
+    weights = {name: weight.double().requires_grad_() for name, weight in draft.state_dict().items()}
+    conversations = [
+        (torch.tensor(example.tokens), example.mask, taps.double(), final.double() @ frozen.head.weight.double().T)
+        for pack in packs
+        for example, taps, final in pack
+    ]
+    expected = dense_loss(draft.spec, weights, draft.vocabulary, frozen.embedding.double(), conversations, config)
+    expected.backward()
+    assert abs(loss - expected.item()) < 1e-5 * expected.item(), (loss, expected)
+    assert set(weights) - set(grads) == ({"lm_head.weight"} if config.freeze_head else set())
+    for name, grad in grads.items():
+        assert relative_error(grad, weights[name].grad) < 1e-5, name
 
 
 class Watch(TorchDispatchMode):

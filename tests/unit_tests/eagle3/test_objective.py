@@ -5,71 +5,31 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.gauges import LiveBytes
 from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.wgrad import Weights
 from megatron_ext.eagle3.objective import Eagle3Objective
+from megatron_ext.kernels.paths import TORCH
 from tests.support.drafts import (
     SPEC,
     Watch,
+    assert_matches_reference,
     batch_of,
     loss_and_grads,
     random_conversation,
     random_draft,
     random_embedding_and_head,
+    random_step,
     relative_error,
 )
-from tests.support.reference import dense_loss
-
-ROPES = [
-    SPEC.rope,
-    {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64},
-    {
-        "rope_type": "llama3",
-        "rope_theta": 500.0,
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 32,
-    },
-]
-
-
-def pick(options):
-    return options[torch.randint(len(options), ())]
-
-
-def assert_matches_reference(draft, frozen, config, packs):
-    loss, grads = loss_and_grads(draft, frozen, config, packs)
-    weights = {name: weight.double().requires_grad_() for name, weight in draft.state_dict().items()}
-    conversations = [
-        (torch.tensor(example.tokens), example.mask, taps.double(), final.double() @ frozen.head.weight.double().T)
-        for pack in packs
-        for example, taps, final in pack
-    ]
-    expected = dense_loss(draft.spec, weights, draft.vocabulary, frozen.embedding.double(), conversations, config)
-    expected.backward()
-    assert loss == pytest.approx(expected.item(), rel=1e-5)
-    assert set(weights) - set(grads) == ({"lm_head.weight"} if config.freeze_head else set())
-    for name, grad in grads.items():
-        assert relative_error(grad, weights[name].grad) < 1e-5, name
 
 
 @pytest.mark.parametrize("top_k", [None, 1, 3])
 @pytest.mark.parametrize("seed", range(12))
 def test_loss_and_gradients_match_the_dense_reference(seed, top_k, monkeypatch):
-    torch.manual_seed(seed)
     if seed % 2:  # So that the loss takes a depth's rows in several blocks.
-        monkeypatch.setattr("megatron_ext.drafting.losses._CPU_BLOCK", 3 * SPEC.vocab_size)
-    flags = {flag: pick([False, True]) for flag in ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")}
-    spec = replace(SPEC, rope=pick(ROPES), kv_heads=pick([1, 2, 4]), **flags)
-    config = DraftConfig(
-        depth=pick([1, 2, 4, 7]),
-        chain_top_k=top_k,
-        chunk_rows=pick([5, 40, 4096]),
-        loss=pick(["cross_entropy", "lk_alpha", "lk_lambda"]),
-        freeze_head=pick([False, False, True]),
-    )
-    packs = [[random_conversation(length) for length in lengths] for lengths in ([19, 2, 33], [3, 11])]
-    assert_matches_reference(random_draft(spec), random_embedding_and_head(), config, packs)
+        monkeypatch.setattr("megatron_ext.kernels.torch_losses._CPU_BLOCK", 3 * SPEC.vocab_size)
+    assert_matches_reference(*random_step(seed, chain_top_k=top_k))
 
 
 def test_a_conversation_longer_than_a_segment_matches_the_reference():
@@ -131,10 +91,30 @@ def test_a_large_vocabulary_is_never_held_for_all_tokens(depth):
     assert training.largest <= 4000 * (128 // depth + depth)
 
 
-def test_the_exact_unroll_has_no_length_squared_tensor_and_never_waits_for_the_device():
-    _, training = watch_step(SPEC, 4096, DraftConfig(depth=2))
-    assert training.largest <= 4096 * 256
+def test_the_exact_unroll_never_waits_for_the_device():
+    _, training = watch_step(SPEC, 300, DraftConfig(depth=2))
     assert not training.operations & {"nonzero", "_local_scalar_dense", "masked_select", "unique", "item"}
+
+
+def test_all_live_tensors_together_grow_linearly_with_the_length():
+    frozen, config, peaks = random_embedding_and_head(), DraftConfig(depth=2, chunk_rows=512), []
+    objective = Eagle3Objective(random_draft(), frozen, config)
+    for length in (1025, 2049, 4097):
+        batch = batch_of([random_conversation(length, mask=torch.arange(length) > 0)], frozen, config)
+        with LiveBytes() as live:
+            objective(batch).loss.backward()
+        peaks.append(live.peak)
+    assert peaks[2] - peaks[1] <= 2.05 * (peaks[1] - peaks[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_weight_gradient_is_never_rounded_to_16_bits(dtype):
+    layer, inputs, grads = torch.nn.Linear(8, 8, bias=False).to(dtype), *torch.randn(2, 3, 50, 8).to(dtype)
+    weights = Weights(torch.nn.ModuleDict({"layer": layer}), 1e-5, TORCH)
+    for part, grad in zip(inputs, grads, strict=True):
+        weights["layer"](part).backward(grad)
+    weights.attach(torch.zeros(())).backward()
+    assert relative_error(layer.weight.grad, grads.flatten(0, 1).double().T @ inputs.flatten(0, 1).double()) < 1e-6
 
 
 @pytest.mark.parametrize("options", [{}, {"chain_top_k": 2}, {"freeze_head": True}])
