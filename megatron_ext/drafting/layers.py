@@ -23,7 +23,8 @@ def rope_like(target_config: Any) -> dict[str, Any]:
     if given.get("rope_type", "default") not in ROPE_TYPES:
         logger.info("The draft uses plain RoPE, since the target's %s changes with the length.", given["rope_type"])
         return plain
-    return plain | {key: value for key, value in given.items() if key not in ("partial_rotary_factor", "type")}
+    targets_own = ("partial_rotary_factor", "type", "mrope_section", "mrope_interleaved")  # On text, M-RoPE is RoPE.
+    return plain | {key: value for key, value in given.items() if key not in targets_own}
 
 
 class Rotary:
