@@ -40,12 +40,27 @@ class Flops:
 
 
 def activation_bytes(spec: Eagle3Spec, config: DraftConfig, tokens: int, itemsize: int, device_type: str) -> int:
-    """The peak of one micro-batch, with every token supervised and no chain ended early, which is the most."""
+    """The peak of one micro-batch, with every token supervised and no chain ended early, which is the most.
+
+    `draft.kernels=auto` counts as the torch path, which needs more.
+    """
+    fused, depth = config.kernels == "triton", config.depth
     hidden, query, key = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    per_token = (3 + len(spec.taps) * (3 if spec.fc_norm else 1)) * hidden * itemsize + 2 * key * (itemsize + 4)
-    per_row = (10 * hidden + 2 * query + 2 * key + 4 * spec.intermediate_size) * itemsize
-    per_chain = (4 + itemsize) * spec.vocab_size  # The target's distribution, and one depth's logits.
-    chains = min(max(config.chunk_rows // config.depth, 1), round(tokens * config.anchor_fraction))
-    copies = 3 if config.loss == "cross_entropy" else 6
-    in_loss = copies * 4 * spec.vocab_size * min(chains, block_rows(spec.vocab_size, device_type))
-    return in_loss + tokens * per_token + chains * (config.depth * per_row + per_chain + tokens * itemsize // 2)
+    chains = min(max(config.chunk_rows // depth, 1), round(tokens * config.anchor_fraction))
+    # A norm keeps its input and its output. On a CPU torch's is several operations, and keeps more.
+    norm = hidden * (2 * itemsize + (0 if fused or device_type != "cpu" else 4 if itemsize == 4 else 8 - itemsize))
+    per_tap = (spec.fc_norm + spec.norm_before_fc) * (norm if fused else norm - hidden * itemsize)
+    per_token = len(spec.taps) * per_tap + 2 * norm + (hidden + 4 * spec.head_dim) * itemsize + 2 * key * (itemsize + 4)
+    per_row = 3 * norm + (2 * query + (depth - 1) * key + (3 if fused else 4) * spec.intermediate_size) * itemsize
+    per_chain = depth * per_row + norm + (3 * hidden + 2 * query + 4 * key) * itemsize + 4 * spec.vocab_size
+    # What lives only briefly: the target's logits, one depth's own, or the gradients in its MLP or its attention.
+    brief = [chains * spec.vocab_size * itemsize, chains * (3 * spec.intermediate_size + hidden) * itemsize]
+    if not fused:
+        per_chain += (tokens - chains // 2) * itemsize  # The mask, if all the tokens are one conversation.
+        copies = 3 if config.loss == "cross_entropy" else 6
+        brief[0] += copies * 4 * spec.vocab_size * min(chains, block_rows(spec.vocab_size, device_type))
+        brief.append(tokens * (4 * query * itemsize + 4 * key))
+    in_chunk = max(chains * per_chain + max(brief), chains * 8 * spec.vocab_size)
+    after_chunks = tokens * 2 * hidden * itemsize
+    stacked_qkv = 2 * hidden * (query + 2 * key) * itemsize
+    return stacked_qkv + tokens * per_token + max(in_chunk, after_chunks)

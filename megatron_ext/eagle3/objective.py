@@ -86,23 +86,31 @@ class Eagle3Objective(Objective):
         teacher = self._teacher.logits(features.final[chunk.labelled]).softmax(-1)
         wanted = self._draft_id[features.top[chunk.labelled]]
         head, chains = unroll.weights["lm_head"], Chains(unroll, chunk)
-        outputs, grads, flops = [], [], len(chunk.labelled) * self.flops.per_label
+        outputs, grads, scored, flops = [], [], [], len(chunk.labelled) * self.flops.per_label
         for depth in range(settings.depth):
             (output, places), shares = chains.advance(), chains.chunk.shares[depth]
             scores = sum(s.rows * (s.stop - s.start - (s.rows - 1) / 2) for s in chains.chunk.segments)
             flops += self.flops.depth(depth, len(places), scores)
             with torch.no_grad():
-                logits, counts, top_k = output @ head.value.T, shares > 0, settings.chain_top_k or 1
+                logits, top_k = output @ head.value.T, settings.chain_top_k or 1
                 losses, hit, near = self.kernels.score(settings.loss, logits, teacher, wanted, places, top_k)
                 grads.append(_head_backward(head, output, logits, shares * loss_scale))
-                totals[:, depth].add_(torch.stack([losses * shares, hit & counts, counts]).sum(1))
                 del logits
             outputs.append(output)
+            scored.append((losses, hit, shares))
             ends_early = settings.chain_top_k is not None and depth + 1 < settings.depth
             if ends_early and not chains.keep(near & (chains.chunk.shares[depth + 1] > 0)):
                 break
+        totals[:, : len(scored)].add_(_sums_by_depth(scored))
         chains.backward(outputs, grads)
         return flops
+
+
+def _sums_by_depth(scored: Sequence[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
+    """Each depth's (losses, hits, shares) -> [3, depths]: its part of the loss, its hits and its counted rows."""
+    losses, hit, shares = map(torch.cat, zip(*scored, strict=True))
+    rows = torch.stack([losses * shares, hit & (shares > 0), shares > 0])
+    return torch.stack([part.sum(1) for part in rows.split([len(depth[0]) for depth in scored], 1)], 1)
 
 
 def _head_backward(head: Matrix, inputs: Tensor, logit_grad: Tensor, scales: Tensor) -> Tensor:

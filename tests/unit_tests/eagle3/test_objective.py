@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.gauges import LiveBytes
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.wgrad import Weights
+from megatron_ext.eagle3.cost import activation_bytes
 from megatron_ext.eagle3.objective import Eagle3Objective
 from megatron_ext.kernels.paths import TORCH
 from tests.support.drafts import (
@@ -105,6 +106,18 @@ def test_all_live_tensors_together_grow_linearly_with_the_length():
             objective(batch).loss.backward()
         peaks.append(live.peak)
     assert peaks[2] - peaks[1] <= 2.05 * (peaks[1] - peaks[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_estimate_of_activations_is_near_the_peak_of_live_tensors(dtype):
+    spec = replace(SPEC, hidden_size=128, intermediate_size=384, head_dim=32, vocab_size=1000, target_vocab_size=1000)
+    frozen, config = random_embedding_and_head(spec), DraftConfig()
+    objective = Eagle3Objective(random_draft(spec).to(dtype), frozen, config)
+    batch = batch_of([random_conversation(200, spec, mask=torch.arange(200) > 0)], frozen, config)
+    with LiveBytes() as live:
+        objective(batch).loss.backward()
+    peak = live.peak - sum(parameter.grad.nbytes for parameter in objective.parameters())
+    assert activation_bytes(spec, config, 200, dtype.itemsize, "cpu") == pytest.approx(peak, rel=0.1)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
