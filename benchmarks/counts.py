@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from megatron_ext.target.loading import random_target
 from transformers import LlamaConfig
 
 from benchmarks import tally
-from benchmarks.arena import PEERS, contestant, made_up_case
+from benchmarks.arena import contestant, made_up_case
 from benchmarks.gauges import LiveBytes
 from megatron_ext.data.templating import Example
 from megatron_ext.drafting.config import DraftConfig
@@ -20,16 +19,23 @@ from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.features.batch import Features
 from megatron_ext.features.live import compute_features
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
+from megatron_ext.target.loading import random_target
 
 SPEC = Eagle3Spec(
     4096, 14336, 32, 8, 128, 1e-5, {"rope_type": "default", "rope_theta": 5e5}, 8192, 128_256, 32_000, [2, 16, 29]
 )
 LONG, SHORT, LONGEST = [4096] * 2, [500] * 16, 131_072
+TINY = replace(
+    SPEC, hidden_size=32, intermediate_size=64, head_dim=8, target_vocab_size=90, vocab_size=50, taps=[1, 2, 3]
+)
 META = torch.device("meta")
 
 
 class MicroBatch:
-    """Conversations of these lengths, with a draft and a target to read them, all on meta tensors."""
+    """Conversations of these lengths, with a draft and a target to read them, all on meta tensors.
+
+    The target ends three layers after its last tap, as it does with the default taps.
+    """
 
     def __init__(
         self,
@@ -38,13 +44,12 @@ class MicroBatch:
         spec: Eagle3Spec = SPEC,
         dtype: torch.dtype = torch.bfloat16,
         supervised: float = 0.75,
-        layers: int = 32,
     ) -> None:
         sizes = LlamaConfig(
             vocab_size=spec.target_vocab_size,
             hidden_size=spec.hidden_size,
             intermediate_size=spec.intermediate_size,
-            num_hidden_layers=layers,
+            num_hidden_layers=spec.taps[-1] + 3,
             num_attention_heads=spec.heads,
             num_key_value_heads=spec.kv_heads,
             head_dim=spec.head_dim,
@@ -98,54 +103,47 @@ class MicroBatch:
         return sum(tensor.nbytes for tensor in weights + 4 * self.main_grads)
 
 
-def count(scratch: Path) -> None:
-    print("At Llama-3.1-8B shapes, K = 7, bf16, three quarters of the tokens supervised. Nothing here is a timing.")
+def count(scratch: Path, peer: str, tiny: bool) -> None:
+    spec, config = (TINY, DraftConfig(depth=2)) if tiny else (SPEC, DraftConfig())
+    print(f"At {'tiny' if tiny else 'Llama-3.1-8B'} shapes, K = {config.depth}, bf16, 3 in 4 tokens supervised.")
     print(
-        f"The H100 estimates assume {tally.PRODUCT_FLOPS / 1e12:.0f} TFLOP/s for products, "
-        f"{tally.FLASH_FLOPS / 1e12:.0f} for our attention and FlashAttention, {tally.MASKED_FLOPS / 1e12:.0f} for "
-        f"torch's with a mask, {tally.BYTES_PER_S / 1e12:.0f} TB/s, and {tally.LAUNCH_S * 1e6:.0f} us a launch."
+        f"These are counts and estimates, not timings. The estimates take an H100 at {tally.PRODUCT_FLOPS / 1e12:.0f} "
+        f"TFLOP/s for products, {tally.FLASH_FLOPS / 1e12:.0f} for our attention and FlashAttention, "
+        f"{tally.MASKED_FLOPS / 1e12:.0f} for torch's with a mask, {tally.BYTES_PER_S / 1e12:.0f} TB/s, and "
+        f"{tally.LAUNCH_S * 1e6:.0f} microseconds a launch."
     )
     for kernels in ("triton", "torch"):
         print(f"\ndraft.kernels={kernels}")
         print(f"  {'':20}{'launches':>10}{'product TFLOP':>15}{'other GB':>10}{'estimated ms':>14}")
-        for lengths in (LONG, SHORT):
-            _count_work(lengths, DraftConfig(kernels=kernels))
-        _count_memory(DraftConfig(kernels=kernels))
-    _count_beside_peer(scratch)
+        for lengths in [[20, 20]] if tiny else [LONG, SHORT]:
+            _count_work(MicroBatch(lengths, replace(config, kernels=kernels), spec))
+        print("  One conversation, the target's pass included, in counted GB at the peak:")
+        for length in [40] if tiny else [LONGEST // 4, LONGEST // 2, LONGEST]:
+            work = MicroBatch([length], replace(config, kernels=kernels), spec)
+            peak, resident = work.peak_bytes() / 1e9, work.resident_bytes() / 1e9
+            print(f"    {length:7,} tokens: {peak:4.1f}, and {peak + resident:.1f} with all weights and Adam's state")
+    _count_beside_peer(scratch, peer, spec, config, 40 if tiny else LONG[0])
 
 
-def _count_work(lengths: list[int], config: DraftConfig) -> None:
-    work, shape = MicroBatch(lengths, config), f"{len(lengths)} x {lengths[0]:,}"
-    parts = {"Draft": work.draft_tally(), "Target": work.target_tally()}
+def _count_work(work: MicroBatch) -> None:
+    lengths, parts = work.batch.lengths, {"Draft": work.draft_tally(), "Target": work.target_tally()}
     for name, part in parts.items():
         print(
-            f"  {f'{name}, {shape}':20}{part.launches.total():10,}{part.product_flops / 1e12:15.1f}"
-            f"{part.other_bytes / 1e9:10.1f}{part.seconds * 1e3:14.0f}"
+            f"  {f'{name}, {len(lengths)} x {lengths[0]:,}':20}{part.launches.total():10,}"
+            f"{part.product_flops / 1e12:15.1f}{part.other_bytes / 1e9:10.1f}{part.seconds * 1e3:14.0f}"
         )
     rate = sum(lengths) / sum(part.seconds for part in parts.values())
     limit = sum(lengths) * tally.PRODUCT_FLOPS / sum(part.product_flops for part in parts.values())
     print(f"    together an estimated {rate:,.0f} tokens/s; the products alone would allow {limit:,.0f}")
 
 
-def _count_memory(config: DraftConfig) -> None:
-    print("  One conversation, the target's pass included, counted GB at the peak:")
-    for length in (LONGEST // 4, LONGEST // 2, LONGEST):
-        work = MicroBatch([length], config)
-        peak, resident = work.peak_bytes() / 1e9, work.resident_bytes() / 1e9
-        print(f"    {length:7,} tokens: {peak:4.1f}, and {peak + resident:.1f} with all weights and Adam's state")
-
-
-def _count_beside_peer(scratch: Path) -> None:
-    table = torch.zeros(SPEC.target_vocab_size, SPEC.hidden_size, dtype=torch.bfloat16)
-    case = made_up_case(
-        scratch / "counts",
-        Eagle3Draft(SPEC, torch.arange(SPEC.vocab_size)),
-        EmbeddingAndHead(table, Head(table)),
-        [4096],
-    )
-    print("\nThe draft's step on the torch path beside a peer's, counted for 4,096 tokens:")
-    for name in ("ours", PEERS[0]):
+def _count_beside_peer(scratch: Path, peer: str, spec: Eagle3Spec, config: DraftConfig, tokens: int) -> None:
+    table = torch.zeros(spec.target_vocab_size, spec.hidden_size, dtype=torch.bfloat16)
+    draft, frozen = Eagle3Draft(spec, torch.arange(spec.vocab_size)), EmbeddingAndHead(table, Head(table))
+    case = made_up_case(scratch / "counts", draft, frozen, [tokens])
+    print(f"\nThe draft's step on the torch path beside a peer's, counted for {tokens:,} tokens:")
+    for name in dict.fromkeys(["ours", peer]):
         with contestant(name) as one:
-            one.load(case, "meta", 7, DraftConfig().chunk_rows)
+            one.load(case, "meta", config.depth, config.chunk_rows)
             flops, peak = one.call("count", indices=[0])
         print(f"  {name}: {flops / 1e12:.1f} TFLOP, {peak / 1e9:.1f} GB at the peak")

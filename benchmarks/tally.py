@@ -66,6 +66,8 @@ class Tally(TorchDispatchMode):
             query, keys = inputs[backward : backward + 2]
             flops = (10 if backward else 4) * query.numel() * keys.shape[2]
             self._launch(name, max(flops / MASKED_FLOPS, _bytes(inputs + outputs) / BYTES_PER_S), 1 + 2 * backward)
+        elif name in ("cat", "stack") and len({tensor.dtype for tensor in inputs}) > 1:
+            self.add(name, inputs + outputs, launches=len(inputs))
         elif name == "index_copy_":
             self.add(name, inputs[-1:] * 2)
         else:
