@@ -25,7 +25,9 @@ _DEEPEST = 100
 _TOO_DEEP = f"lists and objects nest more than {_DEEPEST} levels deep"
 _SHEETS = "Save it as CSV in UTF-8"
 _UNPACK = "Unpack it, or compress each file with gzip or zstd"
+_NO_SCRIPTS = "No script is run: give the files that it makes, such as those of the hub's refs/convert/parquet branch"
 _UNREAD = dict.fromkeys([".xlsx", ".xls", ".ods"], _SHEETS) | dict.fromkeys([".zip", ".tar", ".tgz", ".xz"], _UNPACK)
+_UNREAD[".py"] = _NO_SCRIPTS
 
 
 class BadRecord(UserError):
@@ -87,7 +89,8 @@ def _hub_dataset(source: Source) -> Any:
 
     try:
         return datasets.load_dataset(source.path, source.subset, split=source.split)
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        require("scripts are no longer" not in str(error), f"{source.path} is made by a script. {_NO_SCRIPTS}.")
         raise UserError(
             f"{source.path} is no file, and the hub gave no dataset with split {source.split} and subset "
             f"{source.subset}: {one_line(error)} Check the name, data.split and data.subset."

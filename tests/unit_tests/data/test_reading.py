@@ -187,6 +187,20 @@ def test_a_broken_file_is_refused_with_its_cause(tmp_path, name, content, cause)
         read(tmp_path / name, on_bad_record="skip")
 
 
+def test_a_script_dataset_is_refused_and_never_run(tmp_path, monkeypatch):
+    import datasets
+
+    (script := tmp_path / "name" / "name.py").parent.mkdir()
+    script.write_text("raise SystemExit('It ran.')")
+    load = datasets.load_dataset
+    monkeypatch.setattr(datasets, "load_dataset", lambda _, *args, **rest: load(str(script.parent), *args, **rest))
+    for path in ("owner/name", script):
+        with pytest.raises(UserError, match="No script is run"):
+            read(path)
+    with pytest.raises(UserError, match=r"it holds name\.py"):
+        read(script.parent)
+
+
 def test_a_missing_file_is_not_taken_for_a_hub_dataset():
     with pytest.raises(UserError, match=r"No data file at data/train\.jsonl"):
         read("data/train.jsonl")
