@@ -132,7 +132,7 @@ def join_world(
             )
     with connecting(dist.get_world_size(), config.timeout_s) as patience:
         # Gloo has one timeout, to connect and to wait. So a group that may give up tries the way first.
-        scout = dist.new_group(backend="gloo", timeout=patience)
+        scout: Any = dist.new_group(backend="gloo", timeout=patience)
         dist.barrier(scout)
         hosts: Any = dist.new_group(backend="gloo", timeout=_AS_LONG_AS_IT_TAKES)
         dist.destroy_process_group(scout)

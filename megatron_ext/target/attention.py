@@ -75,7 +75,7 @@ def _attend(
             output *= torch.sigmoid(log_sum_exp - sinks)[..., None]
     else:
         runs = zip(*(part.split(visible.runs) for part in (query, key, value)), strict=True)
-        parts = [_attend_in_torch(*run, visible.window, scale, soft_cap, sinks) for run in runs]
+        parts = [_attend_in_torch(q, k, v, visible.window, scale, soft_cap, sinks) for q, k, v in runs]
         output = parts[0] if len(parts) == 1 else torch.cat(parts)
     return output.unflatten(0, (batch, -1)), None
 

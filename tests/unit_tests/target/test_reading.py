@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from megatron_ext.errors import UserError
 from megatron_ext.target import attention
@@ -87,6 +88,19 @@ def test_a_model_with_attention_of_its_own_kind_still_reads(tmp_path, log):
     tokens = torch.arange(9)
     expected = target.model(tokens[None, 4:]).logits[0]
     assert relative_error(target.head.logits(target.read(tokens, [4, 5]).final[4:]), expected) < 1e-5
+
+
+def test_flash_attention_is_told_where_the_conversations_end(tmp_path, monkeypatch):
+    target, told = load_target(save_target(tmp_path, **SHALLOW), [], attention="sdpa"), []
+
+    def flash(_, query, *__, **options):
+        told.append([options["cu_seq_lens_q"].tolist(), options["cu_seq_lens_k"].tolist(), options["max_length_k"]])
+        return query.transpose(1, 2), None
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "flash_attention_2", flash)  # It needs a GPU.
+    target.model.config._attn_implementation = "flash_attention_2"
+    target.read_packed(torch.arange(9), [2, 7])
+    assert told == [[[0, 2, 9], [0, 2, 9], 7]] * 2
 
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [5.0] * 4}
