@@ -48,11 +48,14 @@ class World:
         return values
 
     def agreed_stop_reason(self) -> str | None:
-        reason = self.stop_reason()
-        wanted = torch.tensor(int(reason is not None))
+        return self.first_of(self.stop_reason())
+
+    def first_of(self, text: str | None) -> str | None:
+        """The first rank's text, of those that have one, on every rank. Cheap while none has."""
+        holders = torch.tensor(int(text is not None))
         if self.size > 1:
-            dist.all_reduce(wanted, group=self.hosts)
-        return next(filter(None, self.gather(reason))) if wanted else None
+            dist.all_reduce(holders, group=self.hosts)
+        return next(found for found in self.gather(text) if found is not None) if holders else None
 
     @contextmanager
     def together(self) -> Iterator[Poll]:
@@ -65,7 +68,7 @@ class World:
             votes = self.gather((done, problem, self.stop_reason()))
             finished, problems, reasons = zip(*votes, strict=True)
             if any(problems):
-                raise _SharedError(next(filter(None, problems)))
+                raise SharedError(next(filter(None, problems)))
             if any(reasons) and not all(finished):
                 raise Interrupted(next(filter(None, reasons)))
             return all(finished)
@@ -75,7 +78,7 @@ class World:
 
         try:
             yield poll
-        except _SharedError:
+        except SharedError:
             raise
         except (UserError, OSError) as error:
             vote(done=True, problem=one_line(error))
@@ -89,7 +92,7 @@ class World:
         return self.gather(result)[0]
 
 
-class _SharedError(UserError):
+class SharedError(UserError):
     """An error that every rank already knows of."""
 
 
@@ -141,7 +144,7 @@ def join_world(
     try:
         yield world
         orderly = True
-    except (Interrupted, _SharedError):
+    except (Interrupted, SharedError):
         orderly = True
         raise
     finally:
