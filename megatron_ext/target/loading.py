@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
-from megatron_ext.errors import one_line, require
+from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.target import fusion, lora
 from megatron_ext.target.decoding import TargetDecoder
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, head_of, load_model
@@ -90,11 +90,8 @@ def choose_mode(target: Target, kernels: str, own_attention: bool = False) -> No
     )
     logger.info("The target reads %s. Its error against the plain pass is %.0e.", _describe(mode), error)
     target.mode = mode
-    require(  # Each hybrid has its own code for keeping padding out of its recurrent state.
-        target.can_rewind or comparison.decoding_error() <= comparison.tolerance,
-        f"{target.name} gives other states in a padded batch with a cache than it does alone, so its answers would be "
-        "wrong. Try another release of transformers.",
-    )
+    if not target.can_rewind:
+        _require_decodes(target, comparison)
 
 
 class _Comparison:
@@ -144,6 +141,19 @@ def _takes_our_attention(target: Target, comparison: _Comparison) -> bool:
             problem = f"ours is {error:.1e} away from it"
     logger.warning("%s keeps its own attention (%s), whose memory may grow as length squared.", target.name, problem)
     return False
+
+
+def _require_decodes(target: Target, comparison: _Comparison) -> None:
+    """Each hybrid has its own code for caching its recurrent state, and for keeping padding out of it."""
+    try:
+        error = comparison.decoding_error()
+    except ValueError as failure:
+        raise UserError(f"{target.name} can't decode here: {one_line(failure)} Set engine.python.") from failure
+    require(
+        error <= comparison.tolerance,
+        f"{target.name} gives other states in a padded batch with a cache than it does alone, so its answers would be "
+        "wrong. Set engine.python, so that vLLM runs it.",
+    )
 
 
 def _packed_tokens(target: Target) -> float:
