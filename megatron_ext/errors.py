@@ -29,6 +29,7 @@ def require_at_least(least: float, section: str, config: object, *names: str) ->
     for name in names:
         value = getattr(config, name)
         require(value is None or least <= value < float("inf"), f"{section}.{name}={value} must be {least} or more.")
+        _require_countable(section, config, name)
 
 
 def require_positive(section: str, config: object, *names: str) -> None:
@@ -36,6 +37,20 @@ def require_positive(section: str, config: object, *names: str) -> None:
     for name in names:
         value = getattr(config, name)
         require(value is None or 0 < value < float("inf"), f"{section}.{name}={value} must be a number above 0.")
+        _require_countable(section, config, name)
+
+
+def require_at_most(most: float, section: str, config: object, *names: str) -> None:
+    """Checks the named fields of a config section. A field that is null passes."""
+    for name in names:
+        value = getattr(config, name)
+        require(value is None or value <= most, f"{section}.{name}={value} must be at most {most:,}.")
+
+
+def _require_countable(section: str, config: object, name: str) -> None:
+    """torch and numpy count in 64 bits."""
+    if isinstance(getattr(config, name), int):
+        require_at_most(10**18, section, config, name)
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_ext.data.fields import IN_MESSAGE, IN_RECORD, ROLES, Names
-from megatron_ext.errors import require, require_at_least, require_choice, require_positive
+from megatron_ext.errors import require, require_at_least, require_at_most, require_choice, require_positive
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class DataConfig:
     def __post_init__(self) -> None:
         require_at_least(2, "data", self, "max_length")
         require_positive("data", self, "max_record_chars", "workers")
+        require_at_most(1024, "data", self, "workers")
         require_choice("data.on_bad_record", self.on_bad_record, ["stop", "skip"])
         _checked_names("data.fields", self.fields)
         self.train_sources()
@@ -57,7 +58,9 @@ class DataConfig:
             path, weight = given.get("path"), given.get("weight", 1)
             require(set(given) <= set(known), f"{key}: {entry} may have only the keys {', '.join(known)}.")
             require(path and isinstance(path, str), f"{key}: {entry!r} needs a path to a file, glob or hub dataset.")
-            require(isinstance(weight, int | float) and 0 < weight < 1e6, f"{key}: weight {weight} must be above 0.")
+            require(
+                isinstance(weight, int | float) and 0 < weight < 1e6, f"{key}: weight {weight} must be in (0, 10^6)."
+            )
             names = _checked_names(f"{key}: fields", given.get("fields", self.fields))
             chosen, subset = given.get("split", split), given.get("subset", self.subset)
             sources.append(Source(path, weight, str(chosen), None if subset is None else str(subset), names))

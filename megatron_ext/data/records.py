@@ -1,6 +1,7 @@
 """Turns files and hub datasets into records, each with the place it came from."""
 
 import io
+import itertools
 import json
 import math
 import re
@@ -21,6 +22,7 @@ _BLANK = " \t\r\n\ufeff"
 _BETWEEN_RECORDS = re.compile(f"[,{_BLANK}]*")
 _OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
 _JSON = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
+_PIECE = 1 << 23
 _DEEPEST = 100
 _TOO_DEEP = f"lists and objects nest more than {_DEEPEST} levels deep"
 _SHEETS = "Save it as CSV in UTF-8"
@@ -205,11 +207,17 @@ def _json_line(line: str, kind: str) -> Any:
         return BadRecord(f"the line is not valid JSON ({getattr(error, 'msg', error)}){hint}")
 
 
+def _read(text: TextIO, chars: int) -> str:
+    """In pieces, since `read` sets aside as much memory as it is asked for, however short the file is."""
+    pieces = (text.read(min(chars, _PIECE)) for _ in range(0, chars, _PIECE))
+    return "".join(itertools.takewhile(bool, pieces))
+
+
 def _json_values(path: Path, text: TextIO, max_chars: int) -> Iterator[Record]:
     """Streams a JSON array, or indented objects that follow one another."""
     buffer, start, line, in_array = "", 0, 1, False
     while True:
-        if len(buffer) - start <= max_chars and (more := text.read(2 * max_chars)):
+        if len(buffer) - start <= max_chars and (more := _read(text, 2 * max_chars)):
             buffer, start = buffer[start:] + more, 0
         if start == len(buffer):
             require(not in_array, f"{path}, line {line}: the JSON array is never closed. Is the file cut short?")

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from megatron_ext.errors import require, require_at_least, require_choice, require_positive
+from megatron_ext.errors import require, require_at_least, require_at_most, require_choice, require_positive
 
 SHARDINGS = ["no_shard", "optim", "optim_grads", "optim_grads_params"]
+_FITS_FP32 = 1e30  # With room for the factors that an optimizer multiplies it by.
 
 
 @dataclass
@@ -20,6 +21,7 @@ class ParallelConfig:
         require_choice("parallel.sharding", self.sharding, SHARDINGS)
         require_choice("parallel.device", self.device, ["auto", "cpu", "cuda"])
         require_positive("parallel", self, "timeout_s")
+        require_at_most(10**9, "parallel", self, "timeout_s")  # Clocks count nanoseconds in 64 bits.
 
 
 @dataclass
@@ -32,6 +34,7 @@ class PrecisionConfig:
     def __post_init__(self) -> None:
         require_choice("precision.name", self.name, ["auto", "fp32", "bf16", "bf16_precision_aware", "fp16"])
         require_at_least(1, "precision", self, "initial_loss_scale")
+        require_at_most(_FITS_FP32, "precision", self, "initial_loss_scale")
         for key in ("exp_avg_dtype", "exp_avg_sq_dtype"):
             require_choice(f"precision.{key}", getattr(self, key), ["fp32", "bf16"])
             require(
@@ -69,6 +72,9 @@ class OptimizerConfig:
         require_choice("optimizer.schedule", self.schedule, ["cosine", "linear", "constant"])
         require_positive("optimizer", self, "lr", "head_lr", "eps", "clip_grad", "muon_steps")
         require_at_least(0, "optimizer", self, "weight_decay")
+        require_at_most(_FITS_FP32, "optimizer", self, "lr", "head_lr", "eps")
+        require_at_most(10**6, "optimizer", self, "weight_decay")
+        require_at_most(100, "optimizer", self, "muon_steps")
         for key in ("warmup_fraction", "beta1", "beta2", "muon_momentum"):
             require(0 <= getattr(self, key) < 1, f"optimizer.{key}={getattr(self, key)} must be in [0, 1).")
         require(0 <= self.min_lr_ratio <= 1, f"optimizer.min_lr_ratio={self.min_lr_ratio} must be in [0, 1].")

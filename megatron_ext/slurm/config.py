@@ -61,7 +61,7 @@ class SlurmConfig:
 
 def seconds_of(duration: str) -> int | None:
     """Of Slurm's M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", duration, re.ASCII)
+    match = re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", duration, re.ASCII)
     if match is None:
         return None
     parts = list(map(int, match[2].split(":")))

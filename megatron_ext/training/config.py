@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_ext.errors import require_at_least, require_positive
+from megatron_ext.errors import require, require_at_least, require_positive
 
 
 @dataclass
@@ -20,7 +20,8 @@ class TrainConfig:
     def __post_init__(self) -> None:
         lengths = ("epochs", "max_steps", "exit_after_steps", "max_skipped_steps")
         require_positive("train", self, *lengths, "global_batch_size", "micro_batch_tokens")
-        require_at_least(0, "train", self, "seed", "exit_margin_s")
+        require_at_least(0, "train", self, "exit_margin_s")
+        require(0 <= self.seed < 2**64, f"train.seed={self.seed} must be 0 or more, and less than 2^64.")
 
     def total_steps(self, steps_per_epoch: int) -> int:
         """Whichever of `epochs` and `max_steps` comes first. With neither, one epoch."""

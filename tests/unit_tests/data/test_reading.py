@@ -161,6 +161,12 @@ def test_the_limit_on_nesting_is_the_same_in_an_array(tmp_path):
         assert len(read(tmp_path / "data.json", on_bad_record="skip")) == 1
 
 
+def test_the_highest_limit_on_a_record_costs_no_memory(tmp_path):
+    for name in ("array.json", "plain.jsonl"):
+        (tmp_path / name).write_bytes(SAVED[name])
+        assert len(read(tmp_path / name, max_record_chars=10**18)) == 3
+
+
 def test_an_array_is_streamed_with_true_line_numbers(tmp_path):
     text = json.dumps([*ROWS * 50, {"nothing": 1}], indent=1)
     (tmp_path / "data.json").write_text(text)
