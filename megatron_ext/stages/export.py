@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from megatron_ext.drafting.card import ModelCard
+from megatron_ext.drafting.hub import push, require_token
 from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.drafting.spec import require_fits
 from megatron_ext.errors import UserError, require
@@ -23,14 +24,20 @@ logger = logging.getLogger(__name__)
 
 
 def export(session: Session) -> Path:
-    """Writes `output_dir/draft`, and returns it."""
+    """Writes `output_dir/draft`, pushes it if asked to, and returns it."""
     config = session.config
 
     def work(_: object) -> Path:
+        if config.export.push_to:
+            require_token()
         checkpoint = _choose(Checkpoints(config.folder / "checkpoints"), config.checkpoint.path)
         target = _served_target(checkpoint, config.target)
         folder = export_checkpoint(checkpoint, config.folder / "draft", target)
-        write_model_card(checkpoint, folder, config.eval.num_draft_tokens, report=None, target=target)
+        card = write_model_card(checkpoint, folder, config.eval.num_draft_tokens, report=None, target=target)
+        if repository := config.export.push_to:
+            write_text(folder / "README.md", card.text(draft=repository))
+            message = f"Export step {checkpoint.manifest['step']}"
+            logger.info("Pushed it to %s.", push(folder, repository, config.export.private, message))
         return folder
 
     return session.world.by_leader(work)
@@ -79,7 +86,7 @@ def write_model_card(
     report: dict[str, Any] | None,
     measured: Mapping[str, str] | None = None,
     target: ServedTarget | None = None,
-) -> None:
+) -> ModelCard:
     """Also logs how to serve the draft. `measured` has further sections for the card, as plain text by title."""
     manifest, method = checkpoint.manifest, method_of_checkpoint(checkpoint.manifest)
     spec, about = method.stored_spec(manifest["spec"]), {**manifest["about"], "steps": manifest["step"]}
@@ -91,3 +98,4 @@ def write_model_card(
         logger.info("Serve it with:\n%s", "\n".join([*card.caveats(), command]))
     else:
         logger.warning("No engine is known to serve this draft:\n%s", "\n".join(lines))
+    return card

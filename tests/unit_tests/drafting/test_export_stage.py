@@ -1,0 +1,109 @@
+"""`export` on the first release's stored run, with a stand-in for the hub on loopback."""
+
+import base64
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from megatron_ext import api
+from tests.support.runs import ROOT
+
+
+class Hub(BaseHTTPRequestHandler):
+    """The one repository me/draft."""
+
+    def do_GET(self):
+        files = [{"rfilename": name} for name in self.server.files]
+        private = self.server.private
+        self.reply({"id": "me/draft", "private": private, "siblings": files}, 404 if private is None else 200)
+
+    def do_POST(self):
+        hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        if self.headers["Authorization"] != "Bearer writes":
+            self.reply({"error": "This token may not write."}, 403)
+        elif self.path == "/api/repos/create":
+            asked, exists = json.loads(body), hub.private is not None
+            if not exists:
+                hub.private = asked.get("private") or asked.get("visibility") == "private"
+            self.reply({"url": f"{hub.url}/me/draft"}, 409 if exists else 200)
+        elif self.path.endswith("/preupload/main"):
+            inline = {"uploadMode": "regular", "shouldIgnore": False}
+            self.reply({"files": [{"path": file["path"], **inline} for file in json.loads(body)["files"]]})
+        elif self.path.endswith("/commit/main"):
+            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            hub.files |= {file["path"]: base64.b64decode(file["content"]) for file in files}
+            self.reply({"commitUrl": f"{hub.url}/me/draft/commit/{'0' * 40}", "commitOid": "0" * 40})
+        else:
+            self.reply({}, 200 if self.path == "/api/validate-yaml" else 404)
+
+    def reply(self, value, status=200):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(value).encode())
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.url, server.private, server.files = f"http://127.0.0.1:{server.server_port}", None, {}
+        # The library reads HF_ENDPOINT and the like into these when it is imported.
+        settings = {"ENDPOINT": server.url, "HF_TOKEN_PATH": str(tmp_path / "no token"), "HF_HUB_OFFLINE": False}
+        for name, value in (settings | {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", "writes")
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(ROOT / "tests" / "stored" / "v1", tmp_path / "v1") / "run"
+
+
+def export(run, *settings):
+    return api.export(api.load_config([f"output_dir={run}", *settings]))
+
+
+def test_target_name_gives_an_old_checkpoint_its_family(run, log):
+    assert "unchecked" in (export(run) / "README.md").read_text()
+    card = (export(run, f"target.name={run.parent / 'target'}") / "README.md").read_text()
+    assert ("unchecked" in card, str(run.parent) in card, "trtllm-serve" in card) == (False, False, True)
+    assert f"vllm serve {run.parent / 'target'} " in log.text
+
+
+def test_a_push_makes_a_private_repository_with_the_very_files(hub, run):
+    for _ in range(2):
+        folder = export(run, "export.push_to=me/draft")
+        assert hub.private is True
+        assert hub.files == {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert b'"model": "me/draft"' in hub.files["README.md"]
+
+
+def test_a_public_repository_must_be_asked_for(hub, run):
+    export(run, "export.push_to=me/draft", "export.private=false")
+    assert hub.private is False
+    hub.files.clear()
+    with pytest.raises(api.UserError, match=r"is public\. Set export\.private=false"):
+        export(run, "export.push_to=me/draft")
+    assert not hub.files
+
+
+@pytest.mark.parametrize(
+    ("token", "files", "cause"),
+    [
+        ("", {}, "needs a token"),
+        ("reads", {}, "draft is whole in .* may not write"),
+        ("writes", {"tokenizer.json": b"", "config.json": b""}, "holds another model"),
+    ],
+)
+def test_a_push_that_cannot_work_says_why_and_changes_nothing(hub, run, monkeypatch, token, files, cause):
+    monkeypatch.setenv("HF_TOKEN", token)
+    hub.files = dict(files)
+    with pytest.raises(api.UserError, match=cause):
+        export(run, "export.push_to=me/draft")
+    assert hub.files == files
