@@ -68,7 +68,7 @@ class ModelCard:
 
     def _acceptance(self) -> str:
         if self.report is None:
-            return "Not measured. `megatron-eagle evaluate` does that."
+            return "Not measured. `megatron-eagle evaluate` does that, and `export` then quotes it here."
         baseline = self.report["baseline"]
         baseline = baseline and baseline | {"draft": _without_folders(baseline["draft"])}
         return _verbatim(describe(self.report | {"baseline": baseline}))

@@ -15,6 +15,7 @@ from megatron_ext.errors import UserError, require
 from megatron_ext.files import write_text
 from megatron_ext.methods import method_of_checkpoint
 from megatron_ext.stages.drafts import draft_from
+from megatron_ext.stages.measurements import draft_digest, measurements_of, set_aside_stale
 from megatron_ext.stages.session import Session
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.files import TargetFiles
@@ -33,7 +34,8 @@ def export(session: Session) -> Path:
         checkpoint = _choose(Checkpoints(config.folder / "checkpoints"), config.checkpoint.path)
         target = _served_target(checkpoint, config.target)
         folder = export_checkpoint(checkpoint, config.folder / "draft", target)
-        card = write_model_card(checkpoint, folder, config.eval.num_draft_tokens, report=None, target=target)
+        report = measurements_of(folder).get("eval.json")
+        card = write_model_card(checkpoint, folder, config.eval.num_draft_tokens, report, target=target)
         if repository := config.export.push_to:
             write_text(folder / "README.md", card.text(draft=repository))
             message = f"Export step {checkpoint.manifest['step']}"
@@ -71,10 +73,17 @@ def _served_target(checkpoint: Checkpoint, settings: TargetConfig) -> ServedTarg
 
 def export_checkpoint(checkpoint: Checkpoint, folder: Path, target: ServedTarget | None = None) -> Path:
     manifest, method = checkpoint.manifest, method_of_checkpoint(checkpoint.manifest)
+    require(
+        manifest["position"]["skipped"] < manifest["step"],
+        f"All {manifest['step']} steps up to {checkpoint.folder} were skipped as not finite, so its draft is untrained "
+        "and was not exported. Lower optimizer.lr, or widen precision or target.dtype, in a new output_dir.",
+    )
     draft = draft_from(
         method, method.stored_spec(manifest["spec"]), checkpoint.read("vocabulary"), checkpoint.weights()
     )
+    replaced = draft_digest(folder)
     method.export(draft, folder, getattr(torch, manifest["dtype"]), target or ServedTarget.stored(manifest))
+    set_aside_stale(folder, replaced)
     logger.info("Exported step %d to %s. Reloaded, it decodes as it was trained.", manifest["step"], folder)
     return folder
 

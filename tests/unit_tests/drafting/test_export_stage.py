@@ -10,6 +10,9 @@ import pytest
 from huggingface_hub import constants
 
 from megatron_ext import api
+from megatron_ext.drafting.acceptance import tally_prompts
+from megatron_ext.files import digest, read_json, write_json
+from megatron_ext.stages.measurements import draft_digest
 from tests.support.runs import ROOT
 
 
@@ -74,6 +77,39 @@ def test_target_name_gives_an_old_checkpoint_its_family(run, log):
     card = (export(run, f"target.name={run.parent / 'target'}") / "README.md").read_text()
     assert ("unchecked" in card, str(run.parent) in card, "trtllm-serve" in card) == (False, False, True)
     assert f"vllm serve {run.parent / 'target'} " in log.text
+
+
+def test_an_export_keeps_and_quotes_its_own_evaluation_and_sets_another_drafts_aside(run):
+    parts = {"by_group": {}, "by_context": {}, "by_chain_length": [], "recommended": [], "baseline": None}
+    write_json(run / "eval.json", tally_prompts([[1, 2]], 3) | parts | {"draft_digest": draft_digest(run / "draft")})
+    write_json(run / "speedup.json", {"draft_digest": "another's"})
+    assert "Acceptance length 2.500" in (export(run) / "README.md").read_text()
+    assert [path.name for path in run.glob("*.json")] == ["eval.json"]
+    assert [read_json(path) for path in run.glob("earlier/speedup-*.json")] == [{"draft_digest": "another's"}]
+
+
+def test_an_evaluation_with_no_digest_stays_only_while_the_draft_does(run):
+    (run / "report.html").write_text("9.999 acceptance length")
+    write_json(run / "eval.json", {"acceptance_length": 9.999})
+    export(run)
+    assert (run / "eval.json").exists()
+    (run / "draft" / "model.safetensors").write_bytes(b"another checkpoint's")
+    export(run)
+    assert not (run / "eval.json").exists()
+    assert [read_json(path) for path in run.glob("earlier/*")] == [{"acceptance_length": 9.999}]
+    assert "9.999" not in (run / "report.html").read_text()
+
+
+def test_a_checkpoint_with_no_finite_step_is_not_exported(run):
+    shutil.rmtree(run / "draft")
+    path = run / "checkpoints" / "step-00000001" / "manifest.json"
+    manifest = read_json(path)
+    del manifest["checksum"]
+    manifest["position"]["skipped"] = 1
+    write_json(path, manifest | {"checksum": digest(manifest)})
+    with pytest.raises(api.UserError, match="skipped as not finite, so its draft is untrained"):
+        export(run)
+    assert not (run / "draft").exists()
 
 
 def test_a_push_makes_a_private_repository_with_the_very_files(hub, run):
