@@ -10,6 +10,10 @@ _ACTS_ON_A_TERMINAL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069
 class UserError(Exception):
     """Bad input. The message names the cause and the mend."""
 
+    def __str__(self) -> str:
+        """It quotes keys and file names, which may hold anything, and is bound for a terminal."""
+        return printable(super().__str__(), keep="\n\t")
+
 
 class Interrupted(Exception):
     """The run was asked to stop. What it finished is on disk, and the same command resumes it."""
@@ -59,4 +63,4 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
+    return printable(" ".join(str(error).split())) or type(error).__name__

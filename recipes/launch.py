@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import NoReturn
 
 import yaml
 from megatron_ext.recipes.overrides import CONF, load_config, settings
 
-from megatron_ext.errors import Interrupted, UserError, one_line, require
+from megatron_ext.errors import Interrupted, UserError, one_line, printable, require
 from megatron_ext.slurm.script import REQUEUE_FILE
 from megatron_ext.stages import run
 from megatron_ext.training.preemption import TERMINATED, StopRequest
@@ -38,7 +39,7 @@ def launch(name: str, description: str | None) -> None:
 def parse_arguments(name: str, description: str | None) -> argparse.Namespace:
     groups = [f"  {path.name}={'|'.join(sorted(file.stem for file in path.glob('*.yaml')))}" for path in _groups()]
     keys = [f"  {key}={json.dumps(value)}" for key, value in settings()]
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog=f"megatron-eagle {name}",
         description=description,
         epilog="\n".join(["groups:", *groups, "", "keys and defaults (see docs/configuration.md):", *keys]),
@@ -49,6 +50,11 @@ def parse_arguments(name: str, description: str | None) -> argparse.Namespace:
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and stop")
     parser.add_argument("--multirun", "-m", action="store_true", help="submit a job for each value in key=a,b")
     return parser.parse_intermixed_args()
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def _groups() -> list[Path]:
@@ -80,4 +86,4 @@ class _Format(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         if record.levelno >= logging.WARNING:
             record.message = f"{record.levelname.lower()}: {record.message}"
-        return super().formatMessage(record)
+        return printable(super().formatMessage(record), keep="\n\t")

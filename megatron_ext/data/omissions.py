@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from megatron_ext.data.config import Source
 from megatron_ext.data.folders import list_source
+from megatron_ext.errors import printable
 
 _MOST_NAMED = 200
 _OTHERS = "further fields"
@@ -22,7 +23,7 @@ def describe(counts: Mapping[str, int], sources: Sequence[Source]) -> list[str]:
         parts = ", ".join(f"{note} ({count:,} record{'s' * (count > 1)})" for note, count in counts.items())
         mend = " data.fields can name a field to read." if any(note.startswith("the field") for note in counts) else ""
         lines.append(f"Ignored {parts}.{mend}")
-    return lines
+    return [printable(line) for line in lines]
 
 
 def _skipped_files(source: Source) -> list[str]:
