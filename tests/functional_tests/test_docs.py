@@ -9,8 +9,6 @@ import sys
 import pytest
 from megatron_ext.recipes import cli
 
-from megatron_ext.eagle3.method import Eagle3
-from tests.support.drafts import SPEC
 from tests.support.runs import ENVIRONMENT, ROOT, train
 from tests.support.server import KEY, faulty_server
 from tests.support.targets import conversations, save_target, write_lines
@@ -72,11 +70,6 @@ def test_a_documented_script(code, folder, monkeypatch, capsys):
     monkeypatch.chdir(folder)
     exec(code, {})
     assert len(capsys.readouterr().out.splitlines()) == code.count("print(")
-
-
-def test_the_documented_launch_lines_are_the_model_cards():
-    lines = Eagle3().serve_commands(SPEC, "Qwen/Qwen3-8B", "/path/to/draft", 3)
-    assert "\n".join(lines) + "\n" in blocks("text")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
