@@ -4,12 +4,15 @@ BIN := $(VENV)/bin
 UV := .tools/uv/bin/uv
 READY := $(VENV)/.installed
 PEERS := .tools/nemo-automodel .tools/speculators
+OLDEST := .tools/oldest
 EXTRAS ?= dev
+COMMA := ,
+EXTRA_LIST := $(subst $(COMMA), ,$(EXTRAS))
 # A file stays on one worker, since its tests share their runs. ARGS=-n0 runs all in one process.
 WORKERS := --numprocesses=logical --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 GPUS = $(shell $(BIN)/python -c "import torch; print(max(torch.cuda.device_count(), 1))")
 
-.PHONY: run install test test-gpu test-compile test-serving test-slurm test-wheel lint bench lock
+.PHONY: run install test test-gpu test-compile test-oldest test-serving test-slurm test-wheel gpu-report lint bench lock
 
 run: $(READY)
 	$(BIN)/python recipes/train_eagle3.py experiment=quickstart output_dir=outputs/quickstart $(ARGS)
@@ -27,6 +30,16 @@ test-gpu: $(READY)
 test-compile test-serving test-slurm test-wheel: test-%: $(READY)
 	$(BIN)/python -m pytest -m $* -rP $(ARGS)
 
+# The target, the draft, the layouts and a tiny training, on the oldest libraries that pyproject.toml allows.
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python -m pytest $(WORKERS) \
+		$(addprefix tests/unit_tests/,target eagle3 drafting kernels parallel/test_layouts.py parallel/test_adam.py) \
+		tests/functional_tests/test_train.py::test_the_loss_follows_the_golden_curve \
+		tests/functional_tests/test_features.py::test_no_rank_holds_all_of_a_sharded_target $(ARGS)
+
+gpu-report: $(READY)
+	$(BIN)/python recipes/gpu_report.py $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -38,6 +51,8 @@ bench: $(READY) $(PEERS)
 
 lock: $(UV)
 	$(UV) pip compile pyproject.toml --extra dev --python-version 3.12 --no-header --no-annotate -q -o constraints.txt
+	$(UV) pip compile pyproject.toml --resolution lowest-direct --python-version 3.12 --no-header --no-annotate -q \
+		-o constraints-oldest.txt
 
 # uv finds Python 3.12, or fetches it, whichever Python runs this.
 $(UV):
@@ -46,7 +61,18 @@ $(UV):
 
 $(READY): pyproject.toml constraints.txt | $(UV)
 	$(UV) venv -q --allow-existing --python 3.12 $(VENV)
-	$(UV) pip install -q --compile-bytecode --python $(VENV) -c constraints.txt -e '.[$(EXTRAS)]'
+	$(UV) pip install -q --compile-bytecode --python $(VENV) -c constraints.txt \
+		-e '.[$(subst $() ,$(COMMA),$(filter-out cuda,$(EXTRA_LIST)))]'
+ifneq ($(filter cuda,$(EXTRA_LIST)),) # Transformer Engine must be built against the torch that is now installed.
+	$(UV) pip install -q --python $(VENV) -c constraints.txt wheel ninja pybind11
+	$(UV) pip install -q --python $(VENV) -c constraints.txt --no-build-isolation-package transformer-engine-torch \
+		-e '.[$(EXTRAS)]'
+endif
+	touch $@
+
+$(OLDEST)/.installed: pyproject.toml constraints-oldest.txt | $(UV)
+	$(UV) venv -q --clear --python 3.12 $(OLDEST)
+	$(UV) pip install -q --compile-bytecode --python $(OLDEST) -c constraints-oldest.txt -e '.[dev]'
 	touch $@
 
 $(PEERS): .tools/%: | $(UV)
