@@ -6,21 +6,28 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import counts, overheads, step
+from benchmarks import counts, lengths, overheads, step
 from benchmarks.arena import PEERS
 from benchmarks.race import Race
 from benchmarks.workload import open_workload
 from megatron_ext import api
 from megatron_ext.parallel.world import choose_device
 
+NAMES = ["step", "memory", "race", "loop", "counts", "lengths", "monitoring", "preparation", "estimate"]
+
 
 def main() -> None:
-    names = ["step", "memory", "race", "loop", "counts", "monitoring", "preparation", "estimate"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--only", action="append", choices=names)
+    parser.add_argument("--only", action="append", choices=NAMES)
     parser.add_argument("--rounds", type=int, default=15, help="of the step benchmark")
-    parser.add_argument("--peer", choices=PEERS, default=PEERS[0], help="for the race: the one with the faster step")
+    parser.add_argument(
+        "--peer",
+        action="append",
+        choices=[*PEERS, "ours"],
+        help="default: all. The race takes the first, and ours against itself shows a measure's noise",
+    )
+    parser.add_argument("--tiny", action="store_true", help="shrink the sizes that no other option sets, to try it out")
     parser.add_argument("--seconds", type=float, default=300, help="the peer's time in the race")
     parser.add_argument("--peer-lr", action="append", type=float, help="rates to tune the peer over")
     parser.add_argument("--seeds", type=int, default=3)
@@ -28,34 +35,37 @@ def main() -> None:
     overrides = ["experiment=smollm2_cpu", "output_dir=outputs/bench", *arguments.overrides]
     device = choose_device(api.load_config(overrides).parallel).type
     print(f"On {torch.cuda.get_device_name() if device == 'cuda' else f'{torch.get_num_threads()} CPU threads'}.")
-    for name in arguments.only or names:
+    for name in arguments.only or NAMES:
         with TemporaryDirectory() as scratch:
             run(name, overrides, device, Path(scratch), arguments)
 
 
 def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: argparse.Namespace) -> None:
+    peers, tiny = arguments.peer or PEERS, arguments.tiny
     match name:
         case "step":
             with open_workload([*overrides, *step.SETTINGS]) as workload:
-                step.compare_speed(workload, scratch, arguments.rounds)
+                step.compare_speed(workload, scratch, peers, arguments.rounds, tiny)
         case "memory":
             with open_workload([*overrides, *step.SETTINGS]) as workload:
-                step.compare_memory(workload, scratch)
+                step.compare_memory(workload, scratch, peers, tiny)
         case "race":
             rates = arguments.peer_lr or [5e-4, 1e-3, 2e-3]
-            Race(overrides, arguments.peer, arguments.seconds, rates, arguments.seeds, scratch).run()
+            Race(overrides, peers[0], arguments.seconds, rates, arguments.seeds, scratch).run()
         case "loop":
             features = f"features.dir={api.load_config(overrides).features_folder}"
             api.train(api.load_config([*overrides, features, f"output_dir={scratch}", "train.exit_after_steps=40"]))
             overheads.loop_share(scratch)
         case "counts":
-            counts.count(scratch)
+            counts.count(scratch, peers[0], tiny)
+        case "lengths":
+            lengths.memory_by_length(scratch, tiny)
         case "monitoring":
-            overheads.monitoring(device)
+            overheads.monitoring(device, tiny)
         case "preparation":
-            overheads.preparation(overrides, scratch)
+            overheads.preparation(overrides, scratch, tiny)
         case "estimate":
-            overheads.memory_estimate(overrides, scratch)
+            overheads.memory_estimate(overrides, scratch, tiny)
 
 
 if __name__ == "__main__":

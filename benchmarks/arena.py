@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 import numpy as np
@@ -23,29 +25,45 @@ ROOT = Path(__file__).parents[1]
 PEERS = ("nemo-automodel", "speculators")
 
 
-class Contestant:
-    def __init__(self, name: str, process: subprocess.Popen[str]) -> None:
-        self.name, self._process = name, process
+@dataclass(frozen=True)
+class Remote:
+    """A contestant in another process, whose `Worker` it calls."""
+
+    name: str
+    ask: Callable[[str], str]
+    """From a line of JSON to the worker's answer."""
 
     def call(self, method: str, **arguments: Any) -> Any:
-        print(json.dumps([method, arguments], default=str), file=self._process.stdin, flush=True)
-        if not (answer := self._process.stdout.readline()):
+        if not (answer := self.ask(json.dumps([method, arguments], default=str))):
             raise RuntimeError(f"{self.name} failed in `{method}`. Its error is above.")
         return json.loads(answer)
 
-    def load(self, folder: Path, device: str, depth: int, chunk_rows: int = 1) -> list[str]:
-        """Gives the ways in which it can batch."""
-        return self.call("load", name=self.name, folder=folder, device=device, depth=depth, chunk_rows=chunk_rows)
+    def load(self, folder: Path, device: str, depth: int, chunk_rows: int = 1, kernels: str = "torch") -> list[str]:
+        """Gives the ways in which it can batch. The last two settings are ours alone."""
+        settings = {"depth": depth, "chunk_rows": chunk_rows, "kernels": kernels}
+        return self.call("load", name=self.name, folder=folder, device=device, **settings)
 
 
 @contextmanager
-def contestant(name: str) -> Iterator[Contestant]:
+def worker_process(name: str) -> Iterator[Callable[[str], str]]:
     """A peer runs in the environment that `make bench` gives it."""
     python = sys.executable if name == "ours" else ROOT / ".tools" / name / "bin" / "python"
     env = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads()), "PYTHONWARNINGS": "ignore"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([python, "-m", "benchmarks.worker"], cwd=ROOT, env=env, **pipes) as process:
-        yield Contestant(name, process)
+    command = [str(python), "-m", "benchmarks.worker"]
+    with subprocess.Popen(command, cwd=ROOT, env=env, stdin=PIPE, stdout=PIPE, text=True) as process:
+
+        def ask(line: str) -> str:
+            assert process.stdout is not None
+            print(line, file=process.stdin, flush=True)
+            return process.stdout.readline()
+
+        yield ask
+
+
+@contextmanager
+def contestant(name: str) -> Iterator[Remote]:
+    with worker_process(name) as ask:
+        yield Remote(name, ask)
 
 
 def write_case(
@@ -68,6 +86,7 @@ def write_case(
         "mask": torch.from_numpy(np.concatenate([example.mask for example in examples])),
     }
     save_file(tensors, folder / "case.safetensors")
+    (folder / "spec.json").write_text(json.dumps(asdict(draft.spec)))
     (folder / "shards.json").write_text(json.dumps([str(path.absolute()) for path in shards]))
     return folder
 

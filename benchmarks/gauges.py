@@ -1,24 +1,15 @@
-"""Ways to measure time and memory that need only torch."""
+"""Ways to measure memory, and to give a spread, that need only torch."""
 
 import re
 import statistics
-import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-
-
-def seconds(work: Callable[[], object], device: str) -> float:
-    torch.get_device_module(device).synchronize()
-    started = time.perf_counter()
-    work()
-    torch.get_device_module(device).synchronize()
-    return time.perf_counter() - started
 
 
 def extra_peak_bytes(work: Callable[[], object], device: str) -> int:
@@ -43,7 +34,8 @@ class LiveBytes(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak, self._live = 0, {}
+        self.peak = 0
+        self._live: dict[int, int] = {}
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operation is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
@@ -58,6 +50,6 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
-def spread(values: Sequence[float], form: str = ".2f") -> str:
+def spread(values: Collection[float], form: str = ".2f") -> str:
     """The median, and the range."""
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"

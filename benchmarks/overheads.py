@@ -11,20 +11,23 @@ from typing import Any
 
 import torch
 
-from benchmarks.gauges import extra_peak_bytes, resident_bytes, seconds, spread
+from benchmarks.gauges import extra_peak_bytes, resident_bytes, spread
 from megatron_ext import api
 from megatron_ext.data.prepare import prepare_corpus
 from megatron_ext.data.records import files_of
 from megatron_ext.data.templating import ChatFormat
 from megatron_ext.eagle3.spec import spec_for
 from megatron_ext.files import read_journal, write_text
+from megatron_ext.gpu_report.cases import seconds
 from megatron_ext.stages.estimate import estimate
 from megatron_ext.target.files import TargetFiles
 
+FRESH = multiprocessing.get_context("spawn")
 
-def monitoring(device: str) -> None:
+
+def monitoring(device: str, tiny: bool) -> None:
     print("Parameter norm in bf16, as a multiple of the time of a loop of p.norm(2):")
-    for count, size in ((1, 100_000_000), (1200, 50_000)):
+    for count, size in [(3, 100)] if tiny else [(1, 100_000_000), (1200, 50_000)]:
         print(f"  {count:,} x {size:,} elements: {_norm_ratios(count, size, device)}")
     detector = api.StragglerDetector(device)
 
@@ -47,18 +50,18 @@ def _norm_ratios(count: int, size: int, device: str) -> str:
     return spread([ratio() for _ in range(6)][1:])
 
 
-def _in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+def in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, FRESH) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def preparation(overrides: list[str], scratch: Path) -> None:
+def preparation(overrides: list[str], scratch: Path, tiny: bool) -> None:
     """The training file, which must be JSON Lines, over and over."""
     lines = files_of(api.load_config(overrides).data.train_sources()[0])[0].read_bytes().splitlines(keepends=True)
-    for count in (10_000, 100_000):
+    for count in [100] if tiny else [10_000, 100_000]:
         with (scratch / "many.jsonl").open("wb") as file:
             file.writelines(itertools.islice(itertools.cycle(lines), count))
-        taken, parent, worker = _in_a_fresh_process(
+        taken, parent, worker = in_a_fresh_process(
             _prepare, [*overrides, f"data.train={scratch / 'many.jsonl'}"], scratch
         )
         peaks = f"{parent / 1e6:.0f} MB, and {worker / 1e6:.0f} MB in a worker"
@@ -73,24 +76,25 @@ def _prepare(overrides: list[str], scratch: Path) -> tuple[float, int, int]:
     return time.perf_counter() - started, resident_bytes("VmHWM"), worker
 
 
-def memory_estimate(overrides: list[str], scratch: Path) -> None:
+def memory_estimate(overrides: list[str], scratch: Path, tiny: bool) -> None:
     """Two steps on full micro-batches, with live features and the paper's objective."""
-    write_text(scratch / "full.jsonl", f'{{"input_ids": {list(range(1024))}, "loss_mask": {[1] * 1024}}}\n' * 2)
-    run = [*overrides, f"data.train={scratch / 'full.jsonl'}", "data.eval=null", "data.max_length=1024"]
+    length = 32 if tiny else 1024
+    write_text(scratch / "full.jsonl", f'{{"input_ids": {list(range(length))}, "loss_mask": {[1] * length}}}\n' * 2)
+    run = [*overrides, f"data.train={scratch / 'full.jsonl'}", "data.eval=null", f"data.max_length={length}"]
     run += [
-        "train.micro_batch_tokens=1024",
+        f"train.micro_batch_tokens={length}",
         "train.global_batch_size=1",
         "train.exit_after_steps=2",
         "features.cache=never",
     ]
-    for vocabulary, depth in ((4096, 3), (32_000, 7)):
+    for vocabulary, depth in [(64, 3)] if tiny else [(4096, 3), (32_000, 7)]:
         draft = [
             f"draft.vocab_size={vocabulary}",
             f"draft.depth={depth}",
             "draft.chain_top_k=null",
             "draft.anchor_fraction=1",
         ]
-        expected, found = _in_a_fresh_process(_peak, [*run, *draft, f"output_dir={scratch / str(depth)}"])
+        expected, found = in_a_fresh_process(_peak, [*run, *draft, f"output_dir={scratch / str(depth)}"])
         sizes = f"{expected / 1e9:.2f} GB estimated, {found / 1e9:.2f} GB measured"
         print(f"Dry run with vocabulary {vocabulary:,} and K = {depth}: {sizes}")
 
@@ -100,7 +104,7 @@ def _peak(overrides: list[str]) -> tuple[int, int]:
 
     config = api.load_config(overrides)
     files, device = TargetFiles(config.target), "cuda" if torch.cuda.is_available() else "cpu"
-    expected = sum(estimate(config, files, spec_for(files, config.draft), device, 1).memory.values())
+    expected = estimate(config, files, spec_for(files, config.draft), device, 1).peak
     return expected, extra_peak_bytes(lambda: api.train(config), device)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from benchmarks.arena import Contestant, contestant, corpus_case
+from benchmarks.arena import Remote, contestant, corpus_case
 from benchmarks.gauges import spread
 from benchmarks.workload import Workload, open_workload
 from megatron_ext.eagle3.model import Eagle3Draft
@@ -36,12 +36,12 @@ class Race:
                 ratios.append(self.seconds / self._time_to(goal, seed))
         print(f"Time to the acceptance that {self.peer} has after {self.seconds:g} s: {spread(ratios)} times sooner")
 
-    def _tuned_rate(self, peer: Contestant) -> float:
+    def _tuned_rate(self, peer: Remote) -> float:
         if len(self.rates) == 1:
             return self.rates[0]
         return max(self.rates, key=lambda rate: self._train_peer(peer, rate, self.seconds / 5, seed=0))
 
-    def _train_peer(self, peer: Contestant, rate: float, seconds: float, seed: int) -> float:
+    def _train_peer(self, peer: Remote, rate: float, seconds: float, seed: int) -> float:
         with open_workload([*self.overrides, *PEER_SETTINGS, f"train.seed={seed}"]) as workload:
             device, path = workload.session.world.device, self.scratch / "trained.safetensors"
             peer.load(corpus_case(self.scratch / "race", workload), device.type, workload.session.config.draft.depth)

@@ -1,6 +1,6 @@
 """The draft's forward and backward pass, with the paper's objective: time, gradient and memory."""
 
-import statistics
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -8,40 +8,42 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.arena import PEERS, contestant, corpus_case, made_up_case
-from benchmarks.gauges import seconds, spread
+from benchmarks.arena import contestant, corpus_case, made_up_case
+from benchmarks.gauges import spread
 from benchmarks.workload import Workload
 from megatron_ext.eagle3.cost import Flops
 from megatron_ext.eagle3.plan import counted
+from megatron_ext.gpu_report.cases import gradient_difference, seconds
 
 SETTINGS = ["draft.vocab_size=8192", "draft.fc_norm=false", "draft.norm_output=false", "draft.intermediate_size=null"]
 DEPTH, CONVERSATIONS = 7, 4
 
 
-def compare_speed(workload: Workload, scratch: Path, rounds: int) -> None:
+def compare_speed(workload: Workload, scratch: Path, peers: Sequence[str], rounds: int, tiny: bool) -> None:
     """Each round takes the next few conversations, and gives every contestant and batching a turn."""
-    device, chunk_rows = workload.session.world.device.type, workload.session.config.draft.chunk_rows
-    case = corpus_case(scratch / "step", workload)
-    times: dict[tuple[str, str], list[float]] = {}
-    shares = []
+    device, draft = workload.session.world.device.type, workload.session.config.draft
+    case, shares = corpus_case(scratch / "step", workload), []
     with ExitStack() as stack:
-        field = [stack.enter_context(contestant(name)) for name in ("ours", *PEERS)]
-        turns = [(one, batching) for one in field for batching in one.load(case, device, DEPTH, chunk_rows)]
-        for one in field:  # This warms each up, too.
-            one.call("gradient", indices=list(range(CONVERSATIONS)), path=scratch / f"{one.name}.safetensors")
+        field = [stack.enter_context(contestant(name)) for name in ("ours", *peers)]
+        turns = [
+            (one, how) for one in field for how in one.load(case, device, DEPTH, draft.chunk_rows, workload.kernels)
+        ]
+        paths = [scratch / f"gradient-{number}.safetensors" for number in range(len(field))]
+        for one, path in zip(field, paths, strict=True):  # This warms each up, too.
+            one.call("gradient", indices=list(range(CONVERSATIONS)), path=path)
+        times = np.zeros((len(turns), rounds))
         for turn in range(rounds):
             indices = [(turn * CONVERSATIONS + n) % len(workload.corpus) for n in range(CONVERSATIONS)]
-            peak = _product_flops_per_s(device)
-            for one, batching in turns:
-                times.setdefault((one.name, batching), []).append(one.call("time", indices=indices, batching=batching))
-            shares.append(100 * _useful_flops(workload, indices) / times["ours", "together"][-1] / peak)
-    ours = times.pop(("ours", "together"))
+            peak = _product_flops_per_s(device, 64 if tiny else 2048 if device == "cpu" else 8192)
+            times[:, turn] = [one.call("time", indices=indices, batching=batching) for one, batching in turns]
+            shares.append(100 * _useful_flops(workload, indices) / times[0, turn] / peak)
+    ours = times[0]
     print(f"Draft step (K = {DEPTH}, {CONVERSATIONS} conversations, {rounds} rounds): ours takes {spread(ours)} s")
-    for (name, batching), theirs in sorted(times.items(), key=lambda item: statistics.median(item[1])):
-        print(f"  {spread(np.divide(theirs, ours))} times as fast as {name}, {batching}")
-    found, expected = (load_file(scratch / f"{name}.safetensors") for name in ("ours", PEERS[0]))
-    error = max(float((found[name] - grad).norm() / grad.norm()) for name, grad in expected.items())
-    print(f"  largest relative difference from a gradient of {PEERS[0]}: {error:.1e}")
+    for (one, batching), theirs in sorted(zip(turns[1:], times[1:], strict=True), key=lambda pair: np.median(pair[1])):
+        print(f"  {spread(theirs / ours)} times as fast as {one.name}, {batching}")
+    for name, path in zip(peers, paths[1:], strict=True):
+        error = gradient_difference(load_file(paths[0]), load_file(path))
+        print(f"  largest relative difference from a gradient of {name}: {error:.1e}")
     print(f"  useful FLOP/s: {spread(shares, '.0f')} % of a large matrix product's")
 
 
@@ -51,31 +53,30 @@ def _useful_flops(workload: Workload, indices: list[int]) -> float:
     for example in (workload.corpus[index] for index in indices):
         total += len(example.mask) * flops.per_token + example.mask.sum() * flops.per_label
         for depth, rows in enumerate(counted(example.mask, DEPTH)):
-            total += flops.depth(depth, rows.sum(), (np.flatnonzero(rows) + 1).sum())
+            total += flops.depth(depth, int(rows.sum()), int((np.flatnonzero(rows) + 1).sum()))
     return total
 
 
-def _product_flops_per_s(device: str) -> float:
-    size, dtype = (2048, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
-    matrix = torch.randn(size, size, dtype=dtype, device=device)
+def _product_flops_per_s(device: str, size: int) -> float:
+    matrix = torch.randn(size, size, dtype=torch.float32 if device == "cpu" else torch.bfloat16, device=device)
     return 2 * size**3 / min(seconds(lambda: matrix @ matrix, device) for _ in range(4))
 
 
-def compare_memory(workload: Workload, scratch: Path) -> None:
+def compare_memory(workload: Workload, scratch: Path, peers: Sequence[str], tiny: bool) -> None:
     """Each figure is the first step of a fresh process."""
-    device, chunk_rows = workload.session.world.device.type, workload.session.config.draft.chunk_rows
-    lengths = [1024, 2048, 8192]
+    device, draft = workload.session.world.device.type, workload.session.config.draft
+    lengths = short, usual, long = [32, 64, 256] if tiny else [1024, 2048, 8192]
     case = made_up_case(scratch / "memory", workload.new_draft(), workload.session.embedding_and_head, lengths)
 
     def megabytes(name: str, length: int, depth: int = DEPTH) -> float:
         with contestant(name) as one:
-            one.load(case, device, depth, chunk_rows)
+            one.load(case, device, depth, draft.chunk_rows, workload.kernels)
             return one.call("memory", indices=[lengths.index(length)]) / 1e6
 
-    short, ours, long = (megabytes("ours", length) for length in lengths)
-    print(f"Extra peak memory at 2,048 tokens (draft.chunk_rows={chunk_rows}): ours is {ours:,.0f} MB")
-    for name in PEERS:
-        theirs = megabytes(name, 2048)
+    ours = megabytes("ours", usual)
+    print(f"Extra peak memory at {usual:,} tokens (draft.chunk_rows={draft.chunk_rows}): ours is {ours:,.0f} MB")
+    for name in peers:
+        theirs = megabytes(name, usual)
         print(f"  {ours / theirs:.2f} of the {theirs:,.0f} MB of {name}")
-    shallow = megabytes("ours", 2048, depth=3)
-    print(f"  8,192 tokens against 1,024: {long / short:.2f}; K = 7 against K = 3: {ours / shallow:.2f}")
+    by_length, by_depth = megabytes("ours", long) / megabytes("ours", short), ours / megabytes("ours", usual, depth=3)
+    print(f"  {long:,} tokens against {short:,}: {by_length:.2f}; K = 7 against K = 3: {by_depth:.2f}")

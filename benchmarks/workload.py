@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,11 +17,13 @@ from megatron_ext.data.order import Order
 from megatron_ext.drafting.acceptance import replay, tally
 from megatron_ext.drafting.speculation import Transcript
 from megatron_ext.eagle3.model import Eagle3Draft
+from megatron_ext.eagle3.spec import Eagle3Spec
+from megatron_ext.errors import UserError
 from megatron_ext.features.cache import FeatureCache
 from megatron_ext.stages.assembly import build_trainer
 from megatron_ext.stages.cache_features import feature_source
 from megatron_ext.stages.corpus import training_corpus
-from megatron_ext.stages.drafts import draft_spec, initial_draft
+from megatron_ext.stages.drafts import draft_spec, initial_draft, select_kernels
 from megatron_ext.stages.session import Session, open_session
 from megatron_ext.training.feed import feed
 
@@ -40,7 +43,10 @@ class Workload:
     """Every twentieth conversation is held out. Replaying it is exact if its answer is the target's greedy one."""
 
     def __init__(self, session: Session) -> None:
-        self.session, self.spec = session, draft_spec(session)
+        spec = draft_spec(session)
+        if not isinstance(spec, Eagle3Spec):
+            raise UserError("The benchmarks compare EAGLE-3 trainers. Leave draft.method as it is.")
+        self.session, self.spec, self.kernels = session, spec, select_kernels(session, spec)
         self.corpus = training_corpus(session)
         cache = feature_source(session, self.corpus, self.spec, epochs=2, reserve=0)
         assert isinstance(cache, FeatureCache)
@@ -48,15 +54,15 @@ class Workload:
 
     @cached_property
     def counts(self) -> np.ndarray:
-        answers = [self.corpus[i].tokens[self.corpus[i].mask] for i in np.flatnonzero(~self.held_out)]
+        answers = [self.corpus[i].tokens[self.corpus[i].mask] for i in np.flatnonzero(~self.held_out).tolist()]
         return np.bincount(np.concatenate(answers), minlength=self.spec.target_vocab_size)
 
     def new_draft(self) -> Eagle3Draft:
-        return initial_draft(self.session, self.spec, self.counts)
+        return cast(Eagle3Draft, initial_draft(self.session, self.spec, self.counts))
 
     def acceptance(self, draft: Eagle3Draft, chains: Sequence[int] = (3,)) -> dict[int, float]:
         runs = []
-        for index in np.flatnonzero(self.held_out):
+        for index in np.flatnonzero(self.held_out).tolist():
             example = self.corpus[index]
             taps = self.cache.fetch([index]).taps[:-1]
             transcript = Transcript(int(example.mask.argmax()), example.tokens.tolist(), [taps])

@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ import torch
 from tests.support.targets import conversations, save_target, write_lines
 
 torch.set_num_threads(1)  # The tensors are tiny, and several ranks share the cores.
+# Every child inherits this. Gloo's threads then spin less when ranks outnumber the cores.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 # `make test` hands out whole files in this order, so that no worker is left alone with a long one.
 LONGEST = ["test_layouts", "test_resume", "test_train", "test_docs", "test_features", "test_experiments"]

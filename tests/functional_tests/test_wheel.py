@@ -6,11 +6,20 @@ import sys
 import zipfile
 
 import pytest
+import torch
+from megatron_ext.recipes.cli import RECIPES
 
 from tests.support.runs import ENVIRONMENT, ROOT
 
 pytestmark = pytest.mark.wheel
 UV = ROOT / ".tools" / "uv" / "bin" / "uv"
+SAMPLE_REPORT = ROOT / "tests" / "stored" / "gpu-report-v1.json"
+
+
+def fields(report):
+    timings = report["parts"]["triton"]["steps"]
+    figures = {(step, key) for step in timings for key in timings[step]}
+    return {*report, *report["parts"], *report["summary"], *figures} - {"note"}
 
 
 def test_the_wheel_and_a_git_url_install_and_train(tmp_path):
@@ -26,7 +35,7 @@ def test_the_wheel_and_a_git_url_install_and_train(tmp_path):
     run(UV, "venv", "--python", sys.executable, "env")
     run(UV, "pip", "install", "--python", "env", wheel)
     program = tmp_path / "env" / "bin" / "megatron-eagle"
-    for name in ("train_eagle3", "generate", "cache_features", "evaluate", "export", "preflight", "submit"):
+    for name in (*RECIPES, "gpu_report"):
         assert f"usage: megatron-eagle {name}" in run(program, name, "--help")
     short = ["train.max_steps=2", "eval.max_prompts=2", "eval.max_new_tokens=8", "output_dir=run"]
     assert "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct" in run(
@@ -34,6 +43,12 @@ def test_the_wheel_and_a_git_url_install_and_train(tmp_path):
     )
     assert json.loads((tmp_path / "run" / "eval.json").read_text())["rounds"] > 0
     assert (tmp_path / "run" / "report.html").exists()
+
+    assert "The whole report is in report.json" in run(program, "gpu_report", "--output=report.json", "--minutes=20")
+    report, sample = (json.loads(path.read_text()) for path in (tmp_path / "report.json", SAMPLE_REPORT))
+    assert (report["format_version"], report["summary"]["problems"]) == (sample["format_version"], [])
+    assert fields(sample) <= fields(report)
+    assert torch.cuda.is_available() or "no GPU" in report["summary"]["note"]
 
     run(UV, "pip", "install", "--python", "env", "--reinstall-package", "megatron-eagle", f"git+file://{ROOT}")
     assert "Exported step 2" in run(program, "export", "output_dir=run")

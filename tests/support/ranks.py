@@ -23,10 +23,15 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.preloaded"])
 
 
-def fork(function, *arguments):
-    """Gives the started process. The server never takes on the folder or the variables of the test that is first."""
+def start_fork_server():
+    """If it isn't running. It never takes on the folder or the variables of the test that is first to need it."""
     with chdir(ROOT), patch.dict(os.environ, ENVIRONMENT, clear=True):
         multiprocessing.forkserver.ensure_running()
+
+
+def fork(function, *arguments):
+    """Gives the started process."""
+    start_fork_server()
     process = FORKS.Process(target=function, args=arguments)
     process.start()
     return process

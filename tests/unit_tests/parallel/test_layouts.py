@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from megatron_ext.data.order import balance_ranks, pack
+from megatron_ext.gpu_report.layouts import LAYOUTS, check_layouts, reference_for, tiny_run_for
 from megatron_ext.preflight.checks import Outcome, difference
-from megatron_ext.preflight.reference import reference_run
 from megatron_ext.training.feed import feed
-from tests.support.layouts import LAYOUTS, check_layouts, tiny_run_for
 from tests.support.ranks import on_ranks
 
 MAIN = [name for name in LAYOUTS if "no_overlap" not in name]
@@ -35,7 +34,7 @@ def test_the_five_guarantees_and_an_exact_resume_on_two_ranks(folder, name):
 
 def compare(world, folder):
     tiny_runs = {name: tiny_run_for(world, name, folder) for name in MAIN}
-    return {name: difference(r.run(folder / f"{name}-{world.size}"), reference_run(r)) for name, r in tiny_runs.items()}
+    return {name: difference(r.run(folder / f"{name}-{world.size}"), reference_for(r)) for name, r in tiny_runs.items()}
 
 
 @functools.cache
@@ -69,7 +68,7 @@ def start(world, name, folder):
 def finish(world, name, folder, earlier):
     tiny = tiny_run_for(world, name, folder)
     rest = tiny.run(folder / "moved")
-    return difference(Outcome(earlier + rest.rows, rest.weights), reference_run(tiny))
+    return difference(Outcome(earlier + rest.rows, rest.weights), reference_for(tiny))
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from megatron_ext.data.order import Order
+from megatron_ext.gpu_report.layouts import check_layout
 from megatron_ext.monitoring import statistics
 from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.engine import Engine
 from megatron_ext.parallel.shards import Shard
-from tests.support.layouts import check_layout
 from tests.support.ranks import on_ranks
 
 

@@ -1,0 +1,97 @@
+"""One draft step, by us and by each peer, with the paper's objective.
+
+Each class imports only its own package, since the benchmarks run a peer in an environment that lacks our libraries.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from megatron_ext.gpu_report.cases import Case, Conversation
+
+DEPTH_DECAY = 0.8
+
+
+class Contestant(ABC):
+    """A trainer's draft and loss, loaded with a case's weights."""
+
+    batchings: ClassVar[tuple[str, ...]] = ("together", "one by one")
+    module: Any
+
+    def __init__(self, case: Case, depth: int, kernels: str | None = None) -> None:
+        self.case, self.depth, self.kernels = case, depth, kernels or self.kernel_choices(case.device)[0]
+
+    @staticmethod
+    @abstractmethod
+    def kernel_choices(device: str) -> list[str]:
+        """Its names for those of its attention kernels that may be the fastest here."""
+
+    @abstractmethod
+    def prepare(self, conversations: Sequence[Conversation]) -> Any:
+        """A batch on the device. This is a data loader's work, and is not timed."""
+
+    @abstractmethod
+    def loss(self, batch: Any) -> Tensor: ...
+
+    @abstractmethod
+    def named(self) -> dict[str, Tensor]:
+        """The trained weights, by their names in our export."""
+
+    def batches(self, conversations: Sequence[Conversation], batching: str = "together") -> list[Any]:
+        packs = [conversations] if batching == "together" else [[one] for one in conversations]
+        return [self.prepare(pack) for pack in packs]
+
+    def step(self, batches: Sequence[Any]) -> None:
+        """The forward and backward pass."""
+        self.module.zero_grad()
+        for batch in batches:
+            (self.loss(batch) / len(batches)).backward()
+
+    def gradient(self) -> dict[str, Tensor]:
+        return {name: weight.grad for name, weight in self.named().items() if weight.grad is not None}
+
+
+class Ours(Contestant):
+    """Our step. Its time includes working out the target's distribution, which Automodel is handed."""
+
+    batchings = ("together",)
+
+    def __init__(self, case: Case, depth: int, kernels: str | None = None, chunk_rows: int | None = None) -> None:
+        from megatron_ext.drafting.config import DraftConfig
+        from megatron_ext.eagle3.model import Eagle3Draft
+        from megatron_ext.eagle3.objective import Eagle3Objective
+        from megatron_ext.eagle3.spec import Eagle3Spec
+        from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
+
+        super().__init__(case, depth, kernels)
+        config = DraftConfig(
+            depth=depth, depth_decay=DEPTH_DECAY, kernels=self.kernels, chunk_rows=chunk_rows or DraftConfig.chunk_rows
+        )
+        weights = {name: case.placed(weight).clone() for name, weight in case.weights.items()}
+        self._draft = Eagle3Draft.from_weights(Eagle3Spec(**case.spec), case.vocabulary, weights)
+        frozen = EmbeddingAndHead(case.placed(case.embedding), Head(case.placed(case.head)))
+        self.module = Eagle3Objective(self._draft, frozen, config).to(case.device)
+
+    @staticmethod
+    def kernel_choices(device: str) -> list[str]:
+        return ["triton", "torch"] if device == "cuda" else ["torch"]
+
+    def prepare(self, conversations: Sequence[Conversation]) -> Any:
+        from megatron_ext.data.templating import Example
+        from megatron_ext.drafting.protocols import Seeded
+        from megatron_ext.features.batch import Features
+
+        pack = [Seeded(Example(one.tokens.numpy(), one.mask.numpy()), [0]) for one in conversations]
+        (batch,) = self.module.plan(pack, [pack])
+        parts = (torch.cat([getattr(one, name) for one in conversations]) for name in ("taps", "final", "top"))
+        return replace(batch, features=Features(*map(self.case.placed, parts))).to(torch.device(self.case.device))
+
+    def loss(self, batch: Any) -> Tensor:
+        return self.module(batch).loss
+
+    def named(self) -> dict[str, Tensor]:
+        return dict(self._draft.named_parameters())

@@ -1,0 +1,100 @@
+"""Every layout that is allowed, and the preflight checks over them."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import mkdtemp
+
+from megatron_ext.errors import UserError
+from megatron_ext.gpu_report.part import Journal
+from megatron_ext.parallel.config import SHARDINGS, OptimizerConfig, ParallelConfig, PrecisionConfig, require_compatible
+from megatron_ext.parallel.layouts import Layout
+from megatron_ext.parallel.world import World, join_world
+from megatron_ext.preflight.checks import Finding, run_checks
+from megatron_ext.preflight.reference import reference_run
+from megatron_ext.preflight.tiny_run import Outcome, TinyRun
+from megatron_ext.slurm.environment import Placement
+
+
+def _allowed() -> Iterator[tuple[str, Layout]]:
+    parallels = {name: ParallelConfig(name) for name in ("ddp", "distributed_optimizer")}
+    parallels |= {f"fsdp_{sharding}": ParallelConfig("fsdp", sharding) for sharding in SHARDINGS}
+    precisions = ["fp32", "bf16", "bf16_precision_aware", "fp16"]
+    for parallel, precision, optimizer in itertools.product(parallels, precisions, ["adamw", "muon"]):
+        parts = parallels[parallel], PrecisionConfig(precision), OptimizerConfig(optimizer)
+        try:
+            require_compatible(*parts)
+        except UserError:
+            continue
+        yield f"{parallel}-{precision}-{optimizer}", Layout(*parts)
+
+
+def _variant(parallel: ParallelConfig, precision: PrecisionConfig) -> Layout:
+    return Layout(parallel, precision, OptimizerConfig())
+
+
+_BF16_MOMENTS = PrecisionConfig("bf16_precision_aware", "bf16", "bf16")
+LAYOUTS = {
+    **dict(_allowed()),
+    "distributed_optimizer-bf16_moments": _variant(ParallelConfig("distributed_optimizer"), _BF16_MOMENTS),
+    "fsdp-bf16_moments": _variant(ParallelConfig("fsdp"), _BF16_MOMENTS),
+    **{
+        f"{name}_{sharding}-no_overlap{frozen}": _variant(
+            ParallelConfig(name, sharding, False), PrecisionConfig("fp32")
+        )
+        for name, sharding in [
+            ("ddp", "no_shard"),
+            ("distributed_optimizer", "optim"),
+            *(("fsdp", s) for s in SHARDINGS),
+        ]
+        for frozen in ("", "-frozen_head")
+    },
+}
+_references: dict[str, Outcome] = {}
+
+
+def tiny_run_for(world: World, name: str, folder: Path) -> TinyRun:
+    """Seven conversations a step, on any number of ranks."""
+    return TinyRun(LAYOUTS[name], world, Path(mkdtemp(dir=folder)), 7, freeze_head="frozen_head" in name)
+
+
+def reference_for(tiny: TinyRun) -> Outcome:
+    """The `reference_run` of a `tiny_run_for`. It knows no parallel layout, so many share one."""
+    key = repr((tiny.layout.precision, tiny.layout.optimizer, tiny.draft, tiny.world.size, tiny.world.device))
+    if key not in _references:
+        _references[key] = reference_run(tiny)
+    return _references[key]
+
+
+def check_layout(world: World, name: str, folder: Path) -> list[Finding]:
+    shared = world.by_leader(lambda _: Path(mkdtemp(dir=folder)))
+    tiny = tiny_run_for(world, name, folder)
+    return list(run_checks(tiny, shared, exact=world.device.type == "cpu", expected=reference_for(tiny)))
+
+
+def check_layouts(world: World, names: Sequence[str], folder: Path) -> dict[str, list[Finding]]:
+    return {name: check_layout(world, name, folder) for name in names}
+
+
+def check_fused_adam(world: World, folder: Path) -> None:
+    """With Transformer Engine, the precision-aware mode must use its optimizer."""
+    engine = str(tiny_run_for(world, "fsdp-bf16_moments", folder).trainer().engine)
+    if "FusedAdam from transformer_engine" not in engine:
+        raise AssertionError(f"The engine is {engine}.")
+
+
+def run_layouts(journal: Journal) -> None:
+    logging.getLogger("megatron_ext").setLevel(logging.WARNING)
+    with join_world(Placement(), ParallelConfig()) as world:
+        if world.device.type == "cuda" and find_spec("transformer_engine"):
+            with journal.step("FusedAdam"):
+                check_fused_adam(world, journal.scratch)
+        else:
+            journal.skip("FusedAdam", "it needs a GPU and Transformer Engine")
+        for name in list(LAYOUTS)[: None if world.device.type == "cuda" else 2]:
+            with journal.step(name) as result:
+                findings = check_layout(world, name, journal.scratch)
+                if failures := [str(finding) for finding in findings if not finding.passed]:
+                    result.update(status="failed", findings=failures)

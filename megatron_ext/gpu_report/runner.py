@@ -1,0 +1,123 @@
+"""Runs the report's parts within a time budget, and keeps its file whole. It needs no working torch."""
+
+import logging
+import os
+import platform
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from megatron_ext.files import read_journal, write_json
+from megatron_ext.gpu_report.part import SHOW_STACKS
+from megatron_ext.gpu_report.summary import PEER_PACKAGES, summarise
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_PACKAGES = ["megatron-eagle", "torch", "triton", "transformers", "megatron-core", "transformer-engine", "numpy"]
+_PACKAGES += ["flash-attn", "specforge", "speculators", "nemo-automodel"]
+_ALONE_AND_OFFLINE = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "HF_HUB_OFFLINE": "1"}
+_ENDING_S = 6.0
+"""Kept back from the budget, for stopping the last part."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """Work that gets a process of its own, so that its crash or hang costs nothing else."""
+
+    name: str
+    function: str
+    """As `module:name`. It is called with a `Journal`."""
+    share: float
+    """Of the time budget."""
+    needs: str | None = None
+    """A package without which it is skipped."""
+
+
+PARTS = [
+    # Its share is for reading the libraries from a cold disk. What a part doesn't use goes to the later ones.
+    Part("device", "megatron_ext.gpu_report.checks:describe_device", 4),
+    Part("checks", "megatron_ext.gpu_report.checks:run_gpu_tests", 4),
+    Part("preflight", "megatron_ext.gpu_report.jobs:run_preflight", 2),
+    Part("job", "megatron_ext.gpu_report.jobs:run_job", 3),
+    Part("torch", "megatron_ext.gpu_report.speed:time_ours", 3),  # First, since its gradient is the reference.
+    Part("triton", "megatron_ext.gpu_report.speed:time_ours", 3),
+    Part("layouts", "megatron_ext.gpu_report.layouts:run_layouts", 3),
+    *(Part(name, "megatron_ext.gpu_report.speed:time_peer", 4, package) for name, package in PEER_PACKAGES.items()),
+]
+
+
+def write_report(path: Path, parts: Sequence[Part], seconds: float) -> dict[str, Any]:
+    """Writes `path` at once, and again after each part."""
+    deadline, env = time.monotonic() + seconds - _ENDING_S, os.environ | _ALONE_AND_OFFLINE
+    env.pop("TRITON_INTERPRET", None)
+    report: dict[str, Any] = {"format_version": FORMAT_VERSION, "summary": {}, "versions": _versions(), "parts": {}}
+    for part in parts:
+        absent = part.needs is not None and find_spec(part.needs) is None
+        skipped = {"status": "skipped", "reason": f"{part.needs} is not installed"}
+        report["parts"][part.name] = skipped if absent else {"status": "not run"}
+    waiting = [part for part in parts if report["parts"][part.name]["status"] == "not run"]
+    with TemporaryDirectory(prefix="gpu-report-") as scratch:
+        while True:
+            report["summary"] = summarise(report["parts"])
+            write_json(path, report)
+            if not waiting:
+                return report
+            if report["summary"]["device"] == "cpu":
+                env["TRITON_INTERPRET"] = "1"
+            part = waiting.pop(0)
+            # Most parts end well inside their shares, so a slow one may borrow against half of the later ones'.
+            limit = (deadline - time.monotonic()) * part.share / (part.share + sum(p.share for p in waiting) / 2)
+            logger.info("Running %s, for at most %.0f s.", part.name, limit)
+            result = report["parts"][part.name] = run_part(part, Path(scratch), env, limit)
+            logger.info("%s: %s after %.0f s.", part.name, result["status"], result["seconds"])
+
+
+def run_part(part: Part, scratch: Path, env: dict[str, str], limit: float) -> dict[str, Any]:
+    """Whatever happens to the process, the steps that it finished are kept."""
+    journal, log = scratch / f"{part.name}.jsonl", scratch / f"{part.name}.log"
+    journal.touch()
+    command = [sys.executable, "-m", "megatron_ext.gpu_report.part", part.function, str(journal)]
+    started = time.monotonic()
+    with log.open("w") as output:
+        process = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
+    exit_status = _wait(process, limit)
+    steps = dict(read_journal(journal))  # A step's last line stands.
+    passed = exit_status == 0 and all(step["status"] in ("passed", "skipped") for step in steps.values())
+    status = "passed" if passed else "timed out" if exit_status is None else "failed"
+    result = {"status": status, "seconds": round(time.monotonic() - started, 1), "steps": steps}
+    if not passed:
+        result |= {"exit_status": exit_status, "log": log.read_text(errors="replace").splitlines()[-100:]}
+    return result
+
+
+def _wait(process: subprocess.Popen[bytes], limit: float) -> int | None:
+    """Its exit status, or None if it ran out of time. Nothing that it started outlives it."""
+    try:
+        return process.wait(limit)
+    except subprocess.TimeoutExpired:
+        process.send_signal(SHOW_STACKS)
+        time.sleep(1)
+        return None
+    finally:
+        with suppress(ProcessLookupError):  # All of them have ended.
+            os.killpg(process.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):  # Stuck in the driver, it may not end for a long time.
+            process.wait(_ENDING_S - 2)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "platform": platform.platform()}
+    for name in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions

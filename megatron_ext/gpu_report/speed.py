@@ -1,0 +1,133 @@
+"""Times both kernel paths and the peers, with random weights at Llama-3.1-8B shapes, or at tiny ones on a CPU."""
+
+import gc
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from megatron_ext.config import Config
+from megatron_ext.eagle3.spec import Eagle3Spec
+from megatron_ext.features.live import compute_features
+from megatron_ext.files import staging
+from megatron_ext.gpu_report import made_up
+from megatron_ext.gpu_report.cases import Conversation, gradient_difference, seconds
+from megatron_ext.gpu_report.contestants import Contestant, Ours
+from megatron_ext.gpu_report.part import Journal, at_most
+from megatron_ext.gpu_report.peers import PEERS
+from megatron_ext.gpu_report.summary import LONG, SHORT
+from megatron_ext.stages.session import open_session
+from megatron_ext.target.loading import random_target
+from megatron_ext.target.model import Target
+
+
+@dataclass(frozen=True)
+class Size:
+    """What is timed."""
+
+    spec: Eagle3Spec
+    target_layers: int
+    depth: int
+    dtype: torch.dtype
+    lengths: dict[str, list[int]]
+    warm_ups: int
+    rounds: int
+    gradient_limit: float
+    """What rounding in `dtype` explains."""
+
+
+SIZES = {
+    "cuda": Size(made_up.LLAMA_8B, 32, 7, torch.bfloat16, {LONG: [4096] * 2, SHORT: [500] * 16}, 2, 7, 0.1),
+    "cpu": Size(made_up.TINY, 4, 3, torch.float32, {LONG: [24] * 2, SHORT: [8] * 3}, 1, 1, 1e-4),
+}
+
+
+def time_ours(journal: Journal) -> None:
+    """The part's name is its `draft.kernels`."""
+    with open_session(Config()) as session:  # For a run's own settings of the allocator and of attention.
+        _time_ours(journal, session.world.device.type)
+
+
+def _time_ours(journal: Journal, device: str) -> None:
+    size = SIZES[device]
+    case = made_up.random_case(size.spec, device, size.dtype)
+    ours = Ours(case, size.depth, journal.part)
+    packs = {name: made_up.random_conversations(case, lengths) for name, lengths in size.lengths.items()}
+    with journal.step(f"draft, {LONG}") as result:
+        _time_draft(journal, result, ours, packs[LONG], "together")
+    with journal.step(f"draft, {SHORT}") as result:
+        result.update(_timed(partial(ours.step, ours.batches(packs[SHORT])), packs[SHORT]))
+    config = made_up.target_config(size.spec, size.target_layers)
+    target = random_target(config, torch.device(device), size.dtype, size.spec.taps, journal.part)
+    for name, pack in packs.items():
+        batch = ours.prepare(pack)
+        with journal.step(f"target, {name}") as result:
+            result.update(_timed(partial(compute_features, target, batch), pack))
+            result.update(attention=target.mode.attention, fused_modules=len(target.mode.fusions))
+        with journal.step(f"both, {name}") as result:
+            result.update(_timed(partial(_online_step, target, ours, batch), pack))
+
+
+def _online_step(target: Target, ours: Ours, batch: Any) -> None:
+    ours.step([replace(batch, features=compute_features(target, batch))])
+
+
+def time_peer(journal: Journal) -> None:
+    """Tries its settings in the order of the time that they take to compile, so that running out of it loses least."""
+    kind, device = PEERS[journal.part], made_up.device_type()
+    size = SIZES[device]
+    case = made_up.random_case(size.spec, device, size.dtype)
+    pack = made_up.random_conversations(case, size.lengths[LONG])
+    for kernels in kind.kernel_choices(device):
+        peer, times = kind(case, size.depth, kernels), {}
+        for batching in ["together"] if peer.compiles_itself else peer.batchings:  # Each shape compiles anew.
+            with journal.step(f"draft, {LONG}, {kernels}, {batching}") as result:
+                try:
+                    _time_draft(journal, result, peer, pack, batching)
+                    times[batching] = result["ms"]
+                except torch.OutOfMemoryError:
+                    result.update(status="skipped", reason="it does not fit in the GPU's memory")
+        if not peer.compiles_itself:
+            batching = min(times, key=times.__getitem__, default=peer.batchings[-1])
+            with journal.step(f"draft, {LONG}, {kernels}, {batching}, compiled") as result:
+                peer.compile()
+                _time_draft(journal, result, peer, pack, batching)
+
+
+def _time_draft(
+    journal: Journal, result: dict[str, Any], contestant: Contestant, pack: Sequence[Conversation], batching: str
+) -> None:
+    """Also holds its gradient against our torch path's."""
+    result.update(_timed(partial(contestant.step, contestant.batches(pack, batching)), pack))
+    reference = journal.scratch / "gradient.safetensors"
+    if journal.part == "torch":
+        with staging(reference) as staged:
+            save_file({name: grad.contiguous().cpu() for name, grad in contestant.gradient().items()}, staged)
+    elif reference.exists():
+        difference = result["gradient_difference"] = gradient_difference(contestant.gradient(), load_file(reference))
+        if isinstance(contestant, Ours):
+            at_most(difference, SIZES[contestant.case.device].gradient_limit)
+
+
+def _timed(work: Callable[[], object], pack: Sequence[Conversation]) -> dict[str, Any]:
+    device, lengths = made_up.device_type(), [len(one.tokens) for one in pack]
+    size = SIZES[device]
+    gc.collect()  # What an earlier step left, if it failed.
+    torch.cuda.empty_cache()
+    first, *_ = [seconds(work, device) for _ in range(size.warm_ups)]
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    times = [seconds(work, device) for _ in range(size.rounds)]
+    median = statistics.median(times)
+    return {
+        "tokens": f"{len(lengths)} x {lengths[0]}",
+        "ms": round(1e3 * median, 2),
+        "range_ms": [round(1e3 * min(times), 2), round(1e3 * max(times), 2)],
+        "tokens_per_s": round(sum(lengths) / median),
+        "first_call_s": round(first, 1),
+        "peak_gb": round(torch.cuda.max_memory_allocated() / 1e9, 2) if device == "cuda" else None,
+    }

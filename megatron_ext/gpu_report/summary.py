@@ -1,0 +1,45 @@
+"""The few facts at the head of a report, from its parts."""
+
+from typing import Any
+
+LONG, SHORT = "long conversations", "short conversations"
+PATHS = ("torch", "triton")
+PEER_PACKAGES = {"specforge": "specforge", "speculators": "speculators", "nemo-automodel": "nemo_automodel"}
+NO_GPU = "There is no GPU, so this ran at tiny size on the CPU, with Triton interpreted. Its times mean nothing."
+
+
+def summarise(parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    device = _passed(parts, "device").get("device", {}).get("name")
+    summary: dict[str, Any] = {"device": device, **({"note": NO_GPU} if device == "cpu" else {})}
+    summary["problems"] = [problem for name, part in parts.items() for problem in _problems(name, part)]
+    both = {path: _passed(parts, path).get(f"both, {LONG}") for path in PATHS}
+    summary["tokens_per_s"] = {path: step["tokens_per_s"] for path, step in both.items() if step}
+    fastest = {name: min(times) for name in parts if (times := _draft_times(parts, name))}
+    summary["draft_step_ms"] = fastest
+    summary["times_as_fast_as_the_fastest_peer"] = _speed_up(parts, fastest)
+    return summary
+
+
+def _speed_up(parts: dict[str, dict[str, Any]], fastest: dict[str, float]) -> float | None:
+    """None unless every installed peer finished, since one that didn't may have had a faster setting."""
+    peers = [name for name in PEER_PACKAGES if name in parts and parts[name]["status"] != "skipped"]
+    ours = [fastest[path] for path in PATHS if path in fastest]
+    if not (ours and peers and all(parts[name]["status"] == "passed" and name in fastest for name in peers)):
+        return None
+    return round(min(fastest[name] for name in peers) / min(ours), 2)
+
+
+def _passed(parts: dict[str, dict[str, Any]], name: str) -> dict[str, dict[str, Any]]:
+    steps = parts.get(name, {}).get("steps", {})
+    return {title: step for title, step in steps.items() if step["status"] == "passed"}
+
+
+def _draft_times(parts: dict[str, dict[str, Any]], name: str) -> list[float]:
+    return [step["ms"] for title, step in _passed(parts, name).items() if title.startswith(f"draft, {LONG}")]
+
+
+def _problems(name: str, part: dict[str, Any]) -> list[str]:
+    if part["status"] in ("passed", "skipped"):
+        return []
+    bad = [title for title, step in part.get("steps", {}).items() if step["status"] not in ("passed", "skipped")]
+    return [f"{name}: {part['status']}" + (f" ({'; '.join(bad)})" if bad else "")]

@@ -1,0 +1,68 @@
+"""Each benchmark runs to its last line at tiny size, with our own step in a peer's place. No time is judged."""
+
+import json
+import re
+import sys
+from contextlib import nullcontext
+
+import pytest
+
+from benchmarks import __main__ as benchmarks
+from benchmarks import arena, overheads, tune, worker
+from tests.support.ranks import FORKS, start_fork_server
+
+pytestmark = pytest.mark.usefixtures("log")  # It restores the level, which the benchmarks set for their process.
+LAST_LINES = {
+    "step": r"from a gradient of ours: 0\.0e\+00\n  useful FLOP/s: \d",
+    "memory": r"256 tokens against 32: \d.*K = 3: \d",
+    "race": r"acceptance that ours has after 0\.2 s: \d",
+    "loop": r"outside target, draft and optimizer: \d",
+    "counts": r"ours: [\d.]+ TFLOP",
+    "lengths": r"gpt_oss +64 tokens: the target's pass +\d",
+    "monitoring": r"Straggler detector: \d",
+    "preparation": r"Preparing 100 conversations: \d",
+    "estimate": r"GB estimated, [\d.]+ GB measured",
+}
+
+
+@pytest.fixture(scope="module")
+def settings(tiny_settings, tmp_path_factory):
+    small = ["draft.intermediate_size=48", "draft.attention_init=random", "data.eval=null", "train.epochs=1"]
+    return [*tiny_settings, *small, f"output_dir={tmp_path_factory.mktemp('benchmarks')}"]
+
+
+@pytest.mark.parametrize("name", benchmarks.NAMES)
+def test_a_benchmark(name, settings, monkeypatch, capsys):
+    # A new Python for each contestant and measure would spend minutes on imports.
+    monkeypatch.setattr(arena, "worker_process", lambda _: nullcontext(worker.Worker().answer))
+    monkeypatch.setattr(worker, "extra_peak_bytes", lambda work, _: live_bytes(work))
+    monkeypatch.setattr(overheads, "FRESH", FORKS)
+    start_fork_server()
+    options = ["--tiny", "--peer=ours", "--rounds=1", "--seconds=0.2", "--peer-lr=1e-3", "--seeds=1"]
+    monkeypatch.setattr(sys, "argv", ["benchmarks", f"--only={name}", *options, *settings])
+    benchmarks.main()
+    assert re.search(LAST_LINES[name], capsys.readouterr().out)
+
+
+def live_bytes(work):
+    """A process that has run other tests needs no new memory for so small a step."""
+    with worker.LiveBytes() as live:
+        work()
+    return live.peak
+
+
+def test_tuning(settings, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["tune", *settings, "--seconds=0.2", "--cpu-time", "--trial", "draft.depth=2"])
+    tune.main()
+    assert re.fullmatch(
+        r"chain of 3: [\d.]+  chain of 7: [\d.]+ +[\d,]+ tokens  draft.depth=2\n", capsys.readouterr().out
+    )
+
+
+def test_a_worker_in_its_own_process_imports_nothing_that_a_peers_environment_may_lack(monkeypatch, capfd):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    with arena.worker_process("ours") as ask:
+        assert json.loads(ask(json.dumps(["__repr__", {}]))).startswith("<__main__.Worker")
+    imported = {line.split("|")[-1].strip().partition(".")[0] for line in capfd.readouterr().err.splitlines()}
+    assert "torch" in imported
+    assert not imported & {"megatron", "hydra", "omegaconf", "transformers"}
