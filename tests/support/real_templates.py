@@ -162,9 +162,9 @@ def encode(chat, record):
 
 
 def answers_in(rows, tokenizer):
-    """Each supervised span's text, with the tokens before it."""
+    """Each supervised span's text, with the tokens before it. Takes a record's rows, or a corpus."""
     found = []
-    for example in rows.examples:
+    for example in getattr(rows, "examples", rows):
         tokens, start = example.tokens.tolist(), 0
         for supervised, span in itertools.groupby(example.mask):
             end = start + len(list(span))

@@ -1,0 +1,76 @@
+"""Runs that began under version 1 of the tokens' format, whose data now reads otherwise.
+
+`tests/stored/v1_begun` has one that stopped after a step, with a message of weight 0 and a test split that were then
+trained on, and a half-done generation with a prompt whose context was then dropped.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from megatron_ext import api
+from tests.support.memorised import generated_rows, trained_answers
+from tests.support.runs import ROOT, column, train
+
+STORED = ROOT / "tests" / "stored"
+SETTINGS = json.loads((STORED / "v1_begun" / "settings.json").read_text())
+TRAINING = [*SETTINGS["overrides"], "output_dir=run", "data.workers=1"]
+GENERATING = [
+    "target.name=target",
+    "generate.prompts=prompts.jsonl",
+    "generate.max_new_tokens=4",
+    "output_dir=generating",
+]
+
+
+@pytest.fixture(autouse=True)
+def begun(tmp_path, monkeypatch):
+    shutil.copytree(STORED / "v1_begun", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(STORED / "v1" / "target", tmp_path / "target")
+    monkeypatch.chdir(tmp_path)
+
+
+def replace_in(path, old, new):
+    Path(path).write_text(Path(path).read_text().replace(old, new))
+
+
+def test_it_resumes_on_its_stored_tokens_with_a_warning(log):
+    train(*TRAINING)
+    assert column("run", "loss") == pytest.approx(SETTINGS["losses"], rel=1e-4)
+    assert "keeps the tokens that it began with" in log.text
+    assert [len(trained_answers(*TRAINING, f"output_dir={run}")[0]) for run in ("run", "new")] == [4, 2]
+
+
+def test_a_change_of_its_data_is_still_refused():
+    replace_in("data/train.jsonl", "blue", "red")
+    with pytest.raises(api.UserError, match="is from another run"):
+        train(*TRAINING)
+
+
+def test_without_its_tokens_it_is_told_why_and_goes_on_from_its_draft():
+    shutil.rmtree("run/cache")
+    way_on = "stored tokens are gone.*`megatron-eagle export output_dir=run`.*draft.path=run/draft and a new output_dir"
+    with pytest.raises(api.UserError, match=way_on):
+        train(*TRAINING)
+    api.export(api.load_config(["output_dir=run"]))
+    assert train(*TRAINING, "draft.path=run/draft", "output_dir=next").draft
+
+
+def test_a_half_done_generation_goes_on(log):
+    (part,) = Path("generating").glob("*.parts/*.jsonl")
+    before = list(map(json.loads, part.read_bytes().splitlines()))
+    *old, new = generated_rows(*GENERATING)
+    assert (old, len(new["messages"][1]["token_ids"])) == (before, 4)
+    assert "The answers so far have no token ids" in log.text
+    assert generated_rows(*GENERATING) == [*old, new]
+    assert len(trained_answers(*GENERATING)[0]) == 4
+
+
+def test_a_half_done_generation_refuses_other_prompts_or_settings():
+    with pytest.raises(api.UserError, match=r"generate\.max_new_tokens was 4"):
+        generated_rows(*GENERATING, "generate.max_new_tokens=5")
+    replace_in("prompts.jsonl", "three", "three more")
+    with pytest.raises(api.UserError, match="prompt 3 was another"):
+        generated_rows(*GENERATING)

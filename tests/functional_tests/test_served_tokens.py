@@ -1,0 +1,125 @@
+"""vLLM as the judge of our prompts' tokens, and of local generation. VLLM_PYTHON is the Python of any install of it."""
+
+import os
+import signal
+import socket
+import subprocess
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from megatron_ext.data.config import DataConfig
+from megatron_ext.data.records import BadRecord, Record
+from megatron_ext.data.shapes import parse
+from megatron_ext.data.templating import ChatFormat
+from tests.support import real_templates
+from tests.support.memorised import generated_rows, letter_by_letter, save_memorising_target, trained_answers
+from tests.support.real_templates import FOLDER, NAMES, OFF, TOOLS, assistant, call, result, tokenizer_for, user
+from tests.support.runs import wait_until
+from tests.support.targets import write_lines
+
+pytestmark = pytest.mark.serving
+
+ASKED, ANSWER = user("Is 91 prime?"), "<think>\nTry 7.\n</think>\n\nNo."
+PARTS = [{"type": "text", "text": text} for text in ("a", "", "b")]
+SYSTEM, DEVELOPER = ({"role": role, "content": f"The {role} says."} for role in ("system", "developer"))
+UNORDERED_TOOL = {"function": {"parameters": TOOLS[0]["function"]["parameters"], "name": "add"}, "type": "function"}
+REQUESTS = {
+    "plain": {"messages": [ASKED]},
+    "system": {"messages": [SYSTEM, ASKED], **OFF},
+    "developer": {"messages": [DEVELOPER, ASKED]},
+    "system and developer": {"messages": [SYSTEM, DEVELOPER, ASKED]},
+    "parts": {"messages": [SYSTEM | {"content": PARTS}, user(PARTS), assistant(PARTS), user(PARTS)]},
+    "reasoning": {"messages": [ASKED, assistant("No.", "Try 7."), user("And 97?")], **real_templates.ON},
+    "inline reasoning": {"messages": [ASKED, assistant(ANSWER), user("And 97?")]},
+    "effort": {"messages": [ASKED], "reasoning_effort": "high"},
+    "no effort": {"messages": [ASKED], "reasoning_effort": "none"},
+    "tool result": {"messages": [ASKED, call("Add."), result()], "tools": TOOLS},
+    "empty content": {"messages": [ASKED, call() | {"content": ""}, result() | {"content": PARTS}], "tools": TOOLS},
+    "tool with gaps": {"messages": [ASKED], "tools": [UNORDERED_TOOL]},
+}
+LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+SMALL = "--dtype float32 --enforce-eager --max-model-len 8192 --max-num-seqs 4 --max-num-batched-tokens 1024"
+SMALL += f" --kv-cache-memory-bytes {128 << 20} --gpu-memory-utilization 0.1"
+FOR_TOOLS = "--enable-auto-tool-choice --tool-call-parser hermes"
+
+
+@contextmanager
+def vllm_serving(target, log):
+    python = os.environ.get("VLLM_PYTHON")
+    assert python, "Set VLLM_PYTHON to the Python of an environment that has vLLM."
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = f"--host 127.0.0.1 --port {port} {SMALL} {FOR_TOOLS} --reasoning-parser qwen3 --trust-request-chat-template"
+    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", str(target), *flags.split()]
+    variables = os.environ | LOOPBACK | {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+    def is_up():
+        assert server.poll() is None, log.read_text()
+        try:
+            return client.get("models").is_success
+        except httpx.TransportError:
+            return False
+
+    with log.open("w") as output, httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", timeout=300) as client:
+        server = subprocess.Popen(command, env=variables, stdout=output, stderr=output, start_new_session=True)
+        try:
+            wait_until(is_up, seconds=1200, pause=1)
+            yield client
+        finally:
+            if server.poll() is None:
+                os.killpg(server.pid, signal.SIGKILL)
+            server.wait()
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    """It has memorised one answer, and writes noise after any other prompt."""
+    prompt = real_templates.served_prompt("qwen3", {"messages": [ASKED]}, 1)
+    answer = letter_by_letter(tokenizer_for("qwen3"), ANSWER + "<|im_end|>")
+    return save_memorising_target(
+        tmp_path_factory.mktemp("target"), "qwen3", [(prompt, answer)], repetition_penalty=1.3
+    )
+
+
+@pytest.fixture(scope="module")
+def vllm(target, tmp_path_factory):
+    with vllm_serving(target, tmp_path_factory.mktemp("vllm") / "log") as client:
+        yield client
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_our_prompts_are_vllms(vllm, target, name):
+    chat = ChatFormat(tokenizer_for("qwen3"), DataConfig(chat_template=str(FOLDER / f"{name}.jinja")))
+    fixed = {"model": str(target), "chat_template": chat.template, "max_tokens": 1, "return_token_ids": True}
+    theirs, ours = {}, {}
+    for case, request in REQUESTS.items():
+        response = vllm.post("chat/completions", json=request | fixed)
+        theirs[case] = chat.tokenizer.decode(response.json()["prompt_token_ids"]) if response.is_success else None
+        conversation = parse(Record("a test, line 1", request), set())
+        try:
+            tokens = chat.request(conversation.messages, conversation)
+            ours[case] = chat.tokenizer.decode(tokens)
+        except BadRecord:
+            tokens = ours[case] = None
+        if theirs[case] is None and "can only concatenate str" in response.text:
+            ours[case] = None  # The template wants a call's arguments as a string, which vLLM never gives it.
+        assert ours[case] != theirs[case] or theirs[case] is None or tokens == response.json()["prompt_token_ids"]
+    assert theirs["plain"]
+    assert ours == theirs
+
+
+def test_a_server_and_the_local_decoder_give_the_same_tokens(vllm, target, tmp_path):
+    prompts = write_lines(tmp_path / "prompts.jsonl", [REQUESTS[case] for case in ("plain", "system", "no effort")])
+    trace = write_lines(tmp_path / "trace.jsonl", [REQUESTS["tool result"]])
+    settings = [f"target.name={target}", f"generate.prompts=[{prompts},{trace}]", "generate.max_new_tokens=20"]
+    local = [*settings, f"output_dir={tmp_path / 'local'}"]
+    served = [*settings, f"output_dir={tmp_path / 'served'}", f"generate.server={vllm.base_url}"]
+    generated_rows(*local)
+    parsed = generated_rows(*served)[0]["messages"][1]
+    assert (parsed["reasoning_content"].strip(), parsed["content"].strip()) == ("Try 7.", "No.")
+    (ours, our_manifest), (theirs, their_manifest) = trained_answers(*local), trained_answers(*served)
+    assert (len(ours), ours[0][1]) == (5, ANSWER + "<|im_end|>")
+    assert ours == theirs
+    assert (our_manifest.fingerprint, their_manifest.notes) == (their_manifest.fingerprint, {})
