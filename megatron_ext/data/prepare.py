@@ -1,15 +1,9 @@
 """Tokenises sources into a corpus: in parallel, once, and resumably."""
 
-import gc
 import itertools
-import multiprocessing
 import os
-import signal
-import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +15,7 @@ from megatron_ext.data.rows import Rows
 from megatron_ext.data.shapes import parse, refusal
 from megatron_ext.data.sources import read_sources
 from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.workers import in_workers
 from megatron_ext.errors import UserError
 from megatron_ext.files import content_digest, digest
 
@@ -43,7 +38,6 @@ class _Outcome:
 
 
 _Block = Sequence[tuple[int, Record]]
-_Encoder = Callable[[_Block], list[_Outcome]]
 
 
 def prepare_corpus(
@@ -59,9 +53,11 @@ def prepare_corpus(
     def encode(block: _Block) -> list[_Outcome]:
         return [_encode(source, record, chat, config) for source, record in block]
 
-    with closing(CorpusWriter(folder)) as writer:
+    with ExitStack() as stack:
+        writer = stack.enter_context(closing(CorpusWriter(folder)))
         records = itertools.islice(read_sources(sources, config.max_record_chars), writer.manifest.records, None)
-        for outcomes in _in_workers(encode, _blocks(records), config.workers or min(len(os.sched_getaffinity(0)), 16)):
+        workers = config.workers or min(len(os.sched_getaffinity(0)), 16)
+        for outcomes in stack.enter_context(closing(in_workers(encode, _blocks(records), workers, poll))):
             for outcome in outcomes:
                 _write(outcome, writer)
             writer.commit()
@@ -141,38 +137,3 @@ def _require_conversations(manifest: Manifest, sources: Sequence[Source]) -> Non
     names = ", ".join(source.path for source in sources)
     left_out = omissions.describe(manifest.left_out, sources)
     raise UserError(" ".join([f"No supervised tokens in {names}: {why or 'it holds no records'}.", *left_out]))
-
-
-def _in_workers(encode: _Encoder, blocks: Iterable[_Block], workers: int) -> Iterator[list[_Outcome]]:
-    """`map`, in order, with a bounded number of blocks in memory. Forking spares each worker the imports."""
-    context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(workers, context, initializer=_start_worker, initargs=(encode,)) as pool:
-        pending: deque[Future[list[_Outcome]]] = deque()
-        for block in blocks:
-            pending.append(pool.submit(_work, block))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
-_worker_encode: _Encoder
-
-
-def _start_worker(encode: _Encoder) -> None:
-    global _worker_encode
-    _worker_encode = encode
-    gc.freeze()  # A forked process must never free a CUDA tensor that it inherited.
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):  # Slurm signals every process of a job.
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    multiprocessing.parent_process().join()  # type: ignore[union-attr]
-    os._exit(1)
-
-
-def _work(block: _Block) -> list[_Outcome]:
-    return _worker_encode(block)

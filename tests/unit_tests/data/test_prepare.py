@@ -1,12 +1,18 @@
+import multiprocessing
+import os
+import signal
+import time
+
 import numpy as np
 import pytest
 
 from megatron_ext.data.config import DataConfig
-from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus import Corpus, Manifest
 from megatron_ext.data.prepare import prepare_corpus
 from megatron_ext.data.prompts import read_eval_prompts
 from megatron_ext.data.summary import count_seen, summarise
 from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.workers import in_workers
 from megatron_ext.errors import Interrupted, UserError
 from tests.support.targets import VOCAB_SIZE, byte_tokenizer, conversations, write_lines
 
@@ -22,9 +28,11 @@ def test_workers_and_an_interruption_change_nothing_and_no_work_is_repeated(tmp_
     path, polls = write_lines(tmp_path / "data.jsonl", conversations(700)), []
 
     def stop_once():
-        polls.append(None)
-        if len(polls) == 1:
-            raise Interrupted
+        written = [Manifest.read(folder).records for folder in (tmp_path / "broken").glob("corpus-*")]
+        if written not in ([0], *polls):  # It is also called while a slow worker is waited for.
+            polls.append(written)
+            if len(polls) == 1:
+                raise Interrupted
 
     with pytest.raises(Interrupted):
         prepare(path, tmp_path / "broken", stop_once, workers=2)
@@ -32,7 +40,7 @@ def test_workers_and_an_interruption_change_nothing_and_no_work_is_repeated(tmp_
         torn.write(b"what a kill left")
     resumed = prepare(path, tmp_path / "broken", stop_once, workers=2)
     prepare(path, tmp_path / "broken", stop_once)
-    assert len(polls) == 3  # One for each block of 256.
+    assert polls == [[256], [512], [700]]
     assert resumed.manifest == prepare(path, tmp_path / "unbroken", workers=1).manifest
     assert resumed.where(699) == f"{path}, line 700"
 
@@ -75,3 +83,26 @@ def test_evaluation_prompts_that_were_trained_on_are_found(tmp_path):
     corpus = prepare(write_lines(tmp_path / "train.jsonl", conversations(9)), tmp_path)
     held = write_lines(tmp_path / "eval.jsonl", [*conversations(2), {"prompt": "new"}])
     assert count_seen(read_eval_prompts(CHAT, DataConfig(eval=str(held)), None), corpus) == 2
+
+
+@pytest.mark.parametrize("while_sending", [False, True])
+def test_a_killed_worker_ends_the_work_with_one_line(while_sending):
+    def work(block):
+        if block == 1:
+            signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+        time.sleep(0.5 * (block == 0 or not while_sending))
+        return bytes(10_000_000)
+
+    before = multiprocessing.active_children()
+    with pytest.raises(UserError, match="worker died with status -9"):
+        list(in_workers(work, range(5), 2, lambda: None))
+    assert set(multiprocessing.active_children()) <= set(before)
+
+
+def test_a_stuck_worker_does_not_hold_up_a_stop():
+    def stop():
+        raise Interrupted
+
+    with pytest.raises(Interrupted):
+        list(in_workers(time.sleep, [10_000], 1, stop))

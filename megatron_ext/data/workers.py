@@ -1,0 +1,91 @@
+"""Maps a function over blocks in forked processes, and notices when one dies.
+
+`ProcessPoolExecutor` waits for ever on a worker that is killed while it sends a result, or that ignores SIGTERM.
+"""
+
+import gc
+import multiprocessing
+import os
+import signal
+import traceback
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from megatron_ext.errors import UserError
+
+
+def in_workers[T, R](
+    function: Callable[[T], R], blocks: Iterable[T], workers: int, waiting: Callable[[], None]
+) -> Generator[R]:
+    """`map`, in order, with one block in each worker. `waiting` is called for each second that a result takes."""
+    with ExitStack() as stack:
+        busy: deque[_Worker] = deque()
+        for block in blocks:
+            if len(busy) < workers:
+                worker, results = _Worker(function, [other.pipe for other in busy]), []
+                stack.callback(worker.end)
+            else:
+                worker = busy.popleft()
+                results = [worker.receive(waiting)]
+            worker.send(block)
+            busy.append(worker)
+            yield from results
+        for worker in busy:
+            yield worker.receive(waiting)
+
+
+class _Worker:
+    """One process with a pipe of its own. Forking spares it the imports."""
+
+    def __init__(self, function: Callable[[Any], Any], other_pipes: list[Connection]) -> None:
+        context = multiprocessing.get_context("fork")
+        self.pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(function, theirs, [self.pipe, *other_pipes]))
+        self._process.start()
+        theirs.close()
+
+    def send(self, block: Any) -> None:
+        with suppress(ConnectionError):  # `receive` says so.
+            self.pipe.send(block)
+
+    def receive(self, waiting: Callable[[], None]) -> Any:
+        while not self.pipe.poll(1):
+            waiting()
+        try:
+            result, error = self.pipe.recv()
+        except (EOFError, OSError) as ended:
+            self._process.join()
+            raise UserError(
+                f"A tokenising worker died with status {self._process.exitcode}. If it ran out of memory, lower "
+                "data.workers. The same command goes on from the records so far."
+            ) from ended
+        if error is not None:
+            raise error
+        return result
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self.pipe.close()
+
+
+def _serve(function: Callable[[Any], Any], pipe: Connection, parents_ends: list[Connection]) -> None:
+    gc.freeze()  # A forked process must never free a CUDA tensor that it inherited.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):  # Slurm signals every process of a job.
+        signal.signal(number, signal.SIG_IGN)
+    for end in parents_ends:  # So that the parent's death closes the pipe.
+        end.close()
+    with suppress(EOFError, OSError):
+        while True:
+            block = pipe.recv()
+            try:
+                outcome = function(block), None
+            except Exception as error:
+                if not isinstance(error, UserError):
+                    error.add_note(traceback.format_exc())  # Pickling drops the traceback.
+                outcome = None, error
+            pipe.send(outcome)
