@@ -1,6 +1,8 @@
 """Tokenised conversations on disk, memory-mapped."""
 
+import logging
 import os
+import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -8,7 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ext.data.rows import Example
-from megatron_ext.files import digest, file_digest, read_json, require_version, write_json
+from megatron_ext.files import digest, file_digest, read_json, remove, require_version, write_json
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 _ROW = np.dtype([("length", "<i4"), ("source", "<i4"), ("file", "<i4"), ("number", "<i8")])
@@ -33,6 +37,8 @@ class Manifest:
     """The records that raised each doubt about their tokens."""
     first_broken: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=lambda: [0] * len(_FILES))
+    """The CRC-32 of each file, as far as it is written for good."""
     fingerprint: str | None = None
     """Names the tokens and masks. Set once the corpus is whole."""
 
@@ -45,6 +51,49 @@ class Manifest:
         require_version(stored["version"], FORMAT_VERSION, folder)
         return cls(**stored)
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The bytes of each file that are written for good."""
+        return 4 * self.tokens, self.tokens, _ROW.itemsize * self.conversations
+
+
+def read_checked(folder: Path) -> Manifest:
+    """The manifest, once the files are found to be as it says. A damaged corpus is removed, to be made again."""
+    try:
+        manifest = Manifest.read(folder)
+        damaged = _damaged_file(folder, manifest) if manifest.records else None
+    except (ValueError, LookupError, TypeError):
+        damaged = folder / "manifest.json"
+    if damaged is None:
+        return manifest
+    logger.warning("%s is damaged, so the data is tokenised again.", damaged)
+    remove(folder)
+    return Manifest()
+
+
+def _damaged_file(folder: Path, manifest: Manifest) -> Path | None:
+    for name, size, checksum in zip(_FILES, manifest.sizes, manifest.checksums, strict=True):
+        path = folder / name
+        found = path.stat().st_size if path.exists() else -1
+        if found < size or (manifest.fingerprint and found > size):
+            return path
+        if manifest.version > 1 and _checksum(path, size) != checksum:
+            return path
+    return folder if manifest.version == 1 and _fingerprint(folder) != manifest.fingerprint else None
+
+
+def _checksum(path: Path, size: int) -> int:
+    checksum, block = 0, 1 << 22
+    with path.open("rb") as file:
+        for start in range(0, size, block):
+            checksum = zlib.crc32(file.read(min(block, size - start)), checksum)
+    return checksum
+
+
+def _fingerprint(folder: Path) -> str:
+    lengths = np.fromfile(folder / "rows.bin", _ROW)["length"].tolist()
+    return digest([lengths, *(file_digest(folder / name) for name in _FILES[:2])])
+
 
 class CorpusWriter:
     """Appends to a corpus. What was appended after the last `commit` is dropped on reopening."""
@@ -55,16 +104,17 @@ class CorpusWriter:
         self.manifest = manifest = Manifest.read(folder)
         self._file_numbers = {name: number for number, name in enumerate(manifest.files)}
         self._outputs = [(folder / name).open("ab") for name in _FILES]
-        sizes = (4 * manifest.tokens, manifest.tokens, _ROW.itemsize * manifest.conversations)
-        for output, size in zip(self._outputs, sizes, strict=True):
+        for output, size in zip(self._outputs, manifest.sizes, strict=True):
             output.truncate(size)
 
     def append(self, example: Example, source: int, where: str) -> None:
         name, _, number = where.rpartition(" ")
         file = self._file_numbers.setdefault(name, len(self._file_numbers))
         row = np.array((len(example.tokens), source, file, int(number)), _ROW)
-        for output, array in zip(self._outputs, (example.tokens.astype("<i4"), example.mask, row), strict=True):
-            output.write(array.tobytes())
+        checksums = self.manifest.checksums
+        for index, array in enumerate((example.tokens.astype("<i4"), example.mask, row)):
+            self._outputs[index].write(data := array.tobytes())
+            checksums[index] = zlib.crc32(data, checksums[index])
         self.manifest.conversations += 1
         self.manifest.tokens += len(example.tokens)
 
@@ -77,8 +127,7 @@ class CorpusWriter:
 
     def finish(self) -> None:
         self.commit()
-        lengths = np.fromfile(self._folder / "rows.bin", _ROW)["length"].tolist()
-        self.manifest.fingerprint = digest([lengths, *(file_digest(self._folder / name) for name in _FILES[:2])])
+        self.manifest.fingerprint = _fingerprint(self._folder)
         self.commit()
 
     def close(self) -> None:
@@ -87,6 +136,8 @@ class CorpusWriter:
 
 
 class Corpus:
+    """The rows of a finished corpus."""
+
     def __init__(self, folder: Path) -> None:
         self.manifest = Manifest.read(folder)
         self._tokens = np.memmap(folder / "tokens.bin", "<i4", mode="r")

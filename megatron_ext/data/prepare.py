@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megatron_ext.data import omissions
 from megatron_ext.data.config import DataConfig, Source
-from megatron_ext.data.corpus import FORMAT_VERSION, CorpusWriter, Manifest
+from megatron_ext.data.corpus import FORMAT_VERSION, CorpusWriter, Manifest, read_checked
 from megatron_ext.data.records import BadRecord, Record, source_digest
 from megatron_ext.data.rows import Rows
 from megatron_ext.data.shapes import parse, refusal
@@ -47,7 +47,7 @@ def prepare_corpus(
     contents = [source_digest(source, cache / "digests") for source in sources]
     key = digest([FORMAT_VERSION, contents, chat.fingerprint, _settings(config), chat.circumstances])
     folder = cache / f"corpus-{key}"
-    if Manifest.read(folder).fingerprint:
+    if read_checked(folder).fingerprint:
         return folder
 
     def encode(block: _Block) -> list[_Outcome]:

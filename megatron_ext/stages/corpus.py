@@ -2,10 +2,12 @@
 
 import logging
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from megatron_ext.data.corpus import Corpus, Manifest
+from megatron_ext.config import Config
+from megatron_ext.data.corpus import Corpus, Manifest, read_checked
 from megatron_ext.data.prepare import prepare_corpus, version_1_folder
 from megatron_ext.errors import UserError
 from megatron_ext.files import read_json
@@ -32,10 +34,10 @@ def _corpus(session: Session, generating: bool) -> Corpus:
     """A run that has begun goes on with the tokens that it was trained on, even if this release would make others."""
     config, world, _ = session.config, session.world, session.chat
     begun = world.by_leader(lambda _: _trained_on(config.folder))
-    stored = world.by_leader(lambda _: _stored(config.cache_folder, begun)) if begun else []
-    if stored and config.trains_on_generated and not world.by_leader(lambda _: config.generated_file.exists()):
-        return _keep(stored[0], f"{config.generated_file} is gone.")
-    kept = world.by_leader(lambda _: _of_version_1(session, stored))
+    stored = world.by_leader(lambda _: _stored(config.cache_folder, begun)) if begun else {}
+    if orphaned := world.by_leader(lambda _: _whole(stored) if _lost_its_generated_file(config) else None):
+        return _keep(orphaned, f"{config.generated_file} is gone.")
+    kept = world.by_leader(lambda _: _whole(_of_version_1(session, stored)))
     try:
         corpus = _prepared(session, generating)
     except UserError as error:
@@ -72,18 +74,31 @@ def _trained_on(run: Path) -> str | None:
     return None
 
 
-def _stored(cache: Path, fingerprint: str) -> list[Path]:
-    folders = (path.parent for path in sorted(cache.glob("corpus-*/manifest.json")))
-    return [folder for folder in folders if Manifest.read(folder).fingerprint == fingerprint]
+def _stored(cache: Path, fingerprint: str) -> dict[Path, int]:
+    """The corpora that have the fingerprint, and their format's version."""
+    found = {}
+    for folder in sorted(cache.glob("corpus-*")):
+        with suppress(ValueError, LookupError, TypeError):  # If it is this run's, preparing it names the damage.
+            if (manifest := Manifest.read(folder)).fingerprint == fingerprint:
+                found[folder] = manifest.version
+    return found
 
 
-def _of_version_1(session: Session, stored: list[Path]) -> Path | None:
-    """The one that was made by version 1's rules from the very data and settings that the run has now."""
+def _whole(folders: Iterable[Path]) -> Path | None:
+    return next((folder for folder in folders if read_checked(folder).fingerprint), None)
+
+
+def _lost_its_generated_file(config: Config) -> bool:
+    return config.trains_on_generated and not config.generated_file.exists()
+
+
+def _of_version_1(session: Session, stored: dict[Path, int]) -> list[Path]:
+    """The one, if any, that was made by version 1's rules from the very data and settings that the run has now."""
     config = session.config
-    if not any(Manifest.read(folder).version == 1 for folder in stored):
-        return None
+    if 1 not in stored.values() or _lost_its_generated_file(config):
+        return []
     folder = version_1_folder(config.training_sources(), session.chat, config.data, config.cache_folder)
-    return folder if folder in stored else None
+    return [folder] if folder in stored else []
 
 
 def _keep(folder: Path, why: str) -> Corpus:

@@ -58,6 +58,14 @@ def test_without_its_tokens_it_is_told_why_and_goes_on_from_its_draft():
     assert train(*TRAINING, "draft.path=run/draft", "output_dir=next").draft
 
 
+def test_its_tokens_are_not_trained_on_once_damaged(log):
+    (tokens,) = Path("run").glob("cache/corpus-*/tokens.bin")
+    tokens.write_bytes(bytes(tokens.stat().st_size))
+    with pytest.raises(api.UserError, match="stored tokens are gone"):
+        train(*TRAINING)
+    assert f"{tokens.parent} is damaged" in log.text
+
+
 def test_a_half_done_generation_goes_on(log):
     (part,) = Path("generating").glob("*.parts/*.jsonl")
     before = list(map(json.loads, part.read_bytes().splitlines()))

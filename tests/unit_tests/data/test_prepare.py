@@ -106,3 +106,35 @@ def test_a_stuck_worker_does_not_hold_up_a_stop():
 
     with pytest.raises(Interrupted):
         list(in_workers(time.sleep, [10_000], 1, stop))
+
+
+DAMAGES = {
+    "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size)),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:-9]),
+    "gone": lambda path: path.unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("name", ["tokens.bin", "mask.bin", "rows.bin", "manifest.json"])
+def test_a_damaged_corpus_is_made_again(tmp_path, log, name, damage):
+    path = write_lines(tmp_path / "data.jsonl", conversations(5))
+    manifest = prepare(path, tmp_path).manifest
+    (folder,) = tmp_path.glob("corpus-*")
+    whole = {file: file.read_bytes() for file in folder.iterdir()}
+    DAMAGES[damage](folder / name)
+    assert prepare(path, tmp_path).manifest == manifest
+    assert {file: file.read_bytes() for file in folder.iterdir()} == whole
+    assert f"{name} is damaged" in log.text or (name, damage) == ("manifest.json", "gone")
+
+
+def test_a_damaged_half_of_a_corpus_is_not_built_on(tmp_path):
+    def stop():
+        if any(tmp_path.glob("corpus-*/manifest.json")):
+            raise Interrupted
+
+    path = write_lines(tmp_path / "data.jsonl", conversations(260))
+    with pytest.raises(Interrupted):
+        prepare(path, tmp_path, stop)
+    DAMAGES["zeroed"](next(tmp_path.glob("corpus-*/tokens.bin")))
+    assert prepare(path, tmp_path).manifest == prepare(path, tmp_path / "unbroken").manifest
