@@ -36,9 +36,12 @@ def generate(session: Session) -> Path:
     at_once = 1 if config.generate.server else config.generate.batch_size
     pending = (dialogue for dialogue in _dialogues(session) if dialogue.index not in finished)
     mine = (dialogue for turn, dialogue in enumerate(pending) if turn % sharers == world.rank % sharers)
-    answered = model.finish(mine if world.leads or not config.generate.server else [])
     with world.together() as poll, progress("generating", total, len(finished)) as bar:
-        for count, dialogue in enumerate(answered if config.generate.server else world.watchdog.over(answered), 1):
+        if isinstance(model, RemoteModel):
+            answered = model.finish(mine if world.leads else [], poll)
+        else:
+            answered = world.watchdog.over(model.finish(mine))
+        for count, dialogue in enumerate(answered, 1):
             if world.rank < sharers:
                 journal.append(dialogue.row())
             if count % at_once == 0:

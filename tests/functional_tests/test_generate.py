@@ -1,13 +1,18 @@
 """Generation: locally, and through a server on loopback that fails in every way."""
 
+import asyncio
 import json
+import signal
+import time
 from collections import Counter
+from email.utils import formatdate
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from megatron_ext import api
+from megatron_ext.generation.client import seconds_to_wait
 from tests.support.ranks import on_ranks
 from tests.support.runs import recipe, started, train, wait_until
 from tests.support.server import FAULTS, KEY, faulty_server
@@ -77,9 +82,11 @@ def test_a_model_name_alone_is_enough_for_a_draft(tiny_run, tmp_path):
 def test_every_fault_is_retried_with_bounded_concurrency(asking, server, log):
     prompts = [*FAULTS, "one|two", "long|never asked", *map(str, range(20))]
     found = generate(*asking(*prompts), server.setting, "generate.concurrency=3", "generate.timeout_s=2")
-    assert [texts(row) for row in found[:6]] == [[fault, f"re: {fault}"] for fault in FAULTS]
-    assert (texts(found[6]), found[6]["finish_reason"]) == (["one", "re: one", "two", "re: two"], "stop")
-    assert (texts(found[7]), found[7]["finish_reason"]) == (["long", "re: long"], "length")
+    *retried, turns, long = found[: len(FAULTS) + 2]
+    assert [texts(row) for row in retried] == [[fault, f"re: {fault}"] for fault in FAULTS]
+    assert (texts(turns), turns["finish_reason"]) == (["one", "re: one", "two", "re: two"], "stop")
+    assert (texts(long), long["finish_reason"]) == (["long", "re: long"], "length")
+    assert "no whole answer within generate.timeout_s=2" in log.text
     assert 1 < server.most_active <= 3
     assert "HTTP 500 Busy, [key]" in log.text
     assert KEY not in log.text
@@ -126,3 +133,35 @@ def test_a_prompt_that_the_server_refuses_stops_the_run_or_is_skipped(asking, se
     with pytest.raises(api.UserError, match=r"refused prompt 2: HTTP 400 This exceeds.*on_bad_record=skip"):
         generate(*settings)
     assert [texts(row)[0] for row in generate(*settings, "data.on_bad_record=skip")] == ["a", "b"]
+
+
+def test_retry_after_may_be_a_fraction_or_a_date():
+    assert [seconds_to_wait(header, otherwise=7) for header in ("1.5", "-1", "soon", "")] == [1.5, 0, 7, 7]
+    assert 500 < seconds_to_wait(formatdate(time.time() + 1000, usegmt=True), otherwise=7) <= 1000
+
+
+def test_a_signal_is_heard_while_the_server_hangs(asking, server, tmp_path):
+    server.held = {"a"}
+    with started("generate", [*asking("a"), server.setting], tmp_path, env={"OPENAI_API_KEY": KEY}) as (process,):
+        wait_until(lambda: server.asked)
+        process.send_signal(signal.SIGTERM)
+        wait_until(lambda: process.poll() is not None, seconds=200)
+    assert server.active == 1
+    assert "SIGTERM" in (tmp_path / "rank-0.log").read_text()
+
+
+def test_a_server_can_be_asked_from_a_running_event_loop(asking, server):
+    async def in_a_notebook():
+        return generate(*asking("a"), server.setting)
+
+    assert texts(asyncio.run(in_a_notebook())[0]) == ["a", "re: a"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"message": {"content": None}}, "has no content"), ({"finish_reason": "content_filter"}, "content filter")],
+)
+def test_a_null_or_filtered_answer_is_no_answer(asking, server, change, cause):
+    server.amend = lambda request, answer: answer["choices"][0].update(change)
+    with pytest.raises(api.UserError, match=f"refused prompt 1: .*{cause}"):
+        generate(*asking("a"), server.setting)

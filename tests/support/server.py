@@ -4,11 +4,11 @@ import json
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 KEY = "sk-never-log-this"
-FAULTS = ["500", "429", "hang up", "not json", "no choices", "too slow"]
+FAULTS = ["500", "429", "hang up", "not json", "no choices", "too slow", "drips"]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -44,6 +44,12 @@ class Handler(BaseHTTPRequestHandler):
             status, body = int(fault), f"Busy, {KEY}"
         elif fault in ("hang up", "too slow"):
             server.release.wait(4 if fault == "too slow" else 0)
+            return
+        elif fault == "drips":
+            with suppress(OSError):
+                self.wfile.write(b"HTTP/1.0 200 OK\r\nSlow: ")
+                while not server.release.wait(0.2):
+                    self.wfile.write(b"a")
             return
         self.send_response(status)
         self.end_headers()
