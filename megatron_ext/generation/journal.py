@@ -4,19 +4,35 @@ import json
 import logging
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from megatron_ext.data.messages import Message, text_of
 from megatron_ext.errors import UserError, require
-from megatron_ext.files import differences, read_journal, read_json, remove, require_version, staging, write_json
+from megatron_ext.files import differences, read_json, remove, require_version, staging, write_json
 from megatron_ext.generation.dialogue import SELF_WRITTEN, Dialogue
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 PROMPTS = "the prompts"
+REVISION, WEIGHTS = "target.revision", "the target's weights"
+
+
+@dataclass
+class _Claim:
+    """What `settings.json` holds."""
+
+    version: int
+    settings: dict[str, Any]
+    model: dict[str, Any] = field(default_factory=dict)
+    """What is known of the model. A server's weights may not be, so a key counts only where both sides have it."""
+    runs: list[str] = field(default_factory=list)
+    """Every `output_dir` that has used the output."""
+    written: int = 0
+    """The conversations in the output."""
 
 
 class Journal:
@@ -25,25 +41,93 @@ class Journal:
     def __init__(self, output: Path) -> None:
         self.output = output
         self.folder = output.with_name(f"{output.name}.parts")
-        self._mine = self.folder / f"{uuid.uuid4().hex}.jsonl"
+        self._mine, self._claim_file = self.folder / f"{uuid.uuid4().hex}.jsonl", self.folder / "settings.json"
 
-    def claim(self, settings: dict[str, Any], dialogues: Callable[[], Iterable[Dialogue]]) -> None:
-        """Refuses an output that was begun with other settings, or that isn't ours."""
-        path = self.folder / "settings.json"
-        if not path.exists():
+    def claim(
+        self, settings: dict[str, Any], model: dict[str, Any], run: Path, dialogues: Callable[[], Iterable[Dialogue]]
+    ) -> None:
+        """Refuses an output that was begun with other settings or another model, is cut short, or isn't ours."""
+        claim = _Claim(FORMAT_VERSION, settings, model, [str(run.resolve())])
+        if not self._claim_file.exists():
             require(not self.output.exists(), f"{self.output} already exists. Choose another generate.output.")
-        elif self.output.exists() or self._parts():
-            stored = read_json(path)
-            require_version(stored["version"], FORMAT_VERSION, path)
-            if stored["version"] == 1:
-                changed = self._changed_since_version_1(stored["settings"], settings, dialogues())
-            else:
-                changed = differences(stored["settings"], settings)
-            require(not changed, f"{self.output} was begun otherwise: {changed}. Choose another generate.output.")
-            if stored["version"] == FORMAT_VERSION or self.output.exists():
-                return
-            logger.warning("The answers so far have no token ids, so training will tokenise their text.")
-        write_json(path, {"version": FORMAT_VERSION, "settings": settings})
+        elif self._files():
+            stored = self._read_claim()
+            self._require_same(stored, claim, dialogues)
+            claim.runs = sorted({*stored.runs, *claim.runs})
+            claim.model = stored.model if self.output.exists() else model | stored.model
+            if self.output.exists():
+                self._require_whole(stored.written)
+                claim.written = stored.written
+                if stored.version == 1 or claim == stored:
+                    return
+        write_json(self._claim_file, asdict(claim))
+
+    def may_add(self, total: int) -> bool:
+        """Whether the output lacks some of the `total`, and no run that uses it has a checkpoint that depends on it."""
+        claim = self._read_claim()
+        begun = any(any(Path(run).glob("checkpoints/step-*")) for run in claim.runs)
+        return 0 < claim.written < total and not begun
+
+    def finished(self) -> set[int]:
+        """The prompts that have an answer. One that was skipped, or whose line is damaged, has none."""
+        return {row["index"] for row, _ in self._rows(warn=True)}
+
+    def append(self, row: dict[str, Any]) -> None:
+        with self._mine.open("ab") as part:
+            part.write(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+
+    def publish(self, total: int) -> tuple[int, int]:
+        """Writes the output in the prompts' order. Returns how many conversations it has, and how many are cut off."""
+        places = {}
+        with TemporaryFile(dir=self.folder) as joined:  # There may be more parts than files that can be open at once.
+            for row, line in self._rows():
+                places[row["index"]] = joined.tell(), row["finish_reason"] == "length"
+                joined.write(line)
+            require(
+                2 * len(places) >= total,
+                f"Only {len(places):,} of {total:,} prompts got an answer, and the warnings above say why. Once that "
+                "is mended, the same command asks for the others again.",
+            )
+            with staging(self.output) as staged, staged.open("wb") as output:
+                for _, (offset, _) in sorted(places.items()):
+                    joined.seek(offset)
+                    output.write(joined.readline())
+        write_json(self._claim_file, asdict(self._read_claim()) | {"written": len(places)})
+        for part in self._parts():
+            remove(part)
+        return len(places), sum(cut_off for _, cut_off in places.values())
+
+    def _read_claim(self) -> _Claim:
+        try:
+            stored = read_json(self._claim_file)
+            require_version(stored["version"], FORMAT_VERSION, self._claim_file)
+            return _Claim(**stored)
+        except (ValueError, LookupError, TypeError) as error:
+            raise UserError(
+                f"{self._claim_file} is damaged, so nothing shows how the answers were made. Choose another "
+                f"generate.output or, if {self.output.name} is there, train on a copy of it with data.train."
+            ) from error
+
+    def _require_same(self, stored: _Claim, claim: _Claim, dialogues: Callable[[], Iterable[Dialogue]]) -> None:
+        if stored.version == 1:
+            changed = self._changed_since_version_1(stored.settings, claim.settings, dialogues())
+        else:
+            changed = differences(stored.settings, claim.settings) or _other_model(stored.model, claim.model)
+        require(not changed, f"{self.output} was begun otherwise: {changed}. Choose another generate.output.")
+        if stored.version == 1:
+            logger.warning(
+                "The answers so far have no token ids, so their text is tokenised. They are unchecked: nothing shows "
+                "which weights wrote them."
+            )
+
+    def _require_whole(self, written: int) -> None:
+        with self.output.open("rb") as output:
+            found = sum(line.rstrip().endswith(b"}") for line in output)
+        require(
+            found >= written,
+            f"{self.output} has {found:,} of the {written:,} conversations that were written. To generate the others "
+            f"again, move it into {self.folder}/ as part.jsonl. To do without them, give a copy of it as data.train.",
+        )
 
     def _changed_since_version_1(
         self, stored: dict[str, Any], settings: dict[str, Any], dialogues: Iterable[Dialogue]
@@ -52,10 +136,7 @@ class Journal:
         counts = [{PROMPTS: side[PROMPTS].partition(" ")[0]} for side in (stored, settings)]
         if changed := differences(stored | counts[0], {key: settings[key] for key in stored} | counts[1]):
             return changed
-        rows = (
-            row for path in ([self.output] if self.output.exists() else self._parts()) for row in read_journal(path)
-        )
-        asked = {row["index"]: (row.get("source"), _given_lines(row["messages"])) for row in rows}
+        asked = {row["index"]: (row.get("source"), _given_lines(row["messages"])) for row, _ in self._rows()}
         for dialogue in dialogues:
             source, lines = asked.get(dialogue.index, (None, set()))
             self_written = dialogue.needs_prompt and source == SELF_WRITTEN
@@ -63,43 +144,39 @@ class Journal:
                 return f"prompt {dialogue.index + 1} was another"
         return ""
 
-    def finished(self) -> set[int]:
-        return {row["index"] for part in self._parts() for row in read_journal(part)}
+    def _rows(self, warn: bool = False) -> Iterator[tuple[dict[str, Any], bytes]]:
+        """Each answered conversation, and its line. A last line with no end is one that a kill cut short."""
+        for path in self._files():
+            with path.open("rb") as lines:
+                for number, line in enumerate(lines, 1):
+                    row = _row_in(line) if line.endswith(b"\n") else {}
+                    if row is None and warn:
+                        logger.warning("%s, line %d is damaged, so its prompt is answered again.", path, number)
+                    if row and row["messages"]:
+                        yield row, line
 
-    def append(self, row: dict[str, Any]) -> None:
-        with self._mine.open("ab") as part:
-            part.write(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
-
-    def publish(self) -> tuple[int, int]:
-        """Writes the output in the prompts' order. Returns how many conversations it has, and how many are cut off."""
-        written = cut_off = 0
-        with staging(self.output) as staged, staged.open("wb") as output:
-            for line in self._lines_in_order():
-                row = json.loads(line)
-                if row["messages"]:  # Or else it was abandoned, or the model wrote itself no prompt.
-                    output.write(line)
-                    written, cut_off = written + 1, cut_off + (row["finish_reason"] == "length")
-        for part in self._parts():
-            remove(part)
-        if not written:
-            remove(self.output)
-            raise UserError("No prompt got an answer. The warnings above say why.")
-        return written, cut_off
-
-    def _lines_in_order(self) -> Iterator[bytes]:
-        with ExitStack() as stack:
-            places = {}
-            for part in (stack.enter_context(path.open("rb")) for path in self._parts()):
-                while (line := part.readline()).endswith(b"\n"):
-                    places[json.loads(line)["index"]] = part, part.tell() - len(line)
-            for _, (part, offset) in sorted(places.items()):
-                part.seek(offset)
-                yield part.readline()
+    def _files(self) -> list[Path]:
+        return [*([self.output] if self.output.exists() else []), *self._parts()]
 
     def _parts(self) -> list[Path]:
         return sorted(self.folder.glob("*.jsonl"))
 
 
+def _row_in(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+        return row if type(row["index"]) is int and {"messages", "finish_reason"} <= row.keys() else None
+    except (ValueError, LookupError, TypeError):
+        return None
+
+
+def _other_model(stored: dict[str, Any], model: dict[str, Any]) -> str:
+    known = stored.keys() & model.keys()
+    if WEIGHTS in known:  # Two revisions may have the same.
+        known -= {REVISION}
+    return differences(*({key: side[key] for key in sorted(known)} for side in (stored, model)))
+
+
 def _given_lines(messages: list[Message]) -> set[int]:
-    given = (text_of(message["content"] or "") for message in messages if message["role"] != "assistant")
+    given = (text_of(message.get("content") or "") for message in messages if message["role"] != "assistant")
     return {hash(line) for text in given for line in text.splitlines() if line}

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -42,7 +42,7 @@ class RemoteModel:
         self._client, self._lack_of_ids_told = Client(config), False
         self._running: set[asyncio.Task[Dialogue]] = set()
 
-    def finish(self, dialogues: Iterable[Dialogue], waiting: Callable[[], None]) -> Iterator[Dialogue]:
+    def finish(self, dialogues: Iterable[Dialogue], waiting: Callable[[], None]) -> Generator[Dialogue]:
         """Yields each dialogue once it is done, in any order. `waiting` is called for each second in which none is."""
         dialogues, runner = iter(dialogues), asyncio.Runner()
         with ThreadPoolExecutor(1) as thread:  # The caller's may have an event loop running, as a notebook's does.

@@ -2,18 +2,22 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from megatron_ext.data.messages import Conversation
 from megatron_ext.data.prompts import read_conversations
 from megatron_ext.errors import require
 from megatron_ext.files import digest
+from megatron_ext.generation.client import Unanswered
 from megatron_ext.generation.dialogue import SELF_WRITTEN, Dialogue
-from megatron_ext.generation.journal import PROMPTS, Journal
+from megatron_ext.generation.journal import PROMPTS, REVISION, WEIGHTS, Journal
 from megatron_ext.generation.local import LocalModel
 from megatron_ext.generation.sampling import FROM_THE_MODEL, Samplings, samplings_for
 from megatron_ext.generation.server import RemoteModel
 from megatron_ext.monitoring.progress import progress
+from megatron_ext.parallel.world import Poll
 from megatron_ext.stages.session import Session
 
 logger = logging.getLogger(__name__)
@@ -25,31 +29,58 @@ def generate(session: Session) -> Path:
     journal = Journal(config.generated_file)
     session.lock(journal.folder / "lock")
     samplings = samplings_for(config.generate, session.files.folder, session.stop_ids, session.chat)
-    total = world.by_leader(lambda _: _claim(session, journal, samplings))
-    if world.by_leader(lambda _: journal.output.exists()):
-        logger.info("Using the conversations already generated in %s.", journal.output)
-        return journal.output
-    finished = world.by_leader(lambda _: journal.finished())
-    model = _model(session, samplings)
-    # The ranks of a sharded target must make the same calls, and one client can keep a server busy.
-    sharers = 1 if session.shards_target or config.generate.server else world.size
-    at_once = 1 if config.generate.server else config.generate.batch_size
-    pending = (dialogue for dialogue in _dialogues(session) if dialogue.index not in finished)
-    mine = (dialogue for turn, dialogue in enumerate(pending) if turn % sharers == world.rank % sharers)
-    with world.together() as poll, progress("generating", total, len(finished)) as bar:
-        if isinstance(model, RemoteModel):
-            answered = model.finish(mine if world.leads else [], poll)
-        else:
-            answered = world.watchdog.over(model.finish(mine))
-        for count, dialogue in enumerate(answered, 1):
-            if world.rank < sharers:
-                journal.append(dialogue.row())
-            if count % at_once == 0:
-                bar.advance(at_once * sharers)
-                poll()
-    written, cut_off = world.by_leader(lambda _: journal.publish())
+    model = _known_of_model(session)
+    total = world.by_leader(lambda poll: _claim(session, journal, samplings, model, poll))
+    published = world.by_leader(lambda _: journal.output.exists())
+    if published:
+        skips = config.generate.server and config.data.on_bad_record == "skip"
+        if not (skips and world.by_leader(lambda _: journal.may_add(total))):
+            logger.info("Using the conversations already generated in %s.", journal.output)
+            return journal.output
+        logger.info("Asking again for the prompts that %s lacks.", journal.output)
+    _answer(session, _model(session, samplings), journal, total, optional=published)
+    written, cut_off = world.by_leader(lambda _: journal.publish(total))
     logger.info("Wrote %d conversations of %d to %s. %d answers are cut off.", written, total, journal.output, cut_off)
     return journal.output
+
+
+def _answer(session: Session, model: LocalModel | RemoteModel, journal: Journal, total: int, optional: bool) -> None:
+    """Journals an answer to each prompt that has none. If those are `optional`, the server may be gone."""
+    world, remote = session.world, isinstance(model, RemoteModel)
+    finished = world.by_leader(lambda _: journal.finished())
+    # The ranks of a sharded target must make the same calls, and one client can keep a server busy.
+    sharers = 1 if session.shards_target or remote else world.size
+    at_once = 1 if remote else session.config.generate.batch_size
+    pending = (dialogue for dialogue in _dialogues(session) if dialogue.index not in finished)
+    mine = (dialogue for turn, dialogue in enumerate(pending) if turn % sharers == world.rank % sharers)
+    with world.together() as poll, progress("generating", total, len(finished)) as bar, ExitStack() as stack:
+        answered: Iterator[Dialogue]
+        if isinstance(model, RemoteModel):
+            answered = stack.enter_context(closing(model.finish(mine if world.leads else [], poll)))
+        else:
+            answered = world.watchdog.over(model.finish(mine))
+        try:
+            for count, dialogue in enumerate(answered, 1):
+                if world.rank < sharers:
+                    journal.append(dialogue.row())
+                if count % at_once == 0:
+                    bar.advance(at_once * sharers)
+                    poll()
+        except Unanswered as error:
+            if not optional:
+                raise
+            logger.warning("The skipped prompts stay skipped, as %s", error)
+
+
+def _known_of_model(session: Session) -> dict[str, Any]:
+    """For a server's answers, weights are read only if they are here already."""
+    config, folder = session.config, Path(session.files.name).expanduser()
+    known: dict[str, Any] = {REVISION: config.target.revision}
+    if config.generate.server:
+        known["generate.model"] = config.generate.model or session.files.name
+    if not config.generate.server or session.world.by_leader(lambda _: any(folder.glob("model*.safetensors"))):
+        known[WEIGHTS] = session.target_fingerprint
+    return known
 
 
 def _model(session: Session, samplings: Samplings) -> LocalModel | RemoteModel:
@@ -67,12 +98,14 @@ def _model(session: Session, samplings: Samplings) -> LocalModel | RemoteModel:
     return LocalModel(session.target(taps=[]), session.chat, samplings, config.batch_size)
 
 
-def _claim(session: Session, journal: Journal, samplings: Samplings) -> int:
+def _claim(session: Session, journal: Journal, samplings: Samplings, model: dict[str, Any], poll: Poll) -> int:
     """Reads every prompt before any is answered, so that a broken one costs no GPU time. Returns their number."""
     config = session.config
     count, prompts = 0, ""
     for dialogue in _dialogues(session, quiet=False):
         count, prompts = count + 1, digest([prompts, dialogue.messages, dialogue.script, dialogue.request_fields])
+        if count % 1024 == 0:
+            poll()
     require(count, "There are no prompts to answer in generate.prompts.")
     shaping = ("max_new_tokens", "max_prompt_tokens", "temperature", "top_p")
     settings = {
@@ -83,7 +116,7 @@ def _claim(session: Session, journal: Journal, samplings: Samplings) -> int:
         **{f"generate.{key}": getattr(config.generate, key) for key in shaping},
         **{f"generate.{key}": getattr(samplings.answers, key) for key in FROM_THE_MODEL},
     }
-    journal.claim(settings, lambda: _dialogues(session))
+    journal.claim(settings, model, config.folder, lambda: _dialogues(session))
     return count
 
 

@@ -165,3 +165,57 @@ def test_a_null_or_filtered_answer_is_no_answer(asking, server, change, cause):
     server.amend = lambda request, answer: answer["choices"][0].update(change)
     with pytest.raises(api.UserError, match=f"refused prompt 1: .*{cause}"):
         generate(*asking("a"), server.setting)
+
+
+def test_skipped_prompts_are_asked_again_until_a_run_has_a_checkpoint(asking, server, tmp_path, log):
+    settings = [
+        *asking(*"abcde"),
+        server.setting,
+        "data.on_bad_record=skip",
+        f"generate.output={tmp_path / 'out.jsonl'}",
+    ]
+
+    def answered(refused, *more):
+        server.refused = set(refused)
+        return "".join(texts(row)[0] for row in generate(*settings, *more))
+
+    with pytest.raises(api.UserError, match="Only 2 of 5 prompts got an answer"):
+        answered("abc")
+    assert answered("ab") == "cde"
+    server.key = "another"
+    assert answered("") == "cde"
+    assert "The skipped prompts stay skipped" in log.text
+    server.key = KEY
+    assert answered("b") == "acde"
+    (tmp_path / "run" / "checkpoints" / "step-00000001").mkdir(parents=True)
+    assert answered("", f"output_dir={tmp_path / 'another run'}") == "acde"
+    assert (server.asked["d"], server.asked["e"]) == (1, 1)
+
+
+def test_answers_are_tied_to_the_model(asking, server, tmp_path):
+    settings = [*asking("a"), f"target.name={save_target(tmp_path / 'target')}"]
+    served = generate(*settings, server.setting, "generate.model=one")
+    assert generate(*settings) == served
+    with pytest.raises(api.UserError, match=r"generate\.model was one and is now two"):
+        generate(*settings, server.setting, "generate.model=two")
+    save_target(tmp_path / "target", seed=1)
+    with pytest.raises(api.UserError, match="the target's weights was"):
+        generate(*settings)
+    (tmp_path / "target" / "model.safetensors").unlink()
+    with pytest.raises(api.UserError, match=r"target\.revision was None and is now v2"):
+        generate(*settings, server.setting, "generate.model=one", "target.revision=v2")
+
+
+def test_a_shortened_or_damaged_output_is_named_and_made_whole(asking, server, tmp_path, log):
+    settings, output = [*asking(*"abcd"), server.setting], tmp_path / "run" / "conversations.jsonl"
+    whole, parts = generate(*settings), output.with_suffix(".jsonl.parts")
+    output.write_bytes(output.read_bytes()[:-20].replace(b"re: b", bytes(5)))
+    with pytest.raises(api.UserError, match=r"has 3 of the 4 conversations.*part\.jsonl"):
+        generate(*settings)
+    output.rename(parts / "part.jsonl")
+    assert generate(*settings) == whole
+    assert server.asked == Counter("abcdbd")
+    assert "part.jsonl, line 2 is damaged" in log.text
+    (parts / "settings.json").write_text("{")
+    with pytest.raises(api.UserError, match=r"settings\.json is damaged"):
+        generate(*settings)

@@ -36,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
         status, body = 200, json.dumps(answer)
         if self.headers["Authorization"] != f"Bearer {server.key}":
             status, body = 401, f"Wrong key: {self.headers['Authorization']}"
-        elif said == "too long":
+        elif said == "too long" or said in server.refused:
             status, body = 400, "This exceeds the context."
         elif said == "no tool flags":
             status, body = 400, '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set'
@@ -66,7 +66,7 @@ def faulty_server():
         vars(server).update(
             held=set(), release=threading.Event(), setting=f"generate.server=http://127.0.0.1:{server.server_port}"
         )
-        vars(server).update(requests=[], amend=lambda request, answer: None)
+        vars(server).update(refused=set(), requests=[], amend=lambda request, answer: None)
         threading.Thread(target=server.serve_forever).start()
         try:
             yield server
