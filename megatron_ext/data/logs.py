@@ -26,7 +26,7 @@ class Reply:
 def lift_request(row: dict[str, Any]) -> bool:
     """Moves the fields of a request object, if there is one, up into the row."""
     stands_alone = any(name in row for name in SHAPES if name not in REQUESTS)
-    if stands_alone and not any(_object(row.get(name)) for name in RESPONSES):
+    if stands_alone and not _object(row.get("response")):
         return False
     for name in REQUESTS:
         request = _object(row.get(name))
@@ -62,13 +62,12 @@ def take_reply(row: dict[str, Any], quoted: bool, notes: set[str]) -> Reply | No
         for name in (*RESPONSES, "error"):
             row.pop(name, None)
         return Reply()
-    for name in RESPONSES:
-        given = row.get(name)
-        expect(not _is_stream(given), "the response is a stream of chunks; log the assembled response instead")
-        response = _object(given) if quoted or not isinstance(given, str) else None
-        if response is not None and (reply := _reply(response, notes)):
-            del row[name]
-            return reply
+    given = first(row, *RESPONSES)
+    expect(not _is_stream(given), "the response is a stream of chunks; log the assembled response instead")
+    response = _object(given) if quoted or not isinstance(given, str) else None
+    if response is not None and (reply := _reply(response, notes)):
+        del row[next(name for name in RESPONSES if name in row)]
+        return reply
     for name in ("choices", "output"):  # The response's fields stand beside the request's.
         if _lists(row.get(name), "message" if name == "choices" else "type"):
             return _reply({name: row.pop(name), "status": row.get("status")}, notes)

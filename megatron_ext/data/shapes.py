@@ -27,9 +27,8 @@ Row = dict[str, Any]
 
 
 def refusal(record: Record, error: BadRecord) -> UserError:
-    return UserError(
-        f"{record.where}: {error}." + ("" if record.first else " Mend it, or set data.on_bad_record=skip.")
-    )
+    advice = "" if record.first else " Mend it, or set data.on_bad_record=skip."
+    return UserError(f"{record.where}: {error}.{advice}")
 
 
 def parse(record: Record, notes: set[str]) -> Conversation:
@@ -131,6 +130,7 @@ def _dialogue(shape: str, row: Row, asked: list[Message], logged: bool, names: N
         lift_settings(row)
         asked = [message | {"weight": 0} if _is_answer(message) else message for message in asked]
     messages = [*_system(shape, row, asked), *asked, *answer]
+    expect(messages, f"its {shape} is empty")
     for message in messages:
         note_ignored(message, notes, read=MESSAGE_FIELDS, prefix="messages.")
     conversation = conversation_of([parse_message(message) for message in messages], row)
@@ -141,7 +141,9 @@ def _dialogue(shape: str, row: Row, asked: list[Message], logged: bool, names: N
 
 
 def _answer(shape: str, row: Row, asked: list[Message], names: Names, notes: set[str]) -> list[Message]:
-    if shape in (*CHATS, "turns"):
+    if shape == "turns":
+        return []
+    if shape in CHATS:
         # Beside messages, an `answer` is a reference to grade by, and a response to an answer repeats it.
         fields = [name for name in ANSWERS if name != "answer" and asked and not _is_answer(asked[-1])]
         usual: tuple[str, ...] = ()
@@ -162,7 +164,8 @@ def _logged_exchange(
     if not answer:
         notes.add("a request that failed or got an empty answer")
         return asked, []
-    row["finish_reason"] = "length" if reply.cut_off else "stop"
+    if reply.cut_off:
+        row["finish_reason"] = "length"
     if asked and _is_answer(asked[-1]):
         last, replied = parse_message(asked[-1]), parse_message(answer[-1])
         appended = all(last.get(key) == replied.get(key) for key in ("content", "tool_calls"))  # By the logger.

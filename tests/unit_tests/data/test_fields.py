@@ -58,6 +58,12 @@ def test_each_ignored_field_that_holds_text_is_named_and_counted(tmp_path):
     )
 
 
+def test_a_verdict_on_an_answer_is_not_taken_for_a_servers_response(tmp_path):
+    verdict = {"result": {"error": "wrong"}, "params": {"prompt": "the grader's"}}
+    rows = [{"instruction": "q", "response": "a", **verdict}, {"turns": ["q"], "response": "a reference"}]
+    assert read_rows(tmp_path, *rows)[0] == [["q", "a"], ["q"]]
+
+
 def test_text_beside_a_question_is_still_plain_text(tmp_path):
     path = write_lines(tmp_path / "data.jsonl", [{"text": "t", "question": "q", "answer": "a", "Prompt": "p"}])
     (found,), said = read_noting(path)

@@ -107,6 +107,7 @@ def test_an_agents_blocks_and_items_are_its_messages(tmp_path):
         {"request": REQUEST, "response": completion("3", "length")},
         {"request": REQUEST, "response": completion("3", stop_reason="END")},
         {"request": BLOCKS, "response": ANTHROPIC | {"stop_reason": "max_tokens"}},
+        {**REQUEST, "response": assistant("3"), "finish_reason": "length"},
         {**ITEMS, "output": [item("assistant", "3")], "status": "incomplete"},
     ],
 )
@@ -225,3 +226,25 @@ def test_joining_holds_no_half_in_memory(tmp_path):
     tracemalloc.stop()
     assert count == 1000
     assert peak < 1e6  # Each half is 4 MB.
+
+
+def damaged(value, draw):
+    """A copy with one value, at any depth, replaced by something of another kind."""
+    if not isinstance(value, dict | list) or not value or draw.random() < 0.15:
+        return draw.choice([None, True, 7, "", "x", "[]", "{", [], {}, [None], [[]], [{}], {"type": []}, ["x", 1]])
+    copy = value.copy()
+    key = draw.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
+    copy[key] = damaged(copy[key], draw)
+    return copy
+
+
+def test_a_damaged_log_is_read_or_refused_but_never_raises_anything_else(tmp_path):
+    blocks = [{"type": "thinking", "thinking": "t"}, {"type": "tool_use", "id": "1", "name": "f", "input": {}}]
+    result = user([{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "r"}]}])
+    items = [{"type": "reasoning", "content": [{"text": "t"}]}, {"type": "function_call", "name": "f"}]
+    rows = [*LOGS.values(), asks(0), answers(0), {"question": "q", "context": ["c"], "history": [["q", "a"]]}]
+    rows += [{"messages": [user("?"), assistant(blocks), result], "tools": [{"name": "f", "input_schema": {}}]}]
+    rows += [{**ITEMS, "output": items, "reasoning": {"effort": "low"}, "extra_body": {"chat_template_kwargs": {}}}]
+    draw = random.Random(0)
+    path = write_lines(tmp_path / "log.jsonl", [damaged(row, draw) for row in rows for _ in range(300)])
+    assert 1000 < len(read(path, on_bad_record="skip")) < 4000
