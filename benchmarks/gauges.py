@@ -40,6 +40,8 @@ class LiveBytes(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operation is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return False  # Automodel asks whether there is padding on the left.
+        if operation is torch.ops.aten.addmm.dtype_out and args[0].is_meta:
+            return kwargs["out"]  # torch 2.11 has no meta kernel for it.
         result = operation(*args, **(kwargs or {}))
         given = {id(leaf.untyped_storage()) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
         for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):

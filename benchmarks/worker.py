@@ -31,6 +31,10 @@ def read_conversations(folder: Path, stored: dict[str, torch.Tensor]) -> Iterato
         start += len(tokens)
 
 
+def _product_flops(_: torch.Size, left: torch.Size, right: torch.Size, *__: Any, **___: Any) -> int:
+    return 2 * left[0] * left[1] * right[1]
+
+
 class Worker:
     """A contestant, with the conversations of the case that `arena.write_case` laid out."""
 
@@ -60,8 +64,9 @@ class Worker:
     def count(self, indices: list[int]) -> list[int]:
         """FLOPs and peak bytes."""
         batches = self._batches(indices, "together")
-        in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
-        with FlopCounterMode(display=False, custom_mapping=in_place) as flops, LiveBytes() as live:
+        # torch has no formula for the first, and its own for the second can't take an `out_dtype`.
+        products = dict.fromkeys([torch.ops.aten.addmm_, torch.ops.aten.addmm], _product_flops)
+        with FlopCounterMode(display=False, custom_mapping=products) as flops, LiveBytes() as live:
             self.contestant.step(batches)
         return [flops.get_total_flops(), live.peak]
 

@@ -21,7 +21,7 @@ from megatron_ext.monitoring.straggler import StragglerDetector
 
 Figures = dict[str, Any]
 _GRADIENT_LIMITS = {"float32": 1e-4, "bfloat16": 0.05, "float16": 0.01}
-_LOSS_SCALE = 256.0
+_LOSS_SCALE, _DEPTH = 256.0, 4
 
 
 def describe_device(journal: Journal) -> None:
@@ -48,8 +48,8 @@ def gradient_is_the_cpus(device: str, kernels: str, dtype: str) -> Figures:
     lengths, chunk_rows = ((601, 2, 37), 700) if device == "cuda" else ((21, 2), 40)
     case = made_up.random_case(made_up.TINY, "cpu", torch.float32)
     conversations = made_up.random_conversations(case, lengths)
-    reference = Ours(case, 4, "torch")
-    tested = Ours(replace(case, device=device, dtype=getattr(torch, dtype)), 4, kernels, chunk_rows)
+    reference = Ours(case, _DEPTH, "torch")
+    tested = Ours(replace(case, device=device, dtype=getattr(torch, dtype)), _DEPTH, kernels, chunk_rows)
     launches: list[Launch] = []
     with watch_launches(launches.append):
         for ours in (reference, tested):
@@ -62,7 +62,7 @@ def gradient_is_the_cpus(device: str, kernels: str, dtype: str) -> Figures:
 def nothing_waits_for_the_gpu(device: str, kernels: str) -> Figures:
     """In the draft's step, the parameter norm and the straggler detector's timers."""
     case = made_up.random_case(made_up.TINY, device, torch.bfloat16)
-    ours, detector = Ours(case, 7, kernels), StragglerDetector(device)
+    ours, detector = Ours(case, _DEPTH, kernels), StragglerDetector(device)
     batches = ours.batches(made_up.random_conversations(case, [99]))
     ours.step(batches)  # Loading a kernel for the first time may wait.
     torch.cuda.set_sync_debug_mode("error")

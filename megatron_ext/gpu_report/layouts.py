@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import random
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -93,7 +94,11 @@ def run_layouts(journal: Journal) -> None:
                 check_fused_adam(world, journal.scratch)
         else:
             journal.skip("FusedAdam", "it needs a GPU and Transformer Engine")
-        for name in list(LAYOUTS)[: None if world.device.type == "cuda" else 2]:
+        names = random.Random(0).sample(list(LAYOUTS), len(LAYOUTS))  # So that the first few already differ widely.
+        for name in names if world.device.type == "cuda" else names[:2]:
+            if journal.seconds_left() < 20:
+                journal.skip(name, "the time budget is spent")
+                continue
             with journal.step(name) as result:
                 findings = check_layout(world, name, journal.scratch)
                 if failures := [str(finding) for finding in findings if not finding.passed]:

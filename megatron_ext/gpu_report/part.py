@@ -1,4 +1,4 @@
-"""One part's process: `python -m megatron_ext.gpu_report.part MODULE:FUNCTION JOURNAL`."""
+"""One part's process: `python -m megatron_ext.gpu_report.part MODULE:FUNCTION JOURNAL DEADLINE`."""
 
 import faulthandler
 import json
@@ -19,8 +19,8 @@ SHOW_STACKS = signal.SIGUSR2
 class Journal:
     """The record of a part's steps. Each is on disk from its start, so a crash or a hang has a name."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self.part = path, path.stem
+    def __init__(self, path: Path, deadline: float) -> None:
+        self._path, self._deadline, self.part = path, deadline, path.stem
         self.scratch = path.parent
         """A folder that all parts share."""
 
@@ -35,6 +35,9 @@ class Journal:
         except Exception:
             result.update(status="failed", traceback=traceback.format_exc().splitlines()[-40:])
         self._append(name, result | {"seconds": round(time.monotonic() - started, 1)})
+
+    def seconds_left(self) -> float:
+        return self._deadline - time.time()
 
     def skip(self, name: str, reason: str) -> None:
         self._append(name, {"status": "skipped", "reason": reason})
@@ -58,4 +61,4 @@ if __name__ == "__main__":
     faulthandler.register(SHOW_STACKS)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("megatron_ext").setLevel(logging.INFO)
-    pkgutil.resolve_name(sys.argv[1])(Journal(Path(sys.argv[2])))
+    pkgutil.resolve_name(sys.argv[1])(Journal(Path(sys.argv[2]), float(sys.argv[3])))

@@ -51,8 +51,8 @@ PARTS = [
     Part("job", "megatron_ext.gpu_report.jobs:run_job", 3),
     Part("torch", "megatron_ext.gpu_report.speed:time_ours", 3),  # First, since its gradient is the reference.
     Part("triton", "megatron_ext.gpu_report.speed:time_ours", 3),
-    Part("layouts", "megatron_ext.gpu_report.layouts:run_layouts", 3),
     *(Part(name, "megatron_ext.gpu_report.speed:time_peer", 4, package) for name, package in PEER_PACKAGES.items()),
+    Part("layouts", "megatron_ext.gpu_report.layouts:run_layouts", 3),
 ]
 
 
@@ -86,7 +86,14 @@ def run_part(part: Part, scratch: Path, env: dict[str, str], limit: float) -> di
     """Whatever happens to the process, the steps that it finished are kept."""
     journal, log = scratch / f"{part.name}.jsonl", scratch / f"{part.name}.log"
     journal.touch()
-    command = [sys.executable, "-m", "megatron_ext.gpu_report.part", part.function, str(journal)]
+    command = [
+        sys.executable,
+        "-m",
+        "megatron_ext.gpu_report.part",
+        part.function,
+        str(journal),
+        str(time.time() + limit),
+    ]
     started = time.monotonic()
     with log.open("w") as output:
         process = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)

@@ -170,6 +170,6 @@ def test_a_failing_tracker_does_not_end_the_run(tiny_run, tmp_path, log):
 
 
 def test_running_out_of_memory_names_the_keys_to_change(tiny_run, monkeypatch):
-    monkeypatch.setattr("megatron_ext.eagle3.ttt.attend", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr("megatron_ext.eagle3.ttt.Chains.advance", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     with pytest.raises(api.UserError, match=r"Out of memory.*train\.micro_batch_tokens.*draft\.chunk_rows"):
         train(*tiny_run)
