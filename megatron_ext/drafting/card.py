@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_ext.drafting.protocols import Method
 from megatron_ext.drafting.report import describe
-from megatron_ext.drafting.served import ServedTarget, looks_public
+from megatron_ext.drafting.served import MERGED, ServedTarget, looks_public
 from megatron_ext.drafting.spec import Spec
 
 
@@ -50,6 +50,8 @@ class ModelCard:
             caveats.append(
                 "# The target's family is unknown, so this is unchecked. `export target.name=...` checks it."
             )
+        if self.target.is_adapter:
+            caveats.append(f"# The target is a LoRA adapter. Merge it into its base, and save that in {MERGED}.")
         if self.report and not any(best["num_draft_tokens"] for best in self.report["recommended"]):
             caveats.append("# No chain length is estimated to gain, so serving this draft is not recommended.")
         return caveats

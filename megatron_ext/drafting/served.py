@@ -11,6 +11,7 @@ from megatron_ext.errors import printable
 from megatron_ext.serving.families import engines_for
 from megatron_ext.target.files import TargetFiles
 
+MERGED = "/path/to/merged"
 _LENGTH_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
 
 
@@ -22,6 +23,7 @@ class ServedTarget:
     on_hub: bool = True
     revision: str | None = None
     trust_remote_code: bool = False
+    is_adapter: bool = False
     architecture: str | None = None
     """None if unknown, as are those below."""
     dtype: str | None = None
@@ -36,6 +38,7 @@ class ServedTarget:
             on_hub=not local,
             revision=None if local else files.settings.revision,
             trust_remote_code=files.settings.trust_remote_code,
+            is_adapter=files.adapter is not None,
             architecture=(whole.architectures or [None])[0],
             dtype=str(text.dtype or whole.dtype or "float32").removeprefix("torch."),
             context_length=int(positions * context_factor(getattr(text, "rope_parameters", None) or {})),
@@ -77,23 +80,24 @@ def cannot_tap(engine: str, target: ServedTarget) -> str | None:
 
 def vllm_line(target: ServedTarget, speculative_config: dict[str, Any]) -> str:
     settings = ["--speculative-config", json.dumps(speculative_config)]
-    return shlex.join(["vllm", "serve", target.name, *_loading(target, "--trust-remote-code"), *settings])
+    return shlex.join(["vllm", "serve", *_loading(target, "--trust-remote-code"), *settings])
 
 
 def sglang_line(target: ServedTarget, options: dict[str, Any]) -> str:
     """`options` are the flags that start with `--speculative-`."""
     flags = [word for name, value in options.items() for word in (f"--speculative-{name}", str(value))]
-    model = ["--model-path", target.name, *_loading(target, "--trust-remote-code")]
+    model = ["--model-path", *_loading(target, "--trust-remote-code")]
     return shlex.join(["python", "-m", "sglang.launch_server", *model, *flags])
 
 
 def tensorrt_llm_line(target: ServedTarget, speculative_config: dict[str, Any]) -> str:
     """It takes these settings only from a YAML file."""
     settings, file = json.dumps({"speculative_config": speculative_config}, ensure_ascii=False), "trtllm-draft.yaml"
-    serve = ["trtllm-serve", target.name, *_loading(target, "--trust_remote_code"), "--config", file]
+    serve = ["trtllm-serve", *_loading(target, "--trust_remote_code"), "--config", file]
     return f"printf %s {shlex.quote(settings)} > {file} && {shlex.join(serve)}"
 
 
 def _loading(target: ServedTarget, trust_flag: str) -> list[str]:
-    revision = ["--revision", target.revision] if target.revision else []
-    return [*revision, trust_flag] if target.trust_remote_code else revision
+    """The model, and the flags for loading it."""
+    model = [target.name, "--revision", target.revision] if target.revision else [target.name]
+    return [*([MERGED] if target.is_adapter else model), *([trust_flag] if target.trust_remote_code else [])]

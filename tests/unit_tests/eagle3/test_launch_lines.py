@@ -84,6 +84,14 @@ def test_the_card_names_no_local_path(tmp_path, monkeypatch):
     assert [part for part in expected if part in card] == expected
 
 
+def test_an_adapter_is_served_merged(tmp_path):
+    LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path / "base")
+    adapter = {"peft_type": "LORA", "base_model_name_or_path": str(tmp_path / "base"), "r": 2, "lora_alpha": 2}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(adapter))
+    card = ModelCard(Eagle3(), SPEC, ServedTarget.of(TargetFiles(TargetConfig(str(tmp_path)))), ABOUT, 3).text()
+    assert (card.count(" /path/to/merged --"), "Merge it into its base" in card) == (3, True)
+
+
 def test_the_card_of_a_first_release_checkpoint_says_that_its_lines_are_unchecked():
     card = ModelCard(Eagle3(), SPEC, ServedTarget.stored({"about": {"target": QWEN.name}}), ABOUT, 3).text()
     assert all(part in card for part in ("base_model: Qwen/Qwen3-8B", "vllm serve Qwen/Qwen3-8B", "unchecked"))
