@@ -4,7 +4,9 @@ import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from megatron_ext.errors import require, require_at_least, require_choice, require_positive
+from megatron_ext.errors import require, require_at_least, require_at_most, require_choice, require_positive
+
+_LONGEST_CHAIN = 1024
 
 
 @dataclass
@@ -30,6 +32,7 @@ class DraftConfig:
     def __post_init__(self) -> None:
         sizes = ("vocab_size", "intermediate_size", "depth", "chain_top_k", "chunk_rows")
         require_positive("draft", self, *sizes, "depth_decay")
+        require_at_most(_LONGEST_CHAIN, "draft", self, "depth")
         require(0 < self.anchor_fraction <= 1, f"draft.anchor_fraction={self.anchor_fraction} must be in (0, 1].")
         require_choice("draft.head_init", self.head_init, ["target", "random"])
         require_choice("draft.attention_init", self.attention_init, ["random", "copying"])
@@ -64,6 +67,7 @@ class EvalConfig:
     def __post_init__(self) -> None:
         require_positive("eval", self, "num_draft_tokens", "max_prompts", "batch_size", "every", "longest_chain")
         require_at_least(2, "eval", self, "max_new_tokens")
+        require_at_most(_LONGEST_CHAIN, "eval", self, "num_draft_tokens", "longest_chain")
         require(
             all(isinstance(value, float | int) and 0 <= value < 100 for value in self.temperatures),
             f"eval.temperatures={self.temperatures} must list numbers from 0 up.",
