@@ -77,7 +77,7 @@ endif
 
 $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt | $(UV)
 	$(UV) venv -q --clear --python 3.12 $(OLDEST)
-	$(UV) pip install -q --compile-bytecode --python $(OLDEST) -c constraints-oldest.txt -e '.[dev]'
+	$(UV) pip install -q --python $(OLDEST) -c constraints-oldest.txt -e '.[dev]'
 	touch $@
 
 $(PEERS): .tools/%: | $(UV)
