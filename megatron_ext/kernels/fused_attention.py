@@ -32,11 +32,11 @@ _HOPPER = {
     256: (Tile(64, 32, 8, 2), Tile(32, 32, 8, 2), Tile(32, 32, 8, 2)),
 }
 _OTHERS = {  # These fit the 99 KB of shared memory that the smallest cards have.
-    64: (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3)),
+    64: (Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(32, 64, 8, 3)),
     128: (Tile(128, 32, 8, 3), Tile(64, 32, 4, 2), Tile(32, 64, 8, 2)),
     256: (Tile(64, 32, 8, 2), Tile(32, 32, 8, 1), Tile(32, 32, 8, 1)),
 }
-_FP32 = (Tile(16, 16, 8, 2),) * 3  # No tensor cores: the operands of a product sit in registers.
+_FP32 = (Tile(16, 16, 8, 2), Tile(16, 16, 8, 2), Tile(16, 16, 8, 1))  # Without tensor cores, operands fill registers.
 _INTERPRETER = (Tile(256, 256, 1, 1),) * 3
 
 

@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-from dataclasses import dataclass
 from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -10,18 +9,9 @@ from unittest.mock import patch
 import triton
 from triton.backends.compiler import GPUTarget
 
-SHARED_KB = {80: 163, 89: 99, 90: 227, 100: 227}
-"""The most that one program may have, by the CUDA programming guide. sm_86 and sm_120 have what sm_89 has."""
-
-
-@dataclass(frozen=True)
-class Usage:
-    registers: int
-    spilled: int
-    """Bytes of stack, which Triton uses only for registers that don't fit."""
-    shared: int
-    tensor_memory: int
-    """Columns, of sm_100's 512."""
+SHARED_KB = {80: 99, 90: 227, 100: 227}
+"""The most that one program may have. sm_80 has 163, but its tiles also serve sm_86 and sm_89, which have 99."""
+TENSOR_MEMORY_COLUMNS = 512
 
 
 def compile_for(architecture, launch):
@@ -34,11 +24,15 @@ def compile_for(architecture, launch):
         return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.constants)
 
 
-def usage_of(kernel):
+def problems_of(kernel, architecture):
     with NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         report = subprocess.check_output(command, text=True)
-    registers, stack = (int(re.search(rf"{name}:(\d+)", report)[1]) for name in ("REG", "STACK"))
-    return Usage(registers, stack, kernel.metadata.shared, kernel.metadata.tmem_size or 0)
+    used = {
+        "spills, in bytes": (int(re.search(r"STACK:(\d+)", report)[1]), 0),  # Triton has no other use for a stack.
+        "shared memory": (kernel.metadata.shared, SHARED_KB[architecture] * 1024),
+        "tensor memory": (kernel.metadata.tmem_size or 0, TENSOR_MEMORY_COLUMNS),
+    }
+    return [f"{name}: {found}, over {most}" for name, (found, most) in used.items() if found > most]

@@ -1,0 +1,62 @@
+"""Compiles what a real step launches, for GPUs that needn't be there."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.counts import META, SPEC, MicroBatch
+from benchmarks.tally import tallied
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.kernels import fused_attention
+from megatron_ext.kernels.fused_elementwise import rms_norm
+from megatron_ext.kernels.launch import watch_launches
+from megatron_ext.kernels.spans import Context, Spans
+from tests.support.compiling import compile_for, problems_of
+
+pytestmark = pytest.mark.compile
+ARCHITECTURES = [80, 90, 100]
+
+
+def step(dtype=torch.bfloat16, loss="cross_entropy", **sizes):
+    config = DraftConfig(kernels="triton", depth=2, loss=loss)
+    work = MicroBatch([30, 70], config, replace(SPEC, taps=[1, 2, 3], **sizes), dtype)
+    with tallied(0):
+        work.train(work.read())
+
+
+def soft_capped_attention():
+    query, keys = (torch.empty(70, heads, 256, dtype=torch.bfloat16, device=META) for heads in (16, 8))
+    fused_attention.attend_forward(query, Context(keys, keys), Spans.causal([70], META), soft_cap=50.0)
+
+
+def launches_of(work):
+    launches = []
+    with watch_launches(launches.append):
+        work()
+    return launches
+
+
+# One case for each row of the tables of tiles. The rest differ from those only in masks and types, so one GPU will do.
+CASES = {
+    "llama_8b": (step, ARCHITECTURES),
+    "head_64": (lambda: step(loss="lk_alpha", head_dim=64, heads=32, kv_heads=4), ARCHITECTURES),
+    "head_256": (lambda: step(loss="lk_lambda", head_dim=256, heads=16), ARCHITECTURES),
+    "soft_cap": (soft_capped_attention, ARCHITECTURES),
+    "head_96_in_fp16": (lambda: step(torch.float16, head_dim=96, heads=28, kv_heads=4, hidden_size=3584), [90]),
+    "head_256_in_fp32": (lambda: step(torch.float32, head_dim=256, heads=16), [80]),
+}
+
+
+@pytest.mark.parametrize(("case", "architecture"), [(case, gpu) for case, (_, gpus) in CASES.items() for gpu in gpus])
+def test_kernels_compile_without_spills_and_fit_in_shared_memory(case, architecture, monkeypatch):
+    monkeypatch.setattr(fused_attention, "capability", lambda _: divmod(architecture, 10))
+    kernels = {compile_for(architecture, launch) for launch in launches_of(CASES[case][0])}
+    assert kernels
+    assert [(kernel.name, problem) for kernel in kernels for problem in problems_of(kernel, architecture)] == []
+
+
+def test_a_spill_is_noticed():
+    (launch,) = launches_of(lambda: rms_norm(torch.empty(2, 4096, device=META), torch.empty(4096, device=META), 1e-5))
+    starved = replace(launch, constants=launch.constants | {"num_warps": 1, "maxnreg": 32})
+    assert "spills" in problems_of(compile_for(90, starved), 90)[0]
