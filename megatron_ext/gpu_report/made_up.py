@@ -9,6 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
+from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.eagle3.export import engine_config
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.spec import Eagle3Spec
@@ -65,7 +66,8 @@ def random_case(spec: Eagle3Spec, device: str, dtype: torch.dtype) -> Case:
     scales = torch.full((len(head), 1), 0.1).index_fill(0, vocabulary, 2.0) / spec.hidden_size**0.5
     head = head * scales.to(device, dtype)
     weights = {name: weight.to(dtype) for name, weight in weights.items()}
-    return Case(asdict(spec), engine_config(spec, dtype), weights, vocabulary, embedding, head, device, dtype)
+    config = engine_config(spec, dtype, ServedTarget("made up"))
+    return Case(asdict(spec), config, weights, vocabulary, embedding, head, device, dtype)
 
 
 def random_conversations(case: Case, lengths: Sequence[int]) -> list[Conversation]:

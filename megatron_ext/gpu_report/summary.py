@@ -5,7 +5,7 @@ from typing import Any
 LONG, SHORT = "long conversations", "short conversations"
 PATHS = ("torch", "triton")
 PEER_PACKAGES = {"specforge": "specforge", "speculators": "speculators", "nemo-automodel": "nemo_automodel"}
-NO_GPU = "There is no GPU, so this ran at tiny size on the CPU, with Triton interpreted. Its times mean nothing."
+NO_GPU = "torch sees no GPU, so this ran at tiny size on the CPU, with Triton interpreted. Its times mean nothing."
 
 
 def summarise(parts: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -1,10 +1,16 @@
-"""The report's runner and summary, on parts that misbehave. CI runs the real parts, with `make gpu-report`."""
+"""The report's runner and summary, on parts that misbehave. CI runs all the real parts, with `make gpu-report`."""
 
 import json
+import math
 
 import psutil
 import pytest
+import torch
 
+from megatron_ext.files import read_journal
+from megatron_ext.gpu_report import checks, speed
+from megatron_ext.gpu_report.contestants import Ours
+from megatron_ext.gpu_report.part import Journal
 from megatron_ext.gpu_report.runner import Part, write_report
 from megatron_ext.gpu_report.summary import LONG, summarise
 
@@ -85,3 +91,25 @@ def test_the_speed_up_is_against_the_fastest_setting_of_the_fastest_peer_and_nee
     assert summarise(parts | {"speculators": timed(status="failed")})["times_as_fast_as_the_fastest_peer"] is None
     assert summarise(parts | {"specforge": timed(400, status="timed out")})["times_as_fast_as_the_fastest_peer"] is None
     assert summarise({"torch": timed(300)})["times_as_fast_as_the_fastest_peer"] is None
+
+
+def test_the_gradient_check_passes_and_fails_when_the_step_is_wrong(monkeypatch):
+    assert checks.gradient_is_the_cpus("cpu", "torch", "float32")["error"] < 1e-5
+    honest = Ours.prepare
+
+    def forgetful(self, conversations):
+        return honest(self, conversations[:1] if self.case.dtype == torch.bfloat16 else conversations)
+
+    monkeypatch.setattr(Ours, "prepare", forgetful)
+    with pytest.raises(AssertionError, match="relative error"):
+        checks.gradient_is_the_cpus("cpu", "torch", "bfloat16")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU it would run at full size")
+def test_the_summary_has_the_torch_paths_timings(tmp_path):
+    speed.time_ours(Journal(tmp_path / "torch.jsonl", math.inf))
+    steps = dict(read_journal(tmp_path / "torch.jsonl"))
+    assert [step["status"] for step in steps.values()] == ["passed"] * 6, steps
+    summary = summarise({"torch": {"status": "passed", "steps": steps}})
+    assert summary["tokens_per_s"] == {"torch": steps[f"both, {LONG}"]["tokens_per_s"]}
+    assert summary["draft_step_ms"] == {"torch": steps[f"draft, {LONG}"]["ms"]}
