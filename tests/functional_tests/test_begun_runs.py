@@ -76,6 +76,18 @@ def test_a_half_done_generation_goes_on(log):
     assert len(trained_answers(*GENERATING)[0]) == 4
 
 
+def test_version_2_opens_and_nothing_is_made_again(tmp_path):
+    stored = STORED / "v2_tokens"
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    settings = [*GENERATING, "output_dir=generated", "data.chat_template=dated.jinja"]
+    generated_rows(*settings)
+    answers, manifest = trained_answers(*settings)
+    assert (len(answers), manifest.version) == (4, 2)
+    assert len(list(Path("generated").glob("cache/corpus-*"))) == 1
+    for path in filter(Path.is_file, stored.rglob("*")):
+        assert path.name == "settings.json" or path.read_bytes() == path.relative_to(stored).read_bytes()
+
+
 def test_a_half_done_generation_refuses_other_prompts_or_settings():
     with pytest.raises(api.UserError, match=r"generate\.max_new_tokens was 4"):
         generated_rows(*GENERATING, "generate.max_new_tokens=5")
