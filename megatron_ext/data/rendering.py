@@ -71,10 +71,9 @@ def _served(message: Message, wants_parts: bool, quoted: bool) -> Message:
     served = {key: message[key] for key in ("role", "name", "tool_call_id") if key in message}
     content = message["content"]
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
-    if message["role"] == "tool":
-        served["content"] = text_of(parts)
-    else:
-        served["content"] = parts if wants_parts else "\n".join(part["text"] for part in parts if part["text"])
+    texts = [part["text"] for part in parts if wants_parts or part["text"]]
+    as_parts = wants_parts and message["role"] != "tool" and "merged" not in message
+    served["content"] = parts if as_parts else "\n".join(texts)
     if "reasoning_content" in message:  # Templates read any of the three.
         served |= dict.fromkeys(["reasoning_content", "reasoning", "thinking"], message["reasoning_content"])
     if calls := message.get("tool_calls"):
@@ -99,7 +98,8 @@ def _with_one_system_message(messages: Sequence[Message]) -> list[Message]:
     if len(instructions) == 1 and instructions[0] is messages[0]:
         return [{**messages[0], "role": "system"}, *others]
     texts = (text_of(message["content"] or "") for message in instructions)
-    return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
+    # vLLM leaves this one's content a string, even for a template that wants parts.
+    return [{"role": "system", "content": "\n\n".join(filter(None, texts)), "merged": True}, *others]
 
 
 @dataclass(frozen=True)

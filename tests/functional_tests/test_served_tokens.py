@@ -1,6 +1,7 @@
 """vLLM as the judge of our prompts' tokens, and of local generation. VLLM_PYTHON is the Python of any install of it."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -15,7 +16,18 @@ from megatron_ext.data.shapes import parse
 from megatron_ext.data.templating import ChatFormat
 from tests.support import real_templates
 from tests.support.memorised import generated_rows, letter_by_letter, save_memorising_target, trained_answers
-from tests.support.real_templates import FOLDER, NAMES, OFF, TOOLS, assistant, call, result, tokenizer_for, user
+from tests.support.real_templates import (
+    FOLDER,
+    NAMES,
+    OFF,
+    QUOTE_ARGUMENTS,
+    TOOLS,
+    assistant,
+    call,
+    result,
+    tokenizer_for,
+    user,
+)
 from tests.support.runs import wait_until
 from tests.support.targets import write_lines
 
@@ -39,6 +51,8 @@ REQUESTS = {
     "empty content": {"messages": [ASKED, call() | {"content": ""}, result() | {"content": PARTS}], "tools": TOOLS},
     "tool with gaps": {"messages": [ASKED], "tools": [UNORDERED_TOOL]},
 }
+# These get a message's reasoning only from a server whose transformers copies it to `thinking`, as 5.27 does.
+READ_ONLY_THINKING = ("gptoss", "lfm2_2_5", "lfm2_2_5_vl_v2")
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 SMALL = "--dtype float32 --enforce-eager --max-model-len 8192 --max-num-seqs 4 --max-num-batched-tokens 1024"
 SMALL += f" --kv-cache-memory-bytes {128 << 20} --gpu-memory-utilization 0.1"
@@ -89,25 +103,36 @@ def vllm(target, tmp_path_factory):
         yield client
 
 
+def our_prompt(chat, request):
+    conversation = parse(Record("a test, line 1", request), set())
+    try:
+        return chat.request(conversation.messages, conversation)
+    except BadRecord:
+        return None
+
+
+def without_reasoning(request):
+    messages = [{k: v for k, v in message.items() if k != "reasoning_content"} for message in request["messages"]]
+    return request | {"messages": messages}
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_our_prompts_are_vllms(vllm, target, name):
     chat = ChatFormat(tokenizer_for("qwen3"), DataConfig(chat_template=str(FOLDER / f"{name}.jinja")))
     fixed = {"model": str(target), "chat_template": chat.template, "max_tokens": 1, "return_token_ids": True}
-    theirs, ours = {}, {}
     for case, request in REQUESTS.items():
-        response = vllm.post("chat/completions", json=request | fixed)
-        theirs[case] = chat.tokenizer.decode(response.json()["prompt_token_ids"]) if response.is_success else None
-        conversation = parse(Record("a test, line 1", request), set())
-        try:
-            tokens = chat.request(conversation.messages, conversation)
-            ours[case] = chat.tokenizer.decode(tokens)
-        except BadRecord:
-            tokens = ours[case] = None
-        if theirs[case] is None and "can only concatenate str" in response.text:
-            ours[case] = None  # The template wants a call's arguments as a string, which vLLM never gives it.
-        assert ours[case] != theirs[case] or theirs[case] is None or tokens == response.json()["prompt_token_ids"]
-    assert theirs["plain"]
-    assert ours == theirs
+        response, ours = vllm.post("chat/completions", json=request | fixed), our_prompt(chat, request)
+        if not response.is_success:
+            # vLLM never gives a call's arguments as a string, so it fails on a template that needs one.
+            needs_a_string = re.fullmatch(QUOTE_ARGUMENTS, name) and "can only concatenate str" in response.text
+            assert case != "plain", response.text
+            assert ours is None or needs_a_string, (case, response.text)
+            continue
+        theirs = response.json()["prompt_token_ids"]
+        if ours != theirs and name in READ_ONLY_THINKING:
+            ours = our_prompt(chat, without_reasoning(request))
+        assert ours is not None, case
+        assert (chat.tokenizer.decode(ours), ours) == (chat.tokenizer.decode(theirs), theirs), case
 
 
 def test_a_server_and_the_local_decoder_give_the_same_tokens(vllm, target, tmp_path):
