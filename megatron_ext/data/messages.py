@@ -1,10 +1,9 @@
 """A conversation, and the parsing of one message: its role, content, reasoning and tool calls."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_ext.data.records import BadRecord
+from megatron_ext.data.records import BadRecord, decode_json
 
 Message = dict[str, Any]
 """In OpenAI's form. `content` is a string, a list of text parts, or None beside reasoning or tool calls."""
@@ -152,8 +151,8 @@ def parse_tools(tools: Any) -> list[Any] | None:
 def unquoted(value: Any, what: str) -> Any:
     """Tables often keep a nested value as a string of JSON."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
+        return decode_json(value) if isinstance(value, str) else value
+    except ValueError as error:
         raise BadRecord(f"the string in {what} is not valid JSON") from error
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_ext.errors import require, require_at_least, require_positive
+from megatron_ext.errors import require, require_at_least, require_at_most, require_positive
 
 
 @dataclass
@@ -30,7 +30,8 @@ class GenerateConfig:
         counts = ("num_prompts", "max_new_tokens", "max_prompt_tokens", "batch_size", "concurrency", "timeout_s")
         require_positive("generate", self, *counts, "repetition_penalty")
         require_at_least(0, "generate", self, "temperature", "retries", "top_k", "min_p")
-        require((self.min_p or 0) <= 1, f"generate.min_p={self.min_p} must be at most 1.")
+        for name, most in {"min_p": 1, "timeout_s": 10**9, "concurrency": 4096, "retries": 1000}.items():
+            require_at_most(most, "generate", self, name)
         require(0 < self.top_p <= 1, f"generate.top_p={self.top_p} must be above 0 and at most 1.")
         if self.server is not None:
             require(

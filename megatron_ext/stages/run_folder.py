@@ -13,6 +13,7 @@ import yaml
 
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.drafting.protocols import Drafter
+from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.errors import require
 from megatron_ext.files import differences, digest, write_json, write_text
@@ -53,6 +54,7 @@ def describe_run(session: Session, corpus: Corpus, draft: Drafter, total_steps: 
             "data": [Path(source.path).name if Path(source.path).exists() else source.path for source in sources],
             "conversations": len(corpus),
         },
+        "served": asdict(ServedTarget.of(session.files)),
         "method": config.draft.method,
         "spec": asdict(draft.spec),
         "dtype": dtype,
