@@ -103,7 +103,7 @@ def parse_message(given: Any) -> Message:
     if name == "function_call":
         content, calls = None, content
     expect(content is not None or calls or reasoning or given.get("token_ids"), f"a {name} message has no content")
-    message = {"role": _ROLES[name], "content": None} if content is None else turn_of(_ROLES[name], content)
+    message: Message = {"role": _ROLES[name], "content": None} if content is None else turn_of(_ROLES[name], content)
     message |= {key: str(given[key]) for key in ("name", "tool_call_id") if key in given}
     if reasoning:
         message["reasoning_content"] = text_of(reasoning)

@@ -68,7 +68,7 @@ def with_quoted_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _served(message: Message, wants_parts: bool, quoted: bool) -> Message:
-    served = {key: message[key] for key in ("role", "name", "tool_call_id") if key in message}
+    served: Message = {key: message[key] for key in ("role", "name", "tool_call_id") if key in message}
     content = message["content"]
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
     texts = [part["text"] for part in parts if wants_parts or part["text"]]

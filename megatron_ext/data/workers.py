@@ -82,6 +82,7 @@ def _serve(function: Callable[[Any], Any], pipe: Connection, parents_ends: list[
     with suppress(EOFError, OSError):
         while True:
             block = pipe.recv()
+            outcome: tuple[Any, Exception | None]
             try:
                 outcome = function(block), None
             except Exception as error:
