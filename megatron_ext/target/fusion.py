@@ -59,12 +59,12 @@ def candidates(decoder: nn.Module) -> Iterator[list[Fusion]]:
         yield [Fusion("RoPE", source, _ROPE, partial(_rope, repeats)) for repeats in (2, 1)]
 
 
-def proven(decoder: nn.Module, run: Callable[[], object]) -> list[Fusion]:
+def proven(decoder: nn.Module, run: Callable[[], object]) -> tuple[Fusion, ...]:
     """The candidates that gave what the model's own code gave, at every call that `run` made."""
     trials = [_Trial(forms) for forms in candidates(decoder)]
     with applied([replace(trial.forms[0], function=trial) for trial in trials]):
         run()
-    return [trial.forms[0] for trial in trials if trial.called and trial.forms]
+    return tuple(trial.forms[0] for trial in trials if trial.called and trial.forms)
 
 
 class _Trial:

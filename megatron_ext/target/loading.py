@@ -48,7 +48,7 @@ def random_target(config: Any, device: torch.device, dtype: torch.dtype, taps: S
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
     target = Target(model, EmbeddingAndHead(model.get_input_embeddings().weight, head_of(model)), taps)
     if device.type == "meta":
-        fusions = [forms[0] for forms in fusion.candidates(target.decoder) if kernels == "triton"]
+        fusions = tuple(forms[0] for forms in fusion.candidates(target.decoder) if kernels == "triton")
         target.mode = Mode(kernels, fusions, math.inf)
     else:
         choose_mode(target, kernels)
@@ -103,10 +103,13 @@ class _Comparison:
         self.tokens = tokens.to(target.device)
         self.expected = self._read(Mode())
         self.tolerance = math.sqrt(torch.finfo(self.expected.dtype).eps)
+        self._errors = {Mode(): 0.0}
 
     def error(self, mode: Mode) -> float:
         """The median token's, since rounding may send a few tokens to other experts."""
-        return _median_error(self._read(mode), self.expected)
+        if mode not in self._errors:
+            self._errors[mode] = _median_error(self._read(mode), self.expected)
+        return self._errors[mode]
 
     def decoding_error(self) -> float:
         """For the first conversation, token by token, in a batch that pads it."""
@@ -157,7 +160,8 @@ def _require_decodes(target: Target, comparison: _Comparison) -> None:
 
 
 def _packed_tokens(target: Target) -> float:
-    apart, limit = target.keeps_conversations_apart(), packing_limit(target.decoder.config)
+    # A recurrent state runs on into the next conversation, and may do so too faintly to show in bf16.
+    apart, limit = target.can_rewind and target.keeps_conversations_apart(), packing_limit(target.decoder.config)
     if not target.sharded:
         return limit if apart else 0
     # One call for each micro-batch is what keeps the ranks in step.

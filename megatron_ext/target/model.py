@@ -33,7 +33,7 @@ class Mode:
 
     attention: str | None = None
     """Which of our kernels read whole conversations, "triton" or "torch". With None, the model's own attention does."""
-    fusions: Sequence[Fusion] = ()
+    fusions: tuple[Fusion, ...] = ()
     packed_tokens: float = 0
     """Conversations go through in one call if they have at most this many tokens in all."""
 
@@ -79,9 +79,7 @@ class Target:
     def _packing_inputs(self, lengths: Sequence[int]) -> dict[str, Any]:
         positions = torch.cat([torch.arange(length) for length in lengths])[None].to(self.device, non_blocking=True)
         inputs: dict[str, Any] = {"position_ids": positions}
-        if self.mode.attention:  # With no mask, transformers would wait for the device to search the positions.
-            inputs["attention_mask"] = torch.ones_like(positions, dtype=torch.bool)
-        elif "flash" in self.decoder.config._attn_implementation:  # Without these, it would do so in every layer.
+        if "flash" in self.decoder.config._attn_implementation:  # Without these, every layer waits for the device.
             ends = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(self.device, non_blocking=True)
             inputs.update(cu_seq_lens_q=ends, cu_seq_lens_k=ends, max_length_q=max(lengths), max_length_k=max(lengths))
         return inputs
@@ -109,6 +107,8 @@ class Target:
             changes.enter_context(applied(self.mode.fusions))
             if self.mode.attention and lengths is not None:
                 changes.enter_context(packed_attention(self.decoder.config, lengths, self.mode.attention))
+                # With no mask, transformers would wait for the device to search the positions.
+                inputs.setdefault("attention_mask", torch.ones_like(tokens, dtype=torch.bool))
             self.model(tokens, logits_to_keep=self._one_position, use_cache=cache is not None, **inputs)
         (final,) = finals
         return States(torch.cat([final[..., :0], *(tapped[tap] for tap in self.taps)], -1), final)

@@ -9,16 +9,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from megatron_ext.errors import UserError
 from megatron_ext.target import attention
 from megatron_ext.target.decoding import Sampling, complete
-from megatron_ext.target.loading import pass_error
+from megatron_ext.target.loading import pass_error, random_target
 from megatron_ext.target.model import Mode, packing_limit
 from tests.support.drafts import relative_error
-from tests.support.targets import load_target, save_target
+from tests.support.targets import SIZES, load_target, save_target
 
 SHALLOW = {"num_hidden_layers": 2}
 
@@ -62,6 +62,15 @@ def test_no_tensor_grows_as_length_squared_in_reading_or_decoding(tmp_path, monk
         target.mode = Mode()
         target.read_packed(tokens, [length - 9, 9])
     assert largest.size >= length**2
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+@pytest.mark.parametrize("lengths", [[9], [4, 5]])
+def test_a_pass_never_waits_for_the_device(kernels, lengths):
+    """A meta tensor has no value to wait for."""
+    config, meta = AutoConfig.for_model("mistral", **SIZES, sliding_window=3), torch.device("meta")
+    target = random_target(config, meta, torch.bfloat16, [1, 2], kernels)
+    assert target.read(torch.arange(9, device=meta), lengths).taps.shape == (9, 64)
 
 
 def test_the_log_says_how_the_target_is_read(tmp_path, log):
