@@ -1,0 +1,171 @@
+"""Asks vLLM servers for answers and hidden states, which come as files on a filesystem that both sides see."""
+
+import fcntl
+import itertools
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor
+
+from megatron_ext.errors import UserError, one_line, require
+
+logger = logging.getLogger(__name__)
+
+_IN_FLIGHT = 16
+"""Requests of one rank at a time. Each has at most one file, so this bounds the disk too."""
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What a server made of one prompt."""
+
+    answer: list[int]
+    states: Tensor
+    """[tokens, layers, hidden], for the prompt and for all of the answer but its last token."""
+
+
+class _Failed(Exception):
+    """This attempt failed, and another may not."""
+
+
+class StatesClient:
+    """A client of servers that each give `layers` hidden states a token, `hidden_size` wide. Close it after use."""
+
+    def __init__(
+        self, urls: Sequence[str], layers: int, hidden_size: int, timeout_s: float, advice: str, key: str = ""
+    ) -> None:
+        """`timeout_s` is for one attempt. `advice` ends each error."""
+        self._urls = [_root(url) for url in urls]
+        self._shape, self._timeout_s, self.advice = (layers, hidden_size), timeout_s, advice
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # A server that shares our filesystem is behind no proxy.
+        self._http = httpx.Client(headers=headers, timeout=timeout_s, trust_env=False)
+        self._pool, self._turns = ThreadPoolExecutor(_IN_FLIGHT), itertools.count()
+        self._name, self._folders = f"megatron-eagle-{uuid.uuid4().hex}", set[Path]()
+        self._lock = threading.Lock()
+
+    def read(self, conversations: Sequence[list[int]]) -> list[Tensor]:
+        """Each one's states, [tokens, layers, hidden]."""
+        settings = [{"max_tokens": 1, "temperature": 0}] * len(conversations)
+        return [completion.states for completion in self.complete(conversations, settings)]
+
+    def complete(self, prompts: Sequence[list[int]], settings: Sequence[Mapping[str, Any]]) -> list[Completion]:
+        """`settings` has the further fields of each prompt's request."""
+        return list(self._pool.map(self._complete, prompts, settings))
+
+    def complete_at(self, url: str, prompt: list[int], settings: Mapping[str, Any]) -> Completion:
+        """From this one server, in one attempt."""
+        try:
+            return self._ask(_root(url), prompt, settings)
+        except _Failed as failure:
+            raise UserError(f"{url} gave no hidden states: {failure}. {self.advice}") from failure
+
+    def close(self) -> None:
+        """Also removes the files of requests that were given up on."""
+        self._pool.shutdown(cancel_futures=True)
+        self._http.close()
+        for folder in self._folders:
+            for path in folder.glob(f"*{self._name}*"):
+                path.unlink(missing_ok=True)
+
+    def _complete(self, prompt: list[int], settings: Mapping[str, Any]) -> Completion:
+        """The servers take turns, and one that fails is left out while another is there."""
+        attempts = 0
+        while True:
+            urls = self._urls
+            url = urls[next(self._turns) % len(urls)]
+            try:
+                return self._ask(url, prompt, settings)
+            except _Failed as failure:
+                if not self._leave_out(url, failure):
+                    if (attempts := attempts + 1) == _ATTEMPTS:
+                        raise UserError(f"{url} gave no hidden states: {failure}. {self.advice}") from failure
+                    time.sleep(attempts)
+
+    def _leave_out(self, url: str, failure: _Failed) -> bool:
+        with self._lock:
+            others = [other for other in self._urls if other != url]
+            if others and others != self._urls:
+                logger.warning("%s gave no hidden states: %s. The other servers take over.", url, failure)
+                self._urls = others
+            return bool(others)
+
+    def _ask(self, url: str, prompt: list[int], settings: Mapping[str, Any]) -> Completion:
+        deadline, name = time.monotonic() + self._timeout_s, f"{self._name}-{uuid.uuid4().hex[:12]}"
+        body = {"prompt": prompt, "return_token_ids": True, "request_id": name, **settings}
+        reply = self._post(url, body | {"kv_transfer_params": {"include_output_tokens": True}})
+        try:
+            answer, path = (
+                list(reply["choices"][0]["token_ids"]),
+                Path(reply["kv_transfer_params"]["hidden_states_path"]),
+            )
+        except (LookupError, TypeError) as error:
+            raise UserError(f"{url} answers without token ids or hidden states. {self.advice}") from error
+        # The file is removed, so it must be this request's.
+        require(name in path.name, f"{url} names {path}, which is not this request's file. {self.advice}")
+        self._folders.add(path.parent)
+        try:
+            stored = _take_file(path, deadline)
+        except FileNotFoundError as error:
+            raise UserError(f"{url} writes to {path.parent}, which this node doesn't share. {self.advice}") from error
+        states, tokens = stored.get("hidden_states"), stored.get("token_ids")
+        if states is None or tokens is None or tokens.tolist() != prompt + answer[:-1] or len(states) != len(tokens):
+            raise UserError(f"{url} gives the states of other tokens than it was sent. {self.advice}")
+        require(
+            states.shape[1:] == self._shape,
+            f"{url} gives {' x '.join(map(str, states.shape[1:]))} values a token, and the draft needs "
+            f"{self._shape[0]} hidden states of width {self._shape[1]}. {self.advice}",
+        )
+        return Completion(answer, states)
+
+    def _post(self, url: str, body: Mapping[str, Any]) -> Any:
+        try:
+            response = self._http.post(f"{url}/v1/completions", json=body)
+            if response.is_success:
+                return response.json()
+        except (httpx.HTTPError, ValueError) as error:
+            raise _Failed(f"{type(error).__name__} ({one_line(error)})") from error
+        problem = f"HTTP {response.status_code} {' '.join(response.text.split())[:300]}"
+        if response.is_server_error or response.status_code in (408, 429):
+            raise _Failed(problem)
+        raise UserError(f"{url} refused {len(body['prompt'])} tokens: {problem}. {self.advice}")
+
+
+def _root(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _take_file(path: Path, deadline: float) -> dict[str, Tensor]:
+    """Reads and removes it. The server holds a lock on a second file until the first is written."""
+    lock = path.with_name(f"{path.name}.lock")
+    try:
+        with lock.open() as held:
+            while not (_is_free(held.fileno()) and path.exists()):
+                if time.monotonic() > deadline:
+                    raise _Failed(f"it never finished writing {path}")
+                time.sleep(0.005)
+            return load(path.read_bytes())
+    except SafetensorError as error:
+        raise _Failed(f"{path} is damaged ({one_line(error)})") from error
+    finally:
+        path.unlink(missing_ok=True)
+        lock.unlink(missing_ok=True)
+
+
+def _is_free(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
