@@ -11,7 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.errors import require
+from megatron_ext.errors import UserError, one_line, require
+
+
+class DamagedFile(UserError, ValueError):
+    """A file that is not as it was written. The message names it."""
 
 
 def flush(path: Path) -> None:
@@ -52,6 +56,10 @@ def staging(final: Path) -> Iterator[Path]:
     try:
         yield staged
         publish(staged, final)
+    except OSError as error:  # A failed write, as on a full disk, names no file.
+        if error.errno and error.filename is None:
+            error.filename = str(final)
+        raise
     finally:
         remove(staged)
 
@@ -73,13 +81,23 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise DamagedFile(f"{path} is damaged: it is not JSON ({one_line(error)}). Restore or delete it.") from error
 
 
-def read_journal(path: Path) -> Iterator[Any]:
-    """Reads JSON lines that we appended. A last line with no end is one that a kill cut short."""
+def read_journal(path: Path, keys: Sequence[str] = ()) -> Iterator[Any]:
+    """Reads JSON lines that we appended, each with these `keys`. A last line with no end is one that a kill cut."""
     with path.open("rb") as lines:
-        yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.endswith(b"\n"):
+                    row = json.loads(line)
+                    _ = [row[key] for key in keys]
+                    yield row
+            except (ValueError, LookupError, TypeError) as error:
+                raise DamagedFile(f"{path}, line {number} is damaged. Delete that line, and run again.") from error
 
 
 def require_version(found: object, known: int, what: Path) -> None:

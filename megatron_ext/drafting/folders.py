@@ -39,10 +39,7 @@ def exporting(draft: Drafter, config: dict[str, Any], folder: Path, dtype: torch
 def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     require(path.is_file(), f"{folder} has no config.json. Name an exported draft, such as a run's draft folder.")
-    try:
-        config = read_json(path)
-    except ValueError as error:
-        raise UserError(f"{path} is not JSON ({error}). Fetch or export it again.") from error
+    config = read_json(path)
     require(isinstance(config, dict), f"{path} is not a draft's config. Fetch or export it again.")
     require_version(config.get(_VERSION_KEY, 1), FORMAT_VERSION, folder)
     return config

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from megatron_ext.data.templating import Example
+from megatron_ext.target.embedding_and_head import Head
+from megatron_ext.target.model import States
 
 
 class Movable:
@@ -39,6 +41,18 @@ class Features(Movable):
     """[tokens, hidden]: the last hidden state, after the final norm."""
     top: Tensor
     """[tokens]: the most likely next token, at supervised positions."""
+
+    @classmethod
+    def of(cls, states: States, head: Head, supervised: Tensor) -> Self:
+        top = torch.zeros(len(states.final), dtype=torch.long, device=states.final.device)
+        top[supervised] = head.top_tokens(states.final[supervised])
+        return cls(states.taps, states.final, top)
+
+    @classmethod
+    def of_filler(cls, taps: int, hidden_size: int, dtype: torch.dtype) -> Self:
+        """For the one token of an empty batch."""
+        zeros = torch.zeros(1, hidden_size, dtype=dtype)
+        return cls(zeros.repeat(1, taps), zeros, torch.zeros(1, dtype=torch.long))
 
 
 @dataclass(frozen=True, kw_only=True)

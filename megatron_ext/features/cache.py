@@ -1,19 +1,24 @@
 """Offline training's features, kept in safetensors shards."""
 
+import itertools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save
 
 from megatron_ext.data.corpus import Corpus
-from megatron_ext.errors import UserError, one_line
 from megatron_ext.features.batch import Batch, Features
+from megatron_ext.features.checked import CHECKSUM_CHARS, checksum, reading, require_checksum
 from megatron_ext.files import digest, require_version, staging
 
-FORMAT_VERSION = 1
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+_NAMES = ("taps", "final", "top")
 _NAMING_VERSION = 1  # Part of a cache's name. It stays when the format grows, so that older caches are still found.
 
 
@@ -49,10 +54,11 @@ class FeatureCache:
         self.folder = root / digest(self._shaped_by)
         self._tap_count, self._hidden_size, self._dtype = len(taps), hidden_size, dtype
         self._starts = np.concatenate([[0], corpus.lengths.cumsum()])
-        self._firsts = [0]
-        while (first := self._firsts[-1]) < len(corpus):
+        firsts = [0]
+        while (first := firsts[-1]) < len(corpus):
             fitting = np.searchsorted(self._starts, self._starts[first] + shard_tokens, "right") - 1
-            self._firsts.append(max(int(fitting), first + 1))
+            firsts.append(max(int(fitting), first + 1))
+        self._firsts, self._told_of_unchecked = np.array(firsts), False
 
     def __len__(self) -> int:
         return len(self._firsts) - 1
@@ -70,9 +76,12 @@ class FeatureCache:
         return [shard for shard in range(len(self)) if sizes.get(self._path(shard), 0) <= self.size(shard)]
 
     def write(self, shard: int, features: Features) -> None:
-        metadata = {key: str(value) for key, value in (self._shaped_by | {"version": FORMAT_VERSION}).items()}
+        tensors = {name: getattr(features, name).cpu() for name in _NAMES}
+        spans = map(self._span, self.conversations(shard), itertools.repeat(shard))
+        checksums = "".join(checksum(tensor[span] for tensor in tensors.values()) for span in spans)
+        metadata = self._shaped_by | {"version": FORMAT_VERSION, "checksums": checksums}
         with staging(self._path(shard)) as staged:
-            staged.write_bytes(save({name: tensor.cpu() for name, tensor in vars(features).items()}, metadata))
+            staged.write_bytes(save(tensors, {key: str(value) for key, value in metadata.items()}))
 
     def cost(self, length: int, supervised: int) -> float:
         return 0.0
@@ -81,22 +90,27 @@ class FeatureCache:
         return batch, 0.0
 
     def fetch(self, conversations: Sequence[int]) -> Features:
-        if not conversations:  # The one token of an empty batch.
-            taps, final = (
-                torch.zeros(1, count * self._hidden_size, dtype=self._dtype) for count in (self._tap_count, 1)
-            )
-            return Features(taps, final, torch.zeros(1, dtype=torch.long))
+        if not conversations:
+            return Features.of_filler(self._tap_count, self._hidden_size, self._dtype)
         return Features(*(torch.cat(parts) for parts in zip(*map(self._read, conversations), strict=True)))
 
     def _read(self, conversation: int) -> list[torch.Tensor]:
         shard = int(np.searchsorted(self._firsts, conversation, "right")) - 1
-        start, stop = (self._starts[conversation : conversation + 2] - self._starts[self._firsts[shard]]).tolist()
-        try:
-            with safe_open(self._path(shard), "pt") as file:
-                require_version(int((file.metadata() or {}).get("version", 1)), FORMAT_VERSION, self._path(shard))
-                return [file.get_slice(name)[start:stop] for name in ("taps", "final", "top")]
-        except (SafetensorError, OSError) as error:
-            raise UserError(f"{self._path(shard)} is damaged ({one_line(error)}). Delete it and run again.") from error
+        path, place = self._path(shard), (conversation - self._firsts[shard]) * CHECKSUM_CHARS
+        with reading(path), safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            version = int(metadata.get("version", ""))
+            require_version(version, FORMAT_VERSION, path)
+            tensors = [file.get_slice(name)[self._span(conversation, shard)] for name in _NAMES]
+            if version > 1:
+                require_checksum(tensors, metadata.get("checksums", "")[place : place + CHECKSUM_CHARS])
+            elif not self._told_of_unchecked:
+                logger.warning("The cache in %s is of version 1 and has no checksums, so it is unchecked.", self.folder)
+                self._told_of_unchecked = True
+        return tensors
+
+    def _span(self, conversation: int, shard: int) -> slice:
+        return slice(*(self._starts[conversation : conversation + 2] - self._starts[self._firsts[shard]]).tolist())
 
     def _path(self, shard: int) -> Path:
         return self.folder / f"shard-{shard:06d}.safetensors"

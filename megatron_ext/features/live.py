@@ -3,17 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 from megatron_ext.features.batch import Batch, Features
 from megatron_ext.target.model import Target
 
 
 def compute_features(target: Target, batch: Batch) -> Features:
-    states = target.read(batch.tokens, batch.lengths)
-    top = torch.zeros_like(batch.tokens)
-    top[batch.supervised] = target.head.top_tokens(states.final[batch.supervised])
-    return Features(states.taps, states.final, top)
+    return Features.of(target.read(batch.tokens, batch.lengths), target.head, batch.supervised)
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,15 @@ class FeatureSource(Protocol):
         """The device's work, and its FLOPs. Every rank calls it the same number of times."""
 
 
+def read(source: FeatureSource, corpus: Corpus, conversations: Sequence[int], device: torch.device) -> Batch:
+    """With its features, on the device."""
+    batch = replace(lay_out([corpus[index] for index in conversations]), features=source.fetch(conversations))
+    return source.finish(batch.to(device))[0]
+
+
 def sample(source: FeatureSource, corpus: Corpus, device: torch.device, tokens: int) -> Iterator[Batch]:
     """Conversations from all over the corpus, one a batch, until there are that many tokens. The same on every rank."""
     for index in np.random.default_rng(0).permutation(len(corpus)).tolist():
-        batch = replace(lay_out([corpus[index]]), features=source.fetch([index]))
-        yield source.finish(batch.to(device))[0]
+        yield (batch := read(source, corpus, [index], device))
         if (tokens := tokens - len(batch.tokens)) <= 0:
             return

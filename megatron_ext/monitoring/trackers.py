@@ -16,11 +16,17 @@ from megatron_ext.monitoring.config import LogConfig
 logger = logging.getLogger(__name__)
 
 
+def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
+    return read_journal(path, keys=("step", "skipped_steps", "ranks", "stragglers"))
+
+
 class MetricsFile:
+    """`metrics.jsonl`, to which each row is appended for good."""
+
     def __init__(self, path: Path, step: int) -> None:
         """Drops the rows after `step`, since the run is about to make them again."""
         self._path = path
-        kept = [row for row in read_journal(path) if row["step"] <= step] if path.exists() else []
+        kept = [row for row in read_metrics(path) if row["step"] <= step] if path.exists() else []
         write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
 
     def write(self, row: dict[str, Any]) -> None:
