@@ -6,7 +6,6 @@ file's checksum. The folder gets its name only when all of that is on disk.
 
 import hashlib
 import logging
-import math
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -106,17 +105,18 @@ class Checkpoints:
         return None
 
     def best(self) -> Checkpoint | None:
-        """The one that scored highest, of those saved after an evaluation."""
-        best, highest = None, -math.inf
+        """The one that scored highest, of those that were evaluated in the same way as the last."""
+        scored = []
         for checkpoint in self.all():
             try:
-                score = checkpoint.manifest["score"]
+                if checkpoint.manifest["score"] is not None:
+                    scored.append(checkpoint)
             except Damaged as damage:
                 logger.warning("%s It can't count as the best.", damage)
-                continue
-            if score is not None and score >= highest:
-                best, highest = checkpoint, score
-        return best
+        present = scored[-1].manifest.get("scored_by") if scored else None
+        # The first release didn't say how it scored, and is given the benefit of the doubt.
+        alike = [checkpoint for checkpoint in scored if checkpoint.manifest.get("scored_by", present) == present]
+        return max(reversed(alike), key=lambda checkpoint: checkpoint.manifest["score"], default=None)
 
     def tidy(self, step: int) -> None:
         """Before a run goes on from `step`: clears what a kill left, and sets the damaged later ones aside."""

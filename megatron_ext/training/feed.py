@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from megatron_ext.data.order import GlobalBatch, balance_ranks, micro_batches
+from megatron_ext.errors import UserError
 from megatron_ext.parallel.world import World
 from megatron_ext.training.task import Task
 
@@ -18,11 +19,15 @@ _AHEAD = 2
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """One of a rank's passes in a step."""
+
     global_batch: GlobalBatch
     conversations: list[int]
     batch: Any
     last: bool
     """Of its step."""
+    problem: str | None = None
+    """Why this is an empty batch in place of the real one. The step is then not applied."""
 
 
 def feed(
@@ -30,11 +35,16 @@ def feed(
 ) -> Iterator[MicroBatch]:
     """Every rank works out the same shares, and gets the same number of micro-batches, at least one a step."""
     for global_batch in global_batches:
-        packs = micro_batches(balance_ranks(global_batch.conversations, task.cost, world.size), lengths, capacity)[
-            world.rank
-        ]
-        for number, (pack, batch) in enumerate(zip(packs, task.load(global_batch, packs), strict=True), 1):
-            yield MicroBatch(global_batch, pack, batch, last=number == len(packs))
+        shares = balance_ranks(global_batch.conversations, task.cost, world.size)
+        packs, loaded = micro_batches(shares, lengths, capacity)[world.rank], 0
+        try:
+            for pack, batch in zip(packs, task.load(global_batch, packs), strict=True):
+                loaded += 1
+                yield MicroBatch(global_batch, pack, batch, last=loaded == len(packs))
+        except UserError as error:  # The other ranks are in this step too, so it is seen through before all stop.
+            for number, batch in enumerate(task.load(global_batch, [[]] * (len(packs) - loaded)), loaded + 1):
+                yield MicroBatch(global_batch, [], batch, last=number == len(packs), problem=str(error))
+            return
 
 
 def prefetched[T](items: Iterator[T], device: torch.device) -> Generator[T]:

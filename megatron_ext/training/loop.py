@@ -18,7 +18,7 @@ from megatron_ext.training.checkpoint import Checkpoints
 from megatron_ext.training.config import TrainConfig
 from megatron_ext.training.feed import feed, prefetched
 from megatron_ext.training.meter import Meter
-from megatron_ext.training.trainer import Trainer
+from megatron_ext.training.trainer import Starved, Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,12 @@ class Loop:
             for step in steps:
                 trace = self.traces / f"step-{step}-rank-{world.rank}.json"
                 with world.watchdog(), traced(trace) if step in self.log.profile_steps else nullcontext():
-                    meter.add(trainer.step(micro_batches))
+                    try:
+                        meter.add(trainer.step(micro_batches))
+                    except Starved:
+                        if step > first and not self._is_saved(step - 1):
+                            self._save(step - 1, score=None)
+                        raise
                     stop = world.agreed_stop_reason()
                     self._after(step, meter, bar, ending=step == steps[-1] or stop is not None, final=step == total)
                 if stop and step < total:
@@ -101,6 +106,10 @@ class Loop:
         if saves:
             with trainer.detector.paused():
                 self._save(step, row[evaluation.score] if evaluation else None)
+
+    def _is_saved(self, step: int) -> bool:
+        """Of a step that was neither the last nor asked to stop."""
+        return any(cadence and step % cadence.every == 0 for cadence in (self.saving, self.evaluation))
 
     def _save(self, step: int, score: float | None) -> None:
         world, saving = self.trainer.engine.world, self.saving

@@ -14,6 +14,7 @@ from megatron_ext.data.order import GlobalBatch
 from megatron_ext.errors import UserError
 from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.engine import Engine, Update
+from megatron_ext.parallel.world import SharedError
 from megatron_ext.training.checkpoint import Checkpoint
 from megatron_ext.training.feed import MicroBatch
 from megatron_ext.training.task import LossSums, Task
@@ -21,8 +22,14 @@ from megatron_ext.training.task import LossSums, Task
 logger = logging.getLogger(__name__)
 
 
+class Starved(SharedError):
+    """A rank couldn't load its share of a step, so no rank applied it."""
+
+
 @dataclass
 class Position:
+    """How far a run has come."""
+
     step: int = 0
     """Steps done. With the seed, this is the position in the data."""
     skipped: int = 0
@@ -72,6 +79,8 @@ class Trainer:
             sums.append(result._replace(loss=result.loss.detach()))
             if item.last:
                 break
+        if problem := engine.world.first_of(item.problem):
+            raise Starved(problem)
         with detector.section("optimizer"):
             update = engine.update()
         self.position.step = item.global_batch.step
