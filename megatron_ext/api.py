@@ -27,6 +27,7 @@ __all__ = [
     "generate",
     "l2_norm",
     "load_config",
+    "measure_speedup",
     "parameter_statistics",
     "prepare_data",
     "train",
@@ -56,6 +57,11 @@ def cache_features(config: Config) -> Path:
 def evaluate(config: Config) -> dict[str, Any]:
     """Measures `draft.path`, and returns what it writes to `eval.json`."""
     return run("evaluate", config)
+
+
+def measure_speedup(config: Config) -> dict[str, Any]:
+    """Times vLLM with and without `draft.path`, and returns what it writes to `speedup.json`."""
+    return run("measure_speedup", config)
 
 
 def export(config: Config) -> Path:

@@ -13,6 +13,7 @@ from megatron_ext.generation.config import GenerateConfig
 from megatron_ext.methods import METHODS
 from megatron_ext.monitoring.config import LogConfig
 from megatron_ext.parallel.config import OptimizerConfig, ParallelConfig, PrecisionConfig, require_compatible
+from megatron_ext.serving.config import EngineConfig, SpeedupConfig
 from megatron_ext.slurm.config import SlurmConfig
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.training.config import CheckpointConfig, TrainConfig
@@ -33,6 +34,7 @@ class Config:
     dry_run: bool = False
     recipe: Any = "train_eagle3"
     target: TargetConfig = field(default_factory=TargetConfig)
+    engine: EngineConfig = field(default_factory=EngineConfig)
     data: DataConfig = field(default_factory=DataConfig)
     generate: GenerateConfig = field(default_factory=GenerateConfig)
     features: FeaturesConfig = field(default_factory=FeaturesConfig)
@@ -44,6 +46,7 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
+    speedup: SpeedupConfig = field(default_factory=SpeedupConfig)
     log: LogConfig = field(default_factory=LogConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
 
@@ -68,6 +71,11 @@ class Config:
     @property
     def generated_file(self) -> Path:
         return Path(self.generate.output or self.folder / "conversations.jsonl").expanduser()
+
+    @property
+    def serves_target(self) -> bool:
+        """Whether vLLM runs the target's layers, so that the ranks never load them."""
+        return bool(self.engine.python or self.features.server)
 
     def prompt_sources(self) -> list[Source]:
         return self.data.sources("generate.prompts", self.generate.prompts, self.data.split)
@@ -98,8 +106,16 @@ class Config:
             f"{recipe} has no dry run. Remove dry_run=true, which is for train and submit.",
         )
         require(
-            stage != "evaluate" or self.data.eval,
+            stage not in ("evaluate", "measure_speedup") or self.data.eval,
             "data.eval is not set. Give the prompts to evaluate on, as in data.eval=bundled:eval.",
+        )
+        require(
+            stage != "measure_speedup" or self.engine.python,
+            "engine.python is not set. Name the Python of an install of vLLM, which is what is timed.",
+        )
+        require(
+            not (self.serves_target and self.target.shard),
+            "target.shard=true splits a target that the ranks load, and here vLLM runs it. Set target.shard=false.",
         )
         require(
             self.trains_on_generated
@@ -112,6 +128,8 @@ class Config:
     def require_data_files(self, recipe: str) -> None:
         stage = stage_of(recipe)
         training = self.given_sources() if stage in ("train", "prepare_data", "generate", "cache_features") else []
-        evaluation = self.data.eval_sources() if stage in ("train", "prepare_data", "evaluate") else []
+        evaluation = (
+            self.data.eval_sources() if stage in ("train", "prepare_data", "evaluate", "measure_speedup") else []
+        )
         for source in [*training, *evaluation]:
             files_of(source)

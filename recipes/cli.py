@@ -10,6 +10,7 @@ RECIPES = (
     "prepare_data",
     "cache_features",
     "evaluate",
+    "measure_speedup",
     "export",
     "preflight",
     "submit",

@@ -1,7 +1,6 @@
 """An exported draft's `README.md`. It is meant to be shared, so it names no path of the machine that wrote it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,9 @@ from megatron_ext.drafting.protocols import Method
 from megatron_ext.drafting.report import describe
 from megatron_ext.drafting.served import MERGED, ServedTarget, looks_public
 from megatron_ext.drafting.spec import Spec
+from megatron_ext.drafting.speedup import describe_speedup
+
+_SPEEDUP, _SERVING = "## Measured speed-up", "## Serving"
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,8 @@ class ModelCard:
     num_draft_tokens: int
     report: dict[str, Any] | None = None
     """As in `eval.json`."""
-    measured: Mapping[str, str] = field(default_factory=dict)
-    """Further sections, as plain text by title."""
+    speedup: dict[str, Any] | None = None
+    """As in `speedup.json`."""
 
     def text(self, draft: str = "/path/to/draft") -> str:
         """`draft` is what the launch lines call it."""
@@ -37,8 +39,8 @@ class ModelCard:
             _verbatim(self._facts()),
             "## Acceptance",
             self._acceptance(),
-            *(f"## {title}\n\n{_verbatim(text)}" for title, text in self.measured.items()),
-            "## Serving",
+            *([_speedup_section(self.speedup)] if self.speedup else []),
+            _SERVING,
             *map(_verbatim, [*self.caveats(), *lines]),
         ]
         return "\n\n".join(sections) + "\n"
@@ -74,6 +76,17 @@ class ModelCard:
         baseline = self.report["baseline"]
         baseline = baseline and baseline | {"draft": _without_folders(baseline["draft"])}
         return _verbatim(describe(self.report | {"baseline": baseline}))
+
+
+def with_speedup(card: str, speedup: dict[str, Any]) -> str:
+    """A card's text with this measurement in place of any earlier one. The rest stays, the user's edits too."""
+    before, serving, after = card.partition(f"\n{_SERVING}\n")
+    kept = before.partition(f"\n{_SPEEDUP}\n")[0]
+    return f"{kept}\n{_speedup_section(speedup)}\n{serving}{after}"
+
+
+def _speedup_section(speedup: dict[str, Any]) -> str:
+    return f"{_SPEEDUP}\n\n{_verbatim(describe_speedup(speedup))}"
 
 
 def _without_folders(name: str) -> str:

@@ -45,6 +45,7 @@ class Client:
         self._http = httpx.AsyncClient(
             base_url=self._url,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            trust_env=(url.scheme, url.host) != ("http", "127.0.0.1"),  # No proxy reaches our loopback.
             timeout=None,  # Its own is for each read, so a server that drips bytes would never meet it.
             limits=httpx.Limits(max_connections=config.concurrency),
         )

@@ -37,7 +37,8 @@ class Dialogue:
         self.messages: list[Message] = []
         self._script = deque([] if needs_prompt else _script_of(given))
         self._seed, self._requests, self._cut_off = seed, 0, False
-        self._last_ids: list[int] = []
+        self.last_ids: list[int] = []
+        """The latest prompt and its answer."""
         self._advance()
 
     @property
@@ -101,9 +102,9 @@ class Dialogue:
         """Of the prompt, only what follows the part that it shares with the last prompt and answer."""
         if not (reply.prompt_ids and reply.ids):
             return {}
-        pairs = zip(self._last_ids, reply.prompt_ids, strict=False)
+        pairs = zip(self.last_ids, reply.prompt_ids, strict=False)
         shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-        self._last_ids = reply.prompt_ids + reply.ids
+        self.last_ids = reply.prompt_ids + reply.ids
         return {"prompt_shared": shared, "prompt_token_ids": reply.prompt_ids[shared:], "token_ids": reply.ids}
 
     def _advance(self) -> None:

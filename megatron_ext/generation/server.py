@@ -26,7 +26,10 @@ _NO_IDS = (
 
 
 class RemoteModel:
-    """A server's model, named `model`. `harmony` says that it is gpt-oss, which vLLM renders without the template."""
+    """A server's model, named `model`. `harmony` says that it is gpt-oss, which vLLM renders without the template.
+
+    `capture` gets the tokens of each prompt with its answer, and the dialogue's tokens before that, in a thread.
+    """
 
     def __init__(
         self,
@@ -36,9 +39,10 @@ class RemoteModel:
         config: GenerateConfig,
         skip_refused: bool,
         harmony: bool,
+        capture: Callable[[list[int], list[int]], None] | None = None,
     ) -> None:
         self._model, self._chat, self._samplings, self._config = model, chat, samplings, config
-        self._skip_refused, self._harmony = skip_refused, harmony
+        self._skip_refused, self._harmony, self._capture = skip_refused, harmony, capture
         self._client, self._lack_of_ids_told = Client(config), False
         self._running: set[asyncio.Task[Dialogue]] = set()
 
@@ -79,7 +83,10 @@ class RemoteModel:
     async def _converse(self, dialogue: Dialogue) -> Dialogue:
         try:
             while not dialogue.done:
-                dialogue.take(await self._reply(dialogue))
+                reply = await self._reply(dialogue)
+                if self._capture and reply.prompt_ids and reply.ids and not dialogue.needs_prompt:
+                    await asyncio.to_thread(self._capture, reply.prompt_ids + reply.ids, dialogue.last_ids)
+                dialogue.take(reply)
         except Refused as refusal:
             if not self._skip_refused:
                 raise UserError(f"{refusal} Mend the prompt, or set data.on_bad_record=skip.") from refusal

@@ -9,11 +9,13 @@ from typing import Any
 
 import jinja2
 
-from megatron_ext.files import read_journal, read_json, write_text
+from megatron_ext.files import read_json, write_text
+from megatron_ext.monitoring.trackers import read_metrics
 
 logger = logging.getLogger(__name__)
 
 _MOST_POINTS = 400
+_MEASUREMENTS = ("eval.json", "speedup.json")
 _SECTIONS = ("data", "target", "draft", "optimizer", "waiting")
 
 Series = list[tuple[float, float]]
@@ -30,14 +32,16 @@ class Chart:
 
 
 def write_report(folder: Path) -> None:
-    rows = list(read_journal(folder / "metrics.jsonl")) if (folder / "metrics.jsonl").exists() else []
-    evaluation = read_json(folder / "eval.json") if (folder / "eval.json").exists() else None
+    rows = list(read_metrics(folder / "metrics.jsonl")) if (folder / "metrics.jsonl").exists() else []
+    evaluation, speedup = (read_json(path) if path.exists() else None for path in map(folder.joinpath, _MEASUREMENTS))
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     page = environment.get_template("report.html.jinja").render(
         name=folder.absolute().name,
         last=rows[-1] if rows else None,
         evaluation=evaluation,
         charts=[_chart(title, lines) for title, lines in _plots(rows, evaluation).items() if any(lines.values())],
+        speedup=speedup,
+        speedup_chart=speedup and _chart("Speed-up, by draft tokens", _ratios(speedup["rows"])),
         ranks=_rank_times(rows),
     )
     write_text(folder / "report.html", page)
@@ -70,6 +74,13 @@ def _plots(rows: Sequence[dict[str, Any]], evaluation: dict[str, Any] | None) ->
         "Tokens per second": {"all": series("all_tokens_per_s"), "supervised": series("tokens_per_s")},
         "TFLOP/s per device": {"TFLOP/s": series("tflops")},
     }
+
+
+def _ratios(rows: Sequence[dict[str, Any]]) -> dict[str, Series]:
+    lines: dict[str, Series] = {}
+    for row in rows:
+        lines.setdefault(f"{row['concurrency']} at a time", []).append((row["num_draft_tokens"], row["ratio"]))
+    return lines
 
 
 def _chart(title: str, lines: dict[str, Series]) -> Chart:

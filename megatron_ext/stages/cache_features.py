@@ -9,16 +9,17 @@ from pathlib import Path
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.errors import require
-from megatron_ext.features.batch import lay_out
 from megatron_ext.features.cache import FeatureCache
-from megatron_ext.features.live import LiveFeatures, compute_features
+from megatron_ext.features.captured import Captured
 from megatron_ext.features.source import FeatureSource
 from megatron_ext.files import clear_leftovers, gigabytes
 from megatron_ext.locks import locked
 from megatron_ext.monitoring.progress import progress
+from megatron_ext.stages.capture import captured_for
 from megatron_ext.stages.corpus import training_corpus
 from megatron_ext.stages.drafts import draft_spec, select_kernels
 from megatron_ext.stages.session import Session
+from megatron_ext.stages.teacher import live_source
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def cache_features(session: Session) -> Path:
     """Returns the cache's folder."""
     spec = draft_spec(session)
     select_kernels(session, spec)
-    corpus = training_corpus(session)
+    corpus = training_corpus(session, cached_next=True)
     cache = _cache(session, corpus, spec)
     _fill(session, cache, corpus, spec)
     return cache.folder
@@ -38,7 +39,7 @@ def feature_source(session: Session, corpus: Corpus, spec: Spec, epochs: float, 
     reason = _reason_to_stay_live(session, corpus, spec, epochs, reserve)
     if reason:
         logger.info("Computing features live: %s.", reason)
-        return LiveFeatures(session.target(spec.taps))
+        return live_source(session, corpus, spec.taps, beside_training=True)
     cache = _cache(session, corpus, spec)
     _fill(session, cache, corpus, spec)
     session.release_target()
@@ -46,18 +47,28 @@ def feature_source(session: Session, corpus: Corpus, spec: Spec, epochs: float, 
 
 
 def _reason_to_stay_live(session: Session, corpus: Corpus, spec: Spec, epochs: float, reserve: int) -> str | None:
-    mode = session.config.features.cache
-    if mode != "auto":
-        return "features.cache=never" if mode == "never" else None
-    cache = _cache(session, corpus, spec)
-    _, needed, free = session.world.by_leader(lambda _: _survey(cache))
+    if session.config.features.cache != "auto":
+        return reason_not_to_cache(session, epochs)
+    cache, captured = _cache(session, corpus, spec), captured_for(session, spec.taps)
+    _, needed, free = session.world.by_leader(lambda _: _survey(cache, captured))
     if not needed:
         return None
+    if reason := reason_not_to_cache(session, epochs):
+        return f"{reason}. features.cache=always stores them, in {gigabytes(needed)}"
+    return None if needed + reserve < free else f"a cache needs {gigabytes(needed)}, and {gigabytes(free)} is free"
+
+
+def reason_not_to_cache(session: Session, epochs: float) -> str | None:
+    """As far as that is known before there is data."""
+    features = session.config.features
+    if features.cache != "auto":
+        return "features.cache=never" if features.cache == "never" else None
     if epochs <= 1:
         return "each is used once"
-    if session.world.device.type == "cuda":  # It takes about 4 GB/s a node to win, and free space may ignore quotas.
-        return f"GPUs outrun most disks. features.cache=always stores them, in {gigabytes(needed)}"
-    return None if needed + reserve < free else f"a cache needs {gigabytes(needed)}, and {gigabytes(free)} is free"
+    if features.server:
+        return "features.server gives them"
+    # A disk needs about 4 GB/s a node to win there, and free space may ignore quotas.
+    return "GPUs outrun most disks" if session.world.device.type == "cuda" else None
 
 
 def _cache(session: Session, corpus: Corpus, spec: Spec) -> FeatureCache:
@@ -68,19 +79,19 @@ def _cache(session: Session, corpus: Corpus, spec: Spec) -> FeatureCache:
     )
 
 
-def _survey(cache: FeatureCache) -> tuple[list[int], int, int]:
-    """The missing shards, the bytes that they need, and the bytes free."""
+def _survey(cache: FeatureCache, captured: Captured) -> tuple[list[int], int, int]:
+    """The missing shards, the bytes that they need, and the bytes that are free or will be freed."""
     missing, folder = cache.missing(), cache.folder.absolute()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
-    return missing, sum(map(cache.size, missing)), shutil.disk_usage(existing).free
+    return missing, sum(map(cache.size, missing)), shutil.disk_usage(existing).free + captured.size()
 
 
 def _fill(session: Session, cache: FeatureCache, corpus: Corpus, spec: Spec) -> None:
-    world = session.world
+    world, captured = session.world, captured_for(session, spec.taps)
     with ExitStack() as held:
         if world.by_leader(lambda _: cache.missing()):  # The runs of a sweep wait for the first to fill it.
             world.by_leader(lambda poll: held.enter_context(locked(cache.folder / "lock", wait=poll)))
-        missing, needed, free = world.by_leader(lambda _: _survey(cache))
+        missing, needed, free = world.by_leader(lambda _: _survey(cache, captured))
         if not missing:
             logger.info("Using the cached features in %s.", cache.folder)
             return
@@ -91,15 +102,26 @@ def _fill(session: Session, cache: FeatureCache, corpus: Corpus, spec: Spec) -> 
             "Point features.dir at a bigger disk, or train with features.cache=never.",
         )
         world.by_leader(lambda _: clear_leftovers(cache.folder))
-        target = session.target(spec.taps)
-        with world.together() as poll, progress("caching shard", len(cache), len(cache) - len(missing)) as bar:
-            for shards in itertools.batched(missing, world.size):
-                # A rank with no shard left still reads one token, since a sharded target needs every rank.
-                mine = cache.conversations(shards[world.rank]) if world.rank < len(shards) else range(0)
-                with world.watchdog():
-                    features = compute_features(target, lay_out([corpus[index] for index in mine]).to(world.device))
-                    if mine:
-                        cache.write(shards[world.rank], features)
-                bar.advance(len(shards))
-                poll()
+        _write_shards(session, cache, corpus, spec, missing)
+        world.by_leader(lambda _: captured.clear())
     logger.info("Cached the features of %d conversations.", len(corpus))
+
+
+def _write_shards(session: Session, cache: FeatureCache, corpus: Corpus, spec: Spec, missing: list[int]) -> None:
+    world, captured = session.world, captured_for(session, spec.taps)
+    wanted = (corpus[index].tokens for shard in missing for index in cache.conversations(shard))
+    all_captured, repeated = world.by_leader(lambda _: captured.survey(wanted))
+    if all_captured:
+        logger.info("Generation captured them all, so the target reads nothing again.")
+    target = None if all_captured else live_source(session, corpus, spec.taps, beside_training=False)
+    head = session.embedding_and_head.head
+    with world.together() as poll, progress("caching shard", len(cache), len(cache) - len(missing)) as bar:
+        for shards in itertools.batched(missing, world.size):
+            # A rank with no shard left still reads one token, since a sharded target needs every rank.
+            mine = cache.conversations(shards[world.rank]) if world.rank < len(shards) else range(0)
+            with world.watchdog():
+                if features := captured.features(corpus, mine, head, target):
+                    cache.write(shards[world.rank], features)
+            captured.discard((corpus[index].tokens for index in mine), but=repeated)
+            bar.advance(len(shards))
+            poll()

@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from megatron_ext.config import Config
@@ -20,17 +21,17 @@ from megatron_ext.stages.session import Session
 logger = logging.getLogger(__name__)
 
 
-def training_corpus(session: Session) -> Corpus:
-    """With no `data.train`, the target writes it first."""
-    return _corpus(session, generating=session.config.trains_on_generated)
+def training_corpus(session: Session, cached_next: bool = False) -> Corpus:
+    """With no `data.train`, the target writes it first. `cached_next` says that its features will be cached."""
+    return _corpus(session, partial(generate, session, cached_next) if session.config.trains_on_generated else None)
 
 
 def tokenised(session: Session) -> Corpus:
     """As `training_corpus`, but the target writes nothing, so its weights aren't needed."""
-    return _corpus(session, generating=False)
+    return _corpus(session, generating=None)
 
 
-def _corpus(session: Session, generating: bool) -> Corpus:
+def _corpus(session: Session, generating: Callable[[], Path] | None) -> Corpus:
     """A run that has begun goes on with the tokens that it was trained on, even if this release would make others."""
     config, world, _ = session.config, session.world, session.chat
     begun = world.by_leader(lambda _: _trained_on(config.folder))
@@ -52,11 +53,11 @@ def _corpus(session: Session, generating: bool) -> Corpus:
     return corpus
 
 
-def _prepared(session: Session, generating: bool) -> Corpus:
+def _prepared(session: Session, generating: Callable[[], Path] | None) -> Corpus:
     config, chat = session.config, session.chat
     if generating:
         logger.info("With no data.train of yours, the target writes the conversations (see the generate keys).")
-        generate(session)
+        generating()
     sources = config.training_sources()
 
     def prepare(poll: Poll) -> Path:

@@ -1,6 +1,8 @@
 """The draft to train or evaluate: its method, shape, vocabulary and first weights."""
 
 import logging
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +16,9 @@ from megatron_ext.kernels.selection import choose_kernels
 from megatron_ext.methods import METHODS, AnyMethod, method_of_folder
 from megatron_ext.stages.session import Session
 from megatron_ext.target.files import locate
+from megatron_ext.training.checkpoint import Checkpoints, Damaged
 
 logger = logging.getLogger(__name__)
-
-_CONFIG, _TENSORS = "config.json", "model*.safetensors"
 
 
 def training_method(session: Session) -> AnyMethod:
@@ -30,16 +31,26 @@ def draft_spec(session: Session) -> Spec:
     if config.path is None:
         spec = method.new_spec(files, config)
     else:
-        folder = _draft_folder(session, config.path, [_CONFIG])
+        folder = draft_folder(session, config.path, with_weights=False)
         kind = method_of_folder(folder).name
         require(kind == method.name, f"{config.path} is no {method.title} draft. Set draft.method={kind}.")
         spec = method.read_spec(folder, files.config.num_hidden_layers)
+        # An earlier release may have read this draft's taps otherwise, and a run goes on with those it began with.
+        if taps := session.world.by_leader(lambda _: _taps_so_far(session)):
+            spec = replace(spec, taps=taps)
         for key in ("taps", "intermediate_size"):
             asked, found = getattr(config, key), getattr(spec, key, None)
             problem = f"draft.{key}={asked}, but {config.path} has {found}. Set draft.{key}=null."
             require(asked in (None, found), problem)
     require_fits(spec, files)
     return spec
+
+
+def _taps_so_far(session: Session) -> list[int] | None:
+    for checkpoint in Checkpoints(session.config.folder / "checkpoints").all():
+        with suppress(Damaged):  # Resuming names it.
+            return checkpoint.manifest["spec"]["taps"]
+    return None
 
 
 def select_kernels(session: Session, spec: Spec) -> str:
@@ -54,10 +65,11 @@ def select_kernels(session: Session, spec: Spec) -> str:
 
 def load_draft(session: Session, name: str) -> Drafter:
     """An exported or published draft, of whichever method it is."""
-    folder, layers = _draft_folder(session, name, [_CONFIG, _TENSORS]), session.files.config.num_hidden_layers
+    folder, layers = draft_folder(session, name), session.files.config.num_hidden_layers
     method = method_of_folder(folder)
     require_fits(method.read_spec(folder, layers), session.files)
-    return method.read(folder, layers, session.embedding_and_head.embedding)
+    frozen = session.embedding_and_head
+    return method.read(folder, layers, frozen.embedding, frozen.head.weight)
 
 
 def initial_draft(session: Session, spec: Spec, counts: np.ndarray) -> Drafter:
@@ -66,7 +78,9 @@ def initial_draft(session: Session, spec: Spec, counts: np.ndarray) -> Drafter:
     torch.manual_seed(config.train.seed)
     if config.draft.path is not None:
         logger.info("Starting from %s, and keeping its shape, flags, taps and vocabulary.", config.draft.path)
-        return load_draft(session, config.draft.path)
+        draft = load_draft(session, config.draft.path)
+        draft.spec = spec
+        return draft
     draft = training_method(session).draft_type(spec, torch.from_numpy(most_frequent(counts, spec.vocab_size)))
     if config.draft.head_init == "target":
         head = session.embedding_and_head.head
@@ -81,5 +95,6 @@ def draft_from(method: AnyMethod, spec: Spec, vocabulary: torch.Tensor, weights:
     return method.draft_type.from_weights(spec, vocabulary, own)
 
 
-def _draft_folder(session: Session, name: str, patterns: list[str]) -> Path:
-    return session.world.by_leader(lambda _: locate("draft.path", name, None, patterns))
+def draft_folder(session: Session, name: str, key: str = "draft.path", with_weights: bool = True) -> Path:
+    patterns = ["config.json", *(["model*.safetensors"] if with_weights else [])]
+    return session.world.by_leader(lambda _: locate(key, name, None, patterns))

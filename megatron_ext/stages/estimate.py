@@ -26,6 +26,10 @@ from megatron_ext.training.checkpoint import BYTES_PER_PARAMETER
 logger = logging.getLogger(__name__)
 
 _SAVE_COPIES = 3  # Ours, and two inside safetensors.
+_IN_VLLM = (
+    "vLLM runs the target's layers, so their size and quantisation don't matter to the ranks. An engine that runs "
+    "beside online training takes half of each GPU."
+)
 _TARGET_LAYERS, _TARGET_ACTIVATIONS = "target's layers", "target's activations"
 
 
@@ -58,6 +62,8 @@ def estimate(config: Config, files: TargetFiles, spec: Spec, device_type: str, r
     layers = size.total - size.embedding_and_head
     if config.target.shard and ranks > 1:  # Its share, and what is gathered: two layers and its own two ends.
         layers = size.total // ranks + 2 * layers // size.layers + size.embedding_and_head
+    if config.serves_target:
+        layers = 0
     frozen = spec.vocab_size * spec.hidden_size if config.draft.freeze_head else 0
     state = round((parameters - frozen) * _state_bytes(config, item, ranks)) + 2 * frozen * item
     held = {
@@ -70,6 +76,8 @@ def estimate(config: Config, files: TargetFiles, spec: Spec, device_type: str, r
         _TARGET_ACTIVATIONS: TargetMemory(files, device_type).reading(tokens, config.data.max_length, len(spec.taps)),
         "draft's activations": method.activation_bytes(spec, config.draft, tokens, item, device_type),
     }
+    if config.serves_target:
+        del in_turn[_TARGET_ACTIVATIONS]
     if device_type == "cpu":  # A save is staged in host memory, between steps.
         in_turn["a save"] = _SAVE_COPIES * BYTES_PER_PARAMETER * parameters // _state_sharers(config, ranks)
     return Estimate(parameters, held, in_turn)
@@ -106,7 +114,7 @@ def dry_run(session: Session) -> None:
         *(f"  {part}: {gigabytes(size)}" for part, size in found.held.items()),
         "  and the largest of",
         *(f"    {part}: {gigabytes(size)}" for part, size in found.in_turn.items()),
-        *_decoding(config, TargetMemory(files, device_type), len(spec.taps)),
+        *([_IN_VLLM] if config.serves_target else _decoding(config, TargetMemory(files, device_type), len(spec.taps))),
         "These are tensors only. Leave about 3 GB more for the runtime and its allocator.",
     ]
     logger.info("%s", "\n  ".join(lines))

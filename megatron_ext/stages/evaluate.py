@@ -1,4 +1,4 @@
-"""Measures a draft's acceptance by real speculative decoding, or by replay if it has no decoder."""
+"""Measures a draft's acceptance by real speculative decoding, or by replay where a cache can't be wound back."""
 
 import itertools
 import logging
@@ -13,16 +13,17 @@ from megatron_ext.drafting.intervals import CONFIDENCE
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.report import SPEED_UP_ASSUMES, describe, sample_pieces
 from megatron_ext.drafting.spec import require_fits
-from megatron_ext.drafting.speculation import speculate, transcribe
+from megatron_ext.drafting.speculation import speculate
 from megatron_ext.errors import require
 from megatron_ext.files import write_json
 from megatron_ext.methods import method_of_folder
 from megatron_ext.monitoring.progress import progress
-from megatron_ext.stages.drafts import load_draft
+from megatron_ext.stages.drafts import draft_folder, load_draft
 from megatron_ext.stages.measurements import draft_digest
 from megatron_ext.stages.session import Session
+from megatron_ext.stages.teacher import transcriber
 from megatron_ext.target.decoding import Sampling
-from megatron_ext.target.files import locate
+from megatron_ext.target.size import measure
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def find_baseline(session: Session, draft: str) -> Path | None:
     name, files = session.config.eval.baseline, session.files
     if name is None:
         return None
-    folder = _folder(session, "eval.baseline", name)
+    folder = draft_folder(session, name, "eval.baseline")
     require(
         folder.resolve() != Path(draft).expanduser().resolve(),
         f"eval.baseline={name} is the folder of the draft to evaluate. Name another draft, or a copy of the old one.",
@@ -73,19 +74,15 @@ def find_baseline(session: Session, draft: str) -> Path | None:
     return folder
 
 
-def _folder(session: Session, key: str, name: str) -> Path:
-    return session.world.by_leader(lambda _: locate(key, name, None, ["config.json", "model*.safetensors"]))
-
-
 def _load(session: Session, name: str) -> Drafter:
     return load_draft(session, name).to(session.world.device, session.embedding_and_head.embedding.dtype)
 
 
 def evaluate_draft(session: Session, name: str, prompts: Sequence[Prompt]) -> dict[str, Any]:
     config, count = session.config.eval, session.config.eval.num_draft_tokens
-    baseline, folder = find_baseline(session, name), _folder(session, "draft.path", name)
+    baseline, folder = find_baseline(session, name), draft_folder(session, name)
     draft, measured = _load(session, name), session.world.by_leader(lambda _: draft_digest(folder))
-    size = session.target(draft.spec.taps).size
+    size = measure(session.files)
     cost = sum(parameter.numel() for parameter in draft.parameters()) / (size.active + size.head)
     answers = {t: _answer(session, draft, prompts, t) for t in dict.fromkeys([0.0, *config.temperatures])}
     greedy = answers[0.0]
@@ -147,22 +144,25 @@ def _chain(answers: Sequence[_Answer], temperature: float, length: int, cost: fl
 
 def _answer(session: Session, draft: Drafter, prompts: Sequence[Prompt], temperature: float) -> list[_Answer]:
     """Every prompt's answer, in order, on every rank."""
-    config, world, target = session.config.eval, session.world, session.target(draft.spec.taps)
+    config, world, embedding = session.config.eval, session.world, session.embedding_and_head.embedding
     sampling = Sampling(config.max_new_tokens, session.stop_ids, temperature)
     count, answers = config.num_draft_tokens, {}
     counts = range(1, max(config.longest_chain, count) + 1)
+    transcribe = transcriber(session, draft.spec.taps, temperature)
+    target = None if session.config.serves_target else session.target(draft.spec.taps)
     with world.together() as poll, progress(f"evaluating at temperature {temperature:g}, prompt", len(prompts)) as bar:
         for batch in my_batches(session, prompts):
             poll()
-            seeds = [session.config.train.seed * len(prompts) + index for index in batch]
-            asked, decoder = [prompts[index].tokens for index in batch], draft.decoder(target.embedding, len(batch))
+            seeds = [(session.config.train.seed * len(prompts) + index) % 2**63 for index in batch]
+            asked = [prompts[index].tokens for index in batch]
+            decoder = draft.decoder(embedding, len(batch)) if target and target.can_rewind else None
             with world.watchdog():
-                if decoder:
+                if target and decoder:
                     found = speculate(target, decoder, asked, count, sampling, seeds)
                 else:
-                    found = transcribe(target, asked, sampling, seeds, beyond=max(counts))
+                    found = transcribe(asked, sampling, seeds, beyond=max(counts))
             for index, transcript in zip(batch, found, strict=True):
-                replayed = replay(draft, target.embedding, transcript, counts)
+                replayed = replay(draft, embedding, transcript, counts)
                 accepted = transcript.accepted if decoder else replayed[count]
                 answers[index] = _Answer(prompts[index], transcript.answer, accepted, replayed)
             bar.advance(len(batch) * (1 if session.shards_target else world.size))

@@ -1,7 +1,6 @@
 """Turns a checkpoint into a draft that the engines load. Needs one process, and no target."""
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -93,14 +92,13 @@ def write_model_card(
     folder: Path,
     count: int,
     report: dict[str, Any] | None,
-    measured: Mapping[str, str] | None = None,
     target: ServedTarget | None = None,
 ) -> ModelCard:
-    """Also logs how to serve the draft. `measured` has further sections for the card, as plain text by title."""
+    """Also logs how to serve the draft."""
     manifest, method = checkpoint.manifest, method_of_checkpoint(checkpoint.manifest)
     spec, about = method.stored_spec(manifest["spec"]), {**manifest["about"], "steps": manifest["step"]}
     target = target or ServedTarget.stored(manifest)
-    card = ModelCard(method, spec, target, about, count, report, measured or {})
+    card = ModelCard(method, spec, target, about, count, report, measurements_of(folder).get("speedup.json"))
     write_text(folder / "README.md", card.text())
     lines = method.serve_commands(spec, target, str(folder.absolute()), count)
     if command := next((line for line in lines if not line.startswith("#")), None):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,18 @@ from megatron_ext.generation.sampling import FROM_THE_MODEL, Samplings, sampling
 from megatron_ext.generation.server import RemoteModel
 from megatron_ext.monitoring.progress import progress
 from megatron_ext.parallel.world import Poll
+from megatron_ext.serving.process import MODEL_NAME
+from megatron_ext.stages.capture import captured_for, served_capture, taps_to_capture
 from megatron_ext.stages.session import Session
 
 logger = logging.getLogger(__name__)
 
 
-def generate(session: Session) -> Path:
-    """Returns the file of conversations. Does only what earlier calls with the same settings left undone."""
+def generate(session: Session, cached_next: bool = False) -> Path:
+    """Returns the file of conversations. Does only what earlier calls with the same settings left undone.
+
+    `cached_next` says that the caller will cache their features, which are then captured.
+    """
     config, world = session.config, session.world
     journal = Journal(config.generated_file)
     session.lock(journal.folder / "lock")
@@ -33,12 +39,14 @@ def generate(session: Session) -> Path:
     total = world.by_leader(lambda poll: _claim(session, journal, samplings, model, poll))
     published = world.by_leader(lambda _: journal.output.exists())
     if published:
-        skips = config.generate.server and config.data.on_bad_record == "skip"
+        skips = (config.generate.server or config.engine.python) and config.data.on_bad_record == "skip"
         if not (skips and world.by_leader(lambda _: journal.may_add(total))):
             logger.info("Using the conversations already generated in %s.", journal.output)
             return journal.output
         logger.info("Asking again for the prompts that %s lacks.", journal.output)
-    _answer(session, _model(session, samplings), journal, total, optional=published)
+    _answer(
+        session, _model(session, samplings, taps_to_capture(session, cached_next)), journal, total, optional=published
+    )
     written, cut_off = world.by_leader(lambda _: journal.publish(total))
     logger.info("Wrote %d conversations of %d to %s. %d answers are cut off.", written, total, journal.output, cut_off)
     return journal.output
@@ -48,15 +56,15 @@ def _answer(session: Session, model: LocalModel | RemoteModel, journal: Journal,
     """Journals an answer to each prompt that has none. If those are `optional`, the server may be gone."""
     world, remote = session.world, isinstance(model, RemoteModel)
     finished = world.by_leader(lambda _: journal.finished())
-    # The ranks of a sharded target must make the same calls, and one client can keep a server busy.
-    sharers = 1 if session.shards_target or remote else world.size
+    # The ranks of a sharded target must make the same calls, and one client can keep a user's server busy.
+    sharers = 1 if session.shards_target or session.config.generate.server else world.size
     at_once = 1 if remote else session.config.generate.batch_size
     pending = (dialogue for dialogue in _dialogues(session) if dialogue.index not in finished)
     mine = (dialogue for turn, dialogue in enumerate(pending) if turn % sharers == world.rank % sharers)
     with world.together() as poll, progress("generating", total, len(finished)) as bar, ExitStack() as stack:
         answered: Iterator[Dialogue]
         if isinstance(model, RemoteModel):
-            answered = stack.enter_context(closing(model.finish(mine if world.leads else [], poll)))
+            answered = stack.enter_context(closing(model.finish(mine if world.rank < sharers else [], poll)))
         else:
             answered = world.watchdog.over(model.finish(mine))
         try:
@@ -83,19 +91,24 @@ def _known_of_model(session: Session) -> dict[str, Any]:
     return known
 
 
-def _model(session: Session, samplings: Samplings) -> LocalModel | RemoteModel:
+def _model(session: Session, samplings: Samplings, taps: list[int]) -> LocalModel | RemoteModel:
     config, files = session.config.generate, session.files
     values = (f"{key} {getattr(samplings.answers, key):g}" for key in ("temperature", "top_p", *FROM_THE_MODEL))
     logger.info("Answers are sampled with %s.", ", ".join(values))
+    skip, harmony = session.config.data.on_bad_record == "skip", files.model_config.model_type == "gpt_oss"
     if config.server:
-        skip, harmony = session.config.data.on_bad_record == "skip", files.model_config.model_type == "gpt_oss"
         return RemoteModel(config.model or files.name, session.chat, samplings, config, skip, harmony)
+    if session.config.engine.python:
+        ours = replace(config, server=session.engines.url(taps))
+        capture = served_capture(session, taps) if taps else None
+        return RemoteModel(MODEL_NAME, session.chat, samplings, ours, skip, harmony, capture)
     if session.shards_target:
         logger.warning(
             "A sharded target generates very slowly: every rank answers the same prompts, and each token gathers all "
-            "the weights. Serve the target with vLLM or SGLang, and set generate.server."
+            "the weights. Set engine.python, or serve the target yourself and set generate.server."
         )
-    return LocalModel(session.target(taps=[]), session.chat, samplings, config.batch_size)
+    keep = captured_for(session, taps).add if taps else None
+    return LocalModel(session.target(taps), session.chat, samplings, config.batch_size, keep)
 
 
 def _claim(session: Session, journal: Journal, samplings: Samplings, model: dict[str, Any], poll: Poll) -> int:

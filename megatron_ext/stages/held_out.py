@@ -4,24 +4,29 @@ The target answers the evaluation prompts once, and its taps are kept. Greedy an
 replaying them gives the acceptance length of the moment without the target's layers.
 """
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save
 
 from megatron_ext.data.prompts import Prompt
 from megatron_ext.drafting.acceptance import replay, tally
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.spec import Spec
-from megatron_ext.drafting.speculation import Transcript, transcribe
-from megatron_ext.files import digest, staging
+from megatron_ext.drafting.speculation import Transcript
+from megatron_ext.features.checked import load_checked, save_checked
+from megatron_ext.files import DamagedFile, digest
 from megatron_ext.stages.evaluate import my_batches
 from megatron_ext.stages.session import Session
+from megatron_ext.stages.teacher import transcriber
 from megatron_ext.target.decoding import Sampling
 
-FORMAT_VERSION = 1
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+"""Part of the folder's name. Version 1 had no checksums, and such answers are made again."""
 SCORE = "eval_acceptance_length"
 
 
@@ -39,7 +44,10 @@ class HeldOut:
         ]
         key = digest([FORMAT_VERSION, model, [prompt.tokens for prompt in prompts], config.eval.max_new_tokens])
         self._folder = config.cache_folder / f"held-out-{key}"
-        missing = world.by_leader(lambda _: {index for index in range(len(prompts)) if not self._path(index).exists()})
+        self.scored_by = digest([key, config.eval.num_draft_tokens])
+        """Names all but the draft that a score depends on."""
+        lacking = [index for index in range(world.rank, len(prompts), world.size) if not self._is_whole(index)]
+        missing = {index for share in world.gather(lacking) for index in share}
         if missing:
             self._answer(spec, missing)
 
@@ -48,27 +56,33 @@ class HeldOut:
         session, world = self._session, self._session.world
         count, rounds = session.config.eval.num_draft_tokens, []
         for index in range(world.rank, len(self._prompts), world.size):
-            stored = load_file(self._path(index))
+            stored = load_checked(self._path(index))
             transcript = Transcript(len(self._prompts[index].tokens), stored["tokens"].tolist(), [stored["taps"]])
             rounds += replay(draft, session.embedding_and_head.embedding, transcript, [count])[count]
         counted = tally((accepted for share in world.gather(rounds) for accepted in share), count)
         return {f"eval_{key}": value for key, value in counted.items()}
 
     def _answer(self, spec: Spec, missing: set[int]) -> None:
-        session, world, target = self._session, self._session.world, self._session.target(spec.taps)
+        session, world, transcribe = self._session, self._session.world, transcriber(self._session, spec.taps)
         sampling = Sampling(session.config.eval.max_new_tokens, session.stop_ids)
         with world.together() as poll:
             for batch in filter(missing.intersection, my_batches(session, self._prompts)):
                 with world.watchdog():
-                    found = transcribe(target, [self._prompts[index].tokens for index in batch], sampling, batch)
+                    found = transcribe([self._prompts[index].tokens for index in batch], sampling, batch)
                     for index, transcript in zip(batch, found, strict=True):
                         if world.leads or not session.shards_target:
                             self._store(index, transcript)
                 poll()
 
     def _store(self, index: int, transcript: Transcript) -> None:
-        with staging(self._path(index)) as staged:
-            staged.write_bytes(save({"tokens": torch.tensor(transcript.tokens), "taps": torch.cat(transcript.taps)}))
+        save_checked(self._path(index), {"tokens": torch.tensor(transcript.tokens), "taps": torch.cat(transcript.taps)})
+
+    def _is_whole(self, index: int) -> bool:
+        try:
+            return self._path(index).exists() and bool(load_checked(self._path(index)))
+        except DamagedFile:
+            logger.warning("%s is damaged, and is made again.", self._path(index))
+            return False
 
     def _path(self, index: int) -> Path:
         return self._folder / f"{index}.safetensors"

@@ -22,6 +22,7 @@ from megatron_ext.parallel.world import World, join_world
 from megatron_ext.slurm.config import exit_margin
 from megatron_ext.slurm.environment import find_placement, job_deadline
 from megatron_ext.stages.chat import chat_format
+from megatron_ext.stages.engines import Engines
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.loading import choose_mode, load_target
@@ -72,6 +73,12 @@ class Session:
         with self.world.together():
             return load_embedding_and_head(files, self.world.device)
 
+    @cached_property
+    def engines(self) -> Engines:
+        engines = Engines(self.config, self.world, self.files)
+        self.stack.callback(engines.stop)
+        return engines
+
     @property
     def shards_target(self) -> bool:
         return self.config.target.shard and self.world.size > 1
@@ -94,6 +101,8 @@ class Session:
 
     def release_target(self) -> None:
         self._target = None
+        if self.config.serves_target:
+            self.engines.stop()
         if self.world.device.type == "cuda":
             gc.collect()  # A sharded model refers to itself.
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,14 @@ from megatron_ext.monitoring.report import write_report
 from megatron_ext.monitoring.trackers import Trackers
 from megatron_ext.stages import Result
 from megatron_ext.stages.assembly import build_trainer
+from megatron_ext.stages.cache_features import reason_not_to_cache
 from megatron_ext.stages.corpus import training_corpus
 from megatron_ext.stages.drafts import draft_from, draft_spec, initial_draft, training_method
 from megatron_ext.stages.estimate import dry_run
-from megatron_ext.stages.evaluate import eval_prompts, evaluate_draft
+from megatron_ext.stages.evaluate import eval_prompts, evaluate_draft, find_baseline
 from megatron_ext.stages.export import export_checkpoint, write_model_card
 from megatron_ext.stages.held_out import SCORE, HeldOut
+from megatron_ext.stages.measurements import MEASUREMENTS, set_aside
 from megatron_ext.stages.run_folder import describe_run, record_settings, require_same_run
 from megatron_ext.stages.session import Session
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
@@ -40,6 +43,8 @@ def train(session: Session) -> Result:
         return Result(None, None)
     session.lock(config.folder / ".lock")
     prompts = eval_prompts(session)
+    if prompts:
+        find_baseline(session, str(config.folder / "draft"))  # A mistyped one fails now, and not after training.
     checkpoints = Checkpoints(config.folder / "checkpoints", config.checkpoint.keep)
     if not _train(session, checkpoints, prompts):
         logger.info("Stopped at train.exit_after_steps. The same command goes on.")
@@ -59,7 +64,7 @@ def _train(session: Session, checkpoints: Checkpoints, prompts: Sequence[Prompt]
     """Returns whether the schedule is complete."""
     config, world = session.config, session.world
     spec = draft_spec(session)
-    corpus = training_corpus(session)
+    corpus = training_corpus(session, cached_next=not reason_not_to_cache(session, config.train.epochs or 1))
     counts = world.by_leader(lambda _: corpus.supervised_counts(spec.target_vocab_size))
     draft = initial_draft(session, spec, counts)
     repeats = [source.weight for source in config.training_sources()]
@@ -74,6 +79,10 @@ def _train(session: Session, checkpoints: Checkpoints, prompts: Sequence[Prompt]
     world.by_leader(lambda _: _introduce(session, corpus, counts, draft, prompts))
     evaluates = prompts and config.eval.every is not None and config.eval.every <= total
     held_out = HeldOut(session, prompts, spec) if evaluates else None
+    if held_out:
+        run["scored_by"] = held_out.scored_by
+    if resumed and config.draft.freeze_head:  # No optimizer holds it, and the draft that it came from may have changed.
+        draft.lm_head.weight.data.view(-1).copy_(resumed.read("weight/draft.lm_head.weight"))
     trainer = build_trainer(session, corpus, draft, total, epochs=total / order.steps_per_epoch)
     if resumed:
         with world.together():
@@ -83,7 +92,8 @@ def _train(session: Session, checkpoints: Checkpoints, prompts: Sequence[Prompt]
     with ExitStack() as stack:
         trackers = None
         if world.leads:
-            (config.folder / "eval.json").unlink(missing_ok=True)  # It was an earlier draft's.
+            for earlier in filter(Path.exists, map(config.folder.joinpath, MEASUREMENTS)):
+                set_aside(earlier)
             trackers = stack.enter_context(closing(Trackers(config.log, config.folder, done, asdict(config))))
         return Loop(
             trainer,
@@ -107,7 +117,8 @@ def _resume_point(session: Session, checkpoints: Checkpoints, run: dict[str, Any
 
 
 def _introduce(session: Session, corpus: Corpus, counts: np.ndarray, draft: Drafter, prompts: Sequence[Prompt]) -> None:
-    logger.info("%s", summarise(corpus, counts, draft.vocabulary.numpy(), session.files.tokenizer))
+    sources = session.config.training_sources()
+    logger.info("%s", summarise(corpus, counts, draft.vocabulary.numpy(), session.files.tokenizer, sources))
     if prompts and (seen := count_seen(prompts, corpus)):
         logger.warning(
             "%d of %d evaluation prompts are also in the training data, which flatters the draft.", seen, len(prompts)

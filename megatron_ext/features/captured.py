@@ -1,0 +1,93 @@
+"""Hidden states that generation computed anyway, kept until the feature cache takes them over."""
+
+import hashlib
+import logging
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.errors import require
+from megatron_ext.features.batch import Features, lay_out
+from megatron_ext.features.checked import load_checked, save_checked
+from megatron_ext.features.source import FeatureSource, read
+from megatron_ext.files import gigabytes, remove
+from megatron_ext.target.embedding_and_head import Head
+from megatron_ext.target.model import States
+
+logger = logging.getLogger(__name__)
+
+_SPARE_BYTES = 2 << 30
+
+
+class Captured:
+    """A folder with a file for each answered conversation, named for its tokens as training will see them."""
+
+    def __init__(self, folder: Path, max_length: int) -> None:
+        self.folder, self._max_length, self.has_room = folder, max_length, True
+
+    def add(self, tokens: Sequence[int], states: States, earlier: Sequence[int] = ()) -> None:
+        """`earlier` is the conversation as of its previous answer. If it has only grown since, it stays one row."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.has_room and (free := shutil.disk_usage(self.folder).free) < _SPARE_BYTES:
+            logger.warning("Only %s is free at %s, so no more features are captured.", gigabytes(free), self.folder)
+            self.has_room = False
+        if not self.has_room:
+            return
+        path, kept = self._path(tokens), slice(self._max_length)
+        save_checked(path, {"taps": states.taps[kept], "final": states.final[kept]})
+        if earlier and tokens[: len(earlier)] == earlier and self._path(earlier) != path:
+            self._path(earlier).unlink(missing_ok=True)
+
+    def features(
+        self, corpus: Corpus, conversations: Sequence[int], head: Head, target: FeatureSource | None
+    ) -> Features | None:
+        """Those that weren't captured come from the `target`, which is called once even if there are none."""
+        device = head.weight.device
+        found = {index: states for index in conversations if (states := self._get(corpus[index].tokens))}
+        lacking = [index for index in conversations if index not in found]
+        require(target or not lacking, f"Files vanished from {self.folder}. Run the same command again.")
+        if target:
+            batch = read(target, corpus, lacking, device)
+            fresh = batch.target_states
+            if not found:
+                return fresh if lacking else None
+            pieces = map(States, fresh.taps.cpu().split(batch.lengths), fresh.final.cpu().split(batch.lengths))
+            found |= dict(zip(lacking, pieces, strict=bool(lacking)))
+        if not found:
+            return None
+        taps, final = (
+            torch.cat([getattr(found[index], name) for index in conversations]) for name in ("taps", "final")
+        )
+        supervised = lay_out([corpus[index] for index in conversations]).supervised
+        return Features.of(States(taps, final.to(device)), head, supervised.to(device))
+
+    def survey(self, conversations: Iterable[np.ndarray]) -> tuple[bool, set[Path]]:
+        """Whether all of them are here, and the files that more than one of them needs."""
+        present = set(self.folder.glob("*.safetensors"))
+        if not present:
+            return False, set()
+        needed = Counter(map(self._path, conversations))
+        return present.issuperset(needed), {path for path, count in needed.items() if count > 1}
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+
+    def discard(self, conversations: Iterable[np.ndarray], but: set[Path]) -> None:
+        for path in set(map(self._path, conversations)) - but:
+            path.unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        remove(self.folder)
+
+    def _get(self, tokens: np.ndarray) -> States | None:
+        path = self._path(tokens)
+        return States(**load_checked(path)) if path.exists() else None
+
+    def _path(self, tokens: Sequence[int] | np.ndarray) -> Path:
+        name = hashlib.sha256(np.asarray(tokens[: self._max_length], "<i4").tobytes()).hexdigest()[:32]
+        return self.folder / f"{name}.safetensors"

@@ -1,0 +1,114 @@
+"""Serves the target with and without a draft, in turn, and times both."""
+
+import itertools
+import logging
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_ext.drafting.card import with_speedup
+from megatron_ext.drafting.speedup import describe_speedup, recommend
+from megatron_ext.errors import require
+from megatron_ext.files import write_json, write_text
+from megatron_ext.generation.sampling import request_fields
+from megatron_ext.methods import method_of_folder
+from megatron_ext.monitoring.report import write_report
+from megatron_ext.parallel.world import Poll
+from megatron_ext.serving.clock import Timing, time_answers
+from megatron_ext.stages.drafts import draft_folder
+from megatron_ext.stages.evaluate import eval_prompts
+from megatron_ext.stages.measurements import draft_digest
+from megatron_ext.stages.session import Session
+from megatron_ext.target.decoding import Sampling
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+def measure_speedup(session: Session) -> dict[str, Any]:
+    """Returns what it writes to `speedup.json`."""
+    config, world = session.config, session.world
+    require(
+        world.size in (1, config.engine.tensor_parallel),
+        f"measure_speedup times one engine, and {world.size} ranks would start several. Run it as one process.",
+    )
+    name = config.draft.path or str(config.folder / "draft")
+    folder, prompts = draft_folder(session, name), [prompt.tokens for prompt in eval_prompts(session)]
+    speculation = {"method": method_of_folder(folder).name, "model": str(folder.absolute())}
+    timings = {}
+    for count in dict.fromkeys([0, *config.speedup.chain_lengths]):
+        logger.info("Timing %s.", f"{count} draft tokens" if count else "the target alone")
+        settings = speculation | {"num_speculative_tokens": count} if count else None
+        # A repeat would find its prompt in the prefix cache, which a new request doesn't.
+        with session.engines.started(speculation=settings, flags=["--no-enable-prefix-caching"]) as url:
+            timings[count] = world.by_leader(lambda poll, url=url: _time_engine(session, url, prompts, poll))
+    rows = [
+        _row(concurrency, count, runs, timings[0][concurrency])
+        for concurrency in timings[0]
+        for count, runs in ((count, found[concurrency]) for count, found in timings.items())
+    ]
+    report = {
+        "version": FORMAT_VERSION,
+        "target": session.files.name,
+        "draft": name,
+        "draft_digest": draft_digest(folder),
+        "device": _device_name(session),
+        "max_new_tokens": config.eval.max_new_tokens,
+        "repeats": config.speedup.repeats,
+        "rows": rows,
+        "recommended": recommend(rows),
+    }
+    world.by_leader(lambda _: _publish(report, config.folder, folder))
+    logger.info("%s", describe_speedup(report))
+    return report
+
+
+def _publish(report: dict[str, Any], run: Path, draft: Path) -> None:
+    """Another run's draft, or one from the hub, keeps its card."""
+    write_json(run / "speedup.json", report)
+    write_report(run)
+    card = run / "draft" / "README.md"
+    if card.exists() and card.parent.samefile(draft):
+        write_text(card, with_speedup(card.read_text(encoding="utf-8"), report))
+
+
+def _time_engine(session: Session, url: str, prompts: Sequence[list[int]], poll: Poll) -> dict[int, list[Timing]]:
+    """Each concurrency's repeats. They alternate, so that a drift in the machine's speed shows as spread."""
+    config = session.config
+    settings = request_fields(Sampling(config.eval.max_new_tokens, session.stop_ids))
+    runs: dict[int, list[Timing]] = {concurrency: [] for concurrency in config.speedup.concurrencies}
+    for concurrency in runs:  # Kernels are compiled for each size of batch.
+        warm_up = list(itertools.islice(itertools.cycle(prompts), concurrency))
+        time_answers(url, warm_up, concurrency, settings | {"max_tokens": 8}, config.generate.timeout_s)
+    for _, concurrency in itertools.product(range(config.speedup.repeats), runs):
+        poll()
+        count = concurrency * config.speedup.waves
+        asked = [prompts[index * len(prompts) // count] for index in range(count)]
+        runs[concurrency].append(time_answers(url, asked, concurrency, settings, config.generate.timeout_s))
+    return runs
+
+
+def _row(concurrency: int, count: int, runs: Sequence[Timing], plain: Sequence[Timing]) -> dict[str, Any]:
+    rates, rounds = [run.tokens_per_s for run in runs], sum(run.rounds for run in runs)
+    same = [found == expected for found, expected in zip(runs[0].answers, plain[0].answers, strict=True)]
+    return {
+        "concurrency": concurrency,
+        "num_draft_tokens": count,
+        "prompts": len(same),
+        "tokens_per_s": statistics.median(rates),
+        "tokens_per_s_range": [min(rates), max(rates)],
+        "ratio": statistics.median(rates) / statistics.median(run.tokens_per_s for run in plain),
+        "acceptance_length": 1 + sum(run.accepted for run in runs) / rounds if rounds else None,
+        "same_text": all(same),
+        "same_answers": sum(same),
+    }
+
+
+def _device_name(session: Session) -> str:
+    device = session.world.device
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return f"{session.config.engine.tensor_parallel} x {kind}"
