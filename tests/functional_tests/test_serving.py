@@ -7,6 +7,8 @@ import re
 import subprocess
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from megatron_ext import api
 from megatron_ext.stages.evaluate import eval_prompts
@@ -14,6 +16,19 @@ from megatron_ext.stages.session import open_session
 from tests.support.runs import ROOT, recipe
 
 pytestmark = pytest.mark.serving
+
+
+@torch.no_grad()
+def surprise(target, prompts, answers, temperature):
+    """How much likelier the answers are than the target's own samples would be, in standard deviations."""
+    model, excess, variance = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32), 0.0, 0.0
+    for prompt, answer in zip(prompts, answers, strict=True):
+        logits = model(torch.tensor([prompt + answer[:-1]]), logits_to_keep=len(answer)).logits[0]
+        log_p = (logits.double() / temperature).log_softmax(-1)
+        mean = (log_p.exp() * log_p).sum(-1)
+        excess += float((log_p[range(len(answer)), answer] - mean).sum())
+        variance += float(((log_p.exp() * log_p**2).sum(-1) - mean**2).sum())
+    return excess / variance**0.5
 
 
 @pytest.mark.parametrize(
@@ -24,7 +39,7 @@ pytestmark = pytest.mark.serving
     ],
     ids=["eagle3", "eagle31_with_other_taps"],
 )
-def test_vllm_accepts_as_much_as_evaluate_says(tmp_path, draft):
+def test_vllm_accepts_as_much_as_evaluate_says_and_samples_as_the_target_does(tmp_path, draft):
     python = os.environ.get("VLLM_PYTHON")
     assert python, "Set VLLM_PYTHON to the Python of an environment that has vLLM."
     with (ROOT / "megatron_ext" / "data" / "bundled" / "train.jsonl").open() as lines:
@@ -42,7 +57,7 @@ def test_vllm_accepts_as_much_as_evaluate_says(tmp_path, draft):
     recipe("train_eagle3", *settings)
     ours = json.loads((tmp_path / "eval.json").read_text())
     with open_session(api.load_config(settings)) as session:
-        job = {**ours, "prompts": [prompt.tokens for prompt in eval_prompts(session)]}
+        job = {**ours, "prompts": [prompt.tokens for prompt in eval_prompts(session)], "temperature": 0.8}
     judge = [python, str(ROOT / "tests" / "support" / "vllm_judge.py")]
     done = subprocess.run(judge, input=json.dumps(job), capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -50,3 +65,6 @@ def test_vllm_accepts_as_much_as_evaluate_says(tmp_path, draft):
     print(f"evaluate: {ours['acceptance_length']:.4f}, vLLM: {theirs['acceptance_length']:.4f}")
     assert ours["accepted_per_position"][-1] > 5
     assert theirs["acceptance_length"] == pytest.approx(ours["acceptance_length"], rel=0.01)
+    deviations = surprise(job["target"], job["prompts"], theirs["sampled"], job["temperature"])
+    print(f"sampled text: {deviations:+.1f} standard deviations from the target's")
+    assert abs(deviations) < 4

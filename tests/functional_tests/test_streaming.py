@@ -1,0 +1,167 @@
+"""Captured features, and servers and engines that fail. test_engine.py has the real vLLM."""
+
+import fcntl
+import json
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from megatron_ext import api
+from megatron_ext.drafting.speedup import describe_speedup, recommend
+from megatron_ext.errors import UserError
+from megatron_ext.training.checkpoint import Checkpoints
+from tests.support.ranks import on_ranks
+from tests.support.runs import column, draft_difference, train
+from tests.support.targets import save_target, write_lines
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Gives a model's true states until `server.left` runs out, and then shows `server.fault`."""
+
+    def do_POST(self):
+        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            server.left -= 1
+            fault = server.fault if server.left < 0 else None
+            tokens, last = list(request["prompt"]), []
+            with server.model.model.norm.register_forward_pre_hook(lambda _, given: last.append(given[0])):
+                for _ in range(request["max_tokens"]):
+                    output = server.model(torch.tensor([tokens]), output_hidden_states=True)
+                    tokens.append(int(output.logits[0, -1].argmax()))
+        if fault == "dies":
+            return
+        path = server.folder / ("notes.txt" if fault == "other file" else f"{request['request_id']}.safetensors")
+        states = torch.stack([*output.hidden_states[2:5], last[-1]], 2)[0]
+        if fault != "other file":
+            save_file(
+                {"hidden_states": states, "token_ids": torch.tensor(tokens[:-1]) + (fault == "other tokens")}, path
+            )
+            lock = path.with_name(f"{path.name}.lock").open("w")
+            if fault == "hangs":
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                server.held.append(lock)
+        answer = {"token_ids": tokens[len(request["prompt"]) :]}
+        self.send_response(200)
+        self.end_headers()
+        reply = {"choices": [answer], "kv_transfer_params": {"hidden_states_path": str(path)}}
+        self.wfile.write(json.dumps(reply).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def failing_server(target, folder, fault, after):
+    folder.mkdir(exist_ok=True)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        model = AutoModelForCausalLM.from_pretrained(target).requires_grad_(False)
+        vars(server).update(model=model, folder=folder, fault=fault, left=after, lock=threading.Lock(), held=[])
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def failure_on_rank(_, overrides):
+    with pytest.raises(UserError) as failure:
+        train(*overrides)
+    return str(failure.value)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tiny_settings, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    train(*tiny_settings, f"output_dir={folder}")
+    return folder
+
+
+def test_a_server_that_dies_costs_no_finished_step(tiny_run, tiny_target, unbroken, tmp_path):
+    # The checks take 2 requests, each rank's sample 23, and a step 5.
+    with failing_server(tiny_target, tmp_path / "states", "dies", after=2 + 46 + 18) as url:
+        errors = on_ranks(2, failure_on_rank, [*tiny_run, f"features.server={url}"])
+    assert all(f"{url} gave no hidden states" in error for error in errors)
+    assert (
+        0
+        < Checkpoints(tmp_path / "run" / "checkpoints").newest().manifest["step"]
+        == column(tmp_path / "run", "step")[-1]
+        < 5
+    )
+    train(*tiny_run)
+    assert draft_difference(tmp_path / "run", unbroken) < 1e-3
+    assert not list((tmp_path / "states").iterdir())
+
+
+def test_one_that_hangs_is_left_to_the_others(tiny_run, tiny_target, unbroken, tmp_path, log):
+    with (
+        failing_server(tiny_target, tmp_path / "states", "hangs", after=15) as first,
+        failing_server(tiny_target, tmp_path / "states", None, after=0) as second,
+    ):
+        train(*tiny_run, f"features.server=['{first}','{second}']", "features.timeout_s=8")
+    assert f"{first} gave no hidden states: it never finished writing" in log.text
+    assert column(tmp_path / "run", "loss") == pytest.approx(column(unbroken, "loss"), rel=1e-5)
+    assert not list((tmp_path / "states").iterdir())
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("other tokens", "other tokens"), ("other file", "not this request's")])
+def test_a_server_that_answers_amiss_is_refused(tiny_run, tiny_target, tmp_path, fault, cause):
+    (tmp_path / "notes.txt").touch()
+    with failing_server(tiny_target, tmp_path, fault, after=0) as url, pytest.raises(UserError, match=cause):
+        train(*tiny_run, f"features.server={url}")
+    assert (tmp_path / "notes.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        (f"engine.python={sys.executable}", r"vLLM ended as it started: .*No module named 'vllm'.* engine\.python"),
+        ("engine.python=nowhere/python", "is no program"),
+        ("engine.args=['--hos=0.0.0.0']", "--hos, which the recipes set"),
+    ],
+    ids=["no vLLM", "no Python", "another host"],
+)
+def test_an_engine_that_cannot_start_is_named(tiny_run, setting, cause):
+    with pytest.raises(UserError, match=cause):
+        train(*tiny_run, setting)
+
+
+def test_a_family_whose_states_vllm_lacks_is_refused_before_it_starts(tiny_run, tmp_path):
+    with pytest.raises(UserError, match="vLLM can't give the hidden states of Gemma2ForCausalLM"):
+        train(*tiny_run, f"target.name={save_target(tmp_path / 'target', 'gemma2')}", f"engine.python={sys.executable}")
+
+
+@pytest.mark.parametrize("lost", [0, 2])
+def test_captured_features_are_those_of_a_second_pass(tiny_run, tmp_path, log, lost):
+    turns = [["red"], ["red"], ["one", "two"], ["sea " * 12], ["blue fish"]]
+    prompts = write_lines(tmp_path / "prompts.jsonl", [{"turns": one} for one in turns])
+    settings = [*tiny_run, "data.train=null", f"generate.prompts={prompts}", "generate.max_new_tokens=20"]
+    settings += ["data.max_length=80", "features.cache=always", "features.shard_tokens=100"]
+    api.generate(api.load_config(settings))
+    for path in sorted(tmp_path.glob("run/features/captured-*/*"))[:lost]:
+        path.unlink()
+    log.clear()
+    found = api.cache_features(api.load_config(settings))
+    assert ("Loading the layers" in log.text) == bool(lost)
+    assert list(found.parent.iterdir()) == [found]
+    expected = api.cache_features(api.load_config([*settings, "features.capture=false", f"output_dir={tmp_path}"]))
+    assert found.name == expected.name
+    for path in expected.glob("shard-*"):
+        torch.testing.assert_close(load_file(found / path.name), load_file(path), rtol=1e-3, atol=1e-3)
+
+
+def test_only_a_gain_beyond_the_spread_is_recommended():
+    def row(concurrency, count, low, high):
+        rates = {"tokens_per_s": (low + high) / 2, "tokens_per_s_range": [low, high], "ratio": 1.0}
+        sizes = {"concurrency": concurrency, "num_draft_tokens": count, "prompts": 4, "same_answers": 4}
+        return rates | sizes | {"acceptance_length": 2.0}
+
+    rows = [row(1, 0, 9, 11), row(1, 1, 12, 13), row(1, 3, 14, 15), row(8, 0, 40, 50), row(8, 3, 49, 60)]
+    assert [choice["num_draft_tokens"] for choice in recommend(rows)] == [3, None]
+    text = describe_speedup({"device": "CPU", "repeats": 3, "rows": rows, "recommended": recommend(rows)})
+    assert "at 8 at a time: no chain gains beyond the spread; serve no draft" in text
