@@ -12,7 +12,7 @@ torch.set_num_threads(1)  # The tensors are tiny, and several ranks share the co
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 # `make test` hands out whole files in this order, so that no worker is left alone with a long one.
-LONGEST = ["test_layouts", "test_resume", "test_train", "test_docs", "test_features", "test_experiments"]
+LONGEST = [f"test_{name}" for name in ("layouts", "interpreter", "train", "resume", "docs", "features", "experiments")]
 
 
 def pytest_collection_modifyitems(items):

@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -35,13 +36,22 @@ def unbroken(tiny_settings, tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def stopped(tiny_run, tmp_path):
-    """Mid-epoch, with checkpoints at steps 6 and 7."""
-    settings = [*tiny_run, "train.epochs=2", "checkpoint.every=3"]
+@pytest.fixture(scope="module")
+def stopped_once(tiny_settings, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stopped")
+    settings = [*tiny_settings, f"output_dir={folder / 'run'}", "train.epochs=2", "checkpoint.every=3"]
     assert train(*settings, "train.exit_after_steps=7").draft is None
-    assert saved_steps(tmp_path / "run") == [6, 7]
-    return tmp_path / "run", settings
+    assert saved_steps(folder / "run") == [6, 7]
+    (folder / "run").rename(folder / "kept")
+    return folder, settings
+
+
+@pytest.fixture
+def stopped(stopped_once):
+    """Mid-epoch, with checkpoints at steps 6 and 7. Each test gets a fresh copy, where the run was made."""
+    folder, settings = stopped_once
+    yield shutil.copytree(folder / "kept", folder / "run"), settings
+    shutil.rmtree(folder / "run")
 
 
 def test_the_same_command_resumes_bit_for_bit(stopped, unbroken):
@@ -105,10 +115,7 @@ def test_moved_copies_of_the_data_and_the_target_resume(stopped, unbroken, tiny_
 
 def test_a_full_disk_costs_no_checkpoint(stopped, unbroken):
     folder, settings = stopped
-
-    def no_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
+    no_room = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, 100_000))
     assert "Step 9 can't be saved" in recipe("train_eagle3", *settings, succeeds=False, preexec_fn=no_room)
     assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-00000006", "step-00000007"]
     train(*settings)

@@ -32,8 +32,10 @@ def command(name, *overrides):
     return [sys.executable, str(ROOT / "recipes" / f"{name}.py"), *map(str, overrides)]
 
 
-def _run_script(arguments, env, log):
+def _run_script(arguments, env, log, preexec_fn):
     os.environ.update(env)
+    if preexec_fn:
+        preexec_fn()
     with log.open("w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
@@ -44,9 +46,9 @@ def _run_script(arguments, env, log):
 class Forked:
     """A recipe's script in a process of its own, which is spared the imports. It is handled like a `Popen`."""
 
-    def __init__(self, command, env, log):
+    def __init__(self, command, env, log, preexec_fn=None):
         log.touch()
-        self._process = fork(_run_script, command[1:], env, log)
+        self._process = fork(_run_script, command[1:], env, log, preexec_fn)
         self.pid, self.kill = self._process.pid, self._process.kill
 
     def send_signal(self, number):
@@ -64,12 +66,13 @@ class Forked:
 
 @contextmanager
 def _running(name, overrides, log, env, fresh=False, **options):
-    if fresh or options or name == "submit" or not env.keys() <= READ_LATE:  # submit has no slow imports.
+    # submit has no slow imports to be spared.
+    if fresh or name == "submit" or options.keys() - {"preexec_fn"} or env.keys() - READ_LATE:
         with log.open("w") as file:
             variables = ENVIRONMENT | env
             process = subprocess.Popen(command(name, *overrides), env=variables, stdout=file, stderr=file, **options)
     else:
-        process = Forked(command(name, *overrides), env, log)
+        process = Forked(command(name, *overrides), env, log, **options)
     try:
         yield process
     finally:
@@ -78,7 +81,7 @@ def _running(name, overrides, log, env, fresh=False, **options):
 
 
 def recipe(name, *overrides, succeeds=True, env=None, **options):
-    """Gives what it printed. With `fresh=True`, or any option of `Popen`, it starts a new Python, as a user does."""
+    """Gives what it printed. With `fresh=True`, or an option such as `cwd`, it starts a new Python, as a user does."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log"
         with _running(name, overrides, log, env or {}, **options) as process:
