@@ -55,7 +55,7 @@ class DataConfig:
         sources = []
         for entry in [] if value is None else value if isinstance(value, list) else [value]:
             given = entry if isinstance(entry, dict) else {"path": entry}
-            path, weight = given.get("path"), given.get("weight", 1)
+            path, weight = given.get("path", ""), given.get("weight", 1)
             require(set(given) <= set(known), f"{key}: {entry} may have only the keys {', '.join(known)}.")
             require(path and isinstance(path, str), f"{key}: {entry!r} needs a path to a file, glob or hub dataset.")
             require(

@@ -32,7 +32,7 @@ def _add_item(item: dict[str, Any], messages: list[Message], notes: set[str]) ->
         messages.append(filled({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}))
         return
     expect(kind in ("reasoning", "function_call"), f"an item is {kind!r}, which no chat template can write")
-    parts = item.get("content") if isinstance(item.get("content"), list) else []
+    parts = item["content"] if isinstance(item.get("content"), list) else []
     reasoning = "".join(str(part.get("text") or "") for part in parts if isinstance(part, dict))
     if kind == "reasoning" and not reasoning:
         notes.add(_HIDDEN_REASONING)
