@@ -93,3 +93,17 @@ def test_a_warm_start_keeps_the_taps_that_it_began_with(tiny_run, tmp_path):
     (start / "config.json").write_text(json.dumps(config | {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}))
     tuned = train(*tiny_run, f"draft.path={start}").draft
     assert json.loads((tuned / "config.json").read_text())["eagle_aux_hidden_state_layer_ids"] == [2, 3, 4]
+
+
+def test_version_2_of_the_features_and_held_out_answers_still_opens(tmp_path, log):
+    first, run = ROOT / "tests" / "stored" / "v1", tmp_path / "run"
+    shutil.copytree(first.with_name("v2_features"), run)
+    stored, data = json.loads((first / "settings.json").read_text()), first / "train.jsonl"
+    evaluation = [f"data.eval={data}", "eval.every=1", "eval.max_new_tokens=4", "eval.max_prompts=1"]
+    train(
+        *stored["overrides"], *evaluation, f"target.name={first / 'target'}", f"data.train={data}", f"output_dir={run}"
+    )
+    assert column(run, "loss") == pytest.approx(stored["losses"], rel=1e-4)
+    assert (
+        log.text.index("Using the cached features") < log.text.index("Resumed") < log.text.index("Loading the layers")
+    )
