@@ -4,6 +4,7 @@ import itertools
 import logging
 import statistics
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def measure_speedup(session: Session) -> dict[str, Any]:
         settings = speculation | {"num_speculative_tokens": count} if count else None
         # A repeat would find its prompt in the prefix cache, which a new request doesn't.
         with session.engines.started(speculation=settings, flags=["--no-enable-prefix-caching"]) as url:
-            timings[count] = world.by_leader(lambda poll, url=url: _time_engine(session, url, prompts, poll))
+            timings[count] = world.by_leader(partial(_time_engine, session, url, prompts))
     rows = [
         _row(concurrency, count, runs, timings[0][concurrency])
         for concurrency in timings[0]
