@@ -10,7 +10,6 @@ from transformers.models.qwen3_next import modeling_qwen3_next
 
 from megatron_ext.errors import UserError
 from megatron_ext.target.decoding import Sampling, complete
-from megatron_ext.target.files import is_hybrid
 from tests.support.drafts import relative_error
 from tests.support.runs import column, train
 from tests.support.targets import SIZES, byte_tokenizer, load_target, save_target
@@ -86,8 +85,6 @@ def test_reading_and_batched_decoding_give_the_models_own_results(saved):
 
 
 def test_it_generates_trains_and_evaluates(saved, tiny_run, tiny_data, tmp_path):
-    if is_hybrid(saved[1].config):
-        pytest.skip("Evaluation does not yet ask can_rewind.")
     generation = ["data.train=null", f"generate.prompts={tiny_data[1]}", "generate.max_new_tokens=6"]
     short = ["train.epochs=3", "draft.taps=[1,2,3]", "eval.max_new_tokens=4", "eval.max_prompts=2"]
     result = train(*tiny_run, f"target.name={saved[0]}", *generation, f"data.eval={tiny_data[1]}", *short)
