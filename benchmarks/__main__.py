@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import counts, lengths, overheads, step
+from benchmarks import counts, lengths, overheads, preparation, step
 from benchmarks.arena import PEERS
 from benchmarks.race import Race
 from benchmarks.workload import open_workload
@@ -63,7 +63,7 @@ def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: 
         case "monitoring":
             overheads.monitoring(device, tiny)
         case "preparation":
-            overheads.preparation(overrides, scratch, tiny)
+            preparation.measure(overrides, scratch, tiny)
         case "estimate":
             overheads.memory_estimate(overrides, scratch, tiny)
 

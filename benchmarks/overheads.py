@@ -1,9 +1,6 @@
-"""What monitoring and data preparation cost, and how close the dry run's memory estimate comes."""
+"""What monitoring costs, and how close the dry run's memory estimate comes."""
 
-import itertools
 import multiprocessing
-import resource
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -11,11 +8,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.gauges import extra_peak_bytes, resident_bytes, spread
+from benchmarks.gauges import extra_peak_bytes, spread
 from megatron_ext import api
-from megatron_ext.data.prepare import prepare_corpus
-from megatron_ext.data.records import files_of
-from megatron_ext.data.templating import ChatFormat
 from megatron_ext.eagle3.spec import spec_for
 from megatron_ext.files import read_journal, write_text
 from megatron_ext.gpu_report.cases import seconds
@@ -53,27 +47,6 @@ def _norm_ratios(count: int, size: int, device: str) -> str:
 def in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, FRESH) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def preparation(overrides: list[str], scratch: Path, tiny: bool) -> None:
-    """The training file, which must be JSON Lines, over and over."""
-    lines = files_of(api.load_config(overrides).data.train_sources()[0])[0].read_bytes().splitlines(keepends=True)
-    for count in [100] if tiny else [10_000, 100_000]:
-        with (scratch / "many.jsonl").open("wb") as file:
-            file.writelines(itertools.islice(itertools.cycle(lines), count))
-        taken, parent, worker = in_a_fresh_process(
-            _prepare, [*overrides, f"data.train={scratch / 'many.jsonl'}"], scratch
-        )
-        peaks = f"{parent / 1e6:.0f} MB, and {worker / 1e6:.0f} MB in a worker"
-        print(f"Preparing {count:,} conversations: {taken:.0f} s; at the peak {peaks}")
-
-
-def _prepare(overrides: list[str], scratch: Path) -> tuple[float, int, int]:
-    config = api.load_config(overrides)
-    chat, started = ChatFormat(TargetFiles(config.target).tokenizer, config.data), time.perf_counter()
-    prepare_corpus(config.data.train_sources(), chat, config.data, scratch, lambda: None)
-    worker = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    return time.perf_counter() - started, resident_bytes("VmHWM"), worker
 
 
 def memory_estimate(overrides: list[str], scratch: Path, tiny: bool) -> None:

@@ -20,7 +20,7 @@ LAST_LINES = {
     "counts": r"ours: [\d.]+ TFLOP",
     "lengths": r"gpt_oss +64 tokens: the target's pass +\d",
     "monitoring": r"Straggler detector: \d",
-    "preparation": r"Preparing 100 conversations: \d",
+    "preparation": r"One conversation of 20 turns: \d",
     "estimate": r"GB estimated, [\d.]+ GB measured",
 }
 
