@@ -55,6 +55,16 @@ class _Form:
     stop: str
 
 
+@dataclass(frozen=True)
+class _Ending:
+    """What follows the last answer's content: the model writes `closing` and `stop`, and the template `remainder`."""
+
+    closing: str
+    stop: str
+    remainder: str | None
+    """None if the stop token is the next turn's first, and so is missing after the last."""
+
+
 class AnswerFormat:
     """How a model writes answers, as learnt from its chat template. `stop_ids` are those that end one for a server."""
 
@@ -89,7 +99,7 @@ class AnswerFormat:
         if message["role"] != "assistant" or not isinstance(content, str):
             return message
         if self._closes_itself(content):
-            content = content.removesuffix(self._closing)
+            content = content.removesuffix(self._closing_markup)
         if not self._is_raw(content):
             return {**message, "content": content}
         opening, _, rest = self._text_form(self._default_arguments, True).body.partition(_REASONING)
@@ -116,14 +126,10 @@ class AnswerFormat:
     @property
     def stop(self) -> str:
         """The token that ends an answer with no tool call, if one does."""
-        return self._ending[1]
+        return self._ending.stop
 
     @cached_property
-    def _ending(self) -> tuple[str, str, str | None]:
-        """What follows the last answer's content: the model's closing, its stop token, and the template's remainder.
-
-        The remainder is None if the stop token is the next turn's first, and so missing after the last.
-        """
+    def _ending(self) -> _Ending:
         try:
             last = self._after_header([_ANSWER], self._options)
             followed = self._after_header([_ANSWER, _USER], self._options).partition(_ASKED)[0]
@@ -134,11 +140,11 @@ class AnswerFormat:
         tokens = list(self._added.finditer(last))
         if not tokens:
             opening = self._added.search(followed)
-            return (followed[: opening.start()], opening[0], None) if opening else ("", "", last)
+            return _Ending(followed[: opening.start()], opening[0], None) if opening else _Ending("", "", last)
         # A token that ends only the whole conversation comes after the turn's own.
         tokens = [token for token in tokens if followed.startswith(last[: token.end()])] or tokens
         stop = next((token for token in tokens if token[0] in self._stops), tokens[0])
-        return last[: stop.start()], stop[0], last[stop.end() :]
+        return _Ending(last[: stop.start()], stop[0], last[stop.end() :])
 
     @cached_property
     def _default_arguments(self) -> str:
@@ -155,16 +161,16 @@ class AnswerFormat:
         return opening if self._added.search(opening) else ""
 
     @cached_property
-    def _closing(self) -> str:
+    def _closing_markup(self) -> str:
         """The markup that the model writes between its content and its stop token. Most write none."""
-        return self._ending[0] if self._added.search(self._ending[0]) else ""
+        return self._ending.closing if self._added.search(self._ending.closing) else ""
 
     @cached_property
     def _markup(self) -> set[str]:
         return set(self._added.findall(self._text_form(self._default_arguments, True).body.partition(_CONTENT)[0]))
 
     def _closes_itself(self, content: str) -> bool:
-        return bool(self._closing) and content.endswith(self._closing)
+        return bool(self._closing_markup) and content.endswith(self._closing_markup)
 
     def _is_raw(self, content: str) -> bool:
         """Whether the content begins with the model's own markup, which no server has parsed away."""
@@ -175,7 +181,7 @@ class AnswerFormat:
 
     def _raw_with_stop(self, content: str) -> str:
         if self._opening in content:
-            return content.removesuffix(self._closing) + self._ending[0] + self.stop
+            return content.removesuffix(self._closing_markup) + self._ending.closing + self.stop
         call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}
         return content + self._call_form({"content": "", "tool_calls": [call]}, self._options).stop
 
@@ -202,17 +208,16 @@ class AnswerFormat:
         return None
 
     def _learn_text_form(self, arguments: str, reasons: bool) -> _Form:
-        closing, stop, _ = self._ending
         answer = _ANSWER | ({"reasoning_content": _REASONING} if reasons else {})
         before = self._after_header([answer], Options(arguments=json.loads(arguments))).partition(_CONTENT)[0]
-        return _Form(before + _CONTENT + closing, stop)
+        return _Form(before + _CONTENT + self._ending.closing, self.stop)
 
     def _call_form(self, message: Message, options: Options) -> _Form:
         calls = message["tool_calls"]
         self._require_written(calls, options)
         answer = {"role": "assistant", "content": message["content"] and _CONTENT, "tool_calls": calls}
         answer |= {"reasoning_content": _REASONING} if "reasoning_content" in message else {}
-        text, remainder = self._after_header([answer], options), self._ending[2]
+        text, remainder = self._after_header([answer], options), self._ending.remainder
         if remainder is None:
             result = {"role": "tool", "tool_call_id": calls[0].get("id"), "content": _ASKED}
             following = self._after_header([answer, result], options).removeprefix(text)
@@ -222,9 +227,8 @@ class AnswerFormat:
         if message["content"] and _CONTENT not in text:
             expect(not self._opening, "the chat template can't write content beside a tool call")
             text = _CONTENT + text if _REASONING not in text else self._with_content(text)
-        stop_token = next(
-            (found[0] for found in self._added.finditer(text[-_TAIL:]) if found.end() == found.endpos), ""
-        )
+        at_the_end = (found[0] for found in self._added.finditer(text[-_TAIL:]) if found.end() == found.endpos)
+        stop_token = next(at_the_end, "")
         return _Form(text.removesuffix(stop_token), stop_token)
 
     @staticmethod
