@@ -8,6 +8,7 @@ from megatron_ext.files import digest
 from megatron_ext.stages.drafts import draft_spec
 from megatron_ext.stages.session import Session
 from megatron_ext.stages.teacher import samples_rightly
+from megatron_ext.target.decoding import Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -18,16 +19,16 @@ def captured_for(session: Session, taps: Sequence[int]) -> Captured:
     return Captured(config.features_folder / f"captured-{name}", config.data.max_length)
 
 
-def taps_to_capture(session: Session, cached_next: bool) -> list[int]:
+def taps_to_capture(session: Session, answers: Sampling, cached_next: bool) -> list[int]:
     """The draft's, or none. `cached_next` says that the calling stage will cache the features."""
     config = session.config
     if not (config.features.capture and (cached_next or config.features.cache == "always")):
         return []
     if config.generate.server or config.features.server or session.shards_target:
         return []
-    sampled = config.generate.temperature > 0 or not config.given_sources()
-    if config.engine.python and sampled and not samples_rightly(session):
-        logger.info("No features are captured, since vLLM's CPU build can't give them and sample rightly too.")
+    sampled = answers.temperature > 0 or not config.given_sources()
+    if config.engine.python and sampled and (answers.min_p > 0 or not samples_rightly(session)):
+        logger.info("No features are captured: vLLM would then ignore min_p, and on a CPU sample wrongly.")
         return []
     return draft_spec(session).taps
 

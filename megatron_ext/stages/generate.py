@@ -45,7 +45,11 @@ def generate(session: Session, cached_next: bool = False) -> Path:
             return journal.output
         logger.info("Asking again for the prompts that %s lacks.", journal.output)
     _answer(
-        session, _model(session, samplings, taps_to_capture(session, cached_next)), journal, total, optional=published
+        session,
+        _model(session, samplings, taps_to_capture(session, samplings.answers, cached_next)),
+        journal,
+        total,
+        optional=published,
     )
     written, cut_off = world.by_leader(lambda _: journal.publish(total))
     logger.info("Wrote %d conversations of %d to %s. %d answers are cut off.", written, total, journal.output, cut_off)

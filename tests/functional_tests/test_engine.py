@@ -28,7 +28,10 @@ WIDE = {"hidden_size": 128, "vocab_size": 268}  # vLLM's CPU attention has no he
 @pytest.fixture(scope="module")
 def python():
     assert os.environ.get("VLLM_PYTHON"), "Set VLLM_PYTHON to the Python of an environment that has vLLM."
-    return os.environ["VLLM_PYTHON"]
+    with pytest.MonkeyPatch.context() as patch:  # For a quicker start on a CPU: one process fewer, and a small cache.
+        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        patch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
+        yield os.environ["VLLM_PYTHON"]
 
 
 @pytest.fixture(scope="module")
