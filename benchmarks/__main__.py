@@ -6,14 +6,14 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import counts, lengths, overheads, preparation, step
+from benchmarks import counts, lengths, overheads, pipeline, preparation, step
 from benchmarks.arena import PEERS
 from benchmarks.race import Race
 from benchmarks.workload import open_workload
 from megatron_ext import api
 from megatron_ext.parallel.world import choose_device
 
-NAMES = ["step", "memory", "race", "loop", "counts", "lengths", "monitoring", "preparation", "estimate"]
+NAMES = ["step", "memory", "race", "loop", "counts", "lengths", "monitoring", "preparation", "estimate", "pipeline"]
 
 
 def main() -> None:
@@ -64,6 +64,8 @@ def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: 
             overheads.monitoring(device, tiny)
         case "preparation":
             preparation.measure(overrides, scratch, tiny)
+        case "pipeline":
+            pipeline.compare(overrides, scratch)
         case "estimate":
             overheads.memory_estimate(overrides, scratch, tiny)
 

@@ -22,12 +22,14 @@ LAST_LINES = {
     "monitoring": r"Straggler detector: \d",
     "preparation": r"One conversation of 20 turns: \d",
     "estimate": r"GB estimated, [\d.]+ GB measured",
+    "pipeline": r"capture=false: generate \d.*\n  with capture it takes \d",
 }
 
 
 @pytest.fixture(scope="module")
 def settings(tiny_settings, tmp_path_factory):
     small = ["draft.intermediate_size=48", "draft.attention_init=random", "data.eval=null", "train.epochs=1"]
+    small += ["generate.max_new_tokens=4"]
     return [*tiny_settings, *small, f"output_dir={tmp_path_factory.mktemp('benchmarks')}"]
 
 
