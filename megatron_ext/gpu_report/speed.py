@@ -70,6 +70,21 @@ def _time_ours(journal: Journal, device: str) -> None:
             result.update(attention=target.mode.attention, fused_modules=len(target.mode.fusions))
         with journal.step(f"both, {name}") as result:
             result.update(_timed(partial(_online_step, target, ours, batch), pack))
+    if journal.part == "torch":
+        with journal.step("target, new lengths") as result:
+            result.update(_with_and_without_cudnn(target, size.lengths[SHORT][0]))
+
+
+def _with_and_without_cudnn(target: Target, length: int) -> dict[str, float]:
+    """One pass each, over lengths that it hasn't met, since cuDNN's attention makes a plan for every new one."""
+    times = {}
+    for enabled in (True, False):  # A run has it off.
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
+        lengths = [length + 1 + 2 * index + enabled for index in range(4)]
+        tokens = torch.zeros(sum(lengths), dtype=torch.long, device=target.device)
+        taken = seconds(partial(target.read, tokens, lengths), target.device.type)
+        times["ms_with_cudnn" if enabled else "ms"] = round(1e3 * taken, 2)
+    return times
 
 
 def _online_step(target: Target, ours: Ours, batch: Any) -> None:
