@@ -30,7 +30,7 @@ def resident_bytes(field: str) -> int:
 
 
 class LiveBytes(TorchDispatchMode):
-    """Counts the bytes of the tensors that are made, for as long as they live. Works on meta tensors."""
+    """A count of the bytes of the tensors that are made, for as long as they live. It works on meta tensors."""
 
     def __init__(self) -> None:
         super().__init__()

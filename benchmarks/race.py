@@ -20,6 +20,8 @@ PEER_BATCH, PEER_BATCHING = 2, "one by one"
 
 @dataclass(frozen=True)
 class Race:
+    """A race to the acceptance length that a peer reaches."""
+
     overrides: list[str]
     peer: str
     seconds: float

@@ -33,6 +33,8 @@ _SCHEDULE_TICKS = 1000
 
 @dataclass(frozen=True)
 class Point:
+    """The state of a timed run at one look."""
+
     seconds: float
     tokens: int
     acceptance: dict[int, float]
@@ -40,7 +42,10 @@ class Point:
 
 
 class Workload:
-    """Every twentieth conversation is held out. Replaying it is exact if its answer is the target's greedy one."""
+    """A corpus with cached features.
+
+    Every twentieth conversation is held out. Replaying it is exact if its answer is the target's greedy one.
+    """
 
     def __init__(self, session: Session) -> None:
         spec = draft_spec(session)

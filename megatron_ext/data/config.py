@@ -20,6 +20,8 @@ class Source:
 
 @dataclass
 class DataConfig:
+    """The `data` keys."""
+
     train: Any = None
     eval: Any = None
     split: str = "train"

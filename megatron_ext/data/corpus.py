@@ -21,7 +21,7 @@ _FILES = ("tokens.bin", "mask.bin", "rows.bin")
 
 @dataclass
 class Manifest:
-    """Counts what has been written for good, so that preparation can go on from there."""
+    """The counts of what has been written for good, so that preparation can go on from there."""
 
     version: int = FORMAT_VERSION
     records: int = 0
@@ -96,7 +96,7 @@ def _fingerprint(folder: Path) -> str:
 
 
 class CorpusWriter:
-    """Appends to a corpus. What was appended after the last `commit` is dropped on reopening."""
+    """A corpus being written. What was appended after the last `commit` is dropped on reopening."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

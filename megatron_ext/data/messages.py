@@ -26,7 +26,7 @@ _ROLES = {
 
 @dataclass
 class Conversation:
-    """Holds `messages`, or plain `text`, or `token_ids` with their `loss_mask`."""
+    """One record, as `messages`, or plain `text`, or `token_ids` with their `loss_mask`."""
 
     messages: list[Message] = field(default_factory=list)
     tools: list[Any] | None = None

@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prompt:
+    """An evaluation prompt, and the group that it is reported under."""
+
     tokens: list[int]
     group: str | None = None
 

@@ -24,6 +24,8 @@ _SHORT_HISTORY = 16
 
 @dataclass(frozen=True)
 class Example:
+    """One training row: tokens and their loss mask."""
+
     tokens: np.ndarray
     mask: np.ndarray
     """True where the token is the assistant's."""

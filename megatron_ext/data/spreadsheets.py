@@ -16,6 +16,8 @@ _NAN = ("nan", "NaN")
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a spreadsheet."""
+
     line: int
     cells: dict[str, str | None] = field(default_factory=dict)
     """By column. An empty one is None."""

@@ -11,6 +11,8 @@ _LONGEST_CHAIN = 1024
 
 @dataclass
 class DraftConfig:
+    """The `draft` keys."""
+
     method: str = "eagle3"
     path: str | None = None
     vocab_size: int = 32_000
@@ -55,6 +57,8 @@ def _rising_from_one(taps: list[int]) -> bool:
 
 @dataclass
 class EvalConfig:
+    """The `eval` keys."""
+
     num_draft_tokens: int = 3
     max_new_tokens: int = 128
     max_prompts: int | None = 256
@@ -76,6 +80,8 @@ class EvalConfig:
 
 @dataclass
 class ExportConfig:
+    """The `export` keys."""
+
     push_to: str | None = None
     private: bool = True
 

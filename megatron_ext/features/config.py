@@ -8,6 +8,8 @@ from megatron_ext.errors import require, require_choice, require_positive
 
 @dataclass
 class FeaturesConfig:
+    """The `features` keys."""
+
     cache: str = "auto"
     dir: str | None = None
     shard_tokens: int = 8192

@@ -8,6 +8,8 @@ from megatron_ext.errors import require, require_at_least, require_at_most, requ
 
 @dataclass
 class GenerateConfig:
+    """The `generate` keys."""
+
     prompts: Any = None
     num_prompts: int = 20_000
     output: str | None = None

@@ -16,7 +16,7 @@ FROM_THE_MODEL = ("top_k", "min_p", "repetition_penalty")
 
 @dataclass(frozen=True)
 class Samplings:
-    """For the model's answers, and for the prompts that it writes itself."""
+    """How the model's answers are sampled, and the prompts that it writes itself."""
 
     answers: Sampling
     prompts: Sampling

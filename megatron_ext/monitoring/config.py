@@ -7,6 +7,8 @@ from megatron_ext.errors import require, require_at_least, require_positive
 
 @dataclass
 class LogConfig:
+    """The `log` keys."""
+
     every: int = 10
     tensorboard: bool = True
     wandb_project: str | None = None

@@ -15,6 +15,8 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Progress:
+    """A progress bar on a terminal, and log lines elsewhere."""
+
     def __init__(self, bar: tqdm, what: str, done: int, total: int) -> None:
         self._bar, self._what, self._total = bar, what, total
         self._first = self._done = done

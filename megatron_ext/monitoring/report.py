@@ -23,7 +23,7 @@ Series = list[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Chart:
-    """Places are fractions of the plot, from its lower left corner."""
+    """One plot of the report. Places are fractions of it, from its lower left corner."""
 
     title: str
     lines: dict[str, Series]

@@ -26,6 +26,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Statistics:
+    """Norms and counts of a model's parameters and gradients."""
+
     parameters: int
     trainable: int
     norm: float

@@ -18,6 +18,8 @@ _LEAST_SHARE_LOST = 0.05
 
 @dataclass(frozen=True)
 class RankReport:
+    """One rank's time and throughput in an interval."""
+
     rank: int
     host: str
     wall: float
@@ -32,6 +34,8 @@ class RankReport:
 
 @dataclass(frozen=True)
 class Straggler:
+    """A rank that is persistently busier than the others, and why."""
+
     rank: int
     host: str
     cause: str
@@ -47,7 +51,7 @@ class Straggler:
 
 @dataclass(frozen=True)
 class Report:
-    """Covers the time since the last report, and nothing before."""
+    """Every rank's time and throughput since the last report, and nothing before."""
 
     ranks: list[RankReport]
     stragglers: list[Straggler]
@@ -59,7 +63,9 @@ class Report:
 
 
 class StragglerDetector:
-    """Wrap each part of a step in `section`, and call `report` on every rank now and then.
+    """A timer of every rank, which names the slow ones.
+
+    Wrap each part of a step in `section`, and call `report` on every rank now and then.
 
     A rank is named once it has been `threshold` times as busy as the others' median for `patience` reports in a row.
     The section called "data" is told apart from computing. Sections in `collective` wait for other ranks, so they are

@@ -86,7 +86,7 @@ class _WeightsAndBiases:
 
 
 class Trackers:
-    """A tracker that fails is reported and dropped. The run and `metrics.jsonl` go on."""
+    """The destinations of metrics. A tracker that fails is reported and dropped. The run and `metrics.jsonl` go on."""
 
     def __init__(self, config: LogConfig, folder: Path, step: int, settings: dict[str, Any]) -> None:
         self._file = MetricsFile(folder / "metrics.jsonl", step)

@@ -20,6 +20,8 @@ from megatron_ext.parallel import mcore
 
 
 class PrecisionAwareAdam(torch.optim.Optimizer):
+    """AdamW in plain torch, with the contract of Transformer Engine's FusedAdam."""
+
     def __init__(
         self,
         params: Any,

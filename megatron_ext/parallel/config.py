@@ -10,6 +10,8 @@ _FITS_FP32 = 1e30  # With room for the factors that an optimizer multiplies it b
 
 @dataclass
 class ParallelConfig:
+    """The `parallel` keys."""
+
     name: str = "ddp"
     sharding: str = "optim_grads_params"
     overlap: bool = True
@@ -26,6 +28,8 @@ class ParallelConfig:
 
 @dataclass
 class PrecisionConfig:
+    """The `precision` keys."""
+
     name: str = "auto"
     exp_avg_dtype: str = "fp32"
     exp_avg_sq_dtype: str = "fp32"
@@ -53,6 +57,8 @@ class PrecisionConfig:
 
 @dataclass
 class OptimizerConfig:
+    """The `optimizer` keys."""
+
     name: str = "adamw"
     lr: float = 1e-4
     head_lr: float | None = None

@@ -22,6 +22,8 @@ Reader = Callable[[str, int, int], Tensor]
 
 @dataclass(frozen=True)
 class Update:
+    """The outcome of one optimizer step."""
+
     applied: bool
     lr: float
     grad_norm: float

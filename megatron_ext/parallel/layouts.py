@@ -19,6 +19,8 @@ _MOMENT_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 @dataclass(frozen=True)
 class Layout:
+    """The settings that together decide how megatron-core is set up."""
+
     parallel: ParallelConfig
     precision: PrecisionConfig
     optimizer: OptimizerConfig

@@ -16,6 +16,8 @@ from megatron_ext.parallel import mcore
 
 @dataclass(frozen=True)
 class Shard:
+    """The part of one parameter that this rank updates."""
+
     name: str
     start: int
     """Where it begins in the flattened parameter."""

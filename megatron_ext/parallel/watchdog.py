@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class Watchdog:
-    """It runs outside Python, so it fires even inside a collective or a kernel."""
+    """A timer that ends a hung process. It runs outside Python, so it fires even inside a collective or a kernel."""
 
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s, self._watching = timeout_s, False

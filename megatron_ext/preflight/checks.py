@@ -18,6 +18,8 @@ from megatron_ext.training.task import LossSums
 
 @dataclass(frozen=True)
 class Finding:
+    """One check's result."""
+
     name: str
     error: float
     limit: float

@@ -38,6 +38,8 @@ EPOCHS = 2
 
 @dataclass(frozen=True)
 class Outcome:
+    """A run's rows of metrics and its final weights."""
+
     rows: list[dict[str, Any]]
     weights: dict[str, Tensor]
 

@@ -10,6 +10,8 @@ _OURS = ("--host", "--uds", "--port", "--model", "--served-model-name", "--specu
 
 @dataclass
 class EngineConfig:
+    """The `engine` keys."""
+
     python: str | None = None
     tensor_parallel: int = 1
     args: list[str] = field(default_factory=list)
@@ -27,6 +29,8 @@ class EngineConfig:
 
 @dataclass
 class SpeedupConfig:
+    """The `speedup` keys."""
+
     concurrencies: list[int] = field(default_factory=lambda: [1, 8, 32])
     chain_lengths: list[int] = field(default_factory=lambda: [1, 3, 5])
     waves: int = 4

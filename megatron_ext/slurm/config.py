@@ -15,6 +15,8 @@ _FOR_GPUS = re.compile(r".*(gpu|gres|tres).*|exclusive|nodelist")
 
 @dataclass
 class SlurmConfig:
+    """The `slurm` keys."""
+
     nodes: int = 1
     gpus_per_node: int = 8
     cpus_per_task: int | None = None

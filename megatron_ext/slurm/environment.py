@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Placement:
+    """A process's rank, and where the ranks meet."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0

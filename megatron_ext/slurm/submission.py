@@ -20,6 +20,8 @@ _ASKS_FOR_GPUS = re.compile(r"SBATCH_.*(GPU|GRES).*")
 
 @dataclass(frozen=True)
 class Job:
+    """One script to queue."""
+
     recipe: str
     folder: Path
     script: str

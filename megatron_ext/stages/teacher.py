@@ -16,7 +16,7 @@ from megatron_ext.target.decoding import Sampling
 
 
 class Transcriber(Protocol):
-    """`drafting.speculation.transcribe`, for whichever target there is."""
+    """A function that answers prompts as `drafting.speculation.transcribe` does, wherever the target runs."""
 
     def __call__(
         self, prompts: Sequence[list[int]], sampling: Sampling, seeds: Sequence[int], beyond: int = 0

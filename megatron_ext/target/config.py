@@ -7,6 +7,8 @@ from megatron_ext.errors import require_choice
 
 @dataclass
 class TargetConfig:
+    """The `target` keys."""
+
     name: str | None = None
     revision: str | None = None
     dtype: str = "auto"

@@ -21,7 +21,7 @@ def logits_per_chunk(device_type: str) -> int:
 
 @dataclass(frozen=True)
 class Head:
-    """Turns the target's final state, after its last norm, into its logits."""
+    """The target's output layer: from its final state, after the last norm, to its logits."""
 
     weight: Tensor
     bias: Tensor | None = None

@@ -21,6 +21,8 @@ from megatron_ext.target.size import size_of
 
 @dataclass(frozen=True)
 class States:
+    """The target's hidden states for some tokens."""
+
     taps: Tensor
     """[..., taps x hidden]: the inputs of the tapped layers, joined."""
     final: Tensor

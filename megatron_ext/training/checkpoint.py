@@ -39,10 +39,12 @@ _NAME = re.compile(r"step-\d+")
 
 
 class Damaged(UserError):
-    pass
+    """A checkpoint that is not as it was written."""
 
 
 class Checkpoint:
+    """One saved step."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -7,6 +7,8 @@ from megatron_ext.errors import require, require_at_least, require_positive
 
 @dataclass
 class TrainConfig:
+    """The `train` keys."""
+
     epochs: int | None = None
     max_steps: int | None = None
     seed: int = 0
@@ -31,6 +33,8 @@ class TrainConfig:
 
 @dataclass
 class CheckpointConfig:
+    """The `checkpoint` keys."""
+
     every: int = 500
     keep: int = 2
     path: str | None = None

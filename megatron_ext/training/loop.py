@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Saving:
+    """When a loop saves, and what it adds to each checkpoint."""
+
     checkpoints: Checkpoints
     every: int
     contents: dict[str, Any] = field(default_factory=dict)
@@ -35,6 +37,8 @@ class Saving:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """When and how a loop evaluates."""
+
     every: int
     run: Callable[[], dict[str, Any]]
     """Called on every rank. Gives metrics for the step's row."""
@@ -44,6 +48,8 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Loop:
+    """The steps of a run, with their logging, evaluation and saving."""
+
     trainer: Trainer
     order: Order
     train: TrainConfig

@@ -11,7 +11,7 @@ from megatron_ext.training.trainer import Step
 
 
 class Meter:
-    """Holds sums and counts on the device. Reading them resets them."""
+    """An interval's sums and counts, on the device. Reading them resets them."""
 
     def __init__(self) -> None:
         self._reset()

@@ -13,6 +13,8 @@ _SIGNALS = {signal.SIGUSR1: WARNED, signal.SIGTERM: TERMINATED}
 
 
 class StopRequest:
+    """A request to stop, from a signal or the time limit."""
+
     def __init__(self) -> None:
         self.stop_at: float | None = None
         """By `time.time()`."""

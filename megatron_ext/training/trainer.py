@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class Starved(SharedError):
-    """A rank couldn't load its share of a step, so no rank applied it."""
+    """The error for a step that no rank applied, because one couldn't load its share."""
 
 
 @dataclass
@@ -39,6 +39,8 @@ class Position:
 
 @dataclass(frozen=True)
 class Step:
+    """What one optimizer step did."""
+
     global_batch: GlobalBatch
     tokens: int
     """Supervised, on all ranks."""
@@ -48,6 +50,8 @@ class Step:
 
 
 class Trainer:
+    """A model, its data and its optimizer, which can take one step at a time."""
+
     def __init__(
         self, engine: Engine, task: Task, corpus: Corpus, detector: StragglerDetector, max_skipped: int
     ) -> None:
