@@ -77,6 +77,7 @@ class MicroBatch:
     def train(self, features: Features) -> None:
         self.objective(replace(self.batch, features=features)).loss.backward()
         for main_grad, parameter in zip(self.main_grads, self.objective.parameters(), strict=True):
+            assert parameter.grad is not None
             main_grad.add_(parameter.grad)  # As megatron-core's hook does.
             parameter.grad = None
 

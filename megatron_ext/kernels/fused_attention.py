@@ -72,7 +72,8 @@ def attend_forward(
 
 
 def _no_own_keys(query: Tensor, context: Context) -> OwnKeys:
-    return OwnKeys(*(query.new_empty(0, len(query), *context.keys.shape[1:]) for _ in range(2)))
+    empty = query.new_empty(0, len(query), *context.keys.shape[1:])
+    return OwnKeys(empty, empty)
 
 
 class _Call:
