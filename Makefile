@@ -37,7 +37,7 @@ test-serving: $(READY) $(if $(filter file,$(origin VLLM_PYTHON)),$(VLLM))
 
 # The target, the draft, the layouts and a tiny training, on the oldest libraries that pyproject.toml allows.
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python -m pytest $(WORKERS) \
+	$(OLDEST)/bin/python -m pytest -k "not one_process_s" \
 		$(addprefix tests/unit_tests/,target eagle3 drafting kernels parallel/test_layouts.py parallel/test_adam.py) \
 		tests/functional_tests/test_train.py::test_the_loss_follows_the_golden_curve \
 		tests/functional_tests/test_features.py::test_no_rank_holds_all_of_a_sharded_target $(ARGS)

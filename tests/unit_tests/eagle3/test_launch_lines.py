@@ -8,7 +8,7 @@ import yaml
 from transformers import LlamaConfig
 
 from megatron_ext.drafting.acceptance import compare, tally_prompts
-from megatron_ext.drafting.card import ModelCard
+from megatron_ext.drafting.card import ModelCard, with_speedup
 from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.eagle3.launch_lines import launch_lines
 from megatron_ext.eagle3.method import Eagle3
@@ -78,9 +78,12 @@ def test_the_card_names_no_local_path(tmp_path, monkeypatch):
     report = tally_prompts([[1]], 3) | parts | {"recommended": [{"temperature": 0, "num_draft_tokens": None}]}
     report["baseline"] = compare([[1]], [[0]], 3) | parts | {"draft": "/secret/old"}
     about = ABOUT | {"data": ["/secret/*.jsonl", "someone/chats"]}
-    card = ModelCard(Eagle3(), SPEC, target, about, 3, report, {"Speed": "1.4x\n# at 1"}).text()
+    speedup = {"target": "/secret/model", "device": "CPU\n# 1", "repeats": 3, "rows": [], "recommended": []}
+    card = ModelCard(Eagle3(), SPEC, target, about, 3, report, speedup).text()
+    assert with_speedup(ModelCard(Eagle3(), SPEC, target, about, 3, report).text(), speedup) == card
+    assert with_speedup(with_speedup(card, speedup | {"repeats": 9}), speedup) == card
     assert not [word for word in ("secret", str(tmp_path), "base_model") if word in card]
-    expected = ["vllm serve /path/to/target", "*.jsonl, someone/chats", "not recommended", "\n    1.4x\n    # at 1\n"]
+    expected = ["vllm serve /path/to/target", "*.jsonl, someone/chats", "not recommended", "on CPU\n    # 1, greedy"]
     assert [part for part in expected if part in card] == expected
 
 
