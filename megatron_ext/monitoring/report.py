@@ -14,6 +14,7 @@ from megatron_ext.monitoring.trackers import read_metrics
 
 logger = logging.getLogger(__name__)
 
+_TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
 _MOST_POINTS = 400
 _MEASUREMENTS = ("eval.json", "speedup.json")
 _SECTIONS = ("data", "target", "draft", "optimizer", "waiting")
@@ -34,8 +35,7 @@ class Chart:
 def write_report(folder: Path) -> None:
     rows = list(read_metrics(folder / "metrics.jsonl")) if (folder / "metrics.jsonl").exists() else []
     evaluation, speedup = (read_json(path) if path.exists() else None for path in map(folder.joinpath, _MEASUREMENTS))
-    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    page = environment.get_template("report.html.jinja").render(
+    page = _TEMPLATES.get_template("report.html.jinja").render(
         name=folder.absolute().name,
         last=rows[-1] if rows else None,
         evaluation=evaluation,

@@ -57,7 +57,7 @@ class TinyRun:
         optimizer = replace(layout.optimizer, **settings, clip_grad=0.1, eps=1e-4, weight_decay=0.1)  # type: ignore[arg-type]
         self.layout = Layout(layout.parallel, replace(layout.precision, initial_loss_scale=1024.0), optimizer)
         self.world, self.train = world, TrainConfig(EPOCHS, global_batch_size=batch_size, micro_batch_tokens=24)
-        self.draft = DraftConfig(depth=3, chunk_rows=30, freeze_head=freeze_head)
+        self.draft = DraftConfig(depth=3, chunk_rows=48, freeze_head=freeze_head)
         random = torch.Generator().manual_seed(0)
         embedding, head = torch.randn(2, SPEC.target_vocab_size, SPEC.hidden_size, generator=random).to(world.device)
         self._frozen = EmbeddingAndHead(embedding, Head(head / 2))
