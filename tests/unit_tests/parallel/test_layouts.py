@@ -20,14 +20,17 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("layouts")
 
 
-@functools.cache
-def findings(folder):
-    return on_ranks(2, check_layouts, list(LAYOUTS), folder)
+@pytest.fixture(scope="module")
+def findings(request, folder):
+    """Of all the layouts that were selected, from one pair of processes."""
+    test = test_the_five_guarantees_and_an_exact_resume_on_two_ranks
+    names = [item.callspec.params["name"] for item in request.session.items if item.function is test]
+    return on_ranks(2, check_layouts, names, folder)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_the_five_guarantees_and_an_exact_resume_on_two_ranks(folder, name):
-    for rank in findings(folder):
+def test_the_five_guarantees_and_an_exact_resume_on_two_ranks(findings, name):
+    for rank in findings:
         assert len(rank[name]) == 6
         assert [str(finding) for finding in rank[name] if not finding.passed] == []
 
