@@ -58,7 +58,7 @@ def test_vllm_accepts_as_much_as_evaluate_says_and_samples_as_the_target_does(tm
     ours = json.loads((tmp_path / "eval.json").read_text())
     with open_session(api.load_config(settings)) as session:
         job = {**ours, "prompts": [prompt.tokens for prompt in eval_prompts(session)], "temperature": 0.8}
-    judge = [python, str(ROOT / "tests" / "support" / "vllm_judge.py")]
+    judge = [python, "-P", str(ROOT / "tests" / "support" / "vllm_judge.py")]  # Its neighbours would shadow packages.
     done = subprocess.run(judge, input=json.dumps(job), capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stdout + done.stderr
     theirs = json.loads(re.search("^RESULT (.*)", done.stdout, re.MULTILINE)[1])
