@@ -109,7 +109,8 @@ def test_the_gradient_check_passes_and_fails_when_the_step_is_wrong(monkeypatch)
 def test_the_summary_has_the_torch_paths_timings(tmp_path):
     speed.time_ours(Journal(tmp_path / "torch.jsonl", math.inf))
     steps = dict(read_journal(tmp_path / "torch.jsonl"))
-    assert [step["status"] for step in steps.values()] == ["passed"] * 6, steps
+    assert [step["status"] for step in steps.values()] == ["passed"] * 7, steps
+    assert steps["target, new lengths"].keys() >= {"ms", "ms_with_cudnn"}
     summary = summarise({"torch": {"status": "passed", "steps": steps}})
     assert summary["tokens_per_s"] == {"torch": steps[f"both, {LONG}"]["tokens_per_s"]}
     assert summary["draft_step_ms"] == {"torch": steps[f"draft, {LONG}"]["ms"]}
