@@ -3,6 +3,7 @@
 The parameters themselves get one gradient, at the end, which is what megatron-core's wrappers count on.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +32,20 @@ class Matrix:
         """Adds `output_grad.T @ inputs` to the buffer. The product is never rounded to the operands' 16 bits."""
         if self.grad is None:
             return
-        if self.grad.is_cpu or self.grad.dtype == inputs.dtype:  # A CPU has no product of mixed types.
-            self.grad.addmm_(output_grad.T.to(self.grad.dtype), inputs.to(self.grad.dtype))
+        if self.grad.dtype == inputs.dtype:
+            self.grad.addmm_(output_grad.T, inputs)
+        elif self.grad.is_cpu:  # A CPU has no product of mixed types.
+            with _exact_for(inputs.dtype):
+                self.grad.addmm_(output_grad.T.to(self.grad.dtype), inputs.to(self.grad.dtype))
         else:
             torch.addmm(self.grad, output_grad.T, inputs, out_dtype=self.grad.dtype, out=self.grad)
+
+
+def _exact_for(dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Lets a CPU take its quicker route for fp32 operands that bf16 holds exactly."""
+    if dtype != torch.bfloat16:
+        return nullcontext()
+    return torch.backends.mkldnn.flags(None, None, None, fp32_precision="bf16")  # type: ignore[no-untyped-call]
 
 
 class _Product(torch.autograd.Function):

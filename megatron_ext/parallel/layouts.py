@@ -28,6 +28,10 @@ class Layout:
     def dtype(self, device: torch.device) -> torch.dtype:
         return getattr(torch, self.precision.dtype_name(device.type))
 
+    def muon_precision(self, device: torch.device) -> str:
+        """Of its Newton-Schulz steps. `medium` multiplies in bf16, which a CPU is trusted with if the draft does."""
+        return "medium" if device.type == "cuda" or self.dtype(device) == torch.bfloat16 else "highest"
+
     def __str__(self) -> str:
         sharding = f" ({self.parallel.sharding})" if self.parallel.name == "fsdp" else ""
         return f"{self.parallel.name}{sharding}, {self.precision.name}, {self.optimizer.name}"
@@ -109,7 +113,7 @@ def build_optimizer(wrapped: Any, layout: Layout, device: torch.device) -> Any:
             muon_num_ns_steps=config.muon_steps,
             muon_scale_mode="spectral",
             muon_extra_scale_factor=0.2,  # Makes an update as large as AdamW's, so that one rate suits both.
-            muon_fp32_matmul_prec="medium" if device.type == "cuda" else "highest",  # "medium" multiplies in bf16.
+            muon_fp32_matmul_prec=layout.muon_precision(device),
             **_dtype_flags(layout.dtype(device)),
         )
         return mcore.optimizer.get_megatron_optimizer(settings, [wrapped])

@@ -73,7 +73,7 @@ def _optimizers(tiny: TinyRun, weights: dict[str, Tensor]) -> list[torch.optim.O
         weight_decay=config.weight_decay,
         num_ns_steps=config.muon_steps,
         extra_scale_factor=0.2,
-        fp32_matmul_prec="medium" if tiny.world.device.type == "cuda" else "highest",
+        fp32_matmul_prec=tiny.layout.muon_precision(tiny.world.device),
     )
     return [adam, muon]
 
