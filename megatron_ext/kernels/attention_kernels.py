@@ -188,12 +188,16 @@ def _viewers(firsts: tensor, lasts: tensor, key: tensor, BLOCK: constexpr, CAUSA
 @triton.jit(do_not_specialize=["count"])
 def attention_key_grad(
     query: tensor, keys: tensor, values: tensor, lse: tensor, output_grad: tensor, expectations: tensor,
-    key_grad: tensor, value_grad: tensor, firsts: tensor, lasts: tensor, count: tensor, scale: tensor,
+    key_grad: tensor, value_grad: tensor, firsts: tensor, lasts: tensor, first_keys: tensor, count: tensor,
+    scale: tensor,
     Q_STRIDE: constexpr, K_STRIDE: constexpr, V_STRIDE: constexpr, KV_HEADS: constexpr, GROUP: constexpr,
     DIM: constexpr, WIDTH: constexpr, BLOCK: constexpr, CAUSAL: constexpr, ADD: constexpr,
     SLOTS: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
-    """For one tile of one set of `count` keys. With ADD the gradients are added to what is there."""
+    """For one tile of one set of `count` keys. With ADD the gradients are added to what is there.
+
+    `first_keys` has each row's first key, if some rows between a key's first and last viewer don't see it.
+    """
     HEADS: constexpr = KV_HEADS * GROUP
     begin, kv_head = tl.program_id(0) * KEYS, tl.program_id(1)
     index, place = tl.arange(0, KEYS), tl.program_id(2).to(tl.int64) * count + begin
@@ -214,6 +218,9 @@ def attention_key_grad(
         scores = _scores(k, q, scale, None)
         if (common_first > start) | (common_last < start + SLOTS - 1):
             scores = _hide(scores, start, first, last, SLOTS)
+        if first_keys is not None:
+            seen = (begin + index)[:, None] >= tl.load(first_keys + base + row, real, 0)[None, :]
+            scores = tl.where(seen, scores, float("-inf"))
         shares = tl.exp2(scores - tl.load(lse + origin + slot, real, 0.0)[None, :] * _LOG2_E)
         v_total = dot(shares.to(grad.dtype), grad, v_total)
         score_grad = shares * (dot(v, tl.trans(grad)) - tl.load(expectations + origin + slot, real, 0.0)[None, :])

@@ -114,17 +114,18 @@ class _Call:
         self._over_slots(attention_query_grad, self.tiles[1], output, lse, grad, query_grad, expectations)
         results = (lse, grad, expectations)
         context_grads = self._over_keys(self.keys[None], self.values[None], results, self._viewers(), sums)
-        own_grads = self._over_keys(self.own_keys, self.own_values, results, [None, None], None)
+        own_grads = self._over_keys(self.own_keys, self.own_values, results, [None] * 3, None)
         return query_grad, *((None, None) if sums else (grad[0] for grad in context_grads)), *own_grads
 
-    def _viewers(self) -> list[Tensor]:
-        """The spans the other way round: the first and the last row that sees each key."""
+    def _viewers(self) -> list[Tensor | None]:
+        """The spans the other way round: the first and the last row that sees each key. Then `first_keys`."""
         spans, name = self.spans, ("viewers", len(self.keys))
         if name not in spans.derived:
             keys = torch.arange(len(self.keys), dtype=torch.int32, device=self.keys.device)
             first = torch.searchsorted(spans.last, keys, out_int32=True)
-            spans.derived[name] = [first, torch.searchsorted(spans.first, keys, out_int32=True, right=True) - 1]
-        return spans.derived[name]
+            rising = spans.first.flip(0).cummin(0).values.flip(0) if spans.first_falls else spans.first
+            spans.derived[name] = [first, torch.searchsorted(rising, keys, out_int32=True, right=True) - 1]
+        return [*spans.derived[name], spans.first if spans.first_falls else None]
 
     def _over_slots(self, kernel: Any, tile: Tile, *results: Tensor, **constants: Any) -> None:
         grid = (triton.cdiv(self.rows * self.heads // self.kv_heads, tile.SLOTS), self.kv_heads)

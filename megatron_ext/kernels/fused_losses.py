@@ -7,25 +7,31 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from megatron_ext.kernels.launch import INTERPRETED, launch, rows_per_program
-from megatron_ext.kernels.torch_losses import LAMBDA_DECAY
+from megatron_ext.kernels.torch_losses import HARD_SHARE, LAMBDA_DECAY
 
-_LAMBDA_DECAY = constexpr(LAMBDA_DECAY)
+_LAMBDA_DECAY, _HARD_SHARE = constexpr(LAMBDA_DECAY), constexpr(HARD_SHARE)
 _COLUMNS = 4096  # At least a vector for each thread, so that no logit is read by one thread and written by another.
 
 
 def score(
-    loss: str, logits: Tensor, teacher: Tensor, wanted: Tensor, places: Tensor, top_k: int
+    loss: str,
+    logits: Tensor,
+    teacher: Tensor | None,
+    wanted: Tensor,
+    places: Tensor,
+    top_k: int,
+    rates: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `Kernels.score`."""
     rows, vocabulary = logits.shape
-    if not logits.is_contiguous() or teacher.shape[1] != vocabulary or len(places) != rows:
-        raise ValueError(f"Logits of {logits.shape} must be contiguous, and fit the teacher's {teacher.shape}.")
+    if not logits.is_contiguous() or (teacher is not None and teacher.shape[1] != vocabulary) or len(places) != rows:
+        raise ValueError(f"Logits of {logits.shape} must be contiguous, and fit their teacher and their places.")
     losses = logits.new_empty(rows, dtype=torch.float32)
     hit, near = (logits.new_empty(rows, dtype=torch.bool) for _ in range(2))
     columns = min(triton.next_power_of_2(vocabulary), _COLUMNS) if INTERPRETED else _COLUMNS
     tile = {"ROWS": rows_per_program(columns, 1), "COLUMNS": columns}
-    labels = (teacher.contiguous(), wanted.contiguous(), places.contiguous())
-    arguments = (logits, *labels, losses, hit, near, rows, top_k)
+    labels = (None if teacher is None else teacher.contiguous(), wanted.contiguous(), places.contiguous())
+    arguments = (logits, *labels, losses, hit, near, rates, rows, top_k)
     launch(head_loss, (triton.cdiv(rows, tile["ROWS"]),), *arguments, LOSS=loss, SIZE=vocabulary, **tile, num_warps=8)
     return losses, hit, near
 
@@ -71,21 +77,26 @@ def _acceptance(
 @triton.jit(do_not_specialize=["wanted", "places", "rows", "top_k"])
 def head_loss(
     logits: tensor, teacher: tensor, wanted: tensor, places: tensor, losses: tensor, hit: tensor, near: tensor,
-    rows: tensor, top_k: tensor, LOSS: constexpr, SIZE: constexpr, ROWS: constexpr, COLUMNS: constexpr,
+    rates: tensor, rows: tensor, top_k: tensor, LOSS: constexpr, SIZE: constexpr, ROWS: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
     """A row is read two or three times, but from the GPU's cache after the first."""
-    tl.static_assert(LOSS == "cross_entropy" or (LOSS == "lk_alpha" or LOSS == "lk_lambda"), "Unknown loss.")
+    LK: constexpr = LOSS == "lk_alpha" or LOSS == "lk_lambda"
+    HARD: constexpr = LOSS == "hard_cross_entropy" or LOSS == "dspark"
+    tl.static_assert(LOSS == "cross_entropy" or (LK or HARD), "Unknown loss.")
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     is_row = row < rows
     place = tl.load(places + row, is_row, 0).to(tl.int64)
-    logits, teacher, token = logits + row * SIZE, teacher + place * SIZE, tl.load(wanted + place, is_row, -1)
+    logits, token = logits + row * SIZE, tl.load(wanted + place, is_row, -1)
     own = tl.load(logits + token, token >= 0, 0.0).to(tl.float32)
     top, log_total, above = _survey(logits, own, is_row, SIZE, ROWS, COLUMNS)
     tl.store(hit + row, (token >= 0) & (above == 0), is_row)
     tl.store(near + row, (token >= 0) & (above < top_k), is_row)
-    if LOSS != "cross_entropy":
-        rate, below = _acceptance(logits, teacher, top, log_total, is_row, SIZE, ROWS, COLUMNS)
+    if rates is not None or (LK or LOSS == "dspark"):
+        rate, below = _acceptance(logits, teacher + place * SIZE, top, log_total, is_row, SIZE, ROWS, COLUMNS)
         floored, blend = tl.maximum(rate, 1e-12, propagate_nan=tl.PropagateNan.ALL), tl.exp(-rate * _LAMBDA_DECAY)
+    if rates is not None:
+        tl.store(rates + row, rate, is_row)
+    known = (token >= 0).to(tl.float32)
     tl.debug_barrier()  # Every thread has read what it needs before any writes.
 
     entropies = tl.full([ROWS, COLUMNS], 0, tl.float32)
@@ -93,15 +104,25 @@ def head_loss(
         column = start + tl.arange(0, COLUMNS)[None, :]
         real = is_row & (column < SIZE)
         log_q = tl.where(real, tl.load(logits + column, real, 0.0).to(tl.float32) - top - log_total, 0.0)
-        p, q = tl.load(teacher + column, real, 0.0).to(tl.float32), tl.exp(log_q)
-        entropies -= p * log_q
-        grad = q - p
-        if LOSS != "cross_entropy":
+        q = tl.exp(log_q)
+        if LOSS != "hard_cross_entropy":
+            p = tl.load(teacher + place * SIZE + column, real, 0.0).to(tl.float32)
+        if HARD:
+            grad = q * known - (column == token).to(tl.float32)
+        else:
+            entropies -= p * log_q
+            grad = q - p
+        if LK or LOSS == "dspark":
             rejection_grad = q * below - tl.where(q < p, q, 0.0)
+        if LK:
             grad = rejection_grad / floored if LOSS == "lk_alpha" else blend * grad + (1 - blend) * rejection_grad
+        if LOSS == "dspark":
+            grad = grad * _HARD_SHARE + rejection_grad * (2 - 2 * _HARD_SHARE)
         tl.store(logits + column, grad, real)
 
-    loss = tl.sum(entropies, 1, keep_dims=True)
-    if LOSS != "cross_entropy":
+    loss = (top - own + log_total) * known if HARD else tl.sum(entropies, 1, keep_dims=True)
+    if LK:
         loss = -tl.log(floored) if LOSS == "lk_alpha" else blend * loss + (1 - blend) * (1 - rate)
+    if LOSS == "dspark":
+        loss = loss * _HARD_SHARE + (1 - rate) * (2 - 2 * _HARD_SHARE)
     tl.store(losses + row, loss, is_row)

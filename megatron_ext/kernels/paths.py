@@ -30,11 +30,12 @@ class Kernels:
     """(states [rows, heads, head_dim], angles [rows, 2, head_dim]), with the angles of `drafting.layers.Rotary`."""
     swiglu: Callable[[Tensor, Tensor], Tensor]
     """(gate, up)."""
-    score: Callable[[str, Tensor, Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
-    """(loss, logits, teacher, wanted, places, top_k) -> each row's loss, and two flags. Overwrites the logits.
+    score: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    """(loss, logits, teacher, wanted, places, top_k, rates=None) -> each row's loss, and two flags.
 
-    Row r of `logits` is held against the probabilities `teacher[places[r]]`, and becomes its loss's gradient. The flags
-    say whether the token `wanted[places[r]]` was first, and in the first `top_k`. A token of -1 is neither.
+    Row r of `logits` is held against the probabilities `teacher[places[r]]` or the token `wanted[places[r]]`, and is
+    overwritten with its loss's gradient. The flags say whether that token was first, and in the first `top_k`. A token
+    of -1 is neither. `rates` is filled with each row's acceptance rate. Without it, a hard loss needs no teacher.
     """
 
 

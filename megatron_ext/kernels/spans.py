@@ -23,6 +23,7 @@ class Segment:
 
 def plan_segments(first: np.ndarray, last: np.ndarray) -> list[Segment]:
     """Cuts the rows of `Spans` wherever neighbours share no key, and then into runs of bounded length."""
+    first = np.minimum.accumulate(first[::-1])[::-1]
     groups = np.split(np.arange(len(first)), np.flatnonzero(first[1:] > last[:-1]) + 1)
     runs = [run for rows in groups if len(rows) for run in np.array_split(rows, math.ceil(len(rows) / _SEGMENT_ROWS))]
     return [Segment(len(run), int(first[run[0]]), int(last[run[-1]]) + 1) for run in runs]
@@ -32,22 +33,24 @@ def plan_segments(first: np.ndarray, last: np.ndarray) -> list[Segment]:
 class Spans:
     """The keys that each query sees in one packed buffer: row r sees `first[r]` to `last[r]`, both included.
 
-    Both are int32, and neither may fall from one row to the next. Every row sees at least one key.
+    Both are int32, and neither may fall from one row to the next, unless `first_falls`. Every row sees a key.
     """
 
     first: Tensor
     last: Tensor
     segments: Sequence[Segment]
     """The same in outline, on the host, so that the torch path never waits for the device."""
+    first_falls: bool = False
+    """As with a window that slides within each block, and steps back for the next."""
     derived: dict[object, list[Tensor]] = field(default_factory=dict, init=False, repr=False)
     """What a path works out from the spans, kept for the next depth or layer."""
 
     @classmethod
     def of(cls, first: np.ndarray, last: np.ndarray, device: torch.device) -> Self:
-        if (first > last).any() or (np.diff(first) < 0).any() or (np.diff(last) < 0).any():
-            raise ValueError("Each span must hold a key, and neither end may fall from one row to the next.")
+        if (first > last).any() or (np.diff(last) < 0).any():
+            raise ValueError("Each span must hold a key, and its end may not fall from one row to the next.")
         ends = (torch.from_numpy(end.astype(np.int32)).to(device, non_blocking=True) for end in (first, last))
-        return cls(next(ends), next(ends), plan_segments(first, last))
+        return cls(next(ends), next(ends), plan_segments(first, last), bool((np.diff(first) < 0).any()))
 
     @classmethod
     def causal(cls, lengths: Sequence[int], device: torch.device, window: int | None = None) -> Self:

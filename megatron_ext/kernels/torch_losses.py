@@ -1,13 +1,17 @@
 """The head's losses on the torch path, each with its gradient, so that no logits are kept.
 
-A loss takes fp32 logits and the target's probabilities, both [rows, vocabulary], and may overwrite both. It returns the
-loss of each row, and that loss's gradient for the logits.
+A loss takes fp32 logits and its labels, and may overwrite both. The labels are the target's probabilities, also
+[rows, vocabulary], or each row's wanted token. It returns each row's loss, and that loss's gradient for the logits.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 LAMBDA_DECAY = 3.0
+HARD_SHARE = 0.1
+"""Of DSpark's loss. The rest is the L1 distance."""
 _CPU_BLOCK, _GPU_BLOCK = 1 << 19, 1 << 25
 
 
@@ -17,14 +21,27 @@ def block_rows(vocab_size: int, device_type: str) -> int:
 
 
 def score(
-    loss: str, logits: Tensor, teacher: Tensor, wanted: Tensor, places: Tensor, top_k: int
+    loss: str,
+    logits: Tensor,
+    teacher: Tensor | None,
+    wanted: Tensor,
+    places: Tensor,
+    top_k: int,
+    rates: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `Kernels.score`."""
     rows, parts = block_rows(logits.shape[1], logits.device.type), []
-    for block, labels in zip(logits.split(rows), places.split(rows), strict=True):
-        wide = block.float()
-        placed = _placed(wide, wanted[labels], top_k)
-        losses, grad = LOSSES[loss](wide, teacher.index_select(0, labels))
+    for start in range(0, len(logits), rows):
+        block, labels = logits[start : start + rows], places[start : start + rows]
+        wide, tokens = block.float(), wanted[labels]
+        p: Any = None if teacher is None else teacher.index_select(0, labels)
+        placed = _placed(wide, tokens, top_k)
+        if rates is not None:
+            rates[start : start + rows] = torch.minimum(wide.softmax(-1), p).sum(-1)
+        if loss == "hard_cross_entropy":
+            losses, grad = hard_cross_entropy(wide, tokens)
+        else:
+            losses, grad = dspark(wide, p, tokens) if loss == "dspark" else SOFT_LOSSES[loss](wide, p)
         block.copy_(grad)
         parts.append((losses, *placed))
     losses, hit, near = map(torch.cat, zip(*parts, strict=True))
@@ -55,7 +72,22 @@ def lk_lambda(logits: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
     return torch.lerp(1 - rate, entropy, blend), rate_grad.neg_().lerp_(entropy_grad, blend[:, None])
 
 
-LOSSES = {"cross_entropy": cross_entropy, "lk_alpha": lk_alpha, "lk_lambda": lk_lambda}
+SOFT_LOSSES = {"cross_entropy": cross_entropy, "lk_alpha": lk_alpha, "lk_lambda": lk_lambda}
+
+
+def hard_cross_entropy(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """A token outside the vocabulary (-1) teaches nothing."""
+    log_q, known = torch.log_softmax(logits, -1, out=logits), (tokens >= 0).to(logits.dtype)[:, None]
+    column = tokens.clamp(min=0)[:, None]
+    loss = -known * log_q.gather(1, column)
+    return loss[:, 0], log_q.exp_().mul_(known).scatter_add_(1, column, -known)
+
+
+def dspark(logits: Tensor, teacher: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """DeepSpec's blend. The L1 distance between two distributions is twice the rejection rate."""
+    rate, rate_grad = _acceptance(logits.softmax(-1), teacher)
+    hard, hard_grad = hard_cross_entropy(logits, tokens)
+    return torch.lerp(2 * (1 - rate), hard, HARD_SHARE), rate_grad.mul_(-2).lerp_(hard_grad, HARD_SHARE)
 
 
 def _acceptance(q: Tensor, p: Tensor) -> tuple[Tensor, Tensor]:

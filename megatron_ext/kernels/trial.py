@@ -34,6 +34,9 @@ class Sizes(Protocol):
     def head_dim(self) -> int: ...
     @property
     def vocab_size(self) -> int: ...
+    @property
+    def slots(self) -> int:
+        """The rows of a block, which see one another's keys. 1 for a draft that guesses a token a pass."""
 
 
 @dataclass(frozen=True)
@@ -86,11 +89,11 @@ class _Work:
 
         gates = self._randn(2, rows, sizes.intermediate_size)
         self.parts = {
-            "attention": self._attention(query, sizes.kv_heads),
+            "attention": self._attention(query, sizes.kv_heads, sizes.slots),
             "RMS norm": self._with_gradients(norms, *states, weight),
             "RoPE": self._with_gradients(lambda kernels, states: kernels.rotate(states, angles), query),
             "SwiGLU": self._with_gradients(lambda kernels, gate, up: kernels.swiglu(gate, up), *gates),
-            loss: self._loss(loss, sizes.vocab_size),
+            loss: self._loss(loss, sizes.vocab_size, rated=sizes.slots > 1),
         }
 
     def seconds(self, kernels: Kernels) -> float:
@@ -118,26 +121,27 @@ class _Work:
 
         return run
 
-    def _attention(self, query: Tensor, kv_heads: int) -> _Part:
+    def _attention(self, query: Tensor, kv_heads: int, block: int) -> _Part:
         """Two conversations, anchors that skip and repeat, a window that cuts the longer one, and own keys."""
-        rows, _, dim = query.shape
-        last = np.sort(np.random.default_rng(0).integers(0, 2 * rows, rows))
-        first = np.maximum(np.where(last < rows // 3, 0, rows // 3), last - rows * 3 // 2)
+        query = self._randn(max(len(query) // block, 2) * block, *query.shape[1:])
+        (rows, _, dim), sets = query.shape, 3 if block == 1 else 1
+        last = np.sort(np.random.default_rng(0).integers(0, 2 * rows, rows // block)).repeat(block)
+        first = np.maximum(np.where(last < rows // 3, 0, rows // 3), last - rows * 3 // 2 + np.arange(rows) % block)
         spans, (keys, values) = Spans.of(first, last, self._device), self._randn(2, 2 * rows, kv_heads, dim)
 
-        leaves = [tensor.clone().requires_grad_() for tensor in (query, *self._randn(2, 3, rows, kv_heads, dim))]
+        leaves = [tensor.clone().requires_grad_() for tensor in (query, *self._randn(2, sets, rows, kv_heads, dim))]
         grad = self._randn(*query.shape)
 
         def run(kernels: Kernels) -> Sequence[Tensor]:
             context = Context.accumulating(keys, values)
-            output = kernels.attend(leaves[0], context, spans, OwnKeys(leaves[1], leaves[2]))
+            output = kernels.attend(leaves[0], context, spans, OwnKeys(leaves[1], leaves[2], block))
             query_grad, *own_grads = torch.autograd.grad(output, leaves, grad)
             assert context.grads is not None
             return [output.detach(), query_grad, *context.grads, *(own.flatten(0, 1) for own in own_grads)]
 
         return run
 
-    def _loss(self, loss: str, vocab_size: int) -> _Part:
+    def _loss(self, loss: str, vocab_size: int, rated: bool) -> _Part:
         rows = min(self._rows, max(_MOST_LOGITS // vocab_size, 1))
         logits, places = self._randn(rows, vocab_size), torch.arange(rows, device=self._device).flip(0)
         # No probability is near the draft's own, where the gradient of min(p, q) jumps and rounding would decide it.
@@ -146,7 +150,8 @@ class _Work:
         wanted = ranked.gather(1, places[:, None] % ranked.shape[1])[places, 0]
 
         def run(kernels: Kernels) -> Sequence[Tensor]:
-            grad = logits.clone()
-            return [*kernels.score(loss, grad, teacher, wanted, places, 2), grad]
+            grad, hard = logits.clone(), loss == "hard_cross_entropy"
+            rates = [torch.empty(rows, device=self._device)] if rated and not hard else []
+            return [*kernels.score(loss, grad, None if hard else teacher, wanted, places, 2, *rates), grad, *rates]
 
         return run
