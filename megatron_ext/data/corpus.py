@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -135,6 +136,13 @@ class CorpusWriter:
             output.close()
 
 
+class TokenCounts(NamedTuple):
+    """How often a corpus has each token id."""
+
+    supervised: np.ndarray
+    anywhere: np.ndarray
+
+
 class Corpus:
     """The rows of a finished corpus."""
 
@@ -162,10 +170,11 @@ class Corpus:
         row = self._rows[index]
         return f"{self.manifest.files[row['file']]} {row['number']}"
 
-    def supervised_counts(self, vocab_size: int) -> np.ndarray:
-        """How often each token id is the assistant's."""
-        counts, block = np.zeros(vocab_size, np.int64), 1 << 20
-        for start in range(0, len(self._tokens), block):
-            span = slice(start, start + block)
-            counts += np.bincount(self._tokens[span][self._mask[span]], minlength=vocab_size)
-        return counts
+    def token_counts(self, vocab_size: int, part: int = 0, parts: int = 1) -> TokenCounts:
+        """Of one of `parts` equal parts of the tokens."""
+        first, end = (len(self._tokens) * edge // parts for edge in (part, part + 1))
+        counts = np.zeros((2, vocab_size), np.int64)
+        for start in range(first, end, block := 1 << 20):
+            tokens, mask = (array[start : min(start + block, end)] for array in (self._tokens, self._mask))
+            counts += [np.bincount(ids, minlength=vocab_size) for ids in (tokens[mask], tokens)]
+        return TokenCounts(*counts)

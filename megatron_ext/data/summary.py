@@ -17,7 +17,7 @@ from megatron_ext.errors import printable
 def summarise(
     corpus: Corpus, counts: np.ndarray, draft_ids: np.ndarray | None, tokenizer: Any, sources: Sequence[Source] = ()
 ) -> str:
-    """`counts` is `corpus.supervised_counts`, and `draft_ids` the draft vocabulary, if that is known."""
+    """`counts` are the supervised `token_counts`, and `draft_ids` the draft vocabulary, if that is known."""
     manifest, supervised = corpus.manifest, counts.sum()
     dropped = ", ".join(f"{count:,} ({reason})" for reason, count in manifest.dropped.items())
     rows = f"{len(corpus):,} conversations"

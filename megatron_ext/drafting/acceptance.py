@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.nn import functional as F
 
 from megatron_ext.drafting.intervals import Rounds, acceptance_interval, paired_difference
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 
 
 def tally(accepted: Iterable[int], num_draft_tokens: int) -> dict[str, Any]:
@@ -47,7 +47,9 @@ def best_chains(by_chain_length: Sequence[dict[str, Any]]) -> list[dict[str, Any
 
 
 @torch.no_grad()
-def replay(draft: Drafter, embedding: Tensor, transcript: Transcript, counts: Sequence[int]) -> dict[int, list[int]]:
+def replay(
+    draft: Drafter, frozen: EmbeddingAndHead, transcript: Transcript, counts: Sequence[int]
+) -> dict[int, list[int]]:
     """For each number of draft tokens in `counts`, how many guesses would stand in each round.
 
     The answer doesn't depend on the draft, so this needs no further pass of the target.
@@ -56,11 +58,11 @@ def replay(draft: Drafter, embedding: Tensor, transcript: Transcript, counts: Se
     anchors = np.arange(len(transcript.answer) - 1) + transcript.prompt_length - 1
     if not len(anchors):
         return {count: [] for count in counts}
-    taps = F.pad(torch.cat(transcript.taps), (0, 0, 0, 1)).to(embedding.device)
+    taps = F.pad(torch.cat(transcript.taps), (0, 0, 0, 1)).to(frozen.embedding.device)
     truth = np.pad(tokens, (0, max(counts)), constant_values=-1)[anchors[:, None] + 2 + np.arange(max(counts))]
     return {
         count: _rounds((guesses.cpu().numpy() == truth[:, :count]).cumprod(1).sum(1).tolist())
-        for count, guesses in zip(counts, draft.guess_at(embedding, tokens, taps, anchors, counts), strict=True)
+        for count, guesses in zip(counts, draft.guess_at(frozen, tokens, taps, anchors, counts), strict=True)
     }
 
 

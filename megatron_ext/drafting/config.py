@@ -6,7 +6,21 @@ from itertools import pairwise
 
 from megatron_ext.errors import require, require_at_least, require_at_most, require_choice, require_positive
 
-_LONGEST_CHAIN = 1024
+_LONGEST_CHAIN, _MOST_LAYERS, _HIGHEST_RANK = 1024, 128, 16_384
+
+
+@dataclass
+class BlockConfig:
+    """The `draft.block` keys, which are DSpark's and DFlash's."""
+
+    anchors: int = 512
+    mask_token_id: int | None = None
+    markov_rank: int = 256
+
+    def __post_init__(self) -> None:
+        require_positive("draft.block", self, "anchors", "markov_rank")
+        require_at_least(0, "draft.block", self, "mask_token_id")
+        require_at_most(_HIGHEST_RANK, "draft.block", self, "markov_rank")
 
 
 @dataclass
@@ -15,8 +29,10 @@ class DraftConfig:
 
     method: str = "eagle3"
     path: str | None = None
-    vocab_size: int = 32_000
+    vocab_size: int | None = 32_000
     taps: list[int] | None = None
+    layers: int | None = None
+    window: int | None = None
     intermediate_size: int | None = None
     fc_norm: bool = False
     norm_output: bool = False
@@ -30,16 +46,20 @@ class DraftConfig:
     anchor_fraction: float = 1.0
     chunk_rows: int = 16_384
     kernels: str = "auto"
+    block: BlockConfig = field(default_factory=BlockConfig)
 
     def __post_init__(self) -> None:
-        sizes = ("vocab_size", "intermediate_size", "depth", "chain_top_k", "chunk_rows")
+        self.block.__post_init__()
+        sizes = ("vocab_size", "layers", "window", "intermediate_size", "depth", "chain_top_k", "chunk_rows")
         require_positive("draft", self, *sizes, "depth_decay")
         require_at_most(_LONGEST_CHAIN, "draft", self, "depth")
+        require_at_most(_MOST_LAYERS, "draft", self, "layers")
         require(0 < self.anchor_fraction <= 1, f"draft.anchor_fraction={self.anchor_fraction} must be in (0, 1].")
         require_choice("draft.head_init", self.head_init, ["target", "random"])
         require_choice("draft.attention_init", self.attention_init, ["random", "copying"])
         require_choice("draft.kernels", self.kernels, ["auto", "triton", "torch"])
-        require_choice("draft.loss", self.loss, ["cross_entropy", "lk_alpha", "lk_lambda"])
+        losses = ["cross_entropy", "hard_cross_entropy", "lk_alpha", "lk_lambda", "dspark"]
+        require_choice("draft.loss", self.loss, losses)
         require(
             not (self.freeze_head and self.head_init == "random"),
             "draft.freeze_head=true would keep a random head. Set draft.head_init=target.",

@@ -42,7 +42,8 @@ class Drafter(nn.Module, ABC):
     spec: Spec
     vocabulary: Tensor
     """The target's id for each row of `lm_head`."""
-    lm_head: nn.Linear
+    lm_head: nn.Linear | None
+    """None for a draft that reads the target's head too."""
 
     def __init__(self, spec: Any, vocabulary: Tensor) -> None:
         """A subclass takes the same arguments, and starts with random weights."""
@@ -59,7 +60,7 @@ class Drafter(nn.Module, ABC):
 
     @abstractmethod
     def guess_at(
-        self, embedding: Tensor, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, counts: Sequence[int]
+        self, frozen: EmbeddingAndHead, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, counts: Sequence[int]
     ) -> list[Tensor]:
         """For each of `counts`, the [anchors, count] target ids that an engine would get for one conversation.
 
@@ -69,6 +70,14 @@ class Drafter(nn.Module, ABC):
     @abstractmethod
     def passes(self, count: int) -> float:
         """How many times the draft's weights are read for `count` guesses."""
+
+    def weights_read(self) -> int:
+        """In one pass."""
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    def heads(self) -> nn.Module | None:
+        """What stays with AdamW under Muon, and takes `optimizer.head_lr`."""
+        return self.lm_head
 
     def decoder(self, embedding: Tensor, rows: int) -> DraftDecoder | None:
         """Without one, evaluation replays the target's answers through `guess_at`."""
@@ -91,10 +100,12 @@ class Objective(nn.Module, ABC):
     draft: Drafter
     runs_own_backward: ClassVar[bool] = False
     """If true, it is called as `forward(batch, loss_scale)`, and applies fp16's loss scale to its gradients itself."""
+    fsdp_units: ClassVar[tuple[type[nn.Module], ...]] = ()
+    """The modules that FSDP gathers one at a time, each called once a pass. With none, it gathers the whole draft."""
 
     @abstractmethod
-    def cost(self, example: Example) -> float:
-        """About the FLOPs of training on it, for balancing ranks."""
+    def cost(self, length: int, supervised: int) -> float:
+        """About the FLOPs of training on one conversation, for balancing ranks."""
 
     @abstractmethod
     def plan(self, step: Sequence[Seeded], packs: Iterable[Sequence[Seeded]]) -> Iterator[Batch]:
@@ -119,6 +130,14 @@ class Method[S: Spec, D: Drafter](ABC):
         unknown = sorted(stored.keys() - {field.name for field in fields(self.spec_type)})
         require(not unknown, f"The checkpoint's draft has {unknown}, which this release lacks. Upgrade to open it.")
         return self.spec_type(**stored)
+
+    def warm_spec(self, published: S, config: DraftConfig) -> S:
+        """For training on from a draft with that spec."""
+        return published
+
+    def spec_for_data(self, spec: S, uses: np.ndarray, embedding: Tensor) -> S:
+        """May settle what depends on the corpus. `uses` says how often it has each token, supervised or not."""
+        return spec
 
     def initialise(self, draft: D, frozen: EmbeddingAndHead, sample: Sampler, config: DraftConfig) -> None:
         """May set a new draft's weights from the data."""

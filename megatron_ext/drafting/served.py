@@ -28,6 +28,7 @@ class ServedTarget:
     """None if unknown, as are those below."""
     dtype: str | None = None
     context_length: int | None = None
+    layers: int | None = None
 
     @classmethod
     def of(cls, files: TargetFiles) -> Self:
@@ -42,6 +43,7 @@ class ServedTarget:
             architecture=(whole.architectures or [None])[0],
             dtype=str(text.dtype or whole.dtype or "float32").removeprefix("torch."),
             context_length=int(positions * context_factor(getattr(text, "rope_parameters", None) or {})),
+            layers=text.num_hidden_layers,
         )
 
     @classmethod

@@ -1,8 +1,11 @@
 """What every draft's shape says, and how it must fit the target."""
 
-from dataclasses import Field
+import math
+from dataclasses import Field, dataclass
 from typing import Any, ClassVar, Protocol
 
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.layers import rope_like
 from megatron_ext.errors import require
 from megatron_ext.kernels.trial import Sizes
 from megatron_ext.target.files import TargetFiles
@@ -22,6 +25,66 @@ class Spec(Sizes, Protocol):
 
     @property
     def target_vocab_size(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    """The shape of a draft that is a stack of decoder layers."""
+
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+    rope: dict[str, Any]
+    max_positions: int
+    target_vocab_size: int
+    vocab_size: int
+    taps: list[int]
+    """The auxiliary hidden states, as indices into transformers' `hidden_states`: the inputs of these layers."""
+    layers: int = 1
+    window: int | None = None
+    """A query sees the keys that are fewer than this many positions from it."""
+
+
+def shape_like(target: TargetFiles, draft: DraftConfig) -> dict[str, Any]:
+    """A `DecoderSpec`'s fields for this target, but for the taps and layers, whose defaults are a method's own."""
+    config = target.config
+    (heads, kv_heads), width = _heads(config), getattr(config, "intermediate_size", None)
+    return {
+        "hidden_size": config.hidden_size,
+        "intermediate_size": draft.intermediate_size or (width if isinstance(width, int) else 4 * config.hidden_size),
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head_dim": target.head_dim,
+        "eps": getattr(config, "rms_norm_eps", 1e-6),
+        "rope": rope_like(config),
+        "max_positions": getattr(config, "max_position_embeddings", 8192),
+        "target_vocab_size": config.vocab_size,
+        "vocab_size": min(draft.vocab_size or config.vocab_size, config.vocab_size),
+        "window": draft.window,
+    }
+
+
+def _heads(config: Any) -> tuple[int, int]:
+    """The target's numbers of query and key-value heads, or the nearest below that a Llama config allows.
+
+    Its heads must divide the hidden size. The draft's also split over any number of GPUs that the target does.
+    """
+    hidden, most = config.hidden_size, config.num_attention_heads
+    step = math.gcd(hidden, most)
+    heads = next(count for count in range(most, 0, -step) if hidden % count == 0)
+    return heads, math.gcd(heads, getattr(config, "num_key_value_heads", None) or most)
+
+
+def require_window_holds(spec: Spec, count: int, key: str) -> None:
+    """A chain of `count` guesses must see all of itself, and some of the context."""
+    window = getattr(spec, "window", None)
+    require(
+        window is None or window > count + 1,
+        f"The draft's window of {window} is too short for {key}={count}. Lower that, or raise draft.window.",
+    )
 
 
 def require_fits(spec: Spec, target: TargetFiles) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from megatron_ext.data.corpus import Corpus
@@ -24,7 +25,8 @@ class DraftingTask:
 
     def cost(self, conversation: int) -> float:
         example = self.corpus[conversation]
-        return self.objective.cost(example) + self.features.cost(len(example.tokens), int(example.mask.sum()))
+        sizes = len(example.tokens), int(np.count_nonzero(example.mask))
+        return self.objective.cost(*sizes) + self.features.cost(*sizes)
 
     def load(self, global_batch: GlobalBatch, packs: Sequence[Sequence[int]]) -> Iterator[Batch]:
         def seeded(conversations: Sequence[int]) -> list[Seeded]:

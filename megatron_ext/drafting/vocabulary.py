@@ -10,7 +10,7 @@ from megatron_ext.drafting.spec import Spec
 from megatron_ext.errors import UserError, require
 
 
-def most_frequent(counts: np.ndarray, size: int) -> np.ndarray:
+def most_frequent(counts: np.ndarray, size: int | None) -> np.ndarray:
     """The draft's vocabulary, as rising target ids. Ties go to the lower id, so a padded tail comes last."""
     return np.sort(np.argsort(-counts, kind="stable")[:size])
 
@@ -34,4 +34,11 @@ def read_vocabulary(d2t: Tensor | None, spec: Spec, folder: Path) -> Tensor:
         ids.min() >= 0 and ids.max() < spec.target_vocab_size and len(ids.unique()) == len(ids),
         f"The d2t of {folder} doesn't map to distinct tokens of the target. It must hold offsets, not ids.",
     )
+    return ids
+
+
+def draft_ids(vocabulary: Tensor, spec: Spec) -> Tensor:
+    """The draft's id for each of the target's, or -1."""
+    ids = vocabulary.new_full((spec.target_vocab_size,), -1)
+    ids[vocabulary] = torch.arange(len(vocabulary), device=vocabulary.device)
     return ids

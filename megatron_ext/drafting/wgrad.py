@@ -3,6 +3,7 @@
 The parameters themselves get one gradient, at the end, which is what megatron-core's wrappers count on.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -45,7 +46,7 @@ def _exact_for(dtype: torch.dtype) -> AbstractContextManager[Any]:
     """Lets a CPU take its quicker route for fp32 operands that bf16 holds exactly."""
     if dtype != torch.bfloat16:
         return nullcontext()
-    return torch.backends.mkldnn.flags(None, None, None, fp32_precision="bf16")  # type: ignore[no-untyped-call]
+    return torch.backends.mkldnn.flags(None, None, None, fp32_precision="bf16")
 
 
 class _Product(torch.autograd.Function):
@@ -97,7 +98,12 @@ class Weights:
         parameters = [self._parameters[name] for name in self._trained]
         for parameter in parameters:
             parameter.grad_dtype = None  # Or autograd would round the gradient to the parameter's type.
-        return _HandOver.apply(loss, [self[name].grad for name in self._trained], *parameters)
+        return hand_over(loss, parameters, [self[name].grad for name in self._trained])
+
+
+def hand_over(loss: Tensor, tensors: Sequence[Tensor], grads: Sequence[Tensor | None]) -> Tensor:
+    """The same loss, whose backward pass gives each of `tensors` the gradient that was worked out for it."""
+    return _HandOver.apply(loss, grads, *tensors)
 
 
 def _with_buffer(value: Tensor, trained: bool) -> Matrix:

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from megatron_ext.eagle3.model import Eagle3Draft
 
 SAMPLE_TOKENS_PER_WIDTH = 14
-"""The fit has three widths of inputs, and wants several tokens for each."""
+"""The fit has a width of inputs for each tap, and wants several tokens for each input."""
 _MATCH_SCORE, _OWN_SCORE = 10.0, 12.0
 _COPY_BOOST = 19.0
 """To a copied token's logit, before the rest of the layer has its say."""

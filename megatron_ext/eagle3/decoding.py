@@ -52,5 +52,7 @@ class Eagle3Decoder:
         slots = torch.arange(real.shape[1], device=real.device)
         # Padding sees itself, since a row with nothing to see would be NaN.
         visible = (real[:, None] & (slots < slots[-width:, None])) | (slots == slots[-width:, None])
+        if window := self._draft.spec.window:
+            visible &= slots > slots[-width:, None] - window
         embedded = F.embedding(tokens, self._embedding).to(self._dtype)
         return self._draft(embedded, features, positions, visible, self._slots.cache)

@@ -8,6 +8,8 @@ from megatron_ext.serving.families import SGLANG, SGLANG_GUESSES_THE_NUMBERING, 
 def launch_lines(spec: Eagle3Spec, target: ServedTarget, draft: str, count: int) -> list[str]:
     sglang = {"algorithm": "EAGLE3", "draft-model-path": draft, "num-steps": count, "eagle-topk": 1}
     sglang["num-draft-tokens"] = count + 1  # SGLang counts the target's own token too.
+    if spec.window:  # It reads none from the draft, and counts the keys before the query's own.
+        sglang["draft-window-size"] = spec.window - 1
     tensorrt_llm = {
         "decoding_type": "Eagle3",
         "speculative_model": draft,
@@ -30,4 +32,6 @@ def _cannot_run(engine: str, spec: Eagle3Spec, target: ServedTarget) -> str | No
         return "for this family it has no number for a first tap of 1."
     if engine == TENSORRT_LLM and spec.fc_norm and spec.norm_before_fc:
         return "it applies fc_norm or norm_before_fc, and this draft has both."
+    if engine == TENSORRT_LLM and (spec.layers > 1 or spec.window):
+        return "not known to serve a draft with several layers or a window."
     return None

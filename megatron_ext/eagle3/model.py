@@ -14,30 +14,35 @@ from megatron_ext.eagle3.decoding import Eagle3Decoder
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.eagle3.ttt import unrolled_logits
 from megatron_ext.kernels.torch_elementwise import rotate
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 
 
 class _Attention(nn.Module):
-    def __init__(self, spec: Eagle3Spec) -> None:
+    def __init__(self, spec: Eagle3Spec, width: int) -> None:
         super().__init__()
-        self.q_proj = nn.Linear(2 * spec.hidden_size, spec.heads * spec.head_dim, bias=False)
-        self.k_proj = nn.Linear(2 * spec.hidden_size, spec.kv_heads * spec.head_dim, bias=False)
-        self.v_proj = nn.Linear(2 * spec.hidden_size, spec.kv_heads * spec.head_dim, bias=False)
+        self.q_proj = nn.Linear(width, spec.heads * spec.head_dim, bias=False)
+        self.k_proj = nn.Linear(width, spec.kv_heads * spec.head_dim, bias=False)
+        self.v_proj = nn.Linear(width, spec.kv_heads * spec.head_dim, bias=False)
         self.o_proj = nn.Linear(spec.heads * spec.head_dim, spec.hidden_size, bias=False)
 
 
 class _Layer(nn.Module):
-    def __init__(self, spec: Eagle3Spec) -> None:
+    """The first attends over the embedding and the feature side by side. Any other is a plain Llama layer."""
+
+    def __init__(self, spec: Eagle3Spec, first: bool) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(spec.hidden_size, spec.eps)
-        self.hidden_norm = nn.RMSNorm(spec.hidden_size, spec.eps)
-        self.self_attn = _Attention(spec)
+        if first:
+            self.hidden_norm = nn.RMSNorm(spec.hidden_size, spec.eps)
+        self.self_attn = _Attention(spec, (1 + first) * spec.hidden_size)
         self.post_attention_layernorm = nn.RMSNorm(spec.hidden_size, spec.eps)
         self.mlp = GatedMlp(spec.hidden_size, spec.intermediate_size)
 
 
 class Eagle3Draft(Drafter):
-    """The EAGLE-3 draft: one Llama layer and a pruned head. Training goes through `ttt`, and not through `forward`."""
+    """The EAGLE-3 draft: Llama layers and a pruned head. Training goes through `ttt`, and not through `forward`."""
 
+    lm_head: nn.Linear
     spec: Eagle3Spec
 
     def __init__(self, spec: Eagle3Spec, vocabulary: Tensor) -> None:
@@ -47,14 +52,15 @@ class Eagle3Draft(Drafter):
         self.input_norm = nn.RMSNorm(taps * hidden, spec.eps) if spec.norm_before_fc else nn.Identity()
         self.fc_norm = nn.ModuleList(nn.RMSNorm(hidden, spec.eps) if spec.fc_norm else nn.Identity() for _ in spec.taps)
         self.fc = nn.Linear(taps * hidden, hidden, bias=False)
-        self.midlayer = _Layer(spec)
+        self.midlayer = _Layer(spec, first=True)
+        self.layers = nn.ModuleDict({str(index): _Layer(spec, first=False) for index in range(1, spec.layers)})
         self.norm = nn.RMSNorm(hidden, spec.eps)
         self.lm_head = nn.Linear(hidden, spec.vocab_size, bias=False)
 
     def guess_at(
-        self, embedding: Tensor, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, counts: Sequence[int]
+        self, frozen: EmbeddingAndHead, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, counts: Sequence[int]
     ) -> list[Tensor]:
-        chunks = unrolled_logits(self, embedding, tokens, taps, anchors, max(counts))
+        chunks = unrolled_logits(self, frozen.embedding, tokens, taps, anchors, max(counts))
         longest = torch.cat([self.vocabulary[logits.max(-1).indices] for logits in chunks])
         return [longest[:, :count] for count in counts]
 
@@ -76,19 +82,19 @@ class Eagle3Draft(Drafter):
 
         `visible` is [rows, new, slots], over the slots of the transformers `cache` with the new ones added.
         """
-        layer, attention = self.midlayer, self.midlayer.self_attn
-        normed = layer.hidden_norm(features)
-        joined = torch.cat([layer.input_layernorm(embeddings), normed], -1)
-        query, key, value = (
-            projection(joined).unflatten(-1, (-1, self.spec.head_dim))
-            for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
-        )
-        angles = self.rotary(positions, query.dtype)
-        keys, values = cache.update(rotate(key, angles).transpose(1, 2), value.transpose(1, 2), 0)
-        attended = _attend_grouped(rotate(query, angles), keys, values, visible)
-        hidden = normed if self.spec.norm_before_residual else features
-        hidden = hidden + attention.o_proj(attended.flatten(2))
-        hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        normed = self.midlayer.hidden_norm(features)
+        inputs = torch.cat([self.midlayer.input_layernorm(embeddings), normed], -1)
+        hidden, angles = normed if self.spec.norm_before_residual else features, self.rotary(positions, normed.dtype)
+        layer: Any
+        for index, layer in enumerate([self.midlayer, *self.layers.values()]):
+            attention, inputs = layer.self_attn, layer.input_layernorm(hidden) if index else inputs
+            query, key, value = (
+                projection(inputs).unflatten(-1, (-1, self.spec.head_dim))
+                for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
+            )
+            keys, values = cache.update(rotate(key, angles).transpose(1, 2), value.transpose(1, 2), index)
+            hidden = hidden + attention.o_proj(_attend_grouped(rotate(query, angles), keys, values, visible).flatten(2))
+            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         output = self.norm(hidden)
         return output, output if self.spec.norm_output else hidden
 

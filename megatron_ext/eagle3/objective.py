@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron_ext.data.templating import Example
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Objective, Seeded
+from megatron_ext.drafting.vocabulary import draft_ids
 from megatron_ext.drafting.wgrad import Matrix
 from megatron_ext.eagle3.cost import Flops
 from megatron_ext.eagle3.model import Eagle3Draft
@@ -27,7 +28,9 @@ def depth_shares(step_examples: Sequence[Example], config: DraftConfig) -> np.nd
     return shares / shares.sum() / np.maximum(counts, 1)
 
 
-def make_batch(pack: Sequence[Seeded], shares: np.ndarray, config: DraftConfig) -> ChainBatch:
+def make_batch(
+    pack: Sequence[Seeded], shares: np.ndarray, config: DraftConfig, window: int | None = None
+) -> ChainBatch:
     """`shares` is the step's `depth_shares`. Each conversation's seed decides which anchors are sampled."""
     anchors, row_shares = [], []
     for example, seed in pack:
@@ -38,7 +41,7 @@ def make_batch(pack: Sequence[Seeded], shares: np.ndarray, config: DraftConfig) 
         anchors.append(np.flatnonzero(starts))
         row_shares.append(counts[:, starts] * shares[:, None] / config.anchor_fraction)
     batch = lay_out([example for example, _ in pack])
-    return ChainBatch(**vars(batch), chunks=plan_chunks(anchors, row_shares, batch.lengths, config.chunk_rows))
+    return ChainBatch(**vars(batch), chunks=plan_chunks(anchors, row_shares, batch.lengths, config.chunk_rows, window))
 
 
 class Eagle3Objective(Objective):
@@ -54,27 +57,26 @@ class Eagle3Objective(Objective):
         super().__init__()
         self.draft, self.settings, self.kernels = draft, config, PATHS[config.kernels]
         draft.lm_head.requires_grad_(not config.freeze_head)
-        self.flops = Flops.of(draft.spec, config.freeze_head)
+        self.flops = Flops.of(draft.spec, config.freeze_head, config.loss != "hard_cross_entropy")
         ids = draft.vocabulary.to(frozen.embedding.device)
         self._embedding, self._teacher = frozen.embedding.detach(), frozen.head.restricted(ids)
-        self._draft_id = ids.new_full((draft.spec.target_vocab_size,), -1)
-        self._draft_id[ids] = torch.arange(len(ids), device=ids.device)
+        self._draft_id = draft_ids(ids, draft.spec)
 
-    def cost(self, example: Example) -> float:
-        config, flops, length, labels = self.settings, self.flops, len(example.tokens), int(example.mask.sum())
+    def cost(self, length: int, supervised: int) -> float:
+        config, flops, labels = self.settings, self.flops, supervised
         depths = config.depth if config.chain_top_k is None else (config.depth + 1) / 2
         rows = labels * depths * config.anchor_fraction
-        return length * flops.per_token + labels * flops.per_label + flops.depth(1, rows, rows * (length - labels / 2))
+        return flops.context(length) + labels * flops.per_label + flops.depth(1, rows, rows * (length - labels / 2))
 
     def plan(self, step: Sequence[Seeded], packs: Iterable[Sequence[Seeded]]) -> Iterator[ChainBatch]:
         shares = depth_shares([example for example, _ in step], self.settings)
-        return (make_batch(pack, shares, self.settings) for pack in packs)
+        return (make_batch(pack, shares, self.settings, self.draft.spec.window) for pack in packs)
 
     def forward(self, batch: ChainBatch, loss_scale: Tensor | float = 1.0) -> LossSums:
         """The gradient is multiplied by `loss_scale`, and the loss is not."""
         unroll = Unroll(self.draft, self._embedding, batch, batch.target_states.taps, self.settings.depth, self.kernels)
         totals = torch.zeros(3, self.settings.depth, dtype=torch.float64, device=batch.tokens.device)
-        flops = len(batch.tokens) * self.flops.per_token
+        flops = sum(map(self.flops.context, batch.lengths))
         for chunk in batch.chunks:
             flops += self._train_chunk(unroll, chunk, loss_scale, totals)
         unroll.backward()
@@ -83,7 +85,8 @@ class Eagle3Objective(Objective):
     def _train_chunk(self, unroll: Unroll, chunk: Chunk, loss_scale: Tensor | float, totals: Tensor) -> float:
         """Adds each depth's loss, hits and counted rows to `totals`. Returns the FLOPs."""
         settings, features = self.settings, unroll.batch.target_states
-        teacher = self._teacher.logits(features.final[chunk.labelled]).softmax(-1)
+        soft = settings.loss != "hard_cross_entropy"
+        teacher = self._teacher.logits(features.final[chunk.labelled]).softmax(-1) if soft else None
         wanted = self._draft_id[features.top[chunk.labelled]]
         head, chains = unroll.weights["lm_head"], Chains(unroll, chunk)
         outputs, grads, scored, flops = [], [], [], len(chunk.labelled) * self.flops.per_label

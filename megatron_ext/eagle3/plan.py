@@ -40,7 +40,7 @@ def counted(mask: np.ndarray, depth: int) -> np.ndarray:
 
 
 def plan_chunks(
-    anchors: Sequence[np.ndarray], shares: Sequence[np.ndarray], lengths: Sequence[int], rows: int
+    anchors: Sequence[np.ndarray], shares: Sequence[np.ndarray], lengths: Sequence[int], rows: int, window: int | None
 ) -> list[Chunk]:
     """Each conversation has its `anchors`, counted from its start, and their `shares`, [depth, anchors].
 
@@ -50,6 +50,7 @@ def plan_chunks(
         return []
     starts = np.repeat(np.cumsum([0, *lengths[:-1]]), [len(own) for own in anchors])
     places, all_shares = starts + np.concatenate(anchors), np.concatenate(shares, axis=1)
+    starts = np.maximum(starts, places - window + 1) if window else starts
     depth, chunks = len(all_shares), []
     for part in np.array_split(np.arange(len(places)), math.ceil(len(places) / max(rows // depth, 1))):
         labelled = np.unique(places[part, None] + np.arange(1, depth + 1))

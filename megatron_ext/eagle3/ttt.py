@@ -1,7 +1,8 @@
 """The training-time test (TTT): the draft unrolled on its own outputs, with only the work that the loss depends on.
 
 A chain depends on the depth-0 keys and on itself alone. So every token gets a key and a value, once, and only anchors
-get a query, an MLP and a head. Their chains can then be taken a chunk at a time.
+get a query, an MLP and a head. Their chains can then be taken a chunk at a time. In a deeper draft, every token goes
+through all the layers but the last at depth 0, since the next layer's keys come from their outputs.
 """
 
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from torch.nn import functional as F
 from megatron_ext.data.templating import Example
 from megatron_ext.drafting.wgrad import Weights
 from megatron_ext.eagle3.plan import Chunk, plan_chunks
+from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.features.batch import Batch, lay_out
 from megatron_ext.kernels.paths import TORCH, Kernels
 from megatron_ext.kernels.spans import Context, OwnKeys, Spans
@@ -24,27 +26,67 @@ if TYPE_CHECKING:
     from megatron_ext.eagle3.model import Eagle3Draft
 
 
+class _Layer:
+    """A decoder layer's steps on either side of its attention."""
+
+    def __init__(self, weights: Weights, name: str, spec: Eagle3Spec, kernels: Kernels) -> None:
+        self._weights, self._name, self._spec, self._kernels = weights, name, spec, kernels
+        self.is_first = name == spec.layer_names[0]
+        qkv = weights.stacked(*(f"{name}.self_attn.{part}_proj" for part in "qkv"))
+        self.from_token, self.from_stream = qkv[:, : -spec.hidden_size], qkv[:, -spec.hidden_size :]
+        """Only the first layer reads the token."""
+
+    def enter(self, stream: Tensor) -> tuple[Tensor, Tensor]:
+        """What the attention reads, and the residual."""
+        normed = self._weights.norm(f"{self._name}.{'hidden_norm' if self.is_first else 'input_layernorm'}", stream)
+        return normed, normed if self.is_first and self._spec.norm_before_residual else stream
+
+    def leave(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The MLP's output and the residual, whose sum is the layer's output."""
+        weights, name = self._weights, self._name
+        projected = weights[f"{name}.self_attn.o_proj"](attended.flatten(1))
+        inner, residual = weights.add_norm(f"{name}.post_attention_layernorm", projected, residual)
+        gate, up = weights[f"{name}.mlp.gate_proj"](inner), weights[f"{name}.mlp.up_proj"](inner)
+        return weights[f"{name}.mlp.down_proj"](self._kernels.swiglu(gate, up)), residual
+
+
 class Unroll:
-    """The part of the unroll that all chains of a batch share: the fused features, and the depth-0 keys."""
+    """The part of the unroll that all chains of a batch share: the last layer's input, and the depth-0 keys."""
 
     def __init__(
         self, draft: "Eagle3Draft", embedding: Tensor, batch: Batch, taps: Tensor, depth: int, kernels: Kernels
     ) -> None:
-        self.spec, self.batch, self.kernels, self._embedding = draft.spec, batch, kernels, embedding
-        self.weights = weights = Weights(draft, draft.spec.eps, kernels)
+        self.spec = spec = draft.spec
+        self.batch, self.kernels, self._embedding = batch, kernels, embedding
+        self.weights = weights = Weights(draft, spec.eps, kernels)
         self.dtype = weights["fc"].value.dtype
         self.angles = draft.rotary(torch.arange(max(batch.lengths) + depth, device=taps.device), self.dtype)
-        qkv, hidden = weights.stacked(*(f"midlayer.self_attn.{name}_proj" for name in "qkv")), self.spec.hidden_size
-        self.from_token, self.from_feature = qkv[:, :hidden], qkv[:, hidden:]
-        self.query_width = self.spec.heads * self.spec.head_dim
+        self.layers = [_Layer(weights, name, spec, kernels) for name in spec.layer_names]
+        self.query_width = spec.heads * spec.head_dim
 
-        self.features = self._fuse(taps.to(self.dtype))
-        self.feature_grad = torch.zeros_like(self.features)
-        tokens = self.embed(batch.tokens.roll(-1))  # No chain sees the key of a conversation's last token.
-        normed, kv = weights.norm("midlayer.hidden_norm", self.features), slice(self.query_width, None)
-        keys, values = self.split_heads(self.from_token[kv](tokens) + self.from_feature[kv](normed)).chunk(2, 1)
-        self._keys, self._values = kernels.rotate(keys, self.angles[batch.positions]), values.contiguous()
-        self.context = Context.accumulating(self._keys, self._values)
+        self.stream = self._fuse(taps.to(self.dtype))
+        self._keys_and_values: list[Tensor] = []
+        self.contexts: list[Context] = []
+        causal = Spans.causal(batch.lengths, taps.device, spec.window) if spec.layers > 1 else None
+        for layer in self.layers:
+            self._read(layer, None if layer is self.layers[-1] else causal)
+        self.stream_grad = torch.zeros_like(self.stream)
+
+    def _read(self, layer: _Layer, spans: Spans | None) -> None:
+        """Adds the layer's keys and values for every token. Given `spans`, it moves `stream` past the layer too."""
+        (normed, residual), kernels, kv_heads = layer.enter(self.stream), self.kernels, self.spec.kv_heads
+        wanted, angles = slice(0 if spans else self.query_width, None), self.angles[self.batch.positions]
+        projected = layer.from_stream[wanted](normed)
+        if layer.is_first:  # No chain sees the key of a conversation's last token.
+            projected = layer.from_token[wanted](self.embed(self.batch.tokens.roll(-1))) + projected
+        heads = self.split_heads(projected)
+        query, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+        keys, values = kernels.rotate(keys, angles), values.contiguous()
+        self._keys_and_values += [keys, values]
+        self.contexts.append(Context.accumulating(keys, values))
+        if spans:
+            attended = kernels.attend(kernels.rotate(query, angles), Context(keys, values), spans, None)
+            self.stream = torch.add(*layer.leave(attended, residual))
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.weights.norm("midlayer.input_layernorm", F.embedding(tokens, self._embedding).to(self.dtype))
@@ -54,9 +96,8 @@ class Unroll:
 
     def backward(self) -> None:
         """Call once, after every chunk's own backward pass."""
-        assert self.context.grads is not None
-        grads = [self.feature_grad, *(grad.to(self.dtype) for grad in self.context.grads)]
-        torch.autograd.backward([self.features, self._keys, self._values], grads)
+        grads = [grad.to(self.dtype) for context in self.contexts for grad in context.grads or ()]
+        torch.autograd.backward([self.stream, *self._keys_and_values], [self.stream_grad, *grads])
 
     def _fuse(self, taps: Tensor) -> Tensor:
         if self.spec.norm_before_fc:
@@ -76,46 +117,49 @@ class Chains:
         self.chunk = chunk
         """Shrinks as chains end."""
         self._depth = 0
-        self._start = self._feature = unroll.features.detach()[chunk.anchors].requires_grad_(torch.is_grad_enabled())
-        self._own: list[Tensor] = []
-        """From depth 1 on, the chains' own keys and values, each [depths, chains, kv_heads, head_dim]."""
+        self._start = self._feature = unroll.stream.detach()[chunk.anchors].requires_grad_(torch.is_grad_enabled())
+        self._own: list[list[Tensor]] = [[] for _ in unroll.layers]
+        """From depth 1 on, each layer's own keys and values, both [depths, chains, kv_heads, head_dim]."""
         self._locate()
         # The embedding's half of Q, K and V is the same at every depth, only shifted.
-        self._from_token = unroll.from_token(unroll.embed(unroll.batch.tokens[chunk.labelled]))
+        self._from_token = unroll.layers[0].from_token(unroll.embed(unroll.batch.tokens[chunk.labelled]))
 
     def advance(self) -> tuple[Tensor, Tensor]:
         """Runs the next depth. Returns what the head reads, [chains, hidden], and each chain's place in `labelled`."""
-        weights, spec = self._unroll.weights, self._unroll.spec
-        places = self.chunk.offsets + self._depth
-        normed = weights.norm("midlayer.hidden_norm", self._feature)
-        attended = weights["midlayer.self_attn.o_proj"](self._attend(normed, places).flatten(1))
-        residual = normed if spec.norm_before_residual else self._feature
-        inner, hidden = weights.add_norm("midlayer.post_attention_layernorm", attended, residual)
-        gate, up = weights["midlayer.mlp.gate_proj"](inner), weights["midlayer.mlp.up_proj"](inner)
-        down = weights["midlayer.mlp.down_proj"](self._unroll.kernels.swiglu(gate, up))
-        output, hidden = weights.add_norm("norm", down, hidden)
-        self._feature = output if spec.norm_output else hidden
+        unroll, last = self._unroll, self._unroll.spec.layers - 1
+        places, stream = self.chunk.offsets + self._depth, self._feature
+        if unroll.spec.window:
+            self._locate()
+        for index in range(0 if self._depth else last, last + 1):
+            normed, residual = unroll.layers[index].enter(stream)
+            down, residual = unroll.layers[index].leave(self._attend(index, normed, places), residual)
+            stream = down + residual if index < last else stream
+        output, hidden = unroll.weights.add_norm("norm", down, residual)
+        self._feature = output if unroll.spec.norm_output else hidden
         self._depth += 1
         return output, places
 
-    def _attend(self, normed: Tensor, places: Tensor) -> Tensor:
+    def _attend(self, index: int, normed: Tensor, places: Tensor) -> Tensor:
         unroll, kernels, spec = self._unroll, self._unroll.kernels, self._unroll.spec
         angles = unroll.angles[self._depth :][self._positions]
         wanted = slice(None if self._depth else unroll.query_width)  # At depth 0 a chain's key is in the context.
-        projected = unroll.from_feature[wanted](normed) + self._from_token[:, wanted].index_select(0, places)
+        projected = unroll.layers[index].from_stream[wanted](normed)
+        if index == 0:
+            projected = projected + self._from_token[:, wanted].index_select(0, places)
         query, own = unroll.split_heads(projected), None
         if self._depth:
             query, key, value = query.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
-            new = kernels.rotate(key, angles)[None], value[None]
-            self._own = [torch.cat(pair) for pair in zip(self._own, new, strict=True)] if self._own else list(new)
-            own = OwnKeys(self._own[0], self._own[1])
-        return kernels.attend(kernels.rotate(query, angles), unroll.context, self._spans, own)
+            old, new = self._own[index], [kernels.rotate(key, angles)[None], value[None]]
+            self._own[index] = keys, values = [torch.cat(pair) for pair in zip(old, new, strict=True)] if old else new
+            own = OwnKeys(keys, values)
+        return kernels.attend(kernels.rotate(query, angles), unroll.contexts[index], self._spans, own)
 
     def _locate(self) -> None:
-        """A chain sees the depth-0 keys from its conversation's start to its anchor."""
-        anchors = self.chunk.anchors
+        """A chain sees the depth-0 keys up to its anchor, from its conversation's start or from its window's."""
+        anchors, window = self.chunk.anchors, self._unroll.spec.window
         self._positions = self._unroll.batch.positions[anchors]
-        self._spans = Spans((anchors - self._positions).int(), anchors.int(), self.chunk.segments)
+        earlier = self._positions.clamp(max=window - 1 - self._depth) if window else self._positions
+        self._spans = Spans((anchors - earlier).int(), anchors.int(), self.chunk.segments)
 
     def keep(self, going: Tensor) -> bool:
         """Ends the chains where `going` is false, and says if any is left. This waits for the device."""
@@ -128,14 +172,14 @@ class Chains:
         self.chunk = Chunk(chunk.anchors[rows], chunk.labelled, chunk.offsets[rows], chunk.shares[:, rows], segments)
         self._locate()
         self._feature = self._feature.index_select(0, rows)
-        self._own = [tensor.index_select(1, rows) for tensor in self._own]
+        self._own = [[tensor.index_select(1, rows) for tensor in pair] for pair in self._own]
         return bool(segments)
 
     def backward(self, outputs: list[Tensor], grads: list[Tensor]) -> None:
         """Takes what `advance` returned at each depth, and the loss's gradient for it."""
         torch.autograd.backward(outputs, grads)
         assert self._start.grad is not None
-        self._unroll.feature_grad.index_copy_(0, self._first_anchors, self._start.grad)
+        self._unroll.stream_grad.index_copy_(0, self._first_anchors, self._start.grad)
 
 
 @torch.no_grad()
@@ -145,6 +189,6 @@ def unrolled_logits(
     """The logits of one conversation's chains, as [chains, depth, draft vocabulary], a chunk at a time."""
     batch = lay_out([Example(tokens, np.zeros(len(tokens), bool))]).to(embedding.device)
     unroll = Unroll(draft, embedding, batch, taps.to(embedding.device), depth, TORCH)
-    for chunk in plan_chunks([anchors], [np.ones((depth, len(anchors)))], batch.lengths, rows=2048):
+    for chunk in plan_chunks([anchors], [np.ones((depth, len(anchors)))], batch.lengths, 2048, draft.spec.window):
         chains = Chains(unroll, chunk.to(embedding.device))
         yield torch.stack([draft.lm_head(chains.advance()[0]) for _ in range(depth)], 1)

@@ -71,10 +71,8 @@ def wrap(model: nn.Module, layout: Layout, world: World) -> Any:
             gradient_reduce_div_fusion=False,
             **flags,
         )
-        # One unit, since the model reads all its weights inside its own forward pass.
-        wrapped = mcore.FullyShardedDataParallel(
-            config, settings, root, fsdp_unit_modules=[type(model)], device=world.device
-        )
+        units = list(getattr(model, "fsdp_units", ())) or [type(model)]
+        wrapped = mcore.FullyShardedDataParallel(config, settings, root, fsdp_unit_modules=units, device=world.device)
         with wrapped.no_sync():  # Until it has left this block once, it takes no micro-batch for a step's last.
             return wrapped
     bucket = _BUCKET_ELEMENTS if parallel.overlap else None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -46,6 +47,13 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.hosts)
         return values
+
+    def total(self, counts: np.ndarray) -> np.ndarray:
+        """The sum over the ranks, on every rank."""
+        summed = torch.tensor(counts)
+        if self.size > 1:
+            dist.all_reduce(summed, group=self.hosts)
+        return summed.numpy()
 
     def agreed_stop_reason(self) -> str | None:
         return self.first_of(self.stop_reason())

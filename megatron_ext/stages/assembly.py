@@ -33,11 +33,12 @@ def build_trainer(session: Session, corpus: Corpus, draft: Drafter, total_steps:
     _warn_of_foreign_answers(sampler(2048))
     if config.draft.path is None:
         method.initialise(draft, session.embedding_and_head, sampler, settings)
-    draft.lm_head.requires_grad_(not config.draft.freeze_head)
+    if draft.lm_head:
+        draft.lm_head.requires_grad_(not config.draft.freeze_head)
     objective = method.objective(draft, session.embedding_and_head, settings)
     task = DraftingTask(objective, corpus, features, world.device, config.train.seed)
     layout = Layout(config.parallel, config.precision, config.optimizer)
-    engine = Engine(objective, layout, world, total_steps, head=draft.lm_head)
+    engine = Engine(objective, layout, world, total_steps, head=draft.heads())
     collective = ["optimizer", *(["target"] if session.shards_target else [])]
     detector = StragglerDetector(
         world.device, world.hosts, config.log.straggler_threshold, config.log.straggler_patience, collective

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
+from megatron_ext.data.corpus import TokenCounts
 from megatron_ext.drafting.protocols import Drafter
-from megatron_ext.drafting.spec import Spec, require_fits
+from megatron_ext.drafting.spec import Spec, require_fits, require_window_holds
 from megatron_ext.drafting.vocabulary import most_frequent
 from megatron_ext.errors import require
 from megatron_ext.kernels.selection import choose_kernels
@@ -33,17 +33,27 @@ def draft_spec(session: Session) -> Spec:
     else:
         folder = draft_folder(session, config.path, with_weights=False)
         kind = method_of_folder(folder).name
-        require(kind == method.name, f"{config.path} is no {method.title} draft. Set draft.method={kind}.")
-        spec = method.read_spec(folder, files.config.num_hidden_layers)
+        require(
+            kind == method.name, f"{config.path} is no {method.title} draft. Set draft.method={kind}, or draft={kind}."
+        )
+        spec = method.warm_spec(method.read_spec(folder, files.config.num_hidden_layers), config)
         # An earlier release may have read this draft's taps otherwise, and a run goes on with those it began with.
         if taps := session.world.by_leader(lambda _: _taps_so_far(session)):
             spec = replace(spec, taps=taps)
-        for key in ("taps", "intermediate_size"):
+        for key in ("taps", "layers", "window", "intermediate_size"):
             asked, found = getattr(config, key), getattr(spec, key, None)
             problem = f"draft.{key}={asked}, but {config.path} has {found}. Set draft.{key}=null."
             require(asked in (None, found), problem)
     require_fits(spec, files)
+    require_window_holds(spec, config.depth, "draft.depth")
+    if session.config.data.eval:
+        require_chains_fit(session, spec)
     return spec
+
+
+def require_chains_fit(session: Session, spec: Spec) -> None:
+    for key in ("num_draft_tokens", "longest_chain"):
+        require_window_holds(spec, getattr(session.config.eval, key), f"eval.{key}")
 
 
 def _taps_so_far(session: Session) -> list[int] | None:
@@ -72,18 +82,19 @@ def load_draft(session: Session, name: str) -> Drafter:
     return method.read(folder, layers, frozen.embedding, frozen.head.weight)
 
 
-def initial_draft(session: Session, spec: Spec, counts: np.ndarray) -> Drafter:
-    """The same on every rank. `counts` says how often each token is supervised."""
-    config = session.config
+def initial_draft(session: Session, spec: Spec, counts: TokenCounts) -> Drafter:
+    """The same on every rank."""
+    config, method, frozen = session.config, training_method(session), session.embedding_and_head
     torch.manual_seed(config.train.seed)
     if config.draft.path is not None:
         logger.info("Starting from %s, and keeping its shape, flags, taps and vocabulary.", config.draft.path)
         draft = load_draft(session, config.draft.path)
         draft.spec = spec
         return draft
-    draft = training_method(session).draft_type(spec, torch.from_numpy(most_frequent(counts, spec.vocab_size)))
-    if config.draft.head_init == "target":
-        head = session.embedding_and_head.head
+    spec = method.spec_for_data(spec, counts.anywhere, frozen.embedding)
+    draft = method.draft_type(spec, torch.from_numpy(most_frequent(counts.supervised, spec.vocab_size)))
+    if draft.lm_head and config.draft.head_init == "target":
+        head = frozen.head
         with torch.no_grad():
             draft.lm_head.weight.copy_(head.weight[draft.vocabulary.to(head.weight.device)] * head.scale)
     return draft

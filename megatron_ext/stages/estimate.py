@@ -57,18 +57,19 @@ def estimate(config: Config, files: TargetFiles, spec: Spec, device_type: str, r
     size, target_item = measure(files), files.dtype(device_type).itemsize
     item = getattr(torch, config.precision.dtype_name(device_type)).itemsize
     with torch.device("meta"):
-        parameters = sum(weight.numel() for weight in method.draft_type(spec, torch.empty(0)).parameters())
+        draft = method.draft_type(spec, torch.empty(0))
+    parameters, head = (sum(w.numel() for w in part.parameters()) if part else 0 for part in (draft, draft.lm_head))
     tokens = max(config.train.micro_batch_tokens, config.data.max_length)
     layers = size.total - size.embedding_and_head
     if config.target.shard and ranks > 1:  # Its share, and what is gathered: two layers and its own two ends.
         layers = size.total // ranks + 2 * layers // size.layers + size.embedding_and_head
     if config.serves_target:
         layers = 0
-    frozen = spec.vocab_size * spec.hidden_size if config.draft.freeze_head else 0
+    frozen = head if config.draft.freeze_head else 0
     state = round((parameters - frozen) * _state_bytes(config, item, ranks)) + 2 * frozen * item
     held = {
         _TARGET_LAYERS: layers * target_item,
-        "target's embedding and head": (size.embedding_and_head + spec.vocab_size * spec.hidden_size) * target_item,
+        "target's embedding and head": (size.embedding_and_head + head) * target_item,
         "draft, gradients and optimizer": state,
         "features": tokens * bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(device_type)),
     }
@@ -84,7 +85,7 @@ def estimate(config: Config, files: TargetFiles, spec: Spec, device_type: str, r
 
 
 def _state_bytes(config: Config, item: int, ranks: int) -> float:
-    """For each parameter. Every layout holds a whole weight and two whole fp32 gradients during a micro-batch."""
+    """For each parameter. At most, a layout holds a whole weight and two whole fp32 gradients during a micro-batch."""
     precision = config.precision
     moments = sum(4 if dtype == "fp32" else 2 for dtype in (precision.exp_avg_dtype, precision.exp_avg_sq_dtype))
     master = 4 if item < 4 or config.parallel.name == "fsdp" else 0

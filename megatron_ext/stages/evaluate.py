@@ -18,7 +18,7 @@ from megatron_ext.errors import require
 from megatron_ext.files import write_json
 from megatron_ext.methods import method_of_folder
 from megatron_ext.monitoring.progress import progress
-from megatron_ext.stages.drafts import draft_folder, load_draft
+from megatron_ext.stages.drafts import draft_folder, load_draft, require_chains_fit
 from megatron_ext.stages.measurements import draft_digest
 from megatron_ext.stages.session import Session
 from megatron_ext.stages.teacher import transcriber
@@ -75,7 +75,9 @@ def find_baseline(session: Session, draft: str) -> Path | None:
 
 
 def _load(session: Session, name: str) -> Drafter:
-    return load_draft(session, name).to(session.world.device, session.embedding_and_head.embedding.dtype)
+    draft = load_draft(session, name)
+    require_chains_fit(session, draft.spec)
+    return draft.to(session.world.device, session.embedding_and_head.embedding.dtype)
 
 
 def evaluate_draft(session: Session, name: str, prompts: Sequence[Prompt]) -> dict[str, Any]:
@@ -83,7 +85,7 @@ def evaluate_draft(session: Session, name: str, prompts: Sequence[Prompt]) -> di
     baseline, folder = find_baseline(session, name), draft_folder(session, name)
     draft, measured = _load(session, name), session.world.by_leader(lambda _: draft_digest(folder))
     size = measure(session.files)
-    cost = sum(parameter.numel() for parameter in draft.parameters()) / (size.active + size.head)
+    cost = draft.weights_read() / (size.active + size.head)
     answers = {t: _answer(session, draft, prompts, t) for t in dict.fromkeys([0.0, *config.temperatures])}
     greedy = answers[0.0]
     chains = [
@@ -162,7 +164,7 @@ def _answer(session: Session, draft: Drafter, prompts: Sequence[Prompt], tempera
                 else:
                     found = transcribe(asked, sampling, seeds, beyond=max(counts))
             for index, transcript in zip(batch, found, strict=True):
-                replayed = replay(draft, embedding, transcript, counts)
+                replayed = replay(draft, session.embedding_and_head, transcript, counts)
                 accepted = transcript.accepted if decoder else replayed[count]
                 answers[index] = _Answer(prompts[index], transcript.answer, accepted, replayed)
             bar.advance(len(batch) * (1 if session.shards_target else world.size))

@@ -58,7 +58,7 @@ class HeldOut:
         for index in range(world.rank, len(self._prompts), world.size):
             stored = load_checked(self._path(index))
             transcript = Transcript(len(self._prompts[index].tokens), stored["tokens"].tolist(), [stored["taps"]])
-            rounds += replay(draft, session.embedding_and_head.embedding, transcript, [count])[count]
+            rounds += replay(draft, session.embedding_and_head, transcript, [count])[count]
         counted = tally((accepted for share in world.gather(rounds) for accepted in share), count)
         return {f"eval_{key}": value for key, value in counted.items()}
 

@@ -52,8 +52,8 @@ def _check_layout(session: Session, layout: Layout) -> Iterator[Finding]:
         all(world.gather(shared.is_dir())), f"Not every rank sees {config.folder}. Put output_dir on shared storage."
     )
     scratch = Path(stack.enter_context(TemporaryDirectory()))
-    tiny = TinyRun(layout, world, scratch, 3 * world.size + 1, config.draft.freeze_head)
-    for quietened in (logging.getLogger("megatron_ext.training"), logging.getLogger("megatron_ext.monitoring")):
+    tiny = TinyRun(layout, world, scratch, 3 * world.size + 1, config.draft.freeze_head, config.draft.method)
+    for quietened in (logging.getLogger(f"megatron_ext.{name}") for name in ("training", "monitoring", "block")):
         stack.callback(quietened.setLevel, quietened.level)
         quietened.setLevel(logging.ERROR)
     return run_checks(tiny, shared, exact=world.device.type == "cpu" or config.train.deterministic)

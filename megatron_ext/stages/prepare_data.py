@@ -35,7 +35,7 @@ def prepare_data(session: Session) -> Path:
 
 def _of_corpus(session: Session, corpus: Corpus) -> tuple[str, str]:
     config, tokenizer = session.config, session.chat.tokenizer
-    counts = corpus.supervised_counts(session.files.config.vocab_size)
+    counts = corpus.token_counts(session.files.config.vocab_size).supervised
     # A draft to start from brings its own vocabulary, in its weights.
     draft_ids = None if config.draft.path else most_frequent(counts, config.draft.vocab_size)
     summary = summarise(corpus, counts, draft_ids, tokenizer, config.training_sources())

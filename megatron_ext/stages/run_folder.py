@@ -47,6 +47,7 @@ def describe_run(session: Session, corpus: Corpus, draft: Drafter, total_steps: 
             "the number of steps": total_steps,
             "the precision": dtype,
             **{f"draft.{key}": getattr(config.draft, key) for key in objective},
+            "draft.block.anchors": config.draft.block.anchors,
             **{f"optimizer.{key}": value for key, value in asdict(config.optimizer).items()},
         },
         "about": {

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus import Corpus, TokenCounts
 from megatron_ext.data.order import Order
 from megatron_ext.data.prompts import Prompt
 from megatron_ext.data.summary import count_seen, summarise
@@ -65,7 +65,7 @@ def _train(session: Session, checkpoints: Checkpoints, prompts: Sequence[Prompt]
     config, world = session.config, session.world
     spec = draft_spec(session)
     corpus = training_corpus(session, cached_next=not reason_not_to_cache(session, config.train.epochs or 1))
-    counts = world.by_leader(lambda _: corpus.supervised_counts(spec.target_vocab_size))
+    counts = TokenCounts(*map(world.total, corpus.token_counts(spec.target_vocab_size, world.rank, world.size)))
     draft = initial_draft(session, spec, counts)
     repeats = [source.weight for source in config.training_sources()]
     order = Order(corpus.sources, repeats, config.train.global_batch_size, config.train.seed)
@@ -76,12 +76,14 @@ def _train(session: Session, checkpoints: Checkpoints, prompts: Sequence[Prompt]
     if done >= total:
         logger.info("All %d steps are already done.", done)
         return True
-    world.by_leader(lambda _: _introduce(session, corpus, counts, draft, prompts))
+    world.by_leader(lambda _: _introduce(session, corpus, counts.supervised, draft, prompts))
     evaluates = prompts and config.eval.every is not None and config.eval.every <= total
     held_out = HeldOut(session, prompts, spec) if evaluates else None
     if held_out:
         run["scored_by"] = held_out.scored_by
-    if resumed and config.draft.freeze_head:  # No optimizer holds it, and the draft that it came from may have changed.
+    if (
+        resumed and draft.lm_head and config.draft.freeze_head
+    ):  # No optimizer holds it, and its source may have changed.
         draft.lm_head.weight.data.view(-1).copy_(resumed.read("weight/draft.lm_head.weight"))
     trainer = build_trainer(session, corpus, draft, total, epochs=total / order.steps_per_epoch)
     if resumed:

@@ -49,8 +49,8 @@ class ToyDraft(Drafter):
             states = states + layer(states)
         return self.lm_head(states)
 
-    def guess_at(self, embedding, tokens, taps, anchors, counts):
-        guesses = self.vocabulary[self(taps[anchors], embedding[tokens[anchors + 1]]).argmax(-1)]
+    def guess_at(self, frozen, tokens, taps, anchors, counts):
+        guesses = self.vocabulary[self(taps[anchors], frozen.embedding[tokens[anchors + 1]]).argmax(-1)]
         return [guesses[:, :count] for count in counts]
 
     def passes(self, count):
@@ -71,8 +71,8 @@ class ToyObjective(Objective):
         self.draft, self._depth = draft, depth
         self._embedding, self._teacher = frozen.embedding.detach(), frozen.head.restricted(draft.vocabulary)
 
-    def cost(self, example):
-        return len(example.tokens)
+    def cost(self, length, supervised):
+        return length
 
     def plan(self, step, packs):
         divisor = sum(self._counted(example.mask).sum() for example, _ in step)

@@ -49,7 +49,9 @@ def test_the_summary_counts_what_was_cut_and_dropped(tmp_path):
     rows = [{"prompt": "q", "completion": "a\x1b"}, {"prompt": "q", "completion": "a" * 99}, {"prompt": "q"}]
     rows += [{"prompt": "q" * 99, "completion": "a"}, {"unknown": 1}]
     corpus = prepare(write_lines(tmp_path / "data.jsonl", rows), tmp_path, max_length=40, on_bad_record="skip")
-    text = summarise(corpus, corpus.supervised_counts(VOCAB_SIZE), np.array(CHAT.tokenizer.encode("a")), CHAT.tokenizer)
+    text = summarise(
+        corpus, corpus.token_counts(VOCAB_SIZE).supervised, np.array(CHAT.tokenizer.encode("a")), CHAT.tokenizer
+    )
     assert "2 conversations, 63 tokens, 23 supervised (36.5%)" in text
     assert (
         "max_length: 1; dropped: 1 (no assistant tokens), 1 (prompt fills data.max_length), 1 (broken record)" in text

@@ -48,7 +48,7 @@ def test_replaying_with_the_training_unroll_gives_the_real_rounds(pair, count, t
     )
     assert {accepted for one in transcripts for accepted in one.accepted} >= {0, count}
     for transcript in transcripts:
-        assert replay(draft, target.embedding, transcript, [count, 5])[count] == transcript.accepted
+        assert replay(draft, target.embedding_and_head, transcript, [count, 5])[count] == transcript.accepted
 
 
 def test_sampled_speculation_keeps_the_targets_distribution(pair):
