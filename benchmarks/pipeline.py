@@ -1,5 +1,6 @@
 """From prompts to an export, with and without capturing features in generation: each stage's time."""
 
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +30,8 @@ def compare(overrides: list[str], scratch: Path) -> None:
             report = api.evaluate(api.load_config(settings))
             print(f"    acceptance {report['acceptance_length']:.3f} with {report['num_draft_tokens']} draft tokens")
     print(f"  with capture it takes {totals[0] / totals[1]:.2f} of the time")
+    kept = shutil.copytree(scratch / "true" / "draft", config.folder / "pipeline-draft", dirs_exist_ok=True)
+    print(f"  its draft is kept for measure_speedup: draft.path={kept}")
 
 
 def _seconds(stage: Callable[[api.Config], object], settings: list[str]) -> float:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from megatron_ext.recipes.overrides import load_config
 
+from megatron_ext.data.corpus import TokenCounts
 from megatron_ext.data.order import Order
 from megatron_ext.drafting.acceptance import replay, tally
 from megatron_ext.drafting.speculation import Transcript
@@ -58,9 +59,10 @@ class Workload:
         self.cache, self.held_out = cache, np.arange(len(self.corpus)) % _VALIDATION_EVERY == 0
 
     @cached_property
-    def counts(self) -> np.ndarray:
-        answers = [self.corpus[i].tokens[self.corpus[i].mask] for i in np.flatnonzero(~self.held_out).tolist()]
-        return np.bincount(np.concatenate(answers), minlength=self.spec.target_vocab_size)
+    def counts(self) -> TokenCounts:
+        examples, size = [self.corpus[i] for i in np.flatnonzero(~self.held_out).tolist()], self.spec.target_vocab_size
+        tokens, mask = (np.concatenate([getattr(one, name) for one in examples]) for name in ("tokens", "mask"))
+        return TokenCounts(np.bincount(tokens[mask], minlength=size), np.bincount(tokens, minlength=size))
 
     def new_draft(self) -> Eagle3Draft:
         return cast(Eagle3Draft, initial_draft(self.session, self.spec, self.counts))
@@ -71,7 +73,7 @@ class Workload:
             example = self.corpus[index]
             taps = self.cache.fetch([index]).taps[:-1]
             transcript = Transcript(int(example.mask.argmax()), example.tokens.tolist(), [taps])
-            runs.append(replay(draft, self.session.embedding_and_head.embedding, transcript, chains))
+            runs.append(replay(draft, self.session.embedding_and_head, transcript, chains))
         return {n: tally((a for one in runs for a in one[n]), n)["acceptance_length"] for n in chains}
 
     def train_for(
