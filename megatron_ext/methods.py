@@ -18,7 +18,19 @@ def _eagle3() -> AnyMethod:
     return Eagle3()
 
 
-METHODS: dict[str, Callable[[], AnyMethod]] = {"eagle3": _eagle3}
+def _dspark() -> AnyMethod:
+    from megatron_ext.block.method import DSpark
+
+    return DSpark()
+
+
+def _dflash() -> AnyMethod:
+    from megatron_ext.block.method import DFlash
+
+    return DFlash()
+
+
+METHODS: dict[str, Callable[[], AnyMethod]] = {"eagle3": _eagle3, "dspark": _dspark, "dflash": _dflash}
 
 
 def method_of_checkpoint(manifest: dict[str, Any]) -> AnyMethod:
@@ -32,7 +44,7 @@ def method_of_folder(folder: Path) -> AnyMethod:
     from megatron_ext.drafting.folders import read_config
 
     config, methods = read_config(folder), [load() for load in METHODS.values()]
-    for method in methods:
+    for method in reversed(methods):  # EAGLE-3's oldest configs say least, so it is asked last.
         if method.recognises(config):
             return method
     titles = " or ".join(method.title for method in methods)

@@ -53,12 +53,15 @@ LAYOUTS = {
         for frozen in ("", "-frozen_head")
     },
 }
+# Each block drafter's run is named for a layout, and then for its method.
+BLOCK_LAYOUTS = [f"{name}+dspark" for name in LAYOUTS] + ["ddp-fp16-adamw+dflash", "fsdp-bf16_moments+dflash"]
 _references: dict[str, Outcome] = {}
 
 
 def tiny_run_for(world: World, name: str, folder: Path) -> TinyRun:
     """Seven conversations a step, on any number of ranks."""
-    return TinyRun(LAYOUTS[name], world, Path(mkdtemp(dir=folder)), 7, freeze_head="frozen_head" in name)
+    layout, _, method = name.partition("+")
+    return TinyRun(LAYOUTS[layout], world, Path(mkdtemp(dir=folder)), 7, "frozen_head" in name, method or "eagle3")
 
 
 def reference_for(tiny: TinyRun) -> Outcome:
@@ -94,7 +97,8 @@ def run_layouts(journal: Journal) -> None:
                 check_fused_adam(world, journal.scratch)
         else:
             journal.skip("FusedAdam", "it needs a GPU and Transformer Engine")
-        names = random.Random(0).sample(list(LAYOUTS), len(LAYOUTS))  # So that the first few already differ widely.
+        names = [*LAYOUTS, *BLOCK_LAYOUTS]
+        random.Random(0).shuffle(names)  # So that the first few already differ widely.
         for name in names if world.device.type == "cuda" else names[:2]:
             if journal.seconds_left() < 20:
                 journal.skip(name, "the time budget is spent")

@@ -104,7 +104,7 @@ def _boundary_micro_batch(tiny: TinyRun) -> float:
 def _gradient_source(tiny: TinyRun, found: Outcome, expected: Outcome) -> float:
     """The logged norms are the reference's, and the gradient that reaches the moments is the clipped one."""
     reported, wanted = found.rows[0]["parameters"]["module_grad_norms"], expected.rows[0]["grad_norms"]
-    by_module = _error([reported[name.removesuffix(".weight")] for name in wanted], list(wanted.values()))
+    by_module = _error([reported[name] for name in wanted], list(wanted.values()))
     trainer, config, world = tiny.trainer(), tiny.layout.optimizer, tiny.world
     trainer.step(feed([tiny.order.global_batch(1)], trainer.task, tiny.corpus.lengths, 24, world))
     decays = {"exp_avg": config.beta1, "momentum_buffer": config.muon_momentum}

@@ -35,12 +35,15 @@ def reference_run(tiny: TinyRun) -> Outcome:
             master.grad = torch.zeros_like(master)
         for batch in task.load(global_batch, packs):
             model.zero_grad()
-            loss = model(task.to_device(batch), scale).loss
-            loss.backward()
+            loss = model(task.to_device(batch), *[scale] * model.runs_own_backward).loss
+            (loss if model.runs_own_backward else loss * scale).backward()
             row["loss"] += loss.item()
             for name, master in trained.items():
                 master.grad += model.get_parameter(name).grad.float() / scale  # type: ignore[operator,union-attr]
-        row["grad_norms"] = {name: float(master.grad.norm()) for name, master in trained.items()}  # type: ignore[union-attr]
+        row["grad_norms"] = norms = dict[str, float]()
+        for name, master in trained.items():
+            module = name.rpartition(".")[0]
+            norms[module] = math.hypot(norms.get(module, 0.0), master.grad.norm())  # type: ignore[union-attr]
         row["grad_norm"] = float(torch.nn.utils.clip_grad_norm_(trained.values(), config.clip_grad or math.inf))
         for optimizer in optimizers:
             for group in optimizer.param_groups:
@@ -54,7 +57,7 @@ def reference_run(tiny: TinyRun) -> Outcome:
 def _optimizers(tiny: TinyRun, weights: dict[str, Tensor]) -> list[torch.optim.Optimizer]:
     config = tiny.layout.optimizer
     by_muon = {
-        name for name, weight in weights.items() if config.name == "muon" and weight.ndim == 2 and "lm_head" not in name
+        name for name, weight in weights.items() if config.name == "muon" and weight.ndim == 2 and "_head" not in name
     }
     groups = [
         {"params": [weight], "weight_decay": config.weight_decay if weight.ndim == 2 else 0.0}

@@ -9,16 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_ext.block.spec import BlockSpec
 from megatron_ext.data.corpus import Corpus, CorpusWriter
 from megatron_ext.data.order import Order
 from megatron_ext.data.templating import Example
 from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.protocols import Objective
+from megatron_ext.drafting.spec import DecoderSpec
 from megatron_ext.drafting.task import DraftingTask
-from megatron_ext.eagle3.model import Eagle3Draft
-from megatron_ext.eagle3.objective import Eagle3Objective
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.features.batch import Features
 from megatron_ext.features.cache import FeatureCache
+from megatron_ext.methods import METHODS
 from megatron_ext.monitoring.config import LogConfig
 from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.engine import Engine
@@ -30,9 +32,14 @@ from megatron_ext.training.config import TrainConfig
 from megatron_ext.training.loop import Evaluation, Loop, Saving
 from megatron_ext.training.trainer import Trainer
 
-SPEC = Eagle3Spec(
-    32, 40, 2, 1, 16, 1e-5, {"rope_type": "default", "rope_theta": 1e4}, 64, 29, 24, [1, 2, 3], fc_norm=True
-)
+_SHAPE = DecoderSpec(32, 40, 2, 1, 16, 1e-5, {"rope_type": "default", "rope_theta": 1e4}, 64, 29, 24, [1, 2, 3])
+SPEC = Eagle3Spec(**vars(_SHAPE), fc_norm=True)
+_DFLASH = BlockSpec(**vars(replace(_SHAPE, layers=2)), depth=3, mask_token_id=28, own_head=True)
+_DRAFTS: dict[str, tuple[Any, str]] = {
+    "eagle3": (SPEC, "cross_entropy"),
+    "dflash": (_DFLASH, "hard_cross_entropy"),
+    "dspark": (replace(_DFLASH, anchor_predicts=True, markov_rank=8, confidence_inputs=40), "dspark"),
+}
 EPOCHS = 2
 
 
@@ -45,19 +52,30 @@ class Outcome:
 
 
 class TinyRun:
-    """A run of a tiny EAGLE-3 draft, which any layout finishes in a second.
+    """A run of a tiny draft of any method, which any layout finishes in a second.
 
     An epoch is two full steps, of several micro-batches a rank, and a last step of one conversation.
     """
 
-    def __init__(self, layout: Layout, world: World, scratch: Path, batch_size: int, freeze_head: bool = False) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        world: World,
+        scratch: Path,
+        batch_size: int,
+        freeze_head: bool = False,
+        method: str = "eagle3",
+    ) -> None:
         """`scratch` is an empty folder of this rank's own."""
         # A rate that moves the weights, a limit that clips, and an eps that doesn't amplify rounding.
         settings = {"lr": 1e-2, "head_lr": None, "schedule": "linear", "warmup_fraction": 0.0, "min_lr_ratio": 0.1}
         optimizer = replace(layout.optimizer, **settings, clip_grad=0.1, eps=1e-4, weight_decay=0.1)  # type: ignore[arg-type]
         self.layout = Layout(layout.parallel, replace(layout.precision, initial_loss_scale=1024.0), optimizer)
         self.world, self.train = world, TrainConfig(EPOCHS, global_batch_size=batch_size, micro_batch_tokens=24)
-        self.draft = DraftConfig(depth=3, chunk_rows=48, freeze_head=freeze_head)
+        self._spec, loss = _DRAFTS[method]
+        # Some of a block drafter's micro-batches are then recomputed, and some are not.
+        rows = 48 if method == "eagle3" else 16
+        self.draft = DraftConfig(method, depth=3, chunk_rows=rows, freeze_head=freeze_head, loss=loss)
         random = torch.Generator().manual_seed(0)
         embedding, head = torch.randn(2, SPEC.target_vocab_size, SPEC.hidden_size, generator=random).to(world.device)
         self._frozen = EmbeddingAndHead(embedding, Head(head / 2))
@@ -68,16 +86,19 @@ class TinyRun:
         taps, final = (torch.randn(tokens, count * SPEC.hidden_size, generator=random) for count in (len(SPEC.taps), 1))
         self._cache.write(0, Features(taps, final, self._frozen.head.top_tokens(final.to(world.device))))
 
-    def task(self) -> tuple[Eagle3Objective, DraftingTask]:
+    def task(self) -> tuple[Objective, DraftingTask]:
         """With the same new weights each time."""
         torch.manual_seed(0)
-        objective = Eagle3Objective(Eagle3Draft(SPEC, torch.arange(SPEC.vocab_size)), self._frozen, self.draft)
+        method = METHODS[self.draft.method]()
+        objective = method.objective(
+            method.draft_type(self._spec, torch.arange(SPEC.vocab_size)), self._frozen, self.draft
+        )
         return objective, DraftingTask(objective, self.corpus, self._cache, self.world.device, seed=0)
 
     def trainer(self) -> Trainer:
         objective, task = self.task()
         total = self.train.total_steps(self.order.steps_per_epoch)
-        engine = Engine(objective, self.layout, self.world, total, head=objective.draft.lm_head)
+        engine = Engine(objective, self.layout, self.world, total, head=objective.draft.heads())
         return Trainer(engine, task, self.corpus, StragglerDetector(self.world.device, self.world.hosts), max_skipped=1)
 
     def run(self, folder: Path, stop_at: int | None = None) -> Outcome:

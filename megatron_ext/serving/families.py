@@ -34,6 +34,13 @@ _GIVES_STATES = {
     SGLANG: _IN_VLLM_AND_SGLANG | _IN_SGLANG,
     TENSORRT_LLM: _architectures("GptOss Llama Qwen3 Qwen3Moe", "Llama4 MiniMaxM3Sparse"),
 }
+BLOCKS_IN_SGLANG = _architectures(
+    """DeepseekV2 DeepseekV3 DeepseekV32 DeepseekV4 Gemma4 Glm4MoeLite GlmMoeDsa GptOss InternLM3 KimiLinear Laguna Lfm2
+    Lfm2Moe Llama Llama4 MiMoV2 Ministral3 Mistral MistralLarge3 NemotronH Phi3 Qwen3 Qwen3Moe Qwen3Next Qwen3_5
+    Qwen3_5Moe""",
+    "Gemma4 Gemma4Unified Glm5Next KimiK25 KimiK3 Pixtral Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe",
+)
+"""SGLang has a hook of its own for DSpark and DFlash, in other families than its hook for EAGLE-3."""
 _NO_STATES_IN_VLLM = _IN_SGLANG | _architectures(
     """Bloom Cohere Cohere2 Dbrx DeciLM Ernie4_5_Moe Exaone Exaone4 Falcon FalconH1 Gemma Gemma2 Gemma3 Gemma3n Glm4
     GPTJ GraniteMoe GraniteMoeHybrid GraniteMoeShared InternLM2 Jamba Lfm2 Lfm2Moe Mixtral Nemotron Olmoe OlmoHybrid OPT

@@ -1,0 +1,7 @@
+# DeepSpec's settings.
+defaults:
+  - dflash
+  - _self_
+
+method: dspark
+loss: dspark

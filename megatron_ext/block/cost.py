@@ -1,0 +1,75 @@
+"""What the draft's forward and backward pass costs, in FLOPs and in memory."""
+
+from dataclasses import dataclass
+
+from megatron_ext.block.spec import BlockSpec
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.kernels.torch_losses import block_rows
+from megatron_ext.target.embedding_and_head import logits_per_chunk
+
+
+def head_rows(spec: BlockSpec, config: DraftConfig, device_type: str) -> int:
+    """How many predictions have their logits at a time."""
+    return min(config.chunk_rows, logits_per_chunk(device_type) // spec.vocab_size)
+
+
+@dataclass(frozen=True)
+class Flops:
+    """The FLOPs of the matrix products, by what they grow with. A layer that is run again counts once."""
+
+    per_token: float
+    """`fc`, and every layer's key and value."""
+    per_block: float
+    per_label: float
+    """The target's distribution, and the Markov bias."""
+    per_score: float
+    """One block against one key, in all layers."""
+    slots: int
+
+    @classmethod
+    def of(cls, spec: BlockSpec, config: DraftConfig) -> "Flops":
+        """A product is 2 FLOPs a weight, and its backward pass one more product for each gradient that is needed."""
+        hidden, head, slots = spec.hidden_size, spec.hidden_size * spec.vocab_size, spec.slots_for(config.depth)
+        query, key_value = (hidden * heads * spec.head_dim for heads in (spec.heads, 2 * spec.kv_heads))
+        layer = 6 * (2 * query + key_value + 3 * hidden * spec.intermediate_size)
+        soft = bool(spec.confidence_inputs) or config.loss != "hard_cross_entropy"
+        return cls(
+            per_token=4 * len(spec.taps) * hidden**2 + 6 * spec.layers * key_value,
+            per_block=slots * spec.layers * layer
+            + config.depth * (6 if spec.own_head and not config.freeze_head else 4) * head,
+            per_label=2 * head * soft + 6 * spec.markov_rank * spec.vocab_size,
+            per_score=12 * slots * spec.layers * spec.heads * spec.head_dim,
+            slots=slots,
+        )
+
+    def total(self, tokens: int, blocks: int, labels: int, seen: float) -> float:
+        """`seen` is the sum over the blocks of the context's keys that each sees."""
+        scores = (seen + blocks * self.slots) * self.per_score
+        return tokens * self.per_token + blocks * self.per_block + labels * self.per_label + scores
+
+
+def activation_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, itemsize: int, device_type: str) -> int:
+    """The peak of one micro-batch of short conversations, in which every token is an anchor, which is the most.
+
+    `draft.kernels=auto` counts as the torch path, which needs more.
+    """
+    fused, blocks = config.kernels == "triton", round(tokens * config.anchor_fraction)
+    hidden, query, key = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    rows, predictions = blocks * spec.slots_for(config.depth), blocks * config.depth
+    # A norm keeps its input and its output. On a CPU torch's is several operations, and keeps more.
+    more = 0 if fused or device_type != "cpu" else 4 if itemsize == 4 else 8 - itemsize
+    per_row = (4 * hidden + 3 * query + 3 * key + (3 if fused else 4) * spec.intermediate_size) * itemsize
+    layer = rows * (per_row + (2 * hidden + query + key) * more) + tokens * key * (3 * itemsize + more)
+    in_backward = rows * (2 * spec.intermediate_size + 2 * hidden) * itemsize
+    recomputes = rows > config.chunk_rows
+    kept = spec.layers * (rows * hidden * itemsize if recomputes else layer)
+    shared = tokens * hidden * (2 * itemsize + more) + (rows + tokens) * 2 * spec.head_dim * itemsize
+    if not fused:  # The masks.
+        shared += rows * min(tokens, config.block.anchors) // 2 * itemsize
+
+    chunk = min(head_rows(spec, config, device_type), predictions)
+    labels = chunk if config.anchor_fraction < 1 else chunk // config.depth + config.depth
+    logits = spec.vocab_size * (chunk * itemsize + labels * (8 + itemsize))
+    logits += 0 if fused else 5 * 4 * spec.vocab_size * min(chunk, block_rows(spec.vocab_size, device_type))
+    in_head = predictions * hidden * (2 * itemsize + more + 4) + logits
+    return shared + kept + max(in_head, in_backward + recomputes * layer)

@@ -1,0 +1,25 @@
+"""Which engines can serve a block drafter for its target, and by what command."""
+
+from megatron_ext.block.spec import BlockSpec
+from megatron_ext.drafting.served import ServedTarget, cannot_tap, no_line, sglang_line, vllm_line
+from megatron_ext.serving.families import BLOCKS_IN_SGLANG, SGLANG, VLLM
+
+
+def launch_lines(spec: BlockSpec, method: str, target: ServedTarget, draft: str, count: int) -> list[str]:
+    vllm = vllm_line(target, {"method": method, "model": draft, "num_speculative_tokens": count})
+    # SGLang counts the target's own token too.
+    length = {"dspark-block-size": count} if method == "dspark" else {"num-draft-tokens": count + 1}
+    lines = {
+        VLLM: vllm,
+        SGLANG: sglang_line(target, {"algorithm": method.upper(), "draft-model-path": draft, **length}),
+    }
+    reasons = {VLLM: cannot_tap(VLLM, target), SGLANG: _not_in_sglang(spec, target)}
+    return [no_line(engine, reason) if reason else lines[engine] for engine, reason in reasons.items()]
+
+
+def _not_in_sglang(spec: BlockSpec, target: ServedTarget) -> str | None:
+    if spec.own_head:
+        return "it would drop this draft's own head, which is for vLLM only."
+    if target.architecture is None or target.architecture in BLOCKS_IN_SGLANG:
+        return None
+    return f"not known to give a block drafter the hidden states of a {target.architecture}."

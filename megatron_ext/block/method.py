@@ -1,0 +1,86 @@
+"""DSpark and DFlash, as the stages see them."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_ext.block import cost, published
+from megatron_ext.block.export import export_draft
+from megatron_ext.block.launch_lines import launch_lines
+from megatron_ext.block.model import BlockDraft
+from megatron_ext.block.objective import BlockObjective
+from megatron_ext.block.spec import BlockSpec, spec_for, unused_token
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.protocols import Method
+from megatron_ext.drafting.served import ServedTarget
+from megatron_ext.errors import require
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead
+from megatron_ext.target.files import TargetFiles
+
+logger = logging.getLogger(__name__)
+
+
+class _BlockMethod(Method[BlockSpec, BlockDraft]):
+    draft_type = BlockDraft
+    spec_type = BlockSpec
+
+    def new_spec(self, target: TargetFiles, config: DraftConfig) -> BlockSpec:
+        return spec_for(target, config, dspark=self.name == "dspark")
+
+    def warm_spec(self, published: BlockSpec, config: DraftConfig) -> BlockSpec:
+        asked, found = config.block.mask_token_id, published.mask_token_id
+        require(asked in (None, found), f"draft.block.mask_token_id={asked}, but {config.path} has {found}. Remove it.")
+        return replace(published, depth=config.depth)
+
+    def spec_for_data(self, spec: BlockSpec, uses: np.ndarray, embedding: Tensor) -> BlockSpec:
+        return spec if spec.mask_token_id is not None else replace(spec, mask_token_id=unused_token(uses, embedding))
+
+    def objective(self, draft: BlockDraft, frozen: EmbeddingAndHead, config: DraftConfig) -> BlockObjective:
+        keys = ("fc_norm", "norm_output", "attention_init")
+        if foreign := [f"draft.{key}" for key in keys if getattr(config, key) != getattr(DraftConfig, key)]:
+            logger.warning("Only EAGLE-3 has %s, so a %s draft does without.", " and ".join(foreign), self.title)
+        if draft.spec.own_head:
+            logger.warning(
+                "The draft has a head of its own, so it is for vLLM only. One that SGLang serves too has "
+                "draft.vocab_size=null and draft.freeze_head=true."
+            )
+        return BlockObjective(draft, frozen, config)
+
+    def activation_bytes(
+        self, spec: BlockSpec, config: DraftConfig, tokens: int, itemsize: int, device_type: str
+    ) -> int:
+        return cost.activation_bytes(spec, config, tokens, itemsize, device_type)
+
+    def export(self, draft: BlockDraft, folder: Path, dtype: torch.dtype, target: ServedTarget) -> None:
+        export_draft(draft, self.name, folder, dtype, target)
+
+    def recognises(self, config: dict[str, Any]) -> bool:
+        return published.method_of(config) == self.name
+
+    def read_spec(self, folder: Path, target_layers: int) -> BlockSpec:
+        return published.read_spec(folder)
+
+    def read(self, folder: Path, target_layers: int, embedding: Tensor, head: Tensor | None = None) -> BlockDraft:
+        return published.read_draft(folder, embedding, head)
+
+    def serve_commands(self, spec: BlockSpec, target: ServedTarget, draft: str, count: int) -> list[str]:
+        return launch_lines(spec, self.name, target, draft, count)
+
+
+class DFlash(_BlockMethod):
+    """A few layers fill in a block of masked slots at once."""
+
+    name = "dflash"
+    title = "DFlash"
+
+
+class DSpark(_BlockMethod):
+    """DFlash, with a bias from the token just drafted and a confidence for each guess."""
+
+    name = "dspark"
+    title = "DSpark"

@@ -1,0 +1,79 @@
+"""The draft's loss, as a module that the training loop can wrap."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from megatron_ext.block.cost import Flops, head_rows
+from megatron_ext.block.head_loss import HeadLoss
+from megatron_ext.block.layers import Attend, Layer
+from megatron_ext.block.model import BlockDraft
+from megatron_ext.block.plan import BlockBatch, Sight, anchor_count, make_batch, step_divisor
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.protocols import Objective, Seeded
+from megatron_ext.drafting.vocabulary import draft_ids
+from megatron_ext.kernels.paths import PATHS, Kernels
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead
+from megatron_ext.training.task import LossSums
+
+
+def attention_within(sights: Sequence[Sight], kernels: Kernels) -> Attend:
+    spans = {sight.window: sight.spans() for sight in sights}
+    return lambda query, context, own, window: kernels.attend(query, context, spans[window], own)
+
+
+class BlockObjective(Objective):
+    """DeepSpec's loss: `draft.loss` for each prediction, and for DSpark its confidence's binary cross entropy."""
+
+    draft: BlockDraft
+    fsdp_units = (Layer,)
+
+    def __init__(self, draft: BlockDraft, frozen: EmbeddingAndHead, config: DraftConfig) -> None:
+        super().__init__()
+        self.draft, self.settings, self.kernels, self._frozen = draft, config, PATHS[config.kernels], frozen
+        if draft.lm_head:
+            draft.lm_head.requires_grad_(not config.freeze_head)
+        spec, ids = draft.spec, draft.vocabulary.to(frozen.embedding.device)
+        self.flops, rated = Flops.of(spec, config), bool(spec.confidence_inputs)
+        teacher = frozen.head.restricted(ids) if spec.vocab_size < spec.target_vocab_size else frozen.head
+        soft = rated or config.loss != "hard_cross_entropy"
+        self._head_loss = HeadLoss(config, self.kernels, teacher if soft else None, draft_ids(ids, spec), rated)
+
+    def cost(self, length: int, supervised: int) -> float:
+        blocks = anchor_count(supervised, self.settings)
+        labels, seen = min(supervised, blocks * self.settings.depth), blocks * (length - supervised / 2)
+        return self.flops.total(length, blocks, labels, seen)
+
+    def plan(self, step: Sequence[Seeded], packs: Iterable[Sequence[Seeded]]) -> Iterator[BlockBatch]:
+        spec, divisor = self.draft.spec, step_divisor(step, self.settings)
+        rows = head_rows(spec, self.settings, self._frozen.embedding.device.type)
+        return (make_batch(pack, divisor, spec, self.settings, rows) for pack in packs)
+
+    def forward(self, batch: BlockBatch) -> LossSums:
+        draft, kernels, depth = self.draft, self.kernels, self.settings.depth
+        context = draft.fuse(batch.target_states.taps, kernels)
+        recomputes = len(batch.anchors) * draft.spec.slots_for(depth) > self.settings.chunk_rows
+        blocks = batch.positions, batch.tokens, batch.anchors, depth, attention_within(batch.sights, kernels)
+        states = draft(self._frozen.embedding.detach(), context, *blocks, kernels, recomputes)
+        head = draft.markov_head
+        markov = [head.markov_w1(batch.tokens), head.markov_w2()] if head else []
+        loss, weights, hits, rates = self._head_loss(batch, states, draft.head_weight(self._frozen), markov)
+        if draft.confidence_head and rates is not None:
+            before = (batch.anchors[:, None] + torch.arange(depth, device=states.device)).clamp(max=len(context) - 1)
+            confidence = draft.confidence_head(states, F.embedding(before, markov[0]) if markov else None)
+            errors = F.binary_cross_entropy_with_logits(confidence.to(rates.dtype), rates, reduction="none")
+            loss = loss + (errors * weights).sum()
+        return LossSums(loss / batch.divisor, {"accuracy": _accuracy(hits, weights)}, self._flops_of(batch))
+
+    def _flops_of(self, batch: BlockBatch) -> float:
+        segments = batch.sights[0].segments
+        seen = sum(segment.rows * (segment.stop - segment.start) for segment in segments) / self.flops.slots
+        labels = sum(len(chunk.labelled) for chunk in batch.chunks)
+        return self.flops.total(len(batch.tokens), len(batch.anchors), labels, seen)
+
+
+def _accuracy(hits: Tensor, weights: Tensor) -> Tensor:
+    """[2, depth]: the hits and the counted predictions."""
+    return torch.stack([hits & (weights > 0), weights > 0]).sum(1, dtype=torch.float64)

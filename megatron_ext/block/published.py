@@ -1,0 +1,90 @@
+"""Reads block drafters: our own, DeepSpec's, z-lab's, NeMo Automodel's and speculators', as vLLM would serve them."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from megatron_ext.block.model import BlockDraft
+from megatron_ext.block.spec import BlockSpec
+from megatron_ext.drafting.folders import assemble, is_copy_of, read_tensors, reading_config
+from megatron_ext.drafting.layer_config import SLIDING, layers_of, read_shape
+from megatron_ext.errors import require
+
+ARCHITECTURES = {"dspark": ("Qwen3DSparkModel", "DSparkDraftModel"), "dflash": ("DFlashDraftModel",)}
+"""By method. An export takes the first."""
+OWN_HEAD = "has_own_lm_head"
+
+
+def method_of(config: dict[str, Any]) -> str | None:
+    """By name, so that a variant such as DFlash 2 is refused as what it is, and not taken for another method's."""
+    named = f"{config.get('speculators_model_type')} {config.get('architectures')}".lower()
+    return next((method for method in ARCHITECTURES if method in named), None)
+
+
+def read_spec(folder: Path) -> BlockSpec:
+    with reading_config(folder, "DSpark or DFlash") as config:
+        return _spec(config, folder)
+
+
+def read_draft(folder: Path, embedding: Tensor | None = None, head: Tensor | None = None) -> BlockDraft:
+    """In fp32, on the host. `embedding` and `head` are the target's, of which some trainers store copies."""
+    spec, tensors = read_spec(folder), read_tensors(folder)
+    require(
+        not (folder / "mask_embedding.pt").exists(),
+        f"{folder} has its mask's embedding in a pickle, which can run code and is not opened. Train a new draft.",
+    )
+    if not spec.own_head and (stored := tensors.pop("lm_head.weight", None)) is not None and head is not None:
+        require(
+            is_copy_of(stored, head),
+            f"{folder} has a head that is not the target's. Name the target that it was trained for or, if its head "
+            f'was trained, add "{OWN_HEAD}": true to its config.json.',
+        )
+    return assemble(BlockDraft, spec, tensors, embedding, folder)
+
+
+def _spec(config: dict[str, Any], folder: Path) -> BlockSpec:
+    layer, method = layers_of(config), str(method_of(config))
+    keys = layer | config | (config.get("dflash_config") or {})
+    kind = config.get("speculators_model_type") or config["architectures"][0]
+    rank = keys["markov_rank"] if method == "dspark" else 0
+    unsupported = {
+        f"the architecture {kind}": kind not in (method, *ARCHITECTURES[method]),
+        f"{layer.get('model_type')} layers": layer is config and layer.get("model_type", "qwen3") != "qwen3",
+        f"a {keys.get('markov_head_type')} Markov head": bool(rank)
+        and keys.get("markov_head_type", "vanilla") != "vanilla",
+        "interleaved RoPE": not keys.get("is_neox_style", True),
+        "scaled values": keys.get("attention_value_scale") is not None,
+        "a first slot that predicts": method == "dflash" and bool(keys.get("sample_from_anchor")),
+    }
+    shape = read_shape(config, folder, unsupported)
+    taps = config.get("aux_hidden_state_layer_ids") or [output + 1 for output in keys["target_layer_ids"]]
+    require(min(taps) > 0, f"{folder} taps the embedding, which the drafts here don't. Train a new one.")
+    anchor_predicts = method == "dspark" and keys.get("sample_from_anchor", layer is config)
+    confidence = shape["hidden_size"] + (rank if keys.get("confidence_head_with_markov") else 0)
+    return BlockSpec(
+        **shape,
+        **_attention(keys, layer["num_hidden_layers"], speculators_dflash=kind == "dflash"),
+        taps=sorted(taps),
+        layers=layer["num_hidden_layers"],
+        depth=keys["block_size"] - (not anchor_predicts),
+        mask_token_id=range(shape["target_vocab_size"]).index(keys["mask_token_id"]),
+        anchor_predicts=anchor_predicts,
+        markov_rank=rank,
+        confidence_inputs=confidence if method == "dspark" and keys.get("enable_confidence_head") else 0,
+        own_head=shape["vocab_size"] < shape["target_vocab_size"] or bool(keys.get(OWN_HEAD)),
+    )
+
+
+def _attention(keys: dict[str, Any], count: int, speculators_dflash: bool) -> dict[str, Any]:
+    """A layer with a window is causal, unless the config says otherwise for all layers."""
+    layers, kinds = list(range(count)), keys.get("layer_types") or []
+    marked = [layer for layer, kind in zip(layers, kinds, strict=False) if kind == SLIDING]
+    sliding = marked or (layers if keys.get("use_swa") else [])
+    said = not keys.get("sliding_window_non_causal", True) if speculators_dflash else keys.get("causal")
+    causal = said if keys.get("is_causal") is None else keys["is_causal"]
+    return {
+        "window": (keys.get("swa_window_size") or keys["sliding_window"]) if sliding else None,
+        "full_layers": [layer for layer in layers if sliding and layer not in sliding],
+        "causal_layers": marked if causal is None else layers if causal else [],
+    }

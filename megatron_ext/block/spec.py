@@ -1,0 +1,89 @@
+"""A block drafter's shape, and how it follows from the target's."""
+
+import logging
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.spec import DecoderSpec, require_fits, shape_like
+from megatron_ext.errors import require
+from megatron_ext.target.files import TargetFiles
+
+logger = logging.getLogger(__name__)
+
+_LAYERS = _TAPS = 5
+
+
+@dataclass(frozen=True)
+class BlockSpec(DecoderSpec):
+    """The shape of a DFlash or DSpark draft."""
+
+    depth: int = 7
+    """The draft tokens that it was trained for."""
+    mask_token_id: int | None = None
+    """None until the corpus is known, if neither the user nor the tokenizer names one."""
+    anchor_predicts: bool = False
+    """Whether each slot predicts the token after its position, as in DSpark, and not the one at it."""
+    markov_rank: int = 0
+    confidence_inputs: int = 0
+    """The width that the confidence head reads: a slot's state, and then its Markov embedding. 0 for no such head."""
+    own_head: bool = False
+    """If not, it reads the target's."""
+    full_layers: list[int] = field(default_factory=list)
+    """Those that have no window even if the others do."""
+    causal_layers: list[int] = field(default_factory=list)
+    """Those in which a slot doesn't see the later slots."""
+
+    @property
+    def slots(self) -> int:
+        return self.slots_for(self.depth)
+
+    def slots_for(self, count: int) -> int:
+        return count + (not self.anchor_predicts)
+
+    def window_of(self, layer: int) -> int | None:
+        return None if layer in self.full_layers else self.window
+
+
+def default_taps(layers: int) -> list[int]:
+    """DeepSpec's: five layer outputs, spread from 1 to L - 3."""
+    require(layers >= 4, f"The target has {layers} layers, and the default taps need 4. Set draft.taps=[i,j].")
+    return sorted({round(output) + 1 for output in np.linspace(1, layers - 3, _TAPS).tolist()})
+
+
+def spec_for(target: TargetFiles, draft: DraftConfig, dspark: bool) -> BlockSpec:
+    """The engines build the draft of Qwen3 layers, whatever the target's family."""
+    shape, rank = shape_like(target, draft), draft.block.markov_rank if dspark else 0
+    spec = BlockSpec(
+        **shape,
+        taps=list(draft.taps or default_taps(target.config.num_hidden_layers)),
+        layers=draft.layers or _LAYERS,
+        depth=draft.depth,
+        mask_token_id=_named_mask_token(target, draft.block.mask_token_id),
+        anchor_predicts=dspark,
+        markov_rank=rank,
+        confidence_inputs=shape["hidden_size"] + rank if dspark else 0,
+        own_head=shape["vocab_size"] < shape["target_vocab_size"] or not draft.freeze_head,
+    )
+    require_fits(spec, target)
+    return spec
+
+
+def _named_mask_token(target: TargetFiles, asked: int | None) -> int | None:
+    rows, tokenizer = target.config.vocab_size, target.tokenizer
+    if asked is not None:
+        require(asked < rows, f"draft.block.mask_token_id={asked} is no row of the target's embedding, of {rows:,}.")
+        return asked
+    own = tokenizer.get_added_vocab().get("<|MASK|>", tokenizer.mask_token_id)  # SGLang insists on the first.
+    return own if own is not None and own < rows else None
+
+
+def unused_token(uses: np.ndarray, embedding: Tensor) -> int:
+    """The last of the least used rows. A padded row may be all zeros, and slots that start so can't be told apart."""
+    sizes = embedding.norm(dim=1).float().cpu().numpy()
+    usable = np.flatnonzero(sizes >= 0.1 * np.median(sizes))[::-1]
+    token = int(usable[uses[usable].argmin()])
+    logger.info("The mask token is %d, which the data has %d times (draft.block.mask_token_id).", token, uses[token])
+    return token
