@@ -9,6 +9,8 @@ from megatron_ext.generation.sampling import Samplings
 from megatron_ext.target.decoding import Sampling, complete
 from megatron_ext.target.model import States, Target
 
+_SORTED_BATCHES = 32
+
 
 class LocalModel:
     """The target's own decoder, which answers `batch_size` dialogues at a time.
@@ -29,13 +31,18 @@ class LocalModel:
 
     def finish(self, dialogues: Iterable[Dialogue]) -> Iterator[Dialogue]:
         """Yields each dialogue once it is done."""
-        for batch in itertools.batched(dialogues, self._batch_size):
+        for batch in itertools.batched(self._like_with_like(dialogues), self._batch_size):
             while asking := [dialogue for dialogue in batch if dialogue.needs_prompt]:
                 self._reply(asking, [self._chat.user_opening()] * len(asking), self._samplings.prompts)
             while waiting := [dialogue for dialogue in batch if not dialogue.done]:
                 prompts = [self._chat.request(dialogue.messages, dialogue.given) for dialogue in waiting]
                 self._reply(waiting, prompts, self._samplings.answers, captured=self._capture is not None)
             yield from batch
+
+    def _like_with_like(self, dialogues: Iterable[Dialogue]) -> Iterator[Dialogue]:
+        """A batch is padded to its longest prompt, so several batches at a time are sorted by length."""
+        for window in itertools.batched(dialogues, _SORTED_BATCHES * self._batch_size):
+            yield from sorted(window, key=lambda dialogue: -len(str(dialogue.messages)))
 
     def _reply(
         self, dialogues: list[Dialogue], prompts: list[list[int]], sampling: Sampling, captured: bool = False
