@@ -2,15 +2,40 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import DynamicCache, DynamicLayer, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from megatron_ext.errors import require
 from megatron_ext.target.files import attention_layers
 from megatron_ext.target.model import States, Target
+
+_SPARE_SLOTS = 64
+
+
+class _RoomyLayer(DynamicLayer):
+    """A layer's keys and values, with room to grow. transformers' own copies them all for each new token."""
+
+    _buffers: Sequence[Tensor] = ()
+    _given: Tensor | None = None
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+            self.keys, self.values = keys[:, :, :0], values[:, :, :0]
+        old = self.keys, self.values
+        start, stop = old[0].shape[2], old[0].shape[2] + keys.shape[2]
+        if old[0] is not self._given or stop > self._buffers[0].shape[2]:  # `KVCache.keep` replaces the keys.
+            self._buffers = [F.pad(part, (0, 0, 0, stop - start + _SPARE_SLOTS)) for part in old]
+        for buffer, new in zip(self._buffers, (keys, values), strict=True):
+            buffer[:, :, start:stop] = new
+        self.keys, self.values = (buffer[:, :, :stop] for buffer in self._buffers)
+        self._given = self.keys
+        return self.keys, self.values
 
 
 class KVCache:
@@ -21,6 +46,7 @@ class KVCache:
 
     def __init__(self, count: int, device: torch.device) -> None:
         self.cache = DynamicCache()
+        self.cache.layer_class_to_replicate = _RoomyLayer
         self.lengths = torch.zeros(count, dtype=torch.long, device=device)
 
     @property
