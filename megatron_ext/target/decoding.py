@@ -15,6 +15,8 @@ from megatron_ext.target.files import attention_layers
 from megatron_ext.target.model import States, Target
 
 _SPARE_SLOTS = 64
+_FULLNESS = 0.8
+"""Dropping rows copies the whole KV cache, so finished ones idle until the batch is only this full."""
 
 
 class _RoomyLayer(DynamicLayer):
@@ -181,9 +183,9 @@ def complete(
     seeds: Sequence[int],
     keep: Callable[[int, States], None] | None = None,
 ) -> list[list[int]]:
-    """The target's answer to each prompt, its stop token included. A finished row leaves the batch.
+    """The target's answer to each prompt, its stop token included. Finished rows leave the batch.
 
-    As it leaves, `keep` gets its index, and the states of all its prompt and answer on the host. The last token's
+    As each finishes, `keep` gets its index, and the states of all its prompt and answer on the host. The last token's
     states cost the row one more step.
     """
     rows, generators = TargetDecoder(target, len(prompts)), seeded(seeds)
@@ -208,7 +210,7 @@ def complete(
                 going.append(row)
         if not going:
             return answers
-        if len(going) < len(active):
+        if len(going) <= _FULLNESS * len(active):
             kept = torch.tensor(going, device=target.device)
             rows.keep(kept)
             tokens, active = tokens[kept], [active[row] for row in going]
@@ -226,6 +228,8 @@ class _Recorder:
     def add(self, active: list[int], states: States, ended: set[int]) -> None:
         """Takes a step's states, which are the last of the rows that had `ended` before it."""
         for index, taps, final in zip(active, states.taps.cpu(), states.final.cpu(), strict=True):
+            if index not in self._pieces:
+                continue
             real = slice(None) if self._pieces[index] else slice(-self._prompt_lengths[index], None)
             self._pieces[index].append((taps[real], final[real]))
             if index in ended:
