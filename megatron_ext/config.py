@@ -114,6 +114,10 @@ class Config:
             "engine.python is not set. Name the Python of an install of vLLM, which is what is timed.",
         )
         require(
+            stage != "train" or not self.train.patience or (self.data.eval and self.eval.every),
+            "train.patience counts evaluations during training. Set data.eval and eval.every, or train.patience=null.",
+        )
+        require(
             not (self.serves_target and self.target.shard),
             "target.shard=true splits a target that the ranks load, and here vLLM runs it. Set target.shard=false.",
         )

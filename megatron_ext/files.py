@@ -1,17 +1,28 @@
 """Writing files so that a kill or a full disk never leaves half of one, and naming them by content."""
 
+import errno
 import hashlib
 import json
+import logging
 import os
+import re
 import shutil
+import socket
+import time
 import uuid
+import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from megatron_ext.errors import UserError, one_line, require
+
+logger = logging.getLogger(__name__)
+
+_STAGED = re.compile(r"\..*\.(?:(?P<host>[0-9a-f]{16})-(?P<pid>\d+)-)?[0-9a-f]{8}\.partial", re.DOTALL)
+_ABANDONED_AFTER_S = 24 * 3600
 
 
 class DamagedFile(UserError, ValueError):
@@ -52,7 +63,7 @@ def publish(staged: Path, final: Path) -> None:
 def staging(final: Path) -> Iterator[Path]:
     """Yields a path to write a file or folder at. It becomes `final` only if the block succeeds."""
     final.parent.mkdir(parents=True, exist_ok=True)
-    staged = final.with_name(f".{final.name}.{uuid.uuid4().hex[:8]}.partial")
+    staged = final.with_name(f".{final.name}.{_host()}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
     try:
         yield staged
         publish(staged, final)
@@ -71,6 +82,21 @@ def clear_leftovers(folder: Path) -> None:
             remove(path)
 
 
+def clear_abandoned(folder: Path) -> None:
+    """As `clear_leftovers`, where others may be writing. What another host staged is abandoned after a day."""
+    for path in folder.glob(".*.partial") if os.access(folder, os.W_OK) else []:
+        with suppress(FileNotFoundError):  # It has just been published, or cleared by another run.
+            if owner := _STAGED.fullmatch(path.name):
+                is_dead = owner["host"] == _host() and not Path("/proc", owner["pid"]).exists()
+                if is_dead or time.time() - path.lstat().st_mtime > _ABANDONED_AFTER_S:
+                    remove(path)
+
+
+def _host() -> str:
+    """Names the processes whose ids this one can look up."""
+    return digest([socket.gethostname(), str(Path("/proc/self/ns/pid").readlink()), os.getuid()])
+
+
 def write_text(path: Path, text: str) -> None:
     with staging(path) as staged:
         staged.write_text(text, encoding="utf-8", errors="surrogateescape")
@@ -85,6 +111,28 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise DamagedFile(f"{path} is damaged: it is not JSON ({one_line(error)}). Restore or delete it.") from error
+
+
+def write_sealed(path: Path, value: dict[str, Any]) -> None:
+    write_json(path, {**value, "checksum": digest(value)})
+
+
+def read_sealed(path: Path) -> dict[str, Any]:
+    """What `write_sealed` wrote. An earlier release's file may have no checksum."""
+    value = read_json(path)
+    if not isinstance(value, dict) or ("checksum" in value and value.pop("checksum") != digest(value)):
+        raise DamagedFile(f"{path} is damaged: it fails its checksum. Restore or delete it.")
+    return value
+
+
+def sealed_line(text: bytes) -> bytes:
+    """`text` is one line, with its end."""
+    return b"%08x %b" % (zlib.crc32(text), text)
+
+
+def unsealed_line(line: bytes) -> bytes | None:
+    """None if it is damaged."""
+    return line[9:] if line == sealed_line(line[9:]) else None
 
 
 def read_journal(path: Path, keys: Sequence[str] = ()) -> Iterator[Any]:
@@ -131,9 +179,16 @@ def content_digest(paths: Sequence[Path], memo: Path) -> str:
     def remembered(path: Path) -> str:
         stat = path.stat()
         note = memo / digest([str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-        if not note.exists():
-            write_text(note, file_digest(path))
-        return note.read_text()
+        if note.exists() and (known := unsealed_line(note.read_bytes())):
+            return known.decode().strip()
+        found = file_digest(path)
+        try:
+            write_text(note, sealed_line(f"{found}\n".encode()).decode())
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            logger.info("%s is read-only, so %s is read through at every start.", memo, path)
+        return found
 
     with ThreadPoolExecutor(8) as pool:
         return digest(list(pool.map(remembered, paths)))

@@ -10,7 +10,6 @@ train:
   epochs: 10
   global_batch_size: 512
   micro_batch_tokens: 4096
-  patience: 5
 optimizer:
   lr: 6e-4
   warmup_fraction: 0.04

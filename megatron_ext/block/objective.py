@@ -12,7 +12,7 @@ from megatron_ext.block.layers import Attend, Layer
 from megatron_ext.block.model import BlockDraft
 from megatron_ext.block.plan import BlockBatch, Sight, anchor_count, make_batch, step_divisor
 from megatron_ext.drafting.config import DraftConfig
-from megatron_ext.drafting.protocols import Objective, Seeded
+from megatron_ext.drafting.protocols import Objective, Outline, Seeded
 from megatron_ext.drafting.vocabulary import draft_ids
 from megatron_ext.kernels.paths import PATHS, Kernels
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
@@ -46,7 +46,7 @@ class BlockObjective(Objective):
         labels, seen = min(supervised, blocks * self.settings.depth), blocks * (length - supervised / 2)
         return self.flops.total(length, blocks, labels, seen)
 
-    def plan(self, step: Sequence[Seeded], packs: Iterable[Sequence[Seeded]]) -> Iterator[BlockBatch]:
+    def plan(self, step: Sequence[Outline], packs: Iterable[Sequence[Seeded]]) -> Iterator[BlockBatch]:
         spec, divisor = self.draft.spec, step_divisor(step, self.settings)
         rows = head_rows(spec, self.settings, self._frozen.embedding.device.type)
         return (make_batch(pack, divisor, spec, self.settings, rows) for pack in packs)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_ext.block.spec import BlockSpec
 from megatron_ext.drafting.config import DraftConfig
-from megatron_ext.drafting.protocols import Seeded
+from megatron_ext.drafting.protocols import Outline, Seeded
 from megatron_ext.features.batch import Batch, Movable, lay_out
 from megatron_ext.kernels.spans import Segment, Spans, plan_segments
 
@@ -52,9 +52,9 @@ class BlockBatch(Batch):
     chunks: list[HeadChunk]
 
 
-def draw_anchors(conversation: Seeded, config: DraftConfig) -> tuple[np.ndarray, np.ndarray]:
+def draw_anchors(conversation: Outline, config: DraftConfig) -> tuple[np.ndarray, np.ndarray]:
     """Some of the assistant's tokens that have another after them, and for how many tokens their answers go on."""
-    mask = conversation.example.mask
+    mask = conversation.mask
     anchors = np.flatnonzero(mask[1:-1] & mask[2:]) + 1
     if (count := anchor_count(len(anchors), config)) < len(anchors):
         anchors = np.sort(np.random.default_rng(conversation.seed).choice(anchors, count, replace=False))
@@ -66,7 +66,7 @@ def anchor_count(candidates: int, config: DraftConfig) -> int:
     return min(config.block.anchors, math.ceil(config.anchor_fraction * candidates))
 
 
-def step_divisor(step: Sequence[Seeded], config: DraftConfig) -> float:
+def step_divisor(step: Sequence[Outline], config: DraftConfig) -> float:
     totals = np.cumsum(config.depth_decay ** np.arange(config.depth))
     ahead = np.concatenate([draw_anchors(conversation, config)[1] for conversation in step])
     return float(totals[ahead.clip(max=config.depth) - 1].sum()) or 1.0
@@ -75,7 +75,7 @@ def step_divisor(step: Sequence[Seeded], config: DraftConfig) -> float:
 def make_batch(pack: Sequence[Seeded], divisor: float, spec: BlockSpec, config: DraftConfig, rows: int) -> BlockBatch:
     """The head takes about `rows` predictions at a time."""
     batch, depth = lay_out([example for example, _ in pack]), np.arange(config.depth)
-    drawn = [draw_anchors(conversation, config) for conversation in pack]
+    drawn = [draw_anchors(conversation.outline, config) for conversation in pack]
     counts = [len(anchors) for anchors, _ in drawn]
     if sum(counts):
         starts = np.repeat(np.cumsum([0, *batch.lengths[:-1]]), counts)

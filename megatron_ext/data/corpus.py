@@ -1,139 +1,23 @@
-"""Tokenised conversations on disk, memory-mapped."""
+"""Tokenised conversations. Their tokens stay on disk, and all that planning a step needs is in memory."""
 
-import logging
+import functools
+import itertools
+import operator
 import os
+import weakref
 import zlib
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from megatron_ext.data.corpus_files import FILES, ROW, Manifest
 from megatron_ext.data.rows import Example
-from megatron_ext.files import digest, file_digest, read_json, remove, require_version, write_json
+from megatron_ext.data.shares import ALONE, Ranks, carried
+from megatron_ext.files import DamagedFile
 
-logger = logging.getLogger(__name__)
-
-FORMAT_VERSION = 2
-_ROW = np.dtype([("length", "<i4"), ("source", "<i4"), ("file", "<i4"), ("number", "<i8")])
-_FILES = ("tokens.bin", "mask.bin", "rows.bin")
-
-
-@dataclass
-class Manifest:
-    """The counts of what has been written for good, so that preparation can go on from there."""
-
-    version: int = FORMAT_VERSION
-    records: int = 0
-    conversations: int = 0
-    """The rows. A record gives several if the template rewrites its history, and `split` counts such records."""
-    split: int = 0
-    tokens: int = 0
-    cut: int = 0
-    dropped: dict[str, int] = field(default_factory=dict)
-    left_out: dict[str, int] = field(default_factory=dict)
-    """The records that had each ignored part."""
-    notes: dict[str, int] = field(default_factory=dict)
-    """The records that raised each doubt about their tokens."""
-    first_broken: list[str] = field(default_factory=list)
-    files: list[str] = field(default_factory=list)
-    checksums: list[int] = field(default_factory=lambda: [0] * len(_FILES))
-    """The CRC-32 of each file, as far as it is written for good."""
-    fingerprint: str | None = None
-    """Names the tokens and masks. Set once the corpus is whole."""
-
-    @classmethod
-    def read(cls, folder: Path) -> "Manifest":
-        path = folder / "manifest.json"
-        if not path.exists():
-            return cls()
-        stored = read_json(path)
-        require_version(stored["version"], FORMAT_VERSION, folder)
-        return cls(**stored)
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """The bytes of each file that are written for good."""
-        return 4 * self.tokens, self.tokens, _ROW.itemsize * self.conversations
-
-
-def read_checked(folder: Path) -> Manifest:
-    """The manifest, once the files are found to be as it says. A damaged corpus is removed, to be made again."""
-    try:
-        manifest = Manifest.read(folder)
-        damaged = _damaged_file(folder, manifest) if manifest.records else None
-    except (ValueError, LookupError, TypeError):
-        damaged = folder / "manifest.json"
-    if damaged is None:
-        return manifest
-    logger.warning("%s is damaged, so the data is tokenised again.", damaged)
-    remove(folder)
-    return Manifest()
-
-
-def _damaged_file(folder: Path, manifest: Manifest) -> Path | None:
-    for name, size, checksum in zip(_FILES, manifest.sizes, manifest.checksums, strict=True):
-        path = folder / name
-        found = path.stat().st_size if path.exists() else -1
-        if found < size or (manifest.fingerprint and found > size):
-            return path
-        if manifest.version > 1 and _checksum(path, size) != checksum:
-            return path
-    return folder if manifest.version == 1 and _fingerprint(folder) != manifest.fingerprint else None
-
-
-def _checksum(path: Path, size: int) -> int:
-    checksum, block = 0, 1 << 22
-    with path.open("rb") as file:
-        for start in range(0, size, block):
-            checksum = zlib.crc32(file.read(min(block, size - start)), checksum)
-    return checksum
-
-
-def _fingerprint(folder: Path) -> str:
-    lengths = np.fromfile(folder / "rows.bin", _ROW)["length"].tolist()
-    return digest([lengths, *(file_digest(folder / name) for name in _FILES[:2])])
-
-
-class CorpusWriter:
-    """A corpus being written. What was appended after the last `commit` is dropped on reopening."""
-
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folder = folder
-        self.manifest = manifest = Manifest.read(folder)
-        self._file_numbers = {name: number for number, name in enumerate(manifest.files)}
-        self._outputs = [(folder / name).open("ab") for name in _FILES]
-        for output, size in zip(self._outputs, manifest.sizes, strict=True):
-            output.truncate(size)
-
-    def append(self, example: Example, source: int, where: str) -> None:
-        name, _, number = where.rpartition(" ")
-        file = self._file_numbers.setdefault(name, len(self._file_numbers))
-        row = np.array((len(example.tokens), source, file, int(number)), _ROW)
-        checksums = self.manifest.checksums
-        for index, array in enumerate((example.tokens.astype("<i4"), example.mask, row)):
-            self._outputs[index].write(data := array.tobytes())
-            checksums[index] = zlib.crc32(data, checksums[index])
-        self.manifest.conversations += 1
-        self.manifest.tokens += len(example.tokens)
-
-    def commit(self) -> None:
-        for output in self._outputs:
-            output.flush()
-            os.fsync(output.fileno())
-        self.manifest.files = list(self._file_numbers)
-        write_json(self._folder / "manifest.json", asdict(self.manifest))
-
-    def finish(self) -> None:
-        self.commit()
-        self.manifest.fingerprint = _fingerprint(self._folder)
-        self.commit()
-
-    def close(self) -> None:
-        for output in self._outputs:
-            output.close()
+_BLOCK_TOKENS = 1 << 20
 
 
 class TokenCounts(NamedTuple):
@@ -143,38 +27,100 @@ class TokenCounts(NamedTuple):
     anywhere: np.ndarray
 
 
+class _Survey(NamedTuple):
+    """What one rank found in its share."""
+
+    edges: np.ndarray
+    """The places in the corpus at which supervision starts and stops, in turn."""
+    sums: np.ndarray
+    """[2, rows]: each row's supervised tokens, and the sum of its ids."""
+    checksums: list[int]
+
+
 class Corpus:
     """The rows of a finished corpus."""
 
-    def __init__(self, folder: Path) -> None:
-        self.manifest = Manifest.read(folder)
-        self._tokens = np.memmap(folder / "tokens.bin", "<i4", mode="r")
-        self._mask = np.memmap(folder / "mask.bin", bool, mode="r")
-        self._rows = np.fromfile(folder / "rows.bin", _ROW)
-        self.lengths = self._rows["length"].astype(np.int64)
-        self.sources = self._rows["source"]
-        self._starts = np.concatenate([[0], self.lengths.cumsum()])
+    def __init__(self, folder: Path, ranks: Ranks = ALONE) -> None:
+        """The `ranks` each check a share. All raise `DamagedFile` if the files are not as they were written."""
+        self.folder, self.manifest = folder, Manifest.read(folder)
+        for name, size in zip(FILES, self.manifest.sizes, strict=True):
+            self._require((folder / name).is_file() and (folder / name).stat().st_size == size, name)
+        self._rows = np.fromfile(folder / "rows.bin", ROW)
+        is_checked = self.manifest.version > 1
+        self._require(not is_checked or zlib.crc32(self._rows.data) == self.manifest.checksums[2], "rows.bin")
+        self.lengths, self.sources = self._rows["length"].astype(np.int64), self._rows["source"]
+        self.starts = np.concatenate([[0], self.lengths.cumsum()])
+        self._descriptors = [os.open(folder / name, os.O_RDONLY) for name in FILES[:2]]
+        for descriptor in self._descriptors:
+            weakref.finalize(self, os.close, descriptor)
+
+        edges, sums, checksums = zip(*ranks.gather(self._survey(ranks)), strict=True)
+        for name, parts, expected in zip(FILES, zip(*checksums, strict=True), self.manifest.checksums, strict=False):
+            self._require(not is_checked or functools.reduce(operator.xor, parts) == expected, name)
+        self._edges = np.concatenate(edges)
+        self.supervised, self._sums = np.concatenate(sums, axis=1)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Example:
-        span = slice(self._starts[index], self._starts[index + 1])
-        return Example(np.asarray(self._tokens[span]), np.asarray(self._mask[span]))
+        tokens = self._read(0, *self.starts[index : index + 2]).view("<i4")
+        self._require(tokens.sum(dtype=np.int32) == self._sums[index], "tokens.bin")
+        return Example(tokens, self.mask(index))
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
+
+    def mask(self, index: int) -> np.ndarray:
+        """It reads no file."""
+        start, stop = bounds = self.starts[index : index + 2]
+        first, end = self._edges.searchsorted(bounds, "right")
+        mask = np.full(stop - start, first % 2, bool)
+        for number, (here, there) in enumerate(itertools.pairwise([*self._edges[first:end], stop]), first + 1):
+            mask[here - start : there - start] = number % 2
+        return mask
 
     def where(self, index: int) -> str:
         """The file and line that a conversation came from."""
         row = self._rows[index]
         return f"{self.manifest.files[row['file']]} {row['number']}"
 
-    def token_counts(self, vocab_size: int, part: int = 0, parts: int = 1) -> TokenCounts:
-        """Of one of `parts` equal parts of the tokens."""
-        first, end = (len(self._tokens) * edge // parts for edge in (part, part + 1))
+    def share(self, ranks: Ranks) -> range:
+        """This rank's rows, which have about as many tokens as any other's."""
+        return range(*self.starts.searchsorted(self.starts[-1] * (ranks.rank + np.arange(2)) // ranks.size))
+
+    def token_counts(self, vocab_size: int, ranks: Ranks = ALONE) -> TokenCounts:
         counts = np.zeros((2, vocab_size), np.int64)
-        for start in range(first, end, block := 1 << 20):
-            tokens, mask = (array[start : min(start + block, end)] for array in (self._tokens, self._mask))
+        for _, tokens, mask in self._blocks(self.share(ranks)):
             counts += [np.bincount(ids, minlength=vocab_size) for ids in (tokens[mask], tokens)]
-        return TokenCounts(*counts)
+        return TokenCounts(*ranks.total(counts))
+
+    def _survey(self, ranks: Ranks) -> _Survey:
+        share, edges, sums, checksums = self.share(ranks), [np.zeros(0, np.int64)], [np.zeros((2, 0), np.int32)], [0, 0]
+        for starts, tokens, mask in self._blocks(share):
+            checksums = [zlib.crc32(array.data, value) for array, value in zip((tokens, mask), checksums, strict=True)]
+            edges.append(starts[0] + np.flatnonzero(np.diff(mask, prepend=False, append=False)))
+            sums.append(np.stack([np.add.reduceat(one, starts - starts[0], dtype=np.int32) for one in (mask, tokens)]))
+        following = int(self.starts[-1] - self.starts[share.stop])
+        checksums = [carried(checksums[0], 4 * following), carried(checksums[1], following)]
+        return _Survey(np.concatenate(edges), np.concatenate(sums, axis=1), checksums)
+
+    def _blocks(self, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Some whole rows at a time: where each starts in the corpus, and their tokens and mask."""
+        first = rows.start
+        while first < rows.stop:
+            end = min(int(self.starts.searchsorted(self.starts[first] + _BLOCK_TOKENS)), rows.stop)
+            span = self.starts[first], self.starts[end]
+            yield self.starts[first:end], self._read(0, *span).view("<i4"), self._read(1, *span).view(bool)
+            first = end
+
+    def _read(self, file: int, start: int, stop: int) -> np.ndarray:
+        """Those tokens' bytes. A mapped file would count as resident memory, and crash the process if it were cut."""
+        width = (4, 1)[file]
+        data = np.empty(width * (stop - start), np.uint8)
+        self._require(os.preadv(self._descriptors[file], [data.data], width * start) == len(data), FILES[file])
+        return data
+
+    def _require(self, is_whole: object, name: str) -> None:
+        if not is_whole:
+            raise DamagedFile(f"{self.folder / name} is damaged. The same command tokenises the data again.")

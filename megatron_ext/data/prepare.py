@@ -9,11 +9,11 @@ from pathlib import Path
 
 from megatron_ext.data import omissions
 from megatron_ext.data.config import DataConfig, Source
-from megatron_ext.data.corpus import FORMAT_VERSION, CorpusWriter, Manifest, read_checked
+from megatron_ext.data.corpus_files import FORMAT_VERSION, CorpusWriter, Manifest, read_checked
 from megatron_ext.data.records import BadRecord, Record, source_digest
 from megatron_ext.data.rows import Rows
 from megatron_ext.data.shapes import parse, refusal
-from megatron_ext.data.sources import read_sources
+from megatron_ext.data.sources import read_sources, require_most_usable
 from megatron_ext.data.templating import ChatFormat
 from megatron_ext.data.workers import in_workers
 from megatron_ext.errors import UserError
@@ -40,13 +40,18 @@ class _Outcome:
 _Block = Sequence[tuple[int, Record]]
 
 
+def corpus_folder(sources: Sequence[Source], chat: ChatFormat, config: DataConfig, cache: Path) -> Path:
+    """It is named for all that shapes the corpus."""
+    contents = [source_digest(source, cache / "digests") for source in sources]
+    key = digest([FORMAT_VERSION, contents, chat.fingerprint, _settings(config), chat.circumstances])
+    return cache / f"corpus-{key}"
+
+
 def prepare_corpus(
     sources: Sequence[Source], chat: ChatFormat, config: DataConfig, cache: Path, poll: Callable[[], None]
 ) -> Path:
-    """Returns the folder of the corpus, named for all that shapes it. `poll` is called whenever progress is safe."""
-    contents = [source_digest(source, cache / "digests") for source in sources]
-    key = digest([FORMAT_VERSION, contents, chat.fingerprint, _settings(config), chat.circumstances])
-    folder = cache / f"corpus-{key}"
+    """Returns the folder of the corpus. `poll` is called whenever progress is safe."""
+    folder = corpus_folder(sources, chat, config, cache)
     if read_checked(folder).fingerprint:
         return folder
 
@@ -55,7 +60,7 @@ def prepare_corpus(
 
     with ExitStack() as stack:
         writer = stack.enter_context(closing(CorpusWriter(folder)))
-        records = itertools.islice(read_sources(sources, config.max_record_chars), writer.manifest.records, None)
+        records = itertools.islice(read_sources(sources, config.max_record_chars, poll), writer.manifest.records, None)
         workers = config.workers or min(len(os.sched_getaffinity(0)), 16)
         for outcomes in stack.enter_context(closing(in_workers(encode, _blocks(records), workers, poll))):
             for outcome in outcomes:
@@ -127,6 +132,7 @@ def _write(outcome: _Outcome, writer: CorpusWriter) -> None:
 
 def _require_conversations(manifest: Manifest, sources: Sequence[Source]) -> None:
     if manifest.conversations:
+        require_most_usable(manifest.dropped.get(BROKEN, 0), manifest.records, manifest.first_broken[:1])
         return
     mends = {
         BROKEN: f"were broken ({'; '.join(manifest.first_broken[:1])})",

@@ -9,7 +9,7 @@ from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.messages import Conversation
 from megatron_ext.data.records import BadRecord
 from megatron_ext.data.shapes import parse, refusal
-from megatron_ext.data.sources import read_sources
+from megatron_ext.data.sources import read_sources, require_most_usable
 from megatron_ext.data.templating import ChatFormat
 from megatron_ext.errors import require
 
@@ -25,27 +25,31 @@ class Prompt:
 
 
 def read_conversations[T](
-    sources: Sequence[Source], config: DataConfig, convert: Callable[[Conversation], T], quiet: bool = False
+    sources: Sequence[Source],
+    config: DataConfig,
+    convert: Callable[[Conversation], T],
+    poll: Callable[[], None] = lambda: None,
 ) -> Iterator[T]:
     """Gives `convert` of each conversation. It may raise `BadRecord`, which `data.on_bad_record` then decides on.
 
-    The log says what was skipped or ignored, unless `quiet`, which is for a second reading.
+    The log says what was skipped or ignored.
     """
-    skipped = 0
+    total, skipped, first = 0, 0, list[str]()
     left_out: dict[str, int] = {}
-    for _, record in read_sources(sources, config.max_record_chars):
+    for _, record in read_sources(sources, config.max_record_chars, poll):
+        total += 1
         notes: set[str] = set()
         try:
             yield convert(parse(record, notes))
         except BadRecord as error:
             if config.on_bad_record == "stop":
                 raise refusal(record, error) from error
-            skipped += 1
-            if not quiet:
-                logger.warning("Skipped %s: %s (%d so far).", record.where, error, skipped)
+            skipped, first = skipped + 1, first or [f"{record.where}: {error}"]
+            logger.warning("Skipped %s: %s (%d so far).", record.where, error, skipped)
         omissions.tally(left_out, notes)
-    for line in [] if quiet else omissions.describe(left_out, sources):
+    for line in omissions.describe(left_out, sources):
         logger.warning("%s", line)
+    require_most_usable(skipped, total, first)
 
 
 def read_eval_prompts(chat: ChatFormat, config: DataConfig, limit: int | None) -> list[Prompt]:

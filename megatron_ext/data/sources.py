@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -10,7 +10,7 @@ from megatron_ext.data.config import Source
 from megatron_ext.data.fields import IN_RECORD, REQUESTS, RESPONSES, SHAPES, renamed
 from megatron_ext.data.logs import take_reply
 from megatron_ext.data.records import BadRecord, Record, read_records
-from megatron_ext.errors import UserError
+from megatron_ext.errors import UserError, require
 
 _SCHEMA = """
 create table requests (source integer, scope integer, custom_id text, place text, row text);
@@ -31,14 +31,21 @@ select source, custom_id, place from results where not exists
 _ONE_A_SOURCE = "put each batch's input and output in a folder of their own, and list the folders"
 
 
-def read_sources(sources: Sequence[Source], max_chars: int) -> Iterator[tuple[int, Record]]:
-    """Gives each record with its source's index. Batches come last, in the order of their requests."""
+def read_sources(
+    sources: Sequence[Source], max_chars: int, poll: Callable[[], None] = lambda: None
+) -> Iterator[tuple[int, Record]]:
+    """Gives each record with its source's index. Batches come last, in the order of their requests.
+
+    `poll` is called now and then, even while nothing can be given yet.
+    """
     # The halves of batches wait in a temporary file, which SQLite removes even if the process is killed.
     with closing(sqlite3.connect("", check_same_thread=False)) as halves:
         try:
             halves.executescript(_SCHEMA)
             for index, source in enumerate(sources):
-                for record in read_records(source, max_chars):
+                for count, record in enumerate(read_records(source, max_chars), 1):
+                    if count % 1024 == 0:
+                        poll()
                     if not _set_aside(halves, index, record):
                         yield index, record
             halves.executescript(_INDEX)
@@ -47,6 +54,14 @@ def read_sources(sources: Sequence[Source], max_chars: int) -> Iterator[tuple[in
             raise UserError(
                 f"Batch requests and results can't be joined: {error}. Set TMPDIR to a folder with room for them."
             ) from error
+
+
+def require_most_usable(skipped: int, total: int, first: Sequence[str]) -> None:
+    require(
+        2 * skipped <= total,
+        f"data.on_bad_record=skip would skip {skipped:,} of {total:,} records, beginning with {''.join(first)}. "
+        "Mend them, or remove them from the data.",
+    )
 
 
 def _set_aside(halves: sqlite3.Connection, source: int, record: Record) -> bool:

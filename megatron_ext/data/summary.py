@@ -10,6 +10,7 @@ from megatron_ext.data.config import Source
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.omissions import describe
 from megatron_ext.data.prompts import Prompt
+from megatron_ext.data.shares import ALONE, Ranks
 from megatron_ext.data.templating import Example
 from megatron_ext.errors import printable
 
@@ -60,10 +61,10 @@ def mark_supervised(example: Example, tokenizer: Any, span_chars: int | None = N
     return "".join(spans)
 
 
-def count_seen(prompts: Sequence[Prompt], corpus: Corpus) -> int:
+def count_seen(prompts: Sequence[Prompt], corpus: Corpus, ranks: Ranks = ALONE) -> int:
     """How many of the prompts open a training conversation. The token where prompt and answer meet may differ."""
     wanted = [np.array(prompt.tokens, np.int32) for prompt in prompts]
     openings = [{tokens.tobytes(), tokens[:-1].tobytes()} for tokens in wanted]
-    candidates = set().union(*openings)
-    seen = candidates.intersection(example.tokens[: example.mask.argmax()].tobytes() for example in corpus)
-    return sum(bool(opening & seen) for opening in openings)
+    examples = (corpus[index] for index in corpus.share(ranks))
+    seen = set().union(*openings).intersection(one.tokens[: one.mask.argmax()].tobytes() for one in examples)
+    return int(np.count_nonzero(ranks.total(np.array([len(opening & seen) for opening in openings]))))

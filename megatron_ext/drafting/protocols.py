@@ -84,11 +84,25 @@ class Drafter(nn.Module, ABC):
         return None
 
 
+class Outline(NamedTuple):
+    """A conversation's loss mask, and the seed for whatever is drawn for it in this step.
+
+    Every rank has these for the whole step, without reading a file. No seed depends on the ranks.
+    """
+
+    mask: np.ndarray
+    seed: Sequence[int]
+
+
 class Seeded(NamedTuple):
-    """A conversation, and the seed for whatever is drawn for it in this step. No seed depends on the ranks."""
+    """One of this rank's conversations, and its seed."""
 
     example: Example
     seed: Sequence[int]
+
+    @property
+    def outline(self) -> Outline:
+        return Outline(self.example.mask, self.seed)
 
 
 class Objective(nn.Module, ABC):
@@ -108,7 +122,7 @@ class Objective(nn.Module, ABC):
         """About the FLOPs of training on one conversation, for balancing ranks."""
 
     @abstractmethod
-    def plan(self, step: Sequence[Seeded], packs: Iterable[Sequence[Seeded]]) -> Iterator[Batch]:
+    def plan(self, step: Sequence[Outline], packs: Iterable[Sequence[Seeded]]) -> Iterator[Batch]:
         """A batch on the host for each of this rank's packs. The loss is divided by counts over the whole `step`."""
 
 

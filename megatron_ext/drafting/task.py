@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.order import GlobalBatch
-from megatron_ext.drafting.protocols import Objective, Seeded
+from megatron_ext.drafting.protocols import Objective, Outline, Seeded
 from megatron_ext.features.batch import Batch
 from megatron_ext.features.source import FeatureSource
 
@@ -24,15 +23,13 @@ class DraftingTask:
     seed: int
 
     def cost(self, conversation: int) -> float:
-        example = self.corpus[conversation]
-        sizes = len(example.tokens), int(np.count_nonzero(example.mask))
+        sizes = int(self.corpus.lengths[conversation]), int(self.corpus.supervised[conversation])
         return self.objective.cost(*sizes) + self.features.cost(*sizes)
 
     def load(self, global_batch: GlobalBatch, packs: Sequence[Sequence[int]]) -> Iterator[Batch]:
-        def seeded(conversations: Sequence[int]) -> list[Seeded]:
-            return [Seeded(self.corpus[index], (self.seed, global_batch.step, index)) for index in conversations]
-
-        planned = self.objective.plan(seeded(global_batch.conversations), map(seeded, packs))
+        seeds = {index: (self.seed, global_batch.step, index) for index in global_batch.conversations}
+        step = [Outline(self.corpus.mask(index), seeds[index]) for index in global_batch.conversations]
+        planned = self.objective.plan(step, ([Seeded(self.corpus[i], seeds[i]) for i in pack] for pack in packs))
         for pack, batch in zip(packs, planned, strict=True):
             batch = replace(batch, features=self.features.fetch(pack))
             yield batch.map(lambda tensor: tensor.pin_memory()) if self.device.type == "cuda" else batch

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_ext.data.templating import Example
 from megatron_ext.drafting.config import DraftConfig
-from megatron_ext.drafting.protocols import Objective, Seeded
+from megatron_ext.drafting.protocols import Objective, Outline, Seeded
 from megatron_ext.drafting.vocabulary import draft_ids
 from megatron_ext.drafting.wgrad import Matrix
 from megatron_ext.eagle3.cost import Flops
@@ -21,10 +20,10 @@ from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.training.task import LossSums
 
 
-def depth_shares(step_examples: Sequence[Example], config: DraftConfig) -> np.ndarray:
+def depth_shares(masks: Sequence[np.ndarray], config: DraftConfig) -> np.ndarray:
     """A row's share of the loss at each depth: the depth's, over the whole step's supervised tokens there."""
     shares = config.depth_decay ** np.arange(config.depth)
-    counts = np.sum([counted(example.mask, config.depth).sum(1) for example in step_examples], axis=0)
+    counts = np.sum([counted(mask, config.depth).sum(1) for mask in masks], axis=0)
     return shares / shares.sum() / np.maximum(counts, 1)
 
 
@@ -68,8 +67,8 @@ class Eagle3Objective(Objective):
         rows = labels * depths * config.anchor_fraction
         return flops.context(length) + labels * flops.per_label + flops.depth(1, rows, rows * (length - labels / 2))
 
-    def plan(self, step: Sequence[Seeded], packs: Iterable[Sequence[Seeded]]) -> Iterator[ChainBatch]:
-        shares = depth_shares([example for example, _ in step], self.settings)
+    def plan(self, step: Sequence[Outline], packs: Iterable[Sequence[Seeded]]) -> Iterator[ChainBatch]:
+        shares = depth_shares([mask for mask, _ in step], self.settings)
         return (make_batch(pack, shares, self.settings, self.draft.spec.window) for pack in packs)
 
     def forward(self, batch: ChainBatch, loss_scale: Tensor | float = 1.0) -> LossSums:

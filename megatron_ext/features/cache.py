@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save
 
 from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.shares import ALONE, Ranks
 from megatron_ext.features.batch import Batch, Features
 from megatron_ext.features.checked import CHECKSUM_CHARS, checksum, reading, require_checksum
 from megatron_ext.files import digest, require_version, staging
@@ -53,7 +54,7 @@ class FeatureCache:
         }
         self.folder = root / digest(self._shaped_by)
         self._tap_count, self._hidden_size, self._dtype = len(taps), hidden_size, dtype
-        self._starts = np.concatenate([[0], corpus.lengths.cumsum()])
+        self._starts = corpus.starts
         firsts = [0]
         while (first := firsts[-1]) < len(corpus):
             fitting = np.searchsorted(self._starts, self._starts[first] + shard_tokens, "right") - 1
@@ -71,9 +72,14 @@ class FeatureCache:
         tokens = self._starts[self._firsts[shard + 1]] - self._starts[self._firsts[shard]]
         return int(tokens) * bytes_per_token(self._tap_count, self._hidden_size, self._dtype)
 
-    def missing(self) -> list[int]:
-        sizes = {path: path.stat().st_size for path in self.folder.glob("shard-*.safetensors")}
-        return [shard for shard in range(len(self)) if sizes.get(self._path(shard), 0) <= self.size(shard)]
+    def missing(self, ranks: Ranks = ALONE) -> list[int]:
+        """Each of the `ranks` looks for its share."""
+        mine = range(ranks.rank, len(self), ranks.size)
+        lacking = [shard for shard in mine if not self._is_there(shard)]
+        return sorted(itertools.chain(*ranks.gather(lacking)))
+
+    def _is_there(self, shard: int) -> bool:
+        return self._path(shard).exists() and self._path(shard).stat().st_size > self.size(shard)
 
     def write(self, shard: int, features: Features) -> None:
         tensors = {name: getattr(features, name).cpu() for name in _NAMES}

@@ -48,7 +48,8 @@ class Captured:
     ) -> Features | None:
         """Those that weren't captured come from the `target`, which is called once even if there are none."""
         device = head.weight.device
-        found = {index: states for index in conversations if (states := self._get(corpus[index].tokens))}
+        sought = conversations if self.folder.exists() else []
+        found = {index: states for index in sought if (states := self._get(corpus[index].tokens))}
         lacking = [index for index in conversations if index not in found]
         require(target or not lacking, f"Files vanished from {self.folder}. Run the same command again.")
         if target:
@@ -78,7 +79,7 @@ class Captured:
         return sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
 
     def discard(self, conversations: Iterable[np.ndarray], but: set[Path]) -> None:
-        for path in set(map(self._path, conversations)) - but:
+        for path in set(map(self._path, conversations if self.folder.exists() else [])) - but:
             path.unlink(missing_ok=True)
 
     def clear(self) -> None:

@@ -61,20 +61,22 @@ class Ours(Contestant):
     batchings = ("together",)
 
     def __init__(self, case: Case, depth: int, kernels: str | None = None, chunk_rows: int | None = None) -> None:
+        from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
+
+        super().__init__(case, depth, kernels)
+        weights = {name: case.placed(weight).clone() for name, weight in case.weights.items()}
+        frozen = EmbeddingAndHead(case.placed(case.embedding), Head(case.placed(case.head)))
+        settings = {"depth": depth, "kernels": self.kernels} | ({"chunk_rows": chunk_rows} if chunk_rows else {})
+        self.module = self._objective(frozen, weights, **settings).to(case.device)
+
+    def _objective(self, frozen: Any, weights: dict[str, Tensor], **settings: Any) -> Any:
         from megatron_ext.drafting.config import DraftConfig
         from megatron_ext.eagle3.model import Eagle3Draft
         from megatron_ext.eagle3.objective import Eagle3Objective
         from megatron_ext.eagle3.spec import Eagle3Spec
-        from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 
-        super().__init__(case, depth, kernels)
-        config = DraftConfig(
-            depth=depth, depth_decay=DEPTH_DECAY, kernels=self.kernels, chunk_rows=chunk_rows or DraftConfig.chunk_rows
-        )
-        weights = {name: case.placed(weight).clone() for name, weight in case.weights.items()}
-        self._draft = Eagle3Draft.from_weights(Eagle3Spec(**case.spec), case.vocabulary, weights)
-        frozen = EmbeddingAndHead(case.placed(case.embedding), Head(case.placed(case.head)))
-        self.module = Eagle3Objective(self._draft, frozen, config).to(case.device)
+        draft = Eagle3Draft.from_weights(Eagle3Spec(**self.case.spec), self.case.vocabulary, weights)
+        return Eagle3Objective(draft, frozen, DraftConfig(**settings, depth_decay=DEPTH_DECAY))
 
     @staticmethod
     def kernel_choices(device: str) -> list[str]:
@@ -86,7 +88,7 @@ class Ours(Contestant):
         from megatron_ext.features.batch import Features
 
         pack = [Seeded(Example(one.tokens.numpy(), one.mask.numpy()), [0]) for one in conversations]
-        (batch,) = self.module.plan(pack, [pack])
+        (batch,) = self.module.plan([one.outline for one in pack], [pack])
         parts = (torch.cat([getattr(one, name) for one in conversations]) for name in ("taps", "final", "top"))
         return replace(batch, features=Features(*map(self.case.placed, parts))).to(torch.device(self.case.device))
 
@@ -94,4 +96,4 @@ class Ours(Contestant):
         return self.module(batch).loss
 
     def named(self) -> dict[str, Tensor]:
-        return dict(self._draft.named_parameters())
+        return dict(self.module.draft.named_parameters())

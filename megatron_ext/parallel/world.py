@@ -48,6 +48,20 @@ class World:
             dist.all_gather_object(values, value, group=self.hosts)
         return values
 
+    def collect[T](self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and none on the others."""
+        values: list[Any] = [value] * self.size * self.leads
+        if self.size > 1:
+            dist.gather_object(value, values or None, group=self.hosts)
+        return values
+
+    def share[T](self, value: T, source: int = 0) -> T:
+        """The value that rank `source` gives, on every rank."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, source, group=self.hosts)
+        return box[0]
+
     def total(self, counts: np.ndarray) -> np.ndarray:
         """The sum over the ranks, on every rank."""
         summed = torch.tensor(counts)
@@ -59,11 +73,16 @@ class World:
         return self.first_of(self.stop_reason())
 
     def first_of(self, text: str | None) -> str | None:
-        """The first rank's text, of those that have one, on every rank. Cheap while none has."""
-        holders = torch.tensor(int(text is not None))
+        """The first rank's text, of those that have one, on every rank."""
+        (holder,) = self._first_with(text is not None)
+        return None if holder is None else self.share(text, holder)
+
+    def _first_with(self, *flags: bool) -> list[int | None]:
+        """For each flag, the first rank on which it is set."""
+        ranks = torch.tensor([self.rank if flag else self.size for flag in flags])
         if self.size > 1:
-            dist.all_reduce(holders, group=self.hosts)
-        return next(found for found in self.gather(text) if found is not None) if holders else None
+            dist.all_reduce(ranks, dist.ReduceOp.MIN, group=self.hosts)
+        return [rank if rank < self.size else None for rank in ranks.tolist()]
 
     @contextmanager
     def together(self) -> Iterator[Poll]:
@@ -73,13 +92,13 @@ class World:
         """
 
         def vote(done: bool, problem: str | None = None) -> bool:
-            votes = self.gather((done, problem, self.stop_reason()))
-            finished, problems, reasons = zip(*votes, strict=True)
-            if any(problems):
-                raise SharedError(next(filter(None, problems)))
-            if any(reasons) and not all(finished):
-                raise Interrupted(next(filter(None, reasons)))
-            return all(finished)
+            reason = self.stop_reason()
+            busy, failed, stopping = self._first_with(not done, problem is not None, reason is not None)
+            if failed is not None:
+                raise SharedError(self.share(problem, failed))
+            if stopping is not None and busy is not None:
+                raise Interrupted(self.share(reason, stopping))
+            return busy is None
 
         def poll() -> None:
             vote(done=False)
@@ -97,7 +116,7 @@ class World:
         """Rank 0 does the work while the others wait, and all get its result."""
         with self.together() as poll:
             result: Any = work(poll) if self.leads else None
-        return self.gather(result)[0]
+        return self.share(result)
 
 
 class SharedError(UserError):

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from megatron_ext.block.spec import BlockSpec
-from megatron_ext.data.corpus import Corpus, CorpusWriter
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus_files import CorpusWriter
 from megatron_ext.data.order import Order
 from megatron_ext.data.templating import Example
 from megatron_ext.drafting.config import DraftConfig
@@ -104,7 +105,7 @@ class TinyRun:
     def run(self, folder: Path, stop_at: int | None = None) -> Outcome:
         """Goes on from the checkpoint in `folder`, which all ranks share, if it has one."""
         trainer, checkpoints = self.trainer(), Checkpoints(folder)
-        if saved := self.world.by_leader(lambda _: checkpoints.newest()):
+        if saved := checkpoints.newest(self.world):
             trainer.load(saved)
         rows: list[dict[str, Any]] = []
         evaluation = Evaluation(4, lambda: {"score": len(dict(trainer.engine.whole_weights()))}, "score")

@@ -14,7 +14,7 @@ from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.engine import Engine
 from megatron_ext.parallel.layouts import Layout
 from megatron_ext.stages.cache_features import feature_source
-from megatron_ext.stages.drafts import select_kernels, training_method
+from megatron_ext.stages.drafts import training_method
 from megatron_ext.stages.session import Session
 from megatron_ext.training.checkpoint import BYTES_PER_PARAMETER
 from megatron_ext.training.trainer import Trainer
@@ -25,8 +25,9 @@ _LEAST_AGREEMENT = 0.7
 
 
 def build_trainer(session: Session, corpus: Corpus, draft: Drafter, total_steps: int, epochs: float) -> Trainer:
+    """After `select_kernels`."""
     config, world, method = session.config, session.world, training_method(session)
-    settings = replace(config.draft, kernels=select_kernels(session, draft.spec))
+    settings = replace(config.draft, kernels=session.kernels)
     checkpoint_bytes = BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in draft.parameters())
     features = feature_source(session, corpus, draft.spec, epochs, (config.checkpoint.keep + 3) * checkpoint_bytes)
     sampler = partial(sample, features, corpus, world.device)

@@ -15,6 +15,7 @@ from megatron_ext.features.source import FeatureSource
 from megatron_ext.files import clear_leftovers, gigabytes
 from megatron_ext.locks import locked
 from megatron_ext.monitoring.progress import progress
+from megatron_ext.parallel.world import World
 from megatron_ext.stages.capture import captured_for
 from megatron_ext.stages.corpus import training_corpus
 from megatron_ext.stages.drafts import draft_spec, select_kernels
@@ -39,6 +40,9 @@ def feature_source(session: Session, corpus: Corpus, spec: Spec, epochs: float, 
     reason = _reason_to_stay_live(session, corpus, spec, epochs, reserve)
     if reason:
         logger.info("Computing features live: %s.", reason)
+        if session.config.features.cache == "auto" and session.config.features.dir is None:  # Nothing will want them.
+            captured = captured_for(session, spec.taps)
+            session.world.by_leader(lambda _: captured.clear())
         return live_source(session, corpus, spec.taps, beside_training=True)
     cache = _cache(session, corpus, spec)
     _fill(session, cache, corpus, spec)
@@ -50,7 +54,7 @@ def _reason_to_stay_live(session: Session, corpus: Corpus, spec: Spec, epochs: f
     if session.config.features.cache != "auto":
         return reason_not_to_cache(session, epochs)
     cache, captured = _cache(session, corpus, spec), captured_for(session, spec.taps)
-    _, needed, free = session.world.by_leader(lambda _: _survey(cache, captured))
+    _, needed, free = _survey(session.world, cache, captured)
     if not needed:
         return None
     if reason := reason_not_to_cache(session, epochs):
@@ -79,19 +83,21 @@ def _cache(session: Session, corpus: Corpus, spec: Spec) -> FeatureCache:
     )
 
 
-def _survey(cache: FeatureCache, captured: Captured) -> tuple[list[int], int, int]:
+def _survey(world: World, cache: FeatureCache, captured: Captured) -> tuple[list[int], int, int]:
     """The missing shards, the bytes that they need, and the bytes that are free or will be freed."""
-    missing, folder = cache.missing(), cache.folder.absolute()
+    missing, folder = cache.missing(world), cache.folder.absolute()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
-    return missing, sum(map(cache.size, missing)), shutil.disk_usage(existing).free + captured.size()
+    free = world.by_leader(lambda _: shutil.disk_usage(existing).free + captured.size())
+    return missing, sum(map(cache.size, missing)), free
 
 
 def _fill(session: Session, cache: FeatureCache, corpus: Corpus, spec: Spec) -> None:
     world, captured = session.world, captured_for(session, spec.taps)
     with ExitStack() as held:
-        if world.by_leader(lambda _: cache.missing()):  # The runs of a sweep wait for the first to fill it.
+        missing, needed, free = _survey(world, cache, captured)
+        if missing:  # The runs of a sweep wait for the first to fill it.
             world.by_leader(lambda poll: held.enter_context(locked(cache.folder / "lock", wait=poll)))
-        missing, needed, free = world.by_leader(lambda _: _survey(cache, captured))
+            missing, needed, free = _survey(world, cache, captured)
         if not missing:
             logger.info("Using the cached features in %s.", cache.folder)
             return

@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 
 from megatron_ext.config import Config
-from megatron_ext.data.corpus import Corpus, Manifest, read_checked
-from megatron_ext.data.prepare import prepare_corpus, version_1_folder
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus_files import Manifest, read_checked
+from megatron_ext.data.prepare import corpus_folder, prepare_corpus, version_1_folder
 from megatron_ext.errors import UserError
-from megatron_ext.files import read_json
+from megatron_ext.files import DamagedFile, read_json
 from megatron_ext.locks import locked
 from megatron_ext.parallel.world import Poll
 from megatron_ext.stages.generate import generate
@@ -37,24 +38,24 @@ def _corpus(session: Session, generating: Callable[[], Path] | None) -> Corpus:
     begun = world.by_leader(lambda _: _trained_on(config.folder))
     stored = world.by_leader(lambda _: _stored(config.cache_folder, begun)) if begun else {}
     if orphaned := world.by_leader(lambda _: _whole(stored) if _lost_its_generated_file(config) else None):
-        return _keep(orphaned, f"{config.generated_file} is gone.")
+        return _keep(session, orphaned, f"{config.generated_file} is gone.")
     kept = world.by_leader(lambda _: _whole(_of_version_1(session, stored)))
     try:
         corpus = _prepared(session, generating)
     except UserError as error:
         if kept:
-            return _keep(kept, f"Its data would now be refused: {error}")
+            return _keep(session, kept, f"Its data would now be refused: {error}")
         if begun and not stored:
             gone = f"The tokens that the run began with are gone from {config.cache_folder}."
             raise UserError(f"{error} {gone} {way_on_from_draft(config.folder)}") from error
         raise
     if kept and corpus.manifest.fingerprint != begun:
-        return _keep(kept, "Its data would now give other tokens: those that a server reads and writes.")
+        return _keep(session, kept, "Its data would now give other tokens: those that a server reads and writes.")
     return corpus
 
 
 def _prepared(session: Session, generating: Callable[[], Path] | None) -> Corpus:
-    config, chat = session.config, session.chat
+    config, chat, world = session.config, session.chat, session.world
     if generating:
         logger.info("With no data.train of yours, the target writes the conversations (see the generate keys).")
         generating()
@@ -64,7 +65,17 @@ def _prepared(session: Session, generating: Callable[[], Path] | None) -> Corpus
         with locked(config.cache_folder / "lock", wait=poll):
             return prepare_corpus(sources, chat, config.data, config.cache_folder, poll)
 
-    return Corpus(session.world.by_leader(prepare))
+    folder = world.by_leader(lambda _: corpus_folder(sources, chat, config.data, config.cache_folder))
+    if world.by_leader(lambda _: _is_finished(folder)):  # Then no lock is taken, so the cache may be read-only.
+        with suppress(DamagedFile):  # Preparing it names the damage, and mends it.
+            return Corpus(folder, world)
+    return Corpus(world.by_leader(prepare), world)
+
+
+def _is_finished(folder: Path) -> bool:
+    with suppress(ValueError, LookupError, TypeError):
+        return Manifest.read(folder).fingerprint is not None
+    return False
 
 
 def _trained_on(run: Path) -> str | None:
@@ -102,11 +113,11 @@ def _of_version_1(session: Session, stored: dict[Path, int]) -> list[Path]:
     return [folder] if folder in stored else []
 
 
-def _keep(folder: Path, why: str) -> Corpus:
+def _keep(session: Session, folder: Path, why: str) -> Corpus:
     logger.warning(
         "The run keeps the tokens that it began with, in %s, and can't resume without them. %s A new output_dir "
         "starts afresh, or from this run's draft with draft.path.",
         folder,
         why,
     )
-    return Corpus(folder)
+    return Corpus(folder, session.world)

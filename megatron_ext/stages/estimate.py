@@ -25,7 +25,6 @@ from megatron_ext.training.checkpoint import BYTES_PER_PARAMETER
 
 logger = logging.getLogger(__name__)
 
-_SAVE_COPIES = 3  # Ours, and two inside safetensors.
 _IN_VLLM = (
     "vLLM runs the target's layers, so their size and quantisation don't matter to the ranks. An engine that runs "
     "beside online training takes half of each GPU."
@@ -79,8 +78,8 @@ def estimate(config: Config, files: TargetFiles, spec: Spec, device_type: str, r
     }
     if config.serves_target:
         del in_turn[_TARGET_ACTIVATIONS]
-    if device_type == "cpu":  # A save is staged in host memory, between steps.
-        in_turn["a save"] = _SAVE_COPIES * BYTES_PER_PARAMETER * parameters // _state_sharers(config, ranks)
+    if device_type == "cpu":  # A save is staged in host memory, while training goes on.
+        held["a save"] = BYTES_PER_PARAMETER * parameters // _state_sharers(config, ranks)
     return Estimate(parameters, held, in_turn)
 
 

@@ -53,7 +53,7 @@ def _choose(checkpoints: Checkpoints, path: str | None) -> Checkpoint:
     if checkpoint is None:
         kind = "checkpoint that was evaluated (see eval.every)" if path else "checkpoint"
         raise UserError(f"{checkpoints.folder} has no {kind}. Set output_dir to a run's folder, or checkpoint.path.")
-    return checkpoint.verified() if path else checkpoint
+    return checkpoint.verified() if path else checkpoints.to_export(checkpoint)
 
 
 def _served_target(checkpoint: Checkpoint, settings: TargetConfig) -> ServedTarget:

@@ -7,8 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megatron_ext.data.messages import Conversation
 from megatron_ext.data.prompts import read_conversations
+from megatron_ext.data.records import source_digest
 from megatron_ext.errors import require
 from megatron_ext.files import digest
 from megatron_ext.generation.client import Unanswered
@@ -17,6 +20,7 @@ from megatron_ext.generation.journal import PROMPTS, REVISION, WEIGHTS, Journal
 from megatron_ext.generation.local import LocalModel
 from megatron_ext.generation.sampling import FROM_THE_MODEL, Samplings, samplings_for
 from megatron_ext.generation.server import RemoteModel
+from megatron_ext.generation.spool import Spool
 from megatron_ext.monitoring.progress import progress
 from megatron_ext.parallel.world import Poll
 from megatron_ext.serving.process import MODEL_NAME
@@ -32,11 +36,12 @@ def generate(session: Session, cached_next: bool = False) -> Path:
     `cached_next` says that the caller will cache their features, which are then captured.
     """
     config, world = session.config, session.world
-    journal = Journal(config.generated_file)
+    journal = Journal(config.generated_file, config.cache_folder / "digests")
     session.lock(journal.folder / "lock")
     samplings = samplings_for(config.generate, session.files.folder, session.stop_ids, session.chat)
     model = _known_of_model(session)
-    total = world.by_leader(lambda poll: _claim(session, journal, samplings, model, poll))
+    prompts = world.by_leader(lambda poll: _claim(session, journal, samplings, model, poll))
+    total = prompts.count
     published = world.by_leader(lambda _: journal.output.exists())
     if published:
         skips = (config.generate.server or config.engine.python) and config.data.on_bad_record == "skip"
@@ -48,24 +53,29 @@ def generate(session: Session, cached_next: bool = False) -> Path:
         session,
         _model(session, samplings, taps_to_capture(session, samplings.answers, cached_next)),
         journal,
-        total,
+        prompts,
         optional=published,
     )
-    written, cut_off = world.by_leader(lambda _: journal.publish(total))
+    written, cut_off = world.by_leader(lambda poll: journal.publish(total, poll))
     logger.info("Wrote %d conversations of %d to %s. %d answers are cut off.", written, total, journal.output, cut_off)
     return journal.output
 
 
-def _answer(session: Session, model: LocalModel | RemoteModel, journal: Journal, total: int, optional: bool) -> None:
+def _answer(
+    session: Session, model: LocalModel | RemoteModel, journal: Journal, prompts: Spool, optional: bool
+) -> None:
     """Journals an answer to each prompt that has none. If those are `optional`, the server may be gone."""
     world, remote = session.world, isinstance(model, RemoteModel)
-    finished = world.by_leader(lambda _: journal.finished())
+    files = world.by_leader(lambda _: journal.files())
+    with world.together() as poll:
+        seen = journal.finished(files[world.rank :: world.size], prompts.count, poll)
+    pending = np.flatnonzero(world.total(seen) == 0)
     # The ranks of a sharded target must make the same calls, and one client can keep a user's server busy.
     sharers = 1 if session.shards_target or session.config.generate.server else world.size
     at_once = 1 if remote else session.config.generate.batch_size
-    pending = (dialogue for dialogue in _dialogues(session) if dialogue.index not in finished)
-    mine = (dialogue for turn, dialogue in enumerate(pending) if turn % sharers == world.rank % sharers)
-    with world.together() as poll, progress("generating", total, len(finished)) as bar, ExitStack() as stack:
+    mine = prompts.dialogues(map(int, pending[world.rank % sharers :: sharers]), session.config.train.seed)
+    done = prompts.count - len(pending)
+    with world.together() as poll, progress("generating", prompts.count, done) as bar, ExitStack() as stack:
         answered: Iterator[Dialogue]
         if isinstance(model, RemoteModel):
             answered = stack.enter_context(closing(model.finish(mine if world.rank < sharers else [], poll)))
@@ -115,41 +125,39 @@ def _model(session: Session, samplings: Samplings, taps: list[int]) -> LocalMode
     return LocalModel(session.target(taps), session.chat, samplings, config.batch_size, keep)
 
 
-def _claim(session: Session, journal: Journal, samplings: Samplings, model: dict[str, Any], poll: Poll) -> int:
-    """Reads every prompt before any is answered, so that a broken one costs no GPU time. Returns their number."""
-    config = session.config
-    count, prompts = 0, ""
-    for dialogue in _dialogues(session, quiet=False):
-        count, prompts = count + 1, digest([prompts, dialogue.messages, dialogue.script, dialogue.request_fields])
-        if count % 1024 == 0:
-            poll()
-    require(count, "There are no prompts to answer in generate.prompts.")
+def _claim(session: Session, journal: Journal, samplings: Samplings, model: dict[str, Any], poll: Poll) -> Spool:
+    """Reads every prompt before any is answered, so that a broken one costs no GPU time."""
+    config, chat = session.config, session.chat
+    contents = [source_digest(source, config.cache_folder / "digests") for source in config.given_sources()]
+    reading = [chat.fingerprint, chat.circumstances, config.data.max_record_chars, config.data.on_bad_record]
+    key = digest([contents or config.generate.num_prompts, reading])
+    prompts = Spool.of(journal.folder, key, lambda: _read_prompts(session, poll))
+    require(prompts.count, "There are no prompts to answer in generate.prompts.")
     shaping = ("max_new_tokens", "max_prompt_tokens", "temperature", "top_p")
     settings = {
         "target.name": config.target.name,
         "train.seed": config.train.seed,
-        PROMPTS: f"{count} with digest {prompts}",
+        PROMPTS: f"{prompts.count} with digest {prompts.digest}",
         "the chat template": session.chat.fingerprint,
         **{f"generate.{key}": getattr(config.generate, key) for key in shaping},
         **{f"generate.{key}": getattr(samplings.answers, key) for key in FROM_THE_MODEL},
     }
-    journal.claim(settings, model, config.folder, lambda: _dialogues(session))
-    return count
+    journal.claim(settings, model, config.folder, lambda: prompts.dialogues(range(prompts.count), config.train.seed))
+    return prompts
 
 
-def _dialogues(session: Session, quiet: bool = True) -> Iterator[Dialogue]:
-    config, seed = session.config, session.config.train.seed
-    sources = config.given_sources()
-    if not sources:
+def _read_prompts(session: Session, poll: Poll) -> Iterator[Dialogue]:
+    config = session.config
+    if not config.given_sources():
         session.chat.user_opening()
         for index in range(config.generate.num_prompts):
-            yield Dialogue(index, seed, Conversation(group=SELF_WRITTEN), needs_prompt=True)
+            yield Dialogue(index, 0, Conversation(group=SELF_WRITTEN), needs_prompt=True)
+            if index % 1024 == 0:
+                poll()
 
     def convert(conversation: Conversation) -> Dialogue:
-        dialogue = Dialogue(0, seed, conversation)
+        dialogue = Dialogue(0, 0, conversation)
         session.chat.request_text(dialogue.last_request, conversation)
         return dialogue
 
-    for index, dialogue in enumerate(read_conversations(sources, config.data, convert, quiet)):
-        dialogue.index = index
-        yield dialogue
+    yield from read_conversations(config.given_sources(), config.data, convert, poll)

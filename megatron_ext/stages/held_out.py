@@ -5,7 +5,7 @@ replaying them gives the acceptance length of the moment without the target's la
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +55,16 @@ class HeldOut:
         """On every rank, with the same draft."""
         session, world = self._session, self._session.world
         count, rounds = session.config.eval.num_draft_tokens, []
-        for index in range(world.rank, len(self._prompts), world.size):
-            stored = load_checked(self._path(index))
-            transcript = Transcript(len(self._prompts[index].tokens), stored["tokens"].tolist(), [stored["taps"]])
+        for transcript in self.transcripts():
             rounds += replay(draft, session.embedding_and_head, transcript, [count])[count]
         counted = tally((accepted for share in world.gather(rounds) for accepted in share), count)
         return {f"eval_{key}": value for key, value in counted.items()}
+
+    def transcripts(self) -> Iterator[Transcript]:
+        """This rank's share."""
+        for index in range(self._session.world.rank, len(self._prompts), self._session.world.size):
+            stored = load_checked(self._path(index))
+            yield Transcript(len(self._prompts[index].tokens), stored["tokens"].tolist(), [stored["taps"]])
 
     def _answer(self, spec: Spec, missing: set[int]) -> None:
         session, world, transcribe = self._session, self._session.world, transcriber(self._session, spec.taps)

@@ -9,6 +9,7 @@ from megatron_ext.data.summary import count_seen, sample_rows, summarise
 from megatron_ext.drafting.vocabulary import most_frequent
 from megatron_ext.errors import printable, require
 from megatron_ext.files import write_text
+from megatron_ext.parallel.world import Poll
 from megatron_ext.stages.corpus import tokenised
 from megatron_ext.stages.session import Session
 
@@ -22,7 +23,7 @@ def prepare_data(session: Session) -> Path:
     config, world = session.config, session.world
     _ = session.chat
     if config.trains_on_generated and not world.by_leader(lambda _: config.generated_file.exists()):
-        summary, sample = world.by_leader(lambda _: _of_prompts(session))
+        summary, sample = world.by_leader(lambda poll: _of_prompts(session, poll))
     else:
         corpus = tokenised(session)
         summary, sample = world.by_leader(lambda _: _of_corpus(session, corpus))
@@ -45,12 +46,12 @@ def _of_corpus(session: Session, corpus: Corpus) -> tuple[str, str]:
     return summary, sample_rows(corpus, tokenizer, _SAMPLE_ROWS)
 
 
-def _of_prompts(session: Session) -> tuple[str, str]:
+def _of_prompts(session: Session, poll: Poll) -> tuple[str, str]:
     """Answering them takes the weights, so they are only read, as `generate` will read them."""
     config, chat = session.config, session.chat
     require(config.given_sources(), "There is no data to prepare. Set data.train or generate.prompts.")
     count, tokens, longest, rows = 0, 0, 0, []
-    for count, prompt in enumerate(read_conversations(config.given_sources(), config.data, chat.prompt), 1):
+    for count, prompt in enumerate(read_conversations(config.given_sources(), config.data, chat.prompt, poll), 1):
         tokens, longest = tokens + len(prompt), max(longest, len(prompt))
         if count <= _SAMPLE_ROWS:
             text = printable(chat.tokenizer.decode(prompt), keep="\n\t")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ext.data.corpus import Corpus, TokenCounts
+from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.order import Order
 from megatron_ext.data.prompts import Prompt
 from megatron_ext.data.summary import count_seen, summarise
@@ -21,7 +21,7 @@ from megatron_ext.stages import Result
 from megatron_ext.stages.assembly import build_trainer
 from megatron_ext.stages.cache_features import reason_not_to_cache
 from megatron_ext.stages.corpus import training_corpus
-from megatron_ext.stages.drafts import draft_from, draft_spec, initial_draft, training_method
+from megatron_ext.stages.drafts import draft_from, draft_spec, initial_draft, select_kernels, training_method
 from megatron_ext.stages.estimate import dry_run
 from megatron_ext.stages.evaluate import eval_prompts, evaluate_draft, find_baseline
 from megatron_ext.stages.export import export_checkpoint, write_model_card
@@ -51,8 +51,9 @@ def train(session: Session) -> Result:
         world.by_leader(lambda _: write_report(config.folder))
         return Result(None, None)
     gc.collect()  # The wrappers' hooks hold the optimizer's memory in a cycle.
-    last = world.by_leader(lambda _: checkpoints.newest())
-    assert last is not None
+    newest = checkpoints.newest(world)
+    assert newest is not None
+    last = world.by_leader(lambda _: checkpoints.to_export(newest))
     folder = world.by_leader(lambda _: export_checkpoint(last, config.folder / "draft"))
     evaluation = evaluate_draft(session, str(folder), prompts) if prompts else None
     world.by_leader(lambda _: write_report(config.folder))
@@ -61,26 +62,30 @@ def train(session: Session) -> Result:
 
 
 def _train(session: Session, checkpoints: Checkpoints, prompts: Sequence[Prompt]) -> bool:
-    """Returns whether the schedule is complete."""
+    """Returns whether training is over."""
     config, world = session.config, session.world
     spec = draft_spec(session)
+    select_kernels(session, spec)
     corpus = training_corpus(session, cached_next=not reason_not_to_cache(session, config.train.epochs or 1))
-    counts = TokenCounts(*map(world.total, corpus.token_counts(spec.target_vocab_size, world.rank, world.size)))
+    counts = corpus.token_counts(spec.target_vocab_size, world)
     draft = initial_draft(session, spec, counts)
     repeats = [source.weight for source in config.training_sources()]
     order = Order(corpus.sources, repeats, config.train.global_batch_size, config.train.seed)
     total = config.train.total_steps(order.steps_per_epoch)
     run = describe_run(session, corpus, draft, total)
-    resumed = world.by_leader(lambda _: _resume_point(session, checkpoints, run))
+    resumed = checkpoints.newest(world)
+    world.by_leader(lambda _: _go_on_from(session, resumed, checkpoints, run))
     done = resumed.manifest["step"] if resumed else 0
     if done >= total:
         logger.info("All %d steps are already done.", done)
         return True
-    world.by_leader(lambda _: _introduce(session, corpus, counts.supervised, draft, prompts))
+    _introduce(session, corpus, counts.supervised, draft, [] if resumed else prompts)
     evaluates = prompts and config.eval.every is not None and config.eval.every <= total
     held_out = HeldOut(session, prompts, spec) if evaluates else None
     if held_out:
         run["scored_by"] = held_out.scored_by
+    elif config.train.patience:
+        logger.warning("train.patience has no effect, as eval.every is more than the %d steps.", total)
     if (
         resumed and draft.lm_head and config.draft.freeze_head
     ):  # No optimizer holds it, and its source may have changed.
@@ -109,19 +114,19 @@ def _train(session: Session, checkpoints: Checkpoints, prompts: Sequence[Prompt]
         ).run()
 
 
-def _resume_point(session: Session, checkpoints: Checkpoints, run: dict[str, Any]) -> Checkpoint | None:
-    checkpoint = checkpoints.newest()
+def _go_on_from(session: Session, checkpoint: Checkpoint | None, checkpoints: Checkpoints, run: dict[str, Any]) -> None:
     if checkpoint:
         require_same_run(checkpoint, run)
     checkpoints.tidy(checkpoint.manifest["step"] if checkpoint else 0)
     record_settings(session)
-    return checkpoint
 
 
 def _introduce(session: Session, corpus: Corpus, counts: np.ndarray, draft: Drafter, prompts: Sequence[Prompt]) -> None:
-    sources = session.config.training_sources()
-    logger.info("%s", summarise(corpus, counts, draft.vocabulary.numpy(), session.files.tokenizer, sources))
-    if prompts and (seen := count_seen(prompts, corpus)):
+    sources, tokenizer = session.config.training_sources(), session.files.tokenizer
+    logger.info(
+        "%s", session.world.by_leader(lambda _: summarise(corpus, counts, draft.vocabulary.numpy(), tokenizer, sources))
+    )
+    if prompts and (seen := count_seen(prompts, corpus, session.world)):
         logger.warning(
             "%d of %d evaluation prompts are also in the training data, which flatters the draft.", seen, len(prompts)
         )
@@ -133,4 +138,4 @@ def _evaluation(session: Session, held_out: HeldOut, trainer: Trainer, draft: Dr
         weights = {name: weight.to(dtype) for name, weight in trainer.engine.whole_weights()}
         return held_out.measure(draft_from(training_method(session), draft.spec, draft.vocabulary, weights))
 
-    return Evaluation(int(session.config.eval.every or 0), run, SCORE)
+    return Evaluation(int(session.config.eval.every or 0), run, SCORE, held_out.scored_by)

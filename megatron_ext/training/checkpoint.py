@@ -4,30 +4,26 @@ Each rank writes its flat slices to one safetensors file. A manifest says where 
 file's checksum. The folder gets its name only when all of that is on disk.
 """
 
-import hashlib
 import logging
 import re
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save
 from torch import Tensor
 
-from megatron_ext.errors import UserError, one_line, require
+from megatron_ext.errors import UserError, require
 from megatron_ext.files import (
     clear_leftovers,
     digest,
     file_digest,
-    flush,
     publish,
     read_json,
     remove,
     require_version,
-    write_json,
+    write_sealed,
 )
 from megatron_ext.parallel.world import World
 
@@ -61,10 +57,20 @@ class Checkpoint:
         return manifest
 
     def verified(self) -> "Checkpoint":
-        for name, entry in self.manifest["files"].items():
-            if not (self.folder / name).is_file() or file_digest(self.folder / name) != entry["sha256"]:
-                raise Damaged(f"The checkpoint {self.folder} is damaged: {name} is missing or fails its checksum.")
+        if damage := self.damage():
+            raise Damaged(damage)
         return self
+
+    def damage(self, part: int = 0, parts: int = 1) -> str | None:
+        """What is wrong with its manifest, or with that share of its files."""
+        try:
+            files = list(self.manifest["files"].items())
+        except Damaged as damage:
+            return str(damage)
+        for name, entry in files[part::parts]:
+            if not (self.folder / name).is_file() or file_digest(self.folder / name) != entry["sha256"]:
+                return f"The checkpoint {self.folder} is damaged: {name} is missing or fails its checksum."
+        return None
 
     def has(self, key: str) -> bool:
         return any(key in entry["slices"] for entry in self.manifest["files"].values())
@@ -95,15 +101,22 @@ class Checkpoints:
         folders = [path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name)]
         return [Checkpoint(path) for path in sorted(folders, key=lambda path: int(path.name[5:]))]
 
-    def newest(self) -> Checkpoint | None:
-        """The newest whole one. If there are some but none is whole, starting afresh is the user's decision."""
-        found = self.all()
+    def newest(self, world: World | None = None) -> Checkpoint | None:
+        """The newest whole one. If there are some but none is whole, starting afresh is the user's decision.
+
+        Given a `world`, every rank calls this, and checks its share of the files.
+        """
+        found = world.by_leader(lambda _: self.all()) if world else self.all()
+        damage = None
         for checkpoint in reversed(found):
-            try:
-                return checkpoint.verified()
-            except Damaged as damage:
-                logger.warning("%s Trying the one before it.", damage)
-        require(not found, f"Every checkpoint in {self.folder} is damaged. Restore one, or remove them to start again.")
+            damage = _agreed_damage(checkpoint, world) if world else checkpoint.damage()
+            if damage is None:
+                return checkpoint
+            logger.warning("%s Trying the one before it.", damage)
+        require(
+            not found,
+            f"{damage} Every checkpoint in {self.folder} is damaged. Restore one, or remove them to start again.",
+        )
         return None
 
     def best(self) -> Checkpoint | None:
@@ -120,6 +133,11 @@ class Checkpoints:
         alike = [checkpoint for checkpoint in scored if checkpoint.manifest.get("scored_by", present) == present]
         return max(reversed(alike), key=lambda checkpoint: checkpoint.manifest["score"], default=None)
 
+    def to_export(self, newest: Checkpoint) -> Checkpoint:
+        """The best, if the run ended because it had stopped gaining."""
+        best = self.best() if newest.manifest.get("stalled") else None
+        return best.verified() if best else newest
+
     def tidy(self, step: int) -> None:
         """Before a run goes on from `step`: clears what a kill left, and sets the damaged later ones aside."""
         clear_leftovers(self.folder)
@@ -127,40 +145,23 @@ class Checkpoints:
             if int(checkpoint.folder.name[5:]) > step:
                 publish(checkpoint.folder, self.folder / f"damaged-{checkpoint.folder.name}")
 
-    def save(
-        self, world: World, step: int, slices: Iterable[tuple[str, int, Tensor]], contents: dict[str, Any]
-    ) -> Path:
-        """Every rank brings its `slices`. `contents` goes into the manifest, and has at least `shapes` and `score`."""
-        final = self.folder / f"step-{step:08d}"
-        staged = final.with_name(f".{final.name}.partial")
-        try:
-            with world.together():
-                entry = _write(staged / f"rank-{world.rank:05d}.safetensors", list(slices))
-            files = {name: value for one in world.gather(entry) for name, value in one.items()}
-            manifest = {"version": FORMAT_VERSION, "step": step, **contents, "files": files}
-            world.by_leader(lambda _: self._publish(staged, final, manifest))
-        except UserError as error:
-            if world.leads:
-                remove(staged)
-            raise type(error)(
-                f"Step {step} can't be saved in {self.folder}: {one_line(error)}. The earlier checkpoints are whole. "
-                "Free some space, and the same command resumes."
-            ) from error
-        return final
+    def staged(self, step: int) -> Path:
+        """Where the ranks write a step's files."""
+        return self.folder / f".step-{step:08d}.partial"
 
-    def _publish(self, staged: Path, final: Path, manifest: dict[str, Any]) -> None:
-        write_json(staged / "manifest.json", {**manifest, "checksum": digest(manifest)})
-        publish(staged, final)
+    def complete(self, step: int, files: dict[str, Any], contents: dict[str, Any]) -> Path:
+        """Gives the staged `files` their manifest and their folder's name, and removes those no longer kept."""
+        final, manifest = self.folder / f"step-{step:08d}", {"version": FORMAT_VERSION, "step": step, **contents}
+        write_sealed(self.staged(step) / "manifest.json", {**manifest, "files": files})
+        publish(self.staged(step), final)
         best = self.best()
         for old in self.all()[: -self._keep]:
             if best is None or old.folder != best.folder:
                 remove(old.folder.rename(self.folder / f".{old.folder.name}.old"))  # Never half of one under its name.
+        return final
 
 
-def _write(path: Path, slices: list[tuple[str, int, Tensor]]) -> dict[str, Any]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    data = save({key: tensor.to("cpu", copy=True) for key, _, tensor in slices})
-    path.write_bytes(data)
-    flush(path)
-    spans = {key: [start, start + len(tensor)] for key, start, tensor in slices}
-    return {path.name: {"sha256": hashlib.sha256(data).hexdigest(), "slices": spans}}
+def _agreed_damage(checkpoint: Checkpoint, world: World) -> str | None:
+    with world.together():
+        damage = checkpoint.damage(world.rank, world.size)
+    return world.first_of(damage)

@@ -14,13 +14,14 @@ class TrainConfig:
     seed: int = 0
     global_batch_size: int = 32
     micro_batch_tokens: int = 8192
+    patience: int | None = None
     exit_after_steps: int | None = None
     max_skipped_steps: int = 5
     exit_margin_s: float = 180.0
     deterministic: bool = False
 
     def __post_init__(self) -> None:
-        lengths = ("epochs", "max_steps", "exit_after_steps", "max_skipped_steps")
+        lengths = ("epochs", "max_steps", "patience", "exit_after_steps", "max_skipped_steps")
         require_positive("train", self, *lengths, "global_batch_size", "micro_batch_tokens")
         require_at_least(0, "train", self, "exit_margin_s")
         require(0 <= self.seed < 2**64, f"train.seed={self.seed} must be 0 or more, and less than 2^64.")

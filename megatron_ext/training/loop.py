@@ -18,6 +18,7 @@ from megatron_ext.training.checkpoint import Checkpoints
 from megatron_ext.training.config import TrainConfig
 from megatron_ext.training.feed import feed, prefetched
 from megatron_ext.training.meter import Meter
+from megatron_ext.training.saver import Saver, background_saver
 from megatron_ext.training.trainer import Starved, Trainer
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,8 @@ class Evaluation:
     """Called on every rank. Gives metrics for the step's row."""
     score: str
     """The metric by which the best checkpoint is kept."""
+    scored_by: str = ""
+    """Scores are compared only while this stays the same."""
 
 
 @dataclass(frozen=True)
@@ -60,42 +63,49 @@ class Loop:
     evaluation: Evaluation | None = None
 
     def run(self) -> bool:
-        """Returns whether the schedule is complete. Raises `Interrupted`, after saving, if asked to stop."""
+        """Returns whether training is over. Raises `Interrupted`, after saving, if asked to stop."""
         trainer, world, meter = self.trainer, self.trainer.engine.world, Meter()
         total = self.train.total_steps(self.order.steps_per_epoch)
         first = trainer.position.step + 1
         # A run that already stopped there goes on to the end.
         early = self.train.exit_after_steps
         steps = range(first, (min(early, total) if early and early >= first else total) + 1)
-        stream = feed(
-            map(self.order.global_batch, steps),
-            trainer.task,
-            trainer.corpus.lengths,
-            self.train.micro_batch_tokens,
-            world,
-        )
+        batches = map(self.order.global_batch, steps)
+        stream = feed(batches, trainer.task, trainer.corpus.lengths, self.train.micro_batch_tokens, world)
+        stop = None
         trainer.detector.report()  # The first interval starts here.
-        with closing(prefetched(stream, world.device)) as micro_batches, progress("step", total, first - 1) as bar:
+        with (
+            background_saver(self.saving.checkpoints, world) as saver,
+            closing(prefetched(stream, world.device)) as micro_batches,
+            progress("step", total, first - 1) as bar,
+        ):
             for step in steps:
+                if stop or self._has_stalled():
+                    break
                 trace = self.traces / f"step-{step}-rank-{world.rank}.json"
                 with world.watchdog(), traced(trace) if step in self.log.profile_steps else nullcontext():
                     try:
                         meter.add(trainer.step(micro_batches))
                     except Starved:
-                        if step > first and not self._is_saved(step - 1):
-                            self._save(step - 1, score=None)
+                        if step > first and saver.newest_step < step - 1:
+                            self._save(saver, score=None)
                         raise
                     stop = world.agreed_stop_reason()
-                    self._after(step, meter, bar, ending=step == steps[-1] or stop is not None, final=step == total)
-                if stop and step < total:
-                    raise Interrupted(stop)
-        return trainer.position.step >= total
+                    self._after(meter, bar, saver, ending=step == steps[-1] or stop is not None, final=step == total)
+        if self._has_stalled():
+            logger.info("Training ends, as train.patience=%d evaluations brought no gain.", self.train.patience)
+        is_over = trainer.position.step >= total or self._has_stalled()
+        if stop and not is_over:
+            raise Interrupted(stop)
+        return is_over
 
-    def _after(self, step: int, meter: Meter, bar: Progress, ending: bool, final: bool) -> None:
+    def _after(self, meter: Meter, bar: Progress, saver: Saver, ending: bool, final: bool) -> None:
         """A save always has a row just before it, so that no interval is split by a resume."""
-        trainer, evaluation = self.trainer, self.evaluation
+        trainer, evaluation, step = self.trainer, self.evaluation, self.trainer.position.step
         evaluation = evaluation if evaluation and (step % evaluation.every == 0 or final) else None
         saves = ending or evaluation or step % self.saving.every == 0
+        with trainer.detector.paused():
+            saver.finish() if saves else saver.poll()
         if not saves and step % self.log.every:
             bar.advance()
             return
@@ -107,22 +117,23 @@ class Loop:
         if evaluation:
             with trainer.detector.paused():
                 row |= evaluation.run()
+            trainer.position.note_score(row[evaluation.score], evaluation.scored_by)
         self.write(row)
         bar.advance(note=_line(row, evaluation.score if evaluation else None))
         if saves:
             with trainer.detector.paused():
-                self._save(step, row[evaluation.score] if evaluation else None)
+                self._save(saver, row[evaluation.score] if evaluation else None)
 
-    def _is_saved(self, step: int) -> bool:
-        """Of a step that was neither the last nor asked to stop."""
-        return any(cadence and step % cadence.every == 0 for cadence in (self.saving, self.evaluation))
+    def _has_stalled(self) -> bool:
+        position, evaluation, patience = self.trainer.position, self.evaluation, self.train.patience
+        return bool(evaluation and patience and position.stalls(evaluation.scored_by) >= patience)
 
-    def _save(self, step: int, score: float | None) -> None:
-        world, saving = self.trainer.engine.world, self.saving
-        slices, state = self.trainer.state()
-        slices += [(key, 0, tensor) for key, tensor in saving.tensors.items() if world.leads]
-        folder = saving.checkpoints.save(world, step, slices, {**saving.contents, **state, "score": score})
-        logger.info("Saved %s.", folder)
+    def _save(self, saver: Saver, score: float | None) -> None:
+        trainer, saving = self.trainer, self.saving
+        slices, state = trainer.state()
+        slices += [(key, 0, tensor) for key, tensor in saving.tensors.items() if trainer.engine.world.leads]
+        contents = {**saving.contents, **state, "score": score, "stalled": self._has_stalled()}
+        saver.begin(trainer.position.step, slices, contents)
 
 
 def _line(row: dict[str, Any], score: str | None) -> str:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.order import GlobalBatch
-from megatron_ext.errors import UserError
 from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.engine import Engine, Update
 from megatron_ext.parallel.world import SharedError
@@ -35,6 +34,18 @@ class Position:
     skipped: int = 0
     suspects: list[list[int]] = field(default_factory=list)
     """For each non-finite step in a row up to now, the conversations to blame."""
+    scores: list[float] = field(default_factory=list)
+    """The best evaluation so far, and those after it."""
+    scored_by: str = ""
+
+    def note_score(self, score: float | None, scored_by: str) -> None:
+        if score is not None:
+            is_best = scored_by != self.scored_by or not self.scores or score > self.scores[0]
+            self.scores, self.scored_by = [score] if is_best else [*self.scores, score], scored_by
+
+    def stalls(self, scored_by: str) -> int:
+        """The evaluations since the best."""
+        return len(self.scores[1:]) if scored_by == self.scored_by else 0
 
 
 @dataclass(frozen=True)
@@ -96,7 +107,7 @@ class Trainer:
                 update,
                 [i for pack, s in zip(packs, sums, strict=True) if not s.loss.isfinite() for i in pack],
             )
-        tokens = sum(int(self.corpus[index].mask.sum()) for index in item.global_batch.conversations)
+        tokens = int(self.corpus.supervised[item.global_batch.conversations].sum())
         all_tokens = int(self.corpus.lengths[item.global_batch.conversations].sum())
         return Step(item.global_batch, tokens, all_tokens, sums, update)
 
@@ -113,7 +124,7 @@ class Trainer:
         )
         if len(position.suspects) >= self._max_skipped:
             names = self._names([index for step in position.suspects for index in step])
-            raise UserError(
+            raise SharedError(
                 f"{len(position.suspects)} steps in a row were not finite, up to step {global_batch.step}. The "
                 f"conversations: {names}. Look at those, lower optimizer.lr, or widen precision or target.dtype."
             )

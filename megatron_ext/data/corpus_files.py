@@ -1,0 +1,134 @@
+"""A corpus's files: what they hold, and writing them so that the work can go on after a kill."""
+
+import logging
+import os
+import zlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from megatron_ext.data.rows import Example
+from megatron_ext.files import digest, file_digest, read_sealed, remove, require_version, write_sealed
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+ROW = np.dtype([("length", "<i4"), ("source", "<i4"), ("file", "<i4"), ("number", "<i8")])
+FILES = ("tokens.bin", "mask.bin", "rows.bin")
+
+
+@dataclass
+class Manifest:
+    """The counts of what has been written for good, so that preparation can go on from there."""
+
+    version: int = FORMAT_VERSION
+    records: int = 0
+    conversations: int = 0
+    """The rows. A record gives several if the template rewrites its history, and `split` counts such records."""
+    split: int = 0
+    tokens: int = 0
+    cut: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)
+    """The records that had each ignored part."""
+    notes: dict[str, int] = field(default_factory=dict)
+    """The records that raised each doubt about their tokens."""
+    first_broken: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=lambda: [0] * len(FILES))
+    """The CRC-32 of each file, as far as it is written for good."""
+    fingerprint: str | None = None
+    """Names the tokens and masks. Set once the corpus is whole."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / "manifest.json"
+        if not path.exists():
+            return cls()
+        stored = read_sealed(path)
+        require_version(stored["version"], FORMAT_VERSION, folder)
+        return cls(**stored)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The bytes of each file that are written for good."""
+        return 4 * self.tokens, self.tokens, ROW.itemsize * self.conversations
+
+
+def read_checked(folder: Path) -> Manifest:
+    """The manifest, once the files are found to be as it says. A damaged corpus is removed, to be made again."""
+    try:
+        manifest = Manifest.read(folder)
+        damaged = _damaged_file(folder, manifest) if manifest.records else None
+    except (ValueError, LookupError, TypeError):
+        damaged = folder / "manifest.json"
+    if damaged is None:
+        return manifest
+    logger.warning("%s is damaged, so the data is tokenised again.", damaged)
+    remove(folder)
+    return Manifest()
+
+
+def _damaged_file(folder: Path, manifest: Manifest) -> Path | None:
+    for name, size, checksum in zip(FILES, manifest.sizes, manifest.checksums, strict=True):
+        path = folder / name
+        found = path.stat().st_size if path.exists() else -1
+        if found < size or (manifest.fingerprint and found > size):
+            return path
+        if manifest.version > 1 and _checksum(path, size) != checksum:
+            return path
+    return folder if manifest.version == 1 and _fingerprint(folder) != manifest.fingerprint else None
+
+
+def _checksum(path: Path, size: int) -> int:
+    checksum, block = 0, 1 << 22
+    with path.open("rb") as file:
+        for start in range(0, size, block):
+            checksum = zlib.crc32(file.read(min(block, size - start)), checksum)
+    return checksum
+
+
+def _fingerprint(folder: Path) -> str:
+    lengths = np.fromfile(folder / "rows.bin", ROW)["length"].tolist()
+    return digest([lengths, *(file_digest(folder / name) for name in FILES[:2])])
+
+
+class CorpusWriter:
+    """A corpus being written. What was appended after the last `commit` is dropped on reopening."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self.manifest = manifest = Manifest.read(folder)
+        self._file_numbers = {name: number for number, name in enumerate(manifest.files)}
+        self._outputs = [(folder / name).open("ab") for name in FILES]
+        for output, size in zip(self._outputs, manifest.sizes, strict=True):
+            output.truncate(size)
+
+    def append(self, example: Example, source: int, where: str) -> None:
+        name, _, number = where.rpartition(" ")
+        file = self._file_numbers.setdefault(name, len(self._file_numbers))
+        row = np.array((len(example.tokens), source, file, int(number)), ROW)
+        checksums = self.manifest.checksums
+        for index, array in enumerate((example.tokens.astype("<i4"), example.mask, row)):
+            self._outputs[index].write(data := array.tobytes())
+            checksums[index] = zlib.crc32(data, checksums[index])
+        self.manifest.conversations += 1
+        self.manifest.tokens += len(example.tokens)
+
+    def commit(self) -> None:
+        for output in self._outputs:
+            output.flush()
+            os.fsync(output.fileno())
+        self.manifest.files = list(self._file_numbers)
+        write_sealed(self._folder / "manifest.json", asdict(self.manifest))
+
+    def finish(self) -> None:
+        self.commit()
+        self.manifest.fingerprint = _fingerprint(self._folder)
+        self.commit()
+
+    def close(self) -> None:
+        for output in self._outputs:
+            output.close()

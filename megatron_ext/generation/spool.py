@@ -1,0 +1,76 @@
+"""The prompts, read and checked once, so that each rank can fetch just its own."""
+
+import json
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from megatron_ext.data.messages import Conversation
+from megatron_ext.files import (
+    DamagedFile,
+    digest,
+    read_sealed,
+    remove,
+    sealed_line,
+    staging,
+    unsealed_line,
+    write_sealed,
+)
+from megatron_ext.generation.dialogue import Dialogue
+
+FORMAT_VERSION = 1
+"""Part of the folder's name."""
+
+
+@dataclass(frozen=True)
+class Spool:
+    """A folder with a line for each prompt, and the place of each line."""
+
+    folder: Path
+    count: int
+    digest: str
+    """Of all that the prompts ask."""
+
+    @classmethod
+    def of(cls, parent: Path, key: str, read: Callable[[], Iterable[Dialogue]]) -> "Spool":
+        """`key` names all that shapes the prompts. Only if there is no such spool yet are they `read`."""
+        folder = parent / f"prompts-{digest([FORMAT_VERSION, key])}"
+        if not folder.exists():
+            with staging(folder) as staged:
+                _write(staged, read())
+            for other in set(parent.glob("prompts-*")) - {folder}:
+                remove(other)
+        try:
+            manifest = read_sealed(folder / "manifest.json")
+            return cls(folder, manifest["count"], manifest["digest"])
+        except (FileNotFoundError, ValueError, LookupError) as error:
+            raise _damaged(folder) from error
+
+    def dialogues(self, indices: Iterable[int], seed: int) -> Iterator[Dialogue]:
+        with (self.folder / "lines").open("rb") as lines, (self.folder / "places").open("rb") as places:
+            for index in indices:
+                places.seek(8 * index)
+                lines.seek(min(int.from_bytes(places.read(8), "little"), 1 << 40))
+                found, needs_prompt, given = json.loads(unsealed_line(lines.readline()) or "[null, null, null]")
+                if found != index:
+                    raise _damaged(self.folder)
+                yield Dialogue(index, seed, Conversation(**given), needs_prompt)
+
+
+def _write(folder: Path, dialogues: Iterable[Dialogue]) -> None:
+    folder.mkdir()
+    places, asked = array("q"), ""
+    with (folder / "lines").open("wb") as lines:
+        for index, dialogue in enumerate(dialogues):
+            places.append(lines.tell())
+            asked = digest([asked, dialogue.messages, dialogue.script, dialogue.request_fields])
+            lines.write(sealed_line(f"{json.dumps([index, dialogue.needs_prompt, vars(dialogue.given)])}\n".encode()))
+    np.asarray(places, "<i8").tofile(folder / "places")
+    write_sealed(folder / "manifest.json", {"version": FORMAT_VERSION, "count": len(places), "digest": asked})
+
+
+def _damaged(folder: Path) -> DamagedFile:
+    return DamagedFile(f"{folder} is damaged. Delete that folder, and it is made again.")
