@@ -6,21 +6,22 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import counts, lengths, overheads, pipeline, preparation, step
+from benchmarks import counts, lengths, overheads, pipeline, preparation, scale, step
 from benchmarks.arena import PEERS
 from benchmarks.race import Race
 from benchmarks.workload import open_workload
 from megatron_ext import api
 from megatron_ext.parallel.world import choose_device
 
-NAMES = ["step", "memory", "race", "loop", "counts", "lengths", "monitoring", "preparation", "estimate", "pipeline"]
+NAMES = ["step", "memory", "dspark", "race", "loop", "counts", "lengths", "monitoring", "preparation", "estimate"]
+NAMES += ["pipeline", "scale"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--only", action="append", choices=NAMES)
-    parser.add_argument("--rounds", type=int, default=15, help="of the step benchmark")
+    parser.add_argument("--rounds", type=int, default=15, help="of the step and dspark benchmarks")
     parser.add_argument(
         "--peer",
         action="append",
@@ -49,13 +50,16 @@ def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: 
         case "memory":
             with open_workload([*overrides, *step.SETTINGS]) as workload:
                 step.compare_memory(workload, scratch, peers, tiny)
+        case "dspark":
+            with open_workload([*overrides, *step.DSPARK]) as workload:
+                step.compare_dspark(workload, scratch, peers, arguments.rounds, tiny)
         case "race":
             rates = arguments.peer_lr or [5e-4, 1e-3, 2e-3]
             Race(overrides, peers[0], arguments.seconds, rates, arguments.seeds, scratch).run()
         case "loop":
             features = f"features.dir={api.load_config(overrides).features_folder}"
             api.train(api.load_config([*overrides, features, f"output_dir={scratch}", "train.exit_after_steps=40"]))
-            overheads.loop_share(scratch)
+            overheads.loop_share(scratch, api.load_config(overrides).features_folder)
         case "counts":
             counts.count(scratch, peers[0], tiny)
         case "lengths":
@@ -66,6 +70,8 @@ def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: 
             preparation.measure(overrides, scratch, tiny)
         case "pipeline":
             pipeline.compare(overrides, scratch)
+        case "scale":
+            scale.measure(scratch, tiny)
         case "estimate":
             overheads.memory_estimate(overrides, scratch, tiny)
 

@@ -17,8 +17,10 @@ from safetensors.torch import save_file
 
 from benchmarks.workload import Workload
 from megatron_ext.data.templating import Example
-from megatron_ext.eagle3.export import export_draft
-from megatron_ext.eagle3.model import Eagle3Draft
+from megatron_ext.drafting.protocols import Drafter
+from megatron_ext.drafting.served import ServedTarget
+from megatron_ext.errors import require
+from megatron_ext.methods import METHODS
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 
 ROOT = Path(__file__).parents[1]
@@ -68,14 +70,15 @@ def contestant(name: str) -> Iterator[Remote]:
 
 def write_case(
     folder: Path,
-    draft: Eagle3Draft,
+    draft: Drafter,
     frozen: EmbeddingAndHead,
     examples: Sequence[Example],
     shards: Sequence[Path],
     members: np.ndarray,
+    method: str = "eagle3",
 ) -> Path:
     """`members` are the conversations to train on."""
-    export_draft(draft, folder / "draft", torch.float32)
+    METHODS[method]().export(draft, folder / "draft", torch.float32, ServedTarget())
     tensors = {
         "embedding": frozen.embedding.cpu().clone(),
         "head": frozen.head.weight.cpu().clone(),
@@ -92,20 +95,21 @@ def write_case(
 
 
 def corpus_case(folder: Path, workload: Workload) -> Path:
-    shards, members = sorted(workload.cache.folder.glob("shard-*")), np.flatnonzero(~workload.held_out)
+    shards, members = sorted(workload.cache.folder.glob("shard-*")), workload.members
+    require(workload.session.config.draft.method == "eagle3", "This benchmark is EAGLE-3's. Remove draft.method.")
     return write_case(
         folder, workload.new_draft(), workload.session.embedding_and_head, list(workload.corpus), shards, members
     )
 
 
-def made_up_case(folder: Path, draft: Eagle3Draft, frozen: EmbeddingAndHead, lengths: Sequence[int]) -> Path:
-    """Conversations of these lengths, whose last three quarters are supervised."""
-    spec, total = draft.spec, sum(lengths)
-    examples = [
-        Example(np.arange(length) % spec.target_vocab_size, np.arange(length) >= length // 4) for length in lengths
-    ]
-    features = {"taps": torch.randn(total, 3 * spec.hidden_size), "final": torch.randn(total, spec.hidden_size)}
+def made_up_case(
+    folder: Path, draft: Drafter, frozen: EmbeddingAndHead, lengths: Sequence[int], method: str = "eagle3"
+) -> Path:
+    """Conversations of these lengths, whose last three quarters are supervised. Each token is the target's choice."""
+    spec, total, dtype = draft.spec, sum(lengths), frozen.embedding.dtype
+    taps, final = (torch.randn(total, count * spec.hidden_size).to(dtype) for count in (len(spec.taps), 1))
+    top = frozen.head.top_tokens(final.to(frozen.embedding.device)).cpu()
+    examples = [Example(ids.roll(1).numpy(), np.arange(len(ids)) >= len(ids) // 4) for ids in top.split(list(lengths))]
     folder.mkdir()
-    features = {name: tensor.to(frozen.embedding.dtype) for name, tensor in features.items()}
-    save_file({**features, "top": torch.zeros(total, dtype=torch.long)}, folder / "shard.safetensors")
-    return write_case(folder, draft, frozen, examples, [folder / "shard.safetensors"], np.arange(len(lengths)))
+    save_file({"taps": taps, "final": final, "top": top}, folder / "shard.safetensors")
+    return write_case(folder, draft, frozen, examples, [folder / "shard.safetensors"], np.arange(len(lengths)), method)

@@ -1,7 +1,8 @@
 """Launches, FLOPs and bytes at Llama-3.1-8B shapes, counted on tensors that have no data. These are not timings."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,14 +11,18 @@ from transformers import LlamaConfig
 from benchmarks import tally
 from benchmarks.arena import contestant, made_up_case
 from benchmarks.gauges import LiveBytes
+from megatron_ext.block.plan import BlockBatch
+from megatron_ext.block.spec import BlockSpec
 from megatron_ext.data.templating import Example
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Seeded
+from megatron_ext.drafting.spec import DecoderSpec
 from megatron_ext.eagle3.model import Eagle3Draft
-from megatron_ext.eagle3.objective import Eagle3Objective
+from megatron_ext.eagle3.plan import ChainBatch
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.features.batch import Features
 from megatron_ext.features.live import compute_features
+from megatron_ext.methods import METHODS
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from megatron_ext.target.loading import random_target
 
@@ -27,6 +32,12 @@ SPEC = Eagle3Spec(
 LONG, SHORT, LONGEST = [4096] * 2, [500] * 16, 131_072
 TINY = replace(
     SPEC, hidden_size=32, intermediate_size=64, head_dim=8, target_vocab_size=90, vocab_size=50, taps=[1, 2, 3]
+)
+BLOCK_SPEC = BlockSpec(
+    **{field.name: getattr(SPEC, field.name) for field in fields(DecoderSpec)}, anchor_predicts=True, mask_token_id=0
+)
+BLOCK_SPEC = replace(
+    BLOCK_SPEC, vocab_size=128_256, taps=[1, 2, 3, 4, 5], layers=5, markov_rank=256, confidence_inputs=4352
 )
 META = torch.device("meta")
 
@@ -41,7 +52,7 @@ class MicroBatch:
         self,
         lengths: list[int],
         config: DraftConfig,
-        spec: Eagle3Spec = SPEC,
+        spec: Eagle3Spec | BlockSpec = SPEC,
         dtype: torch.dtype = torch.bfloat16,
         supervised: float = 0.75,
     ) -> None:
@@ -55,14 +66,19 @@ class MicroBatch:
             head_dim=spec.head_dim,
         )
         self.target = random_target(sizes, META, dtype, spec.taps, config.kernels)
+        method = METHODS[config.method]()
         with META:
-            draft = Eagle3Draft(spec, torch.arange(spec.vocab_size)).to(dtype)
-        self.objective = Eagle3Objective(draft, self.target.embedding_and_head, config)
+            draft = method.draft_type(spec, torch.arange(spec.vocab_size)).to(dtype)
+        self.objective = method.objective(draft, self.target.embedding_and_head, config)
         self.main_grads = [torch.empty_like(parameter, dtype=torch.float32) for parameter in draft.parameters()]
         masks = [np.arange(length) >= max(round(length * (1 - supervised)), 1) for length in lengths]
         step = [Seeded(Example(np.zeros(len(mask), np.int32), mask), (0,)) for mask in masks]
-        (planned,) = self.objective.plan(step, [step])
-        anchors = torch.cat([chunk.anchors for chunk in planned.chunks])
+        (planned,) = self.objective.plan([one.outline for one in step], [step])
+        anchors = (
+            planned.anchors
+            if isinstance(planned, BlockBatch)
+            else torch.cat([chunk.anchors for chunk in cast(ChainBatch, planned).chunks])
+        )
         self.keys_per_token = float(planned.positions.double().mean()) + 1
         self.keys_per_anchor = float(planned.positions[anchors].double().mean()) + 1
         self.batch = planned.to(META)
@@ -100,7 +116,12 @@ class MicroBatch:
 
     def resident_bytes(self) -> int:
         """On one GPU with nothing sharded: the weights, the teacher's head, and the draft's four fp32 copies."""
-        weights = [*self.target.model.parameters(), *self.objective.parameters(), self.objective.draft.lm_head.weight]
+        heads = self.objective.draft.heads()
+        weights = [
+            *self.target.model.parameters(),
+            *self.objective.parameters(),
+            *(heads.parameters() if heads else []),
+        ]
         return sum(tensor.nbytes for tensor in weights + 4 * self.main_grads)
 
 

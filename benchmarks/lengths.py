@@ -45,7 +45,7 @@ def _peaks(folder: Path, length: int) -> str:
     def work(tokens: int) -> tuple[int, int]:
         ids = np.random.default_rng(0).integers(spec.target_vocab_size, size=tokens, dtype=np.int32)
         step = [Seeded(Example(ids, np.arange(tokens) > 0), (0,))]
-        batches, before = list(objective.plan(step, [step])), resident_bytes("VmRSS")
+        batches, before = list(objective.plan([one.outline for one in step], [step])), resident_bytes("VmRSS")
         reading = extra_peak_bytes(lambda: batches.append(LiveFeatures(target).finish(batches.pop())[0]), "cpu")
         objective(batches[0]).loss.backward()
         return reading, resident_bytes("VmHWM") - before

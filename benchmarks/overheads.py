@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from benchmarks.gauges import extra_peak_bytes, spread
 from megatron_ext import api
 from megatron_ext.eagle3.spec import spec_for
+from megatron_ext.features.checked import checksum
 from megatron_ext.files import read_journal, write_text
 from megatron_ext.gpu_report.cases import seconds
 from megatron_ext.stages.estimate import estimate
@@ -81,9 +83,14 @@ def _peak(overrides: list[str]) -> tuple[int, int]:
     return expected, extra_peak_bytes(lambda: api.train(config), device)
 
 
-def loop_share(run: Path) -> None:
-    ranks = [rank for row in read_journal(run / "metrics.jsonl") for rank in row["ranks"]]
+def loop_share(run: Path, features: Path) -> None:
+    rows = list(read_journal(run / "metrics.jsonl"))
+    ranks = [rank for row in rows for rank in row["ranks"]]
     outside, inside = (
         sum(r[k] for r in ranks for k in keys) for keys in (("data", "waiting"), ("target", "draft", "optimizer"))
     )
     print(f"Time in the loop outside target, draft and optimizer: {outside / (outside + inside):.1%}")
+    shard = load_file(next(features.glob("*/shard-*")))
+    per_token = min(seconds(lambda: checksum(shard.values()), "cpu") for _ in range(3)) / len(shard["top"])
+    checking = per_token * sum(row["all_tokens"] for row in rows)
+    print(f"Checksums of cached features, in the thread that reads ahead: {checking / (outside + inside):.2%} as long")

@@ -1,4 +1,7 @@
-"""Training time to the acceptance length that a peer reaches, from cached features."""
+"""Training time to the acceptance length that a peer reaches, from cached features.
+
+The peer is tuned on the held-out split, as our settings were. Both are scored on `data.eval`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +12,12 @@ from safetensors.torch import load_file
 
 from benchmarks.arena import Remote, contestant, corpus_case
 from benchmarks.gauges import spread
-from benchmarks.workload import Workload, open_workload
-from megatron_ext.eagle3.model import Eagle3Draft
+from benchmarks.workload import open_workload
 
-# The peers' own kind of draft, with the depth and vocabulary that served them best on a small corpus.
-PEER_SETTINGS = ["draft.vocab_size=4096", "draft.depth=4", "draft.norm_output=false", "draft.intermediate_size=null"]
-PEER_SETTINGS += ["draft.fc_norm=true", "draft.head_init=target", "draft.attention_init=random"]
+# The peers' own kind of draft, with our vocabulary and the depth that served them best on a small corpus.
+PEER_SETTINGS = ["draft.depth=4", "draft.norm_output=false", "draft.fc_norm=true", "draft.attention_init=random"]
 PEER_BATCH, PEER_BATCHING = 2, "one by one"
+_OUR_WIDTH, _THE_TARGETS_WIDTH = (), ("draft.intermediate_size=null",)
 
 
 @dataclass(frozen=True)
@@ -31,43 +33,44 @@ class Race:
 
     def run(self) -> None:
         with contestant(self.peer) as peer:
-            rate = self._tuned_rate(peer)
+            rate, width = self._tuned(peer)
             ratios = []
             for seed in range(self.seeds):
-                goal = self._train_peer(peer, rate, self.seconds, seed)
+                goal = self._train_peer(peer, rate, width, seed, scored=True)
                 ratios.append(self.seconds / self._time_to(goal, seed))
         print(f"Time to the acceptance that {self.peer} has after {self.seconds:g} s: {spread(ratios)} times sooner")
 
-    def _tuned_rate(self, peer: Remote) -> float:
-        if len(self.rates) == 1:
-            return self.rates[0]
-        return max(self.rates, key=lambda rate: self._train_peer(peer, rate, self.seconds / 5, seed=0))
+    def _tuned(self, peer: Remote) -> tuple[float, Sequence[str]]:
+        """Its best rate with our MLP's width, and then the better width."""
+        reached = {rate: self._train_peer(peer, rate, _OUR_WIDTH) for rate in self.rates}
+        rate = max(reached, key=reached.__getitem__)
+        is_wider_better = self._train_peer(peer, rate, _THE_TARGETS_WIDTH) > reached[rate]
+        return rate, _THE_TARGETS_WIDTH if is_wider_better else _OUR_WIDTH
 
-    def _train_peer(self, peer: Remote, rate: float, seconds: float, seed: int) -> float:
-        with open_workload([*self.overrides, *PEER_SETTINGS, f"train.seed={seed}"]) as workload:
-            device, path = workload.session.world.device, self.scratch / "trained.safetensors"
+    def _train_peer(
+        self, peer: Remote, rate: float, width: Sequence[str], seed: int = 0, scored: bool = False
+    ) -> float:
+        """A run that is not `scored` is for tuning, and a fifth as long."""
+        seconds, path = self.seconds if scored else self.seconds / 5, self.scratch / "trained.safetensors"
+        with open_workload([*self.overrides, *PEER_SETTINGS, *width, f"train.seed={seed}"]) as workload:
+            device, draft = workload.session.world.device, workload.new_draft()
             peer.load(corpus_case(self.scratch / "race", workload), device.type, workload.session.config.draft.depth)
             settings = {"lr": rate, "batch_size": PEER_BATCH, "batching": PEER_BATCHING, "seed": seed}
             tokens = peer.call("train", budget=seconds, path=path, **settings)
-            reached = _acceptance(workload, path)
-        print(
-            f"  {self.peer}, seed {seed}, lr {rate:g}: {reached:.3f} after {seconds:g} s and {tokens:,} tokens",
-            flush=True,
-        )
+            draft.load_state_dict(load_file(path))
+            reached = workload.acceptance(draft.to(device), workload.scoring if scored else workload.tuning)
+        run = f"seed {seed}" if scored else "tuning"
+        shape = f"lr {rate:g}, MLP {workload.spec.intermediate_size}"
+        print(f"  {self.peer}, {run}, {shape}: {reached:.3f} after {seconds:g} s and {tokens:,} tokens", flush=True)
         return reached
 
     def _time_to(self, goal: float, seed: int) -> float:
         """A schedule a fifth of the peer's, then longer ones if need be. The first look at the goal counts."""
         for share in (0.2, 0.3, 0.5, 1.0):
             with open_workload([*self.overrides, f"train.seed={seed}"]) as workload:
-                for point in workload.train_for(share * self.seconds, looks=6):
-                    if point.acceptance[3] >= goal:
+                for point in workload.train(share * self.seconds, looks=6):
+                    if (reached := workload.acceptance(point.draft, workload.scoring)) >= goal:
                         after = f"{point.seconds:.0f} s of {share * self.seconds:.0f} and {point.tokens:,} tokens"
-                        print(f"  ours, seed {seed}: {point.acceptance[3]:.3f} after {after}")
+                        print(f"  ours, seed {seed}: {reached:.3f} after {after}", flush=True)
                         return point.seconds
         return math.inf
-
-
-def _acceptance(workload: Workload, path: Path) -> float:
-    draft = Eagle3Draft.from_weights(workload.spec, workload.new_draft().vocabulary, load_file(path))
-    return workload.acceptance(draft.to(workload.session.world.device))[3]

@@ -1,25 +1,42 @@
-"""Tries settings at equal time, on a split of the training file."""
+"""Tries settings at equal time or equal tokens, on a split of the training file. The first trial is the base."""
 
 import argparse
 import shlex
 import time
 
+import numpy as np
+
 from benchmarks.workload import open_workload
+from megatron_ext.drafting.acceptance import tally_prompts
+from megatron_ext.drafting.intervals import Rounds, paired_difference
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", default=["experiment=smollm2_cpu"], help="shared by all trials")
     parser.add_argument("--trial", action="append", required=True, help="one trial's overrides, in one argument")
-    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--seconds", type=float, help="for each trial. Without it, each takes its train.epochs")
     parser.add_argument("--cpu-time", action="store_true", help="count the process's CPU time, not the wall clock")
+    parser.add_argument("--share", type=float, default=1, help="of the conversations to train on")
     arguments = parser.parse_args()
     clock = time.process_time if arguments.cpu_time else time.perf_counter
+    base: dict[int, Rounds] = {}
     for trial in arguments.trial:
         with open_workload([*arguments.overrides, *shlex.split(trial)]) as workload:
-            (point,) = workload.train_for(arguments.seconds, chains=(3, 7), clock=clock)
-        figures = "  ".join(f"chain of {chain}: {value:.3f}" for chain, value in point.acceptance.items())
-        print(f"{figures}  {point.tokens:>9,} tokens  {trial}", flush=True)
+            drawn = np.random.default_rng(0).permutation(workload.members)
+            workload.members = drawn[: round(arguments.share * len(drawn))]
+            (point,) = workload.train(arguments.seconds, clock=clock)
+            rounds = workload.rounds(point.draft, workload.tuning, (3, 7))
+        figures = "  ".join(_figure(chain, rounds[chain], base.get(chain)) for chain in rounds)
+        print(f"{figures}  {point.tokens:>9,} tokens in {point.seconds:.0f} s  {trial}", flush=True)
+        base = base or rounds
+
+
+def _figure(chain: int, rounds: Rounds, base: Rounds | None) -> str:
+    figure = f"chain of {chain}: {tally_prompts(rounds, chain)['acceptance_length']:.3f}"
+    if base and (interval := paired_difference(rounds, base)["difference_interval"]):
+        return f"{figure} ({interval[0]:+.3f} to {interval[1]:+.3f})"
+    return figure
 
 
 if __name__ == "__main__":

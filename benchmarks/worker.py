@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.dspark_contestants import DSPARK_PEERS, OurDSpark
 from benchmarks.gauges import LiveBytes, extra_peak_bytes
 from megatron_ext.gpu_report.cases import Case, Conversation, seconds
 from megatron_ext.gpu_report.contestants import Contestant, Ours
@@ -52,7 +53,8 @@ class Worker:
         embedding, head = (stored[key].to(device, dtype) for key in ("embedding", "head"))
         self.case = case = Case(spec, config, weights, stored["vocabulary"], embedding, head, device, dtype)
         self.conversations, self.members = list(read_conversations(path, stored)), stored["members"].tolist()
-        self.contestant = Ours(case, depth, kernels, chunk_rows) if name == "ours" else PEERS[name](case, depth)
+        ours, peers = (OurDSpark, DSPARK_PEERS) if "markov_rank" in config else (Ours, PEERS)
+        self.contestant = ours(case, depth, kernels, chunk_rows) if name == "ours" else peers[name](case, depth)
         return list(self.contestant.batchings)
 
     def time(self, indices: list[int], batching: str) -> float:

@@ -16,15 +16,17 @@ from megatron_ext.recipes.overrides import load_config
 from megatron_ext.data.corpus import TokenCounts
 from megatron_ext.data.order import Order
 from megatron_ext.drafting.acceptance import replay, tally
+from megatron_ext.drafting.intervals import Rounds
+from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
-from megatron_ext.eagle3.model import Eagle3Draft
-from megatron_ext.eagle3.spec import Eagle3Spec
-from megatron_ext.errors import UserError
+from megatron_ext.errors import require
 from megatron_ext.features.cache import FeatureCache
 from megatron_ext.stages.assembly import build_trainer
 from megatron_ext.stages.cache_features import feature_source
 from megatron_ext.stages.corpus import training_corpus
 from megatron_ext.stages.drafts import draft_spec, initial_draft, select_kernels
+from megatron_ext.stages.evaluate import eval_prompts
+from megatron_ext.stages.held_out import HeldOut
 from megatron_ext.stages.session import Session, open_session
 from megatron_ext.training.feed import feed
 
@@ -34,71 +36,83 @@ _SCHEDULE_TICKS = 1000
 
 @dataclass(frozen=True)
 class Point:
-    """The state of a timed run at one look."""
+    """The state of a run at one look."""
 
     seconds: float
     tokens: int
-    acceptance: dict[int, float]
-    """By the number of draft tokens."""
+    draft: Drafter
+    """It goes on training after the look."""
 
 
 class Workload:
     """A corpus with cached features.
 
-    Every twentieth conversation is held out. Replaying it is exact if its answer is the target's greedy one.
+    Every twentieth conversation is held out for tuning. Replaying it is exact if its answer is the target's greedy one.
     """
 
     def __init__(self, session: Session) -> None:
-        spec = draft_spec(session)
-        if not isinstance(spec, Eagle3Spec):
-            raise UserError("The benchmarks compare EAGLE-3 trainers. Leave draft.method as it is.")
-        self.session, self.spec, self.kernels = session, spec, select_kernels(session, spec)
-        self.corpus = training_corpus(session)
-        cache = feature_source(session, self.corpus, self.spec, epochs=2, reserve=0)
-        assert isinstance(cache, FeatureCache)
-        self.cache, self.held_out = cache, np.arange(len(self.corpus)) % _VALIDATION_EVERY == 0
+        self.session, self.spec = session, draft_spec(session)
+        self.kernels, self.corpus = select_kernels(session, self.spec), training_corpus(session, cached_next=True)
+        self.held_out = np.arange(len(self.corpus)) % _VALIDATION_EVERY == 0
+        self.members = np.flatnonzero(~self.held_out)
+        """The conversations to train on."""
 
     @cached_property
-    def counts(self) -> TokenCounts:
-        examples, size = [self.corpus[i] for i in np.flatnonzero(~self.held_out).tolist()], self.spec.target_vocab_size
+    def cache(self) -> FeatureCache:
+        return cast(FeatureCache, feature_source(self.session, self.corpus, self.spec, epochs=2, reserve=0))
+
+    def new_draft(self) -> Drafter:
+        examples, size = [self.corpus[index] for index in self.members.tolist()], self.spec.target_vocab_size
         tokens, mask = (np.concatenate([getattr(one, name) for one in examples]) for name in ("tokens", "mask"))
-        return TokenCounts(np.bincount(tokens[mask], minlength=size), np.bincount(tokens, minlength=size))
+        counts = TokenCounts(np.bincount(tokens[mask], minlength=size), np.bincount(tokens, minlength=size))
+        return initial_draft(self.session, self.spec, counts)
 
-    def new_draft(self) -> Eagle3Draft:
-        return cast(Eagle3Draft, initial_draft(self.session, self.spec, self.counts))
+    @cached_property
+    def tuning(self) -> list[Transcript]:
+        """The held-out conversations."""
+        examples = {index: self.corpus[index] for index in np.flatnonzero(self.held_out).tolist()}
+        return [
+            Transcript(int(example.mask.argmax()), example.tokens.tolist(), [self.cache.fetch([index]).taps[:-1]])
+            for index, example in examples.items()
+        ]
 
-    def acceptance(self, draft: Eagle3Draft, chains: Sequence[int] = (3,)) -> dict[int, float]:
-        runs = []
-        for index in np.flatnonzero(self.held_out).tolist():
-            example = self.corpus[index]
-            taps = self.cache.fetch([index]).taps[:-1]
-            transcript = Transcript(int(example.mask.argmax()), example.tokens.tolist(), [taps])
-            runs.append(replay(draft, self.session.embedding_and_head, transcript, chains))
-        return {n: tally((a for one in runs for a in one[n]), n)["acceptance_length"] for n in chains}
+    @cached_property
+    def scoring(self) -> list[Transcript]:
+        """The target's answers to `data.eval`, on which nothing is tuned."""
+        require(self.session.config.data.eval, "Set data.eval to the prompts to score on.")
+        return list(HeldOut(self.session, eval_prompts(self.session), self.spec).transcripts())
 
-    def train_for(
-        self,
-        seconds: float,
-        looks: int = 1,
-        chains: Sequence[int] = (3,),
-        clock: Callable[[], float] = time.perf_counter,
+    def rounds(self, draft: Drafter, answers: Sequence[Transcript], chains: Sequence[int]) -> dict[int, Rounds]:
+        replayed = [replay(draft, self.session.embedding_and_head, answer, chains) for answer in answers]
+        return {chain: [one[chain] for one in replayed] for chain in chains}
+
+    def acceptance(self, draft: Drafter, answers: Sequence[Transcript]) -> float:
+        """For a chain of 3."""
+        return tally(itertools.chain(*self.rounds(draft, answers, [3])[3]), 3)["acceptance_length"]
+
+    def train(
+        self, seconds: float | None, looks: int = 1, clock: Callable[[], float] = time.perf_counter
     ) -> Iterator[Point]:
-        """The real trainer, with its schedule spread over `seconds`. Setting it up counts, and a look doesn't."""
-        config, world, draft = self.session.config.train, self.session.world, self.new_draft()
+        """The real trainer, with its schedule spread over `seconds`, or else over the config's steps.
+
+        Setting it up counts as time, and a look doesn't.
+        """
+        config, world, draft, _ = self.session.config.train, self.session.world, self.new_draft(), self.cache
         started = clock()
         trainer = build_trainer(self.session, self.corpus, draft, _SCHEDULE_TICKS, epochs=2)
-        order = Order(self.held_out.astype(int), [1, 0], config.global_batch_size, config.seed)
-        global_batches = map(order.global_batch, itertools.count(1))
+        left_out = np.isin(np.arange(len(self.corpus)), self.members, invert=True)
+        order = Order(left_out.astype(int), [1, 0], config.global_batch_size, config.seed)
+        global_batches, steps = map(order.global_batch, itertools.count(1)), config.total_steps(order.steps_per_epoch)
         micro_batches = feed(global_batches, trainer.task, self.corpus.lengths, config.micro_batch_tokens, world)
         spent, tokens = clock() - started, 0
         for look in range(1, looks + 1):
-            while spent < seconds * look / looks:
+            while (done := spent / seconds if seconds else trainer.position.step / steps) < look / looks:
                 started = clock()
-                trainer.engine.seek(int(_SCHEDULE_TICKS * spent / seconds))
+                trainer.engine.seek(int(_SCHEDULE_TICKS * done))
                 tokens += trainer.step(micro_batches).tokens
                 torch.get_device_module(world.device).synchronize()
                 spent += clock() - started
-            yield Point(spent, tokens, self.acceptance(draft, chains))
+            yield Point(spent, tokens, draft)
 
 
 @contextmanager

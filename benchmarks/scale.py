@@ -1,0 +1,68 @@
+"""Start-up, resume, step and memory against the number of conversations, which are tiny, as the target is."""
+
+import json
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer, models
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from benchmarks.gauges import resident_bytes
+from benchmarks.overheads import in_a_fresh_process
+from megatron_ext import api
+from megatron_ext.files import read_journal
+
+_VOCABULARY, _TOKENS = 64, 6
+
+
+def measure(scratch: Path, tiny: bool) -> None:
+    """Each time is a new process's, from its launch to its exit. A start-up and a resume each take one step."""
+    steps, figures, target = 4 if tiny else 400, [], _save_target(scratch / "target")
+    for count in (20, 200) if tiny else (100_000, 1_000_000):
+        run, data = scratch / str(count), _write_data(scratch / f"{count}.jsonl", count)
+        settings = [f"target.name={target}", f"data.train={data}", f"output_dir={run}", f"train.max_steps={2 * steps}"]
+        settings += ["draft.taps=[1]", "draft.depth=2", "features.cache=always", "log.every=1", "log.tensorboard=false"]
+        caching, _ = _timed("cache_features", settings)
+        (start, _), (resume, _), (_, peak) = (
+            _timed("train", [*settings, f"train.exit_after_steps={n}"]) for n in (1, 2, steps)
+        )
+        step = statistics.median(
+            row["all_tokens"] / row["all_tokens_per_s"] for row in read_journal(run / "metrics.jsonl")
+        )
+        figures.append((step, peak))
+        print(
+            f"{count:,} conversations: tokenising and caching {caching:.0f} s, start-up {start:.1f} s, "
+            f"resume {resume:.1f} s, step {1000 * step:.1f} ms, resident {peak / 1e6:.0f} MB",
+            flush=True,
+        )
+    print("With ten times as many: step {:.2f} times, resident memory {:.2f} times".format(*np.divide(*figures[::-1])))
+
+
+def _timed(stage: str, settings: list[str]) -> tuple[float, int]:
+    """Seconds, and peak resident bytes."""
+    started = time.perf_counter()
+    peak = in_a_fresh_process(_peak_of, stage, settings)
+    return time.perf_counter() - started, peak
+
+
+def _peak_of(stage: str, settings: list[str]) -> int:
+    getattr(api, stage)(api.load_config(settings))
+    return resident_bytes("VmHWM")
+
+
+def _save_target(folder: Path) -> Path:
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=_VOCABULARY, **sizes)).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(_VOCABULARY)}, "0"))
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="2").save_pretrained(folder)
+    return folder
+
+
+def _write_data(path: Path, count: int) -> Path:
+    mask = [int(place >= 2) for place in range(_TOKENS)]
+    with path.open("w") as file:
+        for ids in np.random.default_rng(0).integers(_VOCABULARY, size=(count, _TOKENS)):
+            print(json.dumps({"input_ids": ids.tolist(), "loss_mask": mask}), file=file)
+    return path
