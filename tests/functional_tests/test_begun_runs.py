@@ -88,6 +88,16 @@ def test_version_2_opens_and_nothing_is_made_again(tmp_path):
         assert path.name == "settings.json" or path.read_bytes() == path.relative_to(stored).read_bytes()
 
 
+def test_version_3_goes_on_from_its_prompts_and_answers_as_they_are_stored(tmp_path, monkeypatch):
+    shutil.copytree(STORED / "v3_generating", "third")
+    (part,) = Path("third").glob("*.parts/*.answers")
+    before = [json.loads(line[9:]) for line in part.read_bytes().splitlines()]
+    monkeypatch.delattr("megatron_ext.stages.generate._read_prompts")
+    found = generated_rows(*GENERATING, "output_dir=third")
+    assert (len(before), len(found)) == (2, 4)
+    assert all(row in found for row in before)
+
+
 def test_a_half_done_generation_refuses_other_prompts_or_settings():
     with pytest.raises(api.UserError, match=r"generate\.max_new_tokens was 4"):
         generated_rows(*GENERATING, "generate.max_new_tokens=5")

@@ -15,8 +15,10 @@ pytestmark = pytest.mark.usefixtures("log")  # It restores the level, which the 
 LAST_LINES = {
     "step": r"from a gradient of ours: 0\.0e\+00\n  useful FLOP/s: \d",
     "memory": r"256 tokens against 32: \d.*K = 3: \d",
+    "dspark": r"from a gradient of ours: 0\.0e\+00\n.*\n  1\.00 of the",
+    "scale": r"With ten times as many: step \d",
     "race": r"acceptance that ours has after 0\.2 s: \d",
-    "loop": r"outside target, draft and optimizer: \d",
+    "loop": r"outside target, draft and optimizer: \d.*\nChecksums .*: \d",
     "counts": r"ours: [\d.]+ TFLOP",
     "lengths": r"gpt_oss +64 tokens: the target's pass +\d",
     "monitoring": r"Straggler detector: \d",
@@ -34,13 +36,14 @@ def settings(tiny_settings, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", benchmarks.NAMES)
-def test_a_benchmark(name, settings, monkeypatch, capsys):
+def test_a_benchmark(name, settings, tiny_data, monkeypatch, capsys):
     # A new Python for each contestant and measure would spend minutes on imports.
     monkeypatch.setattr(arena, "worker_process", lambda _: nullcontext(worker.Worker().answer))
     monkeypatch.setattr(worker, "extra_peak_bytes", lambda work, _: live_bytes(work))
     monkeypatch.setattr(overheads, "FRESH", FORKS)
     start_fork_server()
     options = ["--tiny", "--peer=ours", "--rounds=1", "--seconds=0.2", "--peer-lr=1e-3", "--seeds=1"]
+    settings = [*settings, *[f"data.eval={tiny_data[1]}"] * (name == "race")]
     monkeypatch.setattr(sys, "argv", ["benchmarks", f"--only={name}", *options, *settings])
     benchmarks.main()
     assert re.search(LAST_LINES[name], capsys.readouterr().out)
@@ -57,7 +60,7 @@ def test_tuning(settings, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["tune", *settings, "--seconds=0.2", "--cpu-time", "--trial", "draft.depth=2"])
     tune.main()
     assert re.fullmatch(
-        r"chain of 3: [\d.]+  chain of 7: [\d.]+ +[\d,]+ tokens  draft.depth=2\n", capsys.readouterr().out
+        r"chain of 3: [\d.]+  chain of 7: [\d.]+ +[\d,]+ tokens in \d+ s  draft.depth=2\n", capsys.readouterr().out
     )
 
 

@@ -1,15 +1,21 @@
 """Damaged and stale files of a run's folder. test_resume.py has the checkpoints'."""
 
+import ctypes
 import errno
 import json
+import multiprocessing
+import os
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from megatron_ext import api
-from megatron_ext.files import staging
+from megatron_ext.files import clear_abandoned, staging
 from megatron_ext.training.checkpoint import Checkpoints
-from tests.support.runs import ROOT, column, draft_difference, train
+from tests.support.runs import ROOT, column, draft_difference, recipe, rows, train, wait_until
+from tests.support.targets import conversations, write_lines
 
 
 def zero_the_middle(path):
@@ -46,10 +52,10 @@ def test_a_damaged_held_out_answer_is_made_again_and_a_damaged_row_is_named(tiny
     settings = [*tiny_run, f"data.eval={tiny_data[1]}", "eval.every=2"]
     train(*settings, "train.exit_after_steps=2")
     answer, metrics = next(tmp_path.glob("run/cache/held-out-*/1.*")), tmp_path / "run" / "metrics.jsonl"
-    whole, rows = answer.read_bytes(), metrics.read_bytes().splitlines(keepends=True)
+    whole, lines = answer.read_bytes(), metrics.read_bytes().splitlines(keepends=True)
     zero_the_middle(answer)
     for damaged in (b"\0\0\n", b'{"stip": 1}\n'):
-        metrics.write_bytes(damaged + rows[1])
+        metrics.write_bytes(damaged + lines[1])
         with pytest.raises(api.UserError, match=r"metrics\.jsonl, line 1 is damaged"):
             train(*settings)
     assert f"{answer} is damaged" in log.text
@@ -107,3 +113,65 @@ def test_version_2_of_the_features_and_held_out_answers_still_opens(tmp_path, lo
     assert (
         log.text.index("Using the cached features") < log.text.index("Resumed") < log.text.index("Loading the layers")
     )
+
+
+def without_roots_right_to_write_anywhere():
+    libc, header = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(0x20080522, 0)
+    assert libc.capset(header, (ctypes.c_uint32 * 6)()) == 0
+
+
+def test_a_complete_read_only_cache_is_trained_from(tiny_run, tiny_data, tmp_path):
+    settings = [*tiny_run, f"data.cache_dir={tmp_path / 'shared'}", f"features.dir={tmp_path / 'shared' / 'features'}"]
+    settings += ["features.cache=always", f"data.eval={tiny_data[1]}", "eval.every=5"]
+    train(*settings, f"output_dir={tmp_path / 'first'}")
+    for path in [*(tmp_path / "shared").rglob("*"), tmp_path / "shared"]:
+        path.chmod(0o555)
+    copy = shutil.copy(tiny_data[0], tmp_path)  # No note of its digest can be left.
+    output = recipe("train", *settings, f"data.train={copy}", preexec_fn=without_roots_right_to_write_anywhere)
+    assert "is read-only" in output
+    assert "Using the cached features" in output
+    assert draft_difference(tmp_path / "run", tmp_path / "first") == 0
+
+
+def test_only_what_a_dead_writer_staged_is_cleared(tmp_path):
+    def stage_and_die():
+        with staging(tmp_path / "killed") as staged:
+            staged.touch()
+            os._exit(0)
+
+    child = multiprocessing.get_context("fork").Process(target=stage_and_die)
+    child.start()
+    child.join()
+    elsewhere, long_ago, users = (
+        tmp_path / name for name in (".a.01234567.partial", ".b.01234567.partial", ".c.partial")
+    )
+    for path in (elsewhere, long_ago, users):
+        path.touch()
+        os.utime(path, None if path is elsewhere else (0, 0))
+    with staging(tmp_path / "live") as live:
+        live.touch()
+        assert len(list(tmp_path.iterdir())) == 5
+        clear_abandoned(tmp_path)
+        assert set(tmp_path.iterdir()) == {live, elsewhere, users}
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(tiny_run, tmp_path, monkeypatch):
+    def slow_save(tensors, path):
+        if "step-00000002" in str(path):
+            wait_until(lambda: len(rows(tmp_path / "run")) == 3, seconds=60)
+            assert not Checkpoints(tmp_path / "run" / "checkpoints").all()
+        save_file(tensors, path)
+
+    monkeypatch.setattr("megatron_ext.training.saver.save_file", slow_save)
+    train(*tiny_run, "checkpoint.every=2", "checkpoint.keep=9")
+    monkeypatch.undo()
+    train(*tiny_run, "train.exit_after_steps=2", f"output_dir={tmp_path / 'stopped'}")
+    first, second = (Checkpoints(tmp_path / run / "checkpoints").all()[0] for run in ("run", "stopped"))
+    torch.testing.assert_close(first.verified().weights(), second.weights(), rtol=0, atol=0)
+
+
+def test_skipping_most_records_is_an_error(tiny_run, tmp_path):
+    data = write_lines(tmp_path / "data.jsonl", [*conversations(2), *[{"unknown": 1}] * 3])
+    for setting in ([f"data.train={data}"], ["data.train=null", f"generate.prompts={data}"]):
+        with pytest.raises(api.UserError, match=r"would skip 3 of 5 records, beginning with .*line 3"):
+            train(*tiny_run, *setting, "data.on_bad_record=skip")

@@ -20,6 +20,7 @@ from megatron_ext.serving.states import StatesClient
 from tests.support.ranks import on_ranks
 from tests.support.runs import column, started, train, train_on_rank, wait_until
 from tests.support.targets import save_target, write_lines
+from tests.support.templates import LLAMA3
 
 pytestmark = pytest.mark.serving
 WIDE = {"hidden_size": 128, "vocab_size": 268}  # vLLM's CPU attention has no heads under 32 wide.
@@ -141,3 +142,14 @@ def test_a_killed_recipe_takes_its_engine_along(python, settings, tmp_path):
         wait_until(lambda: len(engines_of(target)) == 2, pause=0.2)  # vLLM, and its keeper.
         recipe.send_signal(signal.SIGKILL)
         wait_until(lambda: not engines_of(target), seconds=60, pause=0.2)
+
+
+def test_the_70b_experiment_on_two_ranks_that_share_a_tensor_parallel_engine(python, settings, tiny_data, tmp_path):
+    target = save_target(tmp_path / "target", template=LLAMA3, **WIDE, initializer_range=0.06)
+    settings = [*settings, "experiment=llama33_70b_vllm", f"target.name={target}", f"data.eval={tiny_data[1]}"]
+    train(*settings, "engine.python=null", f"output_dir={tmp_path / 'local'}")
+    on_ranks(2, train_on_rank, [*settings, f"engine.python={python}", "engine.tensor_parallel=2"])
+    assert column(tmp_path / "run", "loss") == pytest.approx(column(tmp_path / "local", "loss"), rel=1e-4)
+    assert [path.name for path in (tmp_path / "run" / "engines").iterdir()] == ["rank-0.log"]
+    assert "tensor_parallel_size=2" in (tmp_path / "run" / "engines" / "rank-0.log").read_text()
+    assert not engines_of(target)

@@ -20,9 +20,10 @@ from tests.support.targets import byte_tokenizer, conversations, save_target, wr
     [
         ("llama31_8b", "llama", templates.LLAMA3, 1),
         ("qwen3_8b", "qwen3", templates.QWEN3, 1),
+        ("qwen3_8b_dspark", "qwen3", templates.QWEN3, 1),
         ("llama33_70b", "llama", templates.LLAMA3, 4),
     ],
-    ids=["llama31_8b", "qwen3_8b", "llama33_70b"],
+    ids=["llama31_8b", "qwen3_8b", "qwen3_8b_dspark", "llama33_70b"],
 )
 def test_an_experiment_submits_and_runs_on_a_shrunken_target(tmp_path, experiment, family, template, nodes):
     data = write_lines(tmp_path / "data.jsonl", conversations(4))
@@ -34,8 +35,8 @@ def test_an_experiment_submits_and_runs_on_a_shrunken_target(tmp_path, experimen
         train_on_rank,
         [*settings, f"target.name={target}", "eval.max_new_tokens=4", "log.every=1", "parallel.device=cpu"],
     )
-    first, second = column(tmp_path, "loss")
-    assert second < first
+    first, *_, last = column(tmp_path, "loss")
+    assert last < first
     assert json.loads((tmp_path / "eval.json").read_text())["rounds"] > 0
 
 

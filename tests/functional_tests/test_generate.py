@@ -114,7 +114,7 @@ def test_a_kill_loses_and_repeats_nothing(asking, server, tmp_path):
     settings = [*asking(*prompts), server.setting, "generate.concurrency=2"]
     with started("generate", settings, tmp_path, env={"OPENAI_API_KEY": KEY}):
         wait_until(lambda: server.held <= set(server.asked))
-    with next(tmp_path.glob("run/*.parts/*.jsonl")).open("a") as part:
+    with next(tmp_path.glob("run/*.parts/*.answers")).open("a") as part:
         part.write('{"index": 10, "mess')
     server.release.set()
     with pytest.raises(api.UserError, match=r"generate\.temperature was 0\.0"):
@@ -218,4 +218,18 @@ def test_a_shortened_or_damaged_output_is_named_and_made_whole(asking, server, t
     assert "part.jsonl, line 2 is damaged" in log.text
     (parts / "settings.json").write_text("{")
     with pytest.raises(api.UserError, match=r"settings\.json is damaged"):
+        generate(*settings)
+
+
+def test_a_changed_letter_in_an_answer_is_noticed_before_and_after_it_is_published(asking, server, tmp_path, log):
+    settings, server.refused = [*asking(*"abc"), server.setting, "generate.concurrency=1"], {"c"}
+    with pytest.raises(api.UserError, match="refused prompt 3"):
+        generate(*settings)
+    (part,), server.refused = tmp_path.glob("run/*.parts/*.answers"), set()
+    part.write_bytes(part.read_bytes().replace(b"re: b", b"re: x"))
+    assert [texts(row)[1] for row in generate(*settings)] == ["re: a", "re: b", "re: c"]
+    assert "line 2 is damaged" in log.text
+    output = tmp_path / "run" / "conversations.jsonl"
+    output.write_bytes(output.read_bytes().replace(b"re: b", b"re: x"))
+    with pytest.raises(api.UserError, match=r"conversations\.jsonl is not as it was written"):
         generate(*settings)

@@ -96,7 +96,7 @@ def test_replay_alone_gives_the_figures_of_speculative_decoding(tiny_run, tiny_d
 
 @dataclass(frozen=True)
 class GrownSpec(Eagle3Spec):
-    layers: int = 1
+    experts: int = 1
 
 
 def test_a_release_with_a_new_field_and_new_versions_resumes_version_1(tmp_path, monkeypatch, log):
@@ -117,7 +117,7 @@ def test_a_release_with_a_new_field_and_new_versions_resumes_version_1(tmp_path,
     assert train(*settings, f"output_dir={tmp_path / 'warm'}", f"draft.path={old_draft}").draft.is_dir()
 
     monkeypatch.setattr(Eagle3, "spec_type", Eagle3Spec)
-    with pytest.raises(api.UserError, match=r"has \['layers'\], which this release lacks\. Upgrade"):
+    with pytest.raises(api.UserError, match=r"has \['experts'\], which this release lacks\. Upgrade"):
         api.export(api.load_config([f"output_dir={folder / 'run'}"]))
     monkeypatch.undo()
     with pytest.raises(api.UserError, match="format version 99, and this release reads up to"):

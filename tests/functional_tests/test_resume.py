@@ -204,3 +204,23 @@ def test_version_1_of_each_stored_format_still_opens(tmp_path):
     assert train(
         *settings["overrides"], *places, f"output_dir={tmp_path}", f"draft.path={stored / 'run' / 'draft'}"
     ).draft
+
+
+def test_patience_ends_a_run_across_a_resume_and_the_best_is_exported(tiny_run, tiny_data, tmp_path, monkeypatch):
+    scores = iter([1.1, 1.0, 1.9, 1.2, 1.8, 2.5])
+    monkeypatch.setattr(
+        "megatron_ext.stages.held_out.HeldOut.measure", lambda *_: {"eval_acceptance_length": next(scores)}
+    )
+    settings = [*tiny_run, f"data.eval={tiny_data[1]}", "eval.every=1", "train.patience=2", "train.epochs=4"]
+    assert train(*settings, "train.exit_after_steps=4").draft is None
+    for _ in range(2):  # Again, it has nothing to do.
+        card = (train(*settings).draft / "README.md").read_text()
+        assert column(tmp_path / "run", "step") == [1, 2, 3, 4, 5]
+        exported = load_file(tmp_path / "run" / "draft" / "model.safetensors")["fc.weight"]
+        assert torch.equal(
+            exported, Checkpoint(tmp_path / "run/checkpoints/step-00000003").weights()["draft.fc.weight"]
+        )
+    assert (api.export(api.load_config(settings)) / "README.md").read_text() == card
+    assert train(*settings, "train.patience=3", "train.exit_after_steps=6").draft is None
+    with pytest.raises(api.UserError, match=r"train\.patience counts evaluations"):
+        train(*settings, "data.eval=null")

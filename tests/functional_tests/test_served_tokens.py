@@ -2,10 +2,6 @@
 
 import os
 import re
-import signal
-import socket
-import subprocess
-from contextlib import contextmanager
 
 import httpx
 import pytest
@@ -14,6 +10,8 @@ from megatron_ext.data.config import DataConfig
 from megatron_ext.data.records import BadRecord, Record
 from megatron_ext.data.shapes import parse
 from megatron_ext.data.templating import ChatFormat
+from megatron_ext.serving.config import EngineConfig
+from megatron_ext.serving.process import MODEL_NAME, EngineProcess, Launch
 from tests.support import real_templates
 from tests.support.memorised import generated_rows, letter_by_letter, save_memorising_target, trained_answers
 from tests.support.real_templates import (
@@ -28,7 +26,6 @@ from tests.support.real_templates import (
     tokenizer_for,
     user,
 )
-from tests.support.runs import wait_until
 from tests.support.targets import write_lines
 
 pytestmark = pytest.mark.serving
@@ -53,38 +50,9 @@ REQUESTS = {
 }
 # These get a message's reasoning only from a server whose transformers copies it to `thinking`, as 5.27 does.
 READ_ONLY_THINKING = ("gptoss", "lfm2_2_5", "lfm2_2_5_vl_v2")
-LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 SMALL = "--dtype float32 --enforce-eager --max-model-len 8192 --max-num-seqs 4 --max-num-batched-tokens 1024"
 SMALL += f" --kv-cache-memory-bytes {128 << 20} --gpu-memory-utilization 0.1"
 FOR_TOOLS = "--enable-auto-tool-choice --tool-call-parser hermes"
-
-
-@contextmanager
-def vllm_serving(target, log):
-    python = os.environ.get("VLLM_PYTHON")
-    assert python, "Set VLLM_PYTHON to the Python of an environment that has vLLM."
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = f"--host 127.0.0.1 --port {port} {SMALL} {FOR_TOOLS} --reasoning-parser qwen3 --trust-request-chat-template"
-    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", str(target), *flags.split()]
-    variables = os.environ | LOOPBACK | {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-
-    def is_up():
-        assert server.poll() is None, log.read_text()
-        try:
-            return client.get("models").is_success
-        except httpx.TransportError:
-            return False
-
-    with log.open("w") as output, httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", timeout=300) as client:
-        server = subprocess.Popen(command, env=variables, stdout=output, stderr=output, start_new_session=True)
-        try:
-            wait_until(is_up, seconds=1200, pause=1)
-            yield client
-        finally:
-            if server.poll() is None:
-                os.killpg(server.pid, signal.SIGKILL)
-            server.wait()
 
 
 @pytest.fixture(scope="module")
@@ -99,8 +67,19 @@ def target(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def vllm(target, tmp_path_factory):
-    with vllm_serving(target, tmp_path_factory.mktemp("vllm") / "log") as client:
-        yield client
+    python = os.environ.get("VLLM_PYTHON")
+    assert python, "Set VLLM_PYTHON to the Python of an environment that has vLLM."
+    flags = [
+        f"--model={target}",
+        *f"{SMALL} {FOR_TOOLS} --reasoning-parser qwen3 --trust-request-chat-template".split(),
+    ]
+    engine = EngineProcess(EngineConfig(python), Launch(flags), tmp_path_factory.mktemp("vllm") / "log")
+    try:
+        engine.wait_until_ready(lambda: None)
+        with httpx.Client(base_url=f"{engine.url}/v1", timeout=300) as client:
+            yield client
+    finally:
+        engine.stop()
 
 
 def our_prompt(chat, request):
@@ -119,7 +98,7 @@ def without_reasoning(request):
 @pytest.mark.parametrize("name", NAMES)
 def test_our_prompts_are_vllms(vllm, target, name):
     chat = ChatFormat(tokenizer_for("qwen3"), DataConfig(chat_template=str(FOLDER / f"{name}.jinja")))
-    fixed = {"model": str(target), "chat_template": chat.template, "max_tokens": 1, "return_token_ids": True}
+    fixed = {"model": MODEL_NAME, "chat_template": chat.template, "max_tokens": 1, "return_token_ids": True}
     for case, request in REQUESTS.items():
         response, ours = vllm.post("chat/completions", json=request | fixed), our_prompt(chat, request)
         if not response.is_success:
@@ -140,7 +119,12 @@ def test_a_server_and_the_local_decoder_give_the_same_tokens(vllm, target, tmp_p
     trace = write_lines(tmp_path / "trace.jsonl", [REQUESTS["tool result"]])
     settings = [f"target.name={target}", f"generate.prompts=[{prompts},{trace}]", "generate.max_new_tokens=20"]
     local = [*settings, f"output_dir={tmp_path / 'local'}"]
-    served = [*settings, f"output_dir={tmp_path / 'served'}", f"generate.server={vllm.base_url}"]
+    served = [
+        *settings,
+        f"output_dir={tmp_path / 'served'}",
+        f"generate.server={vllm.base_url}",
+        f"generate.model={MODEL_NAME}",
+    ]
     generated_rows(*local)
     parsed = generated_rows(*served)[0]["messages"][1]
     assert (parsed["reasoning_content"].strip(), parsed["content"].strip()) == ("Try 7.", "No.")

@@ -75,6 +75,14 @@ def test_a_chain_from_prompts_to_a_draft(cluster, tiny_run, tmp_path):
     assert (tmp_path / "run" / "draft" / "model.safetensors").exists()
 
 
+def test_a_sweeps_runs_train_on_one_generated_corpus(cluster, tiny_run, tmp_path):
+    sweep = ["data.train=null", "generate.num_prompts=6", "generate.max_new_tokens=8", "generate.max_prompt_tokens=8"]
+    jobs = submit(cluster, "-m", *tiny_run, *sweep, "optimizer.lr=0.01,0.02")
+    assert [cluster.outcome(job) for job, _ in jobs] == [("COMPLETED", 0)] * 3, [log.read_text() for _, log in jobs]
+    assert len(list(tmp_path.rglob("conversations.jsonl"))) == len(list(tmp_path.rglob("corpus-*"))) == 1
+    assert len(list(tmp_path.glob("run/*/draft/model.safetensors"))) == 2
+
+
 def test_the_time_limit_requeues_a_bounded_number_of_times(cluster, tiny_run, tmp_path):
     limits = ["slurm.time=1", "slurm.max_requeues=1", "log.every=20"]
     ((job, log),) = submit(cluster, *tiny_run, ENDLESS, *limits)

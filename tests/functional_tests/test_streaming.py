@@ -1,72 +1,21 @@
 """Captured features, and servers and engines that fail. test_engine.py has the real vLLM."""
 
-import fcntl
 import json
 import sys
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file
 
 from megatron_ext import api
 from megatron_ext.drafting.speedup import describe_speedup, recommend
 from megatron_ext.errors import UserError
+from megatron_ext.stages.measurements import draft_digest
 from megatron_ext.training.checkpoint import Checkpoints
 from tests.support.ranks import on_ranks
-from tests.support.runs import column, draft_difference, train
+from tests.support.runs import ROOT, column, draft_difference, train
+from tests.support.states_server import failing_server
 from tests.support.targets import save_target, write_lines
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Gives a model's true states until `server.left` runs out, and then shows `server.fault`."""
-
-    def do_POST(self):
-        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        with server.lock:
-            server.left -= 1
-            fault = server.fault if server.left < 0 else None
-            tokens, last = list(request["prompt"]), []
-            with server.model.model.norm.register_forward_pre_hook(lambda _, given: last.append(given[0])):
-                for _ in range(request["max_tokens"]):
-                    output = server.model(torch.tensor([tokens]), output_hidden_states=True)
-                    tokens.append(int(output.logits[0, -1].argmax()))
-        if fault == "dies":
-            return
-        path = server.folder / ("notes.txt" if fault == "other file" else f"{request['request_id']}.safetensors")
-        states = torch.stack([*output.hidden_states[2:5], last[-1]], 2)[0]
-        if fault != "other file":
-            save_file(
-                {"hidden_states": states, "token_ids": torch.tensor(tokens[:-1]) + (fault == "other tokens")}, path
-            )
-            lock = path.with_name(f"{path.name}.lock").open("w")
-            if fault == "hangs":
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                server.held.append(lock)
-        answer = {"token_ids": tokens[len(request["prompt"]) :]}
-        self.send_response(200)
-        self.end_headers()
-        reply = {"choices": [answer], "kv_transfer_params": {"hidden_states_path": str(path)}}
-        self.wfile.write(json.dumps(reply).encode())
-
-    def log_message(self, *_):
-        pass
-
-
-@contextmanager
-def failing_server(target, folder, fault, after):
-    folder.mkdir(exist_ok=True)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        model = AutoModelForCausalLM.from_pretrained(target).requires_grad_(False)
-        vars(server).update(model=model, folder=folder, fault=fault, left=after, lock=threading.Lock(), held=[])
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 def failure_on_rank(_, overrides):
@@ -165,3 +114,12 @@ def test_only_a_gain_beyond_the_spread_is_recommended():
     assert [choice["num_draft_tokens"] for choice in recommend(rows)] == [3, None]
     text = describe_speedup({"device": "CPU", "repeats": 3, "rows": rows, "recommended": recommend(rows)})
     assert "at 8 at a time: no chain gains beyond the spread; serve no draft" in text
+
+
+def test_a_stored_speed_up_is_still_quoted_and_plotted(tiny_run, tmp_path):
+    draft = train(*tiny_run, "train.max_steps=1").draft
+    stored = json.loads((ROOT / "tests" / "stored" / "speedup-v1.json").read_text())
+    (tmp_path / "run" / "speedup.json").write_text(json.dumps(stored | {"draft_digest": draft_digest(draft)}))
+    train(*tiny_run, "train.max_steps=1")
+    assert f"{stored['rows'][1]['ratio']:.2f}" in (draft / "README.md").read_text()
+    assert "vLLM" in (tmp_path / "run" / "report.html").read_text()

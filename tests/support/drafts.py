@@ -65,13 +65,13 @@ def random_conversation(length, spec=SPEC, mask=None):
         mask = (torch.rand(length) < 0.25).cumsum(0) % 2 == 1
         mask[0], mask[-1] = False, True
     example = Example(torch.randint(spec.target_vocab_size, (length,)).numpy(), torch.as_tensor(mask).bool().numpy())
-    return example, torch.randn(length, 3 * spec.hidden_size), torch.randn(length, spec.hidden_size)
+    return example, torch.randn(length, len(spec.taps) * spec.hidden_size), torch.randn(length, spec.hidden_size)
 
 
-def batch_of(conversations, frozen, config, step=None, seed=0):
+def batch_of(conversations, frozen, config, step=None, seed=0, window=None):
     examples, taps, finals = zip(*conversations, strict=True)
-    shares = depth_shares([example for example, _, _ in step or conversations], config)
-    batch = make_batch([Seeded(example, (seed, len(example.tokens))) for example in examples], shares, config)
+    shares = depth_shares([example.mask for example, _, _ in step or conversations], config)
+    batch = make_batch([Seeded(example, (seed, len(example.tokens))) for example in examples], shares, config, window)
     final = torch.cat(finals).to(frozen.embedding.device)
     return replace(batch, features=Features(torch.cat(taps), final, frozen.head.top_tokens(final))).to(final.device)
 
@@ -82,7 +82,7 @@ def loss_and_grads(draft, frozen, config, packs, loss_scale=1.0, seed=0):
     draft.zero_grad()
     total = 0.0
     for pack in packs:
-        loss = objective(batch_of(pack, frozen, config, step, seed), loss_scale).loss
+        loss = objective(batch_of(pack, frozen, config, step, seed, draft.spec.window), loss_scale).loss
         loss.backward()
         total += loss.item()
     return total, {name: p.grad.float().cpu() for name, p in draft.named_parameters() if p.grad is not None}
@@ -92,34 +92,43 @@ def relative_error(found, expected):
     return float((found.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))
 
 
-def random_step(seed, **settings):
-    """(draft, frozen, config, packs), with every option drawn that `settings` doesn't give."""
+def random_step(seed, shape=None, **settings):
+    """(draft, frozen, config, packs), with every option drawn that `settings` doesn't give. `shape` is the spec's."""
     torch.manual_seed(seed)
     flags = {flag: pick([False, True]) for flag in ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")}
-    spec = replace(SPEC, rope=pick(ROPES), kv_heads=pick([1, 2, 4]), **flags)
+    spec = replace(SPEC, rope=pick(ROPES), kv_heads=pick([1, 2, 4]), **flags, **shape or {})
     config = DraftConfig(
         depth=pick([1, 2, 4, 7]),
         chunk_rows=pick([5, 40, 4096]),
         loss=pick(["cross_entropy", "lk_alpha", "lk_lambda"]),
         freeze_head=pick([False, False, True]),
     )
-    packs = [[random_conversation(length) for length in lengths] for lengths in ([19, 2, 33], [3, 11])]
+    packs = [[random_conversation(length, spec) for length in lengths] for lengths in ([19, 2, 33], [3, 11])]
     return random_draft(spec), random_embedding_and_head(), replace(config, **settings), packs
 
 
 def assert_matches_reference(draft, frozen, config, packs, device="cpu"):
     on_device = EmbeddingAndHead(frozen.embedding.to(device), Head(frozen.head.weight.to(device)))
     loss, grads = loss_and_grads(copy.deepcopy(draft).to(device), on_device, config, packs)
+    weights, conversations = widened(draft, frozen, packs)
+    expected = dense_loss(draft.spec, weights, draft.vocabulary, frozen.embedding.double(), conversations, config)
+    assert_same_step(loss, grads, expected, weights, config)
+
+
+def widened(draft, frozen, packs):
+    """The weights and the conversations, in float64, as a reference takes them."""
     weights = {name: weight.double().requires_grad_() for name, weight in draft.state_dict().items()}
-    conversations = [
+    return weights, [
         (torch.tensor(example.tokens), example.mask, taps.double(), final.double() @ frozen.head.weight.double().T)
         for pack in packs
         for example, taps, final in pack
     ]
-    expected = dense_loss(draft.spec, weights, draft.vocabulary, frozen.embedding.double(), conversations, config)
+
+
+def assert_same_step(loss, grads, expected, weights, config):
     expected.backward()
     assert abs(loss - expected.item()) < 1e-5 * expected.item(), (loss, expected)
-    assert set(weights) - set(grads) == ({"lm_head.weight"} if config.freeze_head else set())
+    assert set(weights) - set(grads) == ({"lm_head.weight"} & set(weights) if config.freeze_head else set())
     for name, grad in grads.items():
         assert relative_error(grad, weights[name].grad) < 1e-5, name
 

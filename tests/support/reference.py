@@ -9,51 +9,79 @@ def rms(x, weight, eps):
     return x / (x.pow(2).mean(-1, keepdim=True) + eps).sqrt() * weight
 
 
+def roped(spec, x, positions):
+    """[rows, heads, head_dim]"""
+    sizes = {"head_dim": spec.head_dim, "max_position_embeddings": spec.max_positions}
+    rope = LlamaRotaryEmbedding(LlamaConfig(**sizes, rope_parameters=dict(spec.rope)))
+    cos, sin = (part[0, :, None] for part in rope(x, positions[None]))
+    return x * cos + rotate_half(x) * sin
+
+
+def attended(query, keys, values, visible):
+    keys, values = (x.repeat_interleave(query.shape[1] // keys.shape[1], 1) for x in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", query, keys) / query.shape[2] ** 0.5
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), values).flatten(1)
+
+
+def after_mlp(spec, w, layer, hidden):
+    inner = rms(hidden, w[f"{layer}.post_attention_layernorm.weight"], spec.eps)
+    gate, up = (inner @ w[f"{layer}.mlp.{name}_proj.weight"].T for name in ("gate", "up"))
+    return hidden + (gate * gate.sigmoid() * up) @ w[f"{layer}.mlp.down_proj.weight"].T
+
+
 def dense_logits(spec, w, embedding, tokens, taps, depth):
     """Every slot of one conversation at every depth: [depth, tokens, draft vocabulary]."""
-    length = len(tokens)
-    rope = LlamaRotaryEmbedding(
-        LlamaConfig(head_dim=spec.head_dim, max_position_embeddings=spec.max_positions, rope_parameters=dict(spec.rope))
-    )
+    length, layers = len(tokens), ["midlayer", *(f"layers.{index}" for index in range(1, spec.layers))]
     if spec.norm_before_fc:
         taps = rms(taps, w["input_norm.weight"], spec.eps)
     if spec.fc_norm:
-        taps = torch.cat([rms(x, w[f"fc_norm.{i}.weight"], spec.eps) for i, x in enumerate(taps.chunk(3, -1))], -1)
+        parts = taps.split(spec.hidden_size, -1)
+        taps = torch.cat([rms(x, w[f"fc_norm.{i}.weight"], spec.eps) for i, x in enumerate(parts)], -1)
     feature = taps @ w["fc.weight"].T
     padded = torch.cat([tokens, tokens.new_zeros(depth)])
-    keys, values, masks, logits = [], [], [], []
+    keys, values, masks, places, logits = {name: [] for name in layers}, {name: [] for name in layers}, [], [], []
     for k in range(depth):
+        masks.append(torch.eye(length) if k else torch.ones(length, length).tril())
+        places.append(torch.arange(k, k + length))
+        visible = (torch.cat(masks, 1) > 0) & (places[-1][:, None] - torch.cat(places) < (spec.window or torch.inf))
         normed = rms(feature, w["midlayer.hidden_norm.weight"], spec.eps)
         embedded = rms(embedding[padded[k + 1 : k + 1 + length]], w["midlayer.input_layernorm.weight"], spec.eps)
-        joined = torch.cat([embedded, normed], -1)
-        query, key, value = (
-            (joined @ w[f"midlayer.self_attn.{name}_proj.weight"].T).view(length, -1, spec.head_dim) for name in "qkv"
-        )
-        cos, sin = (part[0, :, None] for part in rope(feature, torch.arange(k, k + length)[None]))
-        query, key = (x * cos + rotate_half(x) * sin for x in (query, key))
-        keys.append(key.repeat_interleave(spec.heads // spec.kv_heads, 1))
-        values.append(value.repeat_interleave(spec.heads // spec.kv_heads, 1))
-        masks.append(torch.eye(length) if k else torch.ones(length, length).tril())
-        scores = torch.einsum("qhd,khd->hqk", query, torch.cat(keys)) / spec.head_dim**0.5
-        shares = scores.masked_fill(torch.cat(masks, 1) == 0, -torch.inf).softmax(-1)
-        attended = torch.einsum("hqk,khd->qhd", shares, torch.cat(values)).flatten(1)
-        hidden = (normed if spec.norm_before_residual else feature) + attended @ w["midlayer.self_attn.o_proj.weight"].T
-        inner = rms(hidden, w["midlayer.post_attention_layernorm.weight"], spec.eps)
-        gate, up = (inner @ w[f"midlayer.mlp.{name}_proj.weight"].T for name in ("gate", "up"))
-        hidden = hidden + (gate * gate.sigmoid() * up) @ w["midlayer.mlp.down_proj.weight"].T
+        hidden = normed if spec.norm_before_residual else feature
+        for layer in layers:
+            inputs = torch.cat([embedded, normed], -1)
+            if layer != "midlayer":
+                inputs = rms(hidden, w[f"{layer}.input_layernorm.weight"], spec.eps)
+            query, key, value = (
+                (inputs @ w[f"{layer}.self_attn.{name}_proj.weight"].T).view(length, -1, spec.head_dim)
+                for name in "qkv"
+            )
+            keys[layer].append(roped(spec, key, places[-1]))
+            values[layer].append(value)
+            mixed = attended(roped(spec, query, places[-1]), torch.cat(keys[layer]), torch.cat(values[layer]), visible)
+            hidden = after_mlp(spec, w, layer, hidden + mixed @ w[f"{layer}.self_attn.o_proj.weight"].T)
         output = rms(hidden, w["norm.weight"], spec.eps)
         logits.append(output @ w["lm_head.weight"].T)
         feature = output if spec.norm_output else hidden
     return torch.stack(logits)
 
 
-def row_loss(kind, logits, p):
-    entropy = -(p * logits.log_softmax(-1)).sum()
-    rate = torch.minimum(p, logits.softmax(-1)).sum()
+def row_loss(kind, logits, p, wanted=-1):
+    """`wanted` is the right token's place in the draft's vocabulary, or -1 if it has none."""
+    q = logits.softmax(-1)
+    entropy, hard = -(p * q.log()).sum(), -q[wanted].log() * (wanted >= 0)
+    rate = torch.minimum(p, q).sum()
     blend = torch.exp(-3 * rate.detach())
-    return {"cross_entropy": entropy, "lk_alpha": -rate.log(), "lk_lambda": blend * entropy + (1 - blend) * (1 - rate)}[
-        kind
-    ]
+    return {
+        "cross_entropy": entropy,
+        "lk_alpha": -rate.log(),
+        "lk_lambda": blend * entropy + (1 - blend) * (1 - rate),
+        "hard_cross_entropy": hard,
+        "dspark": 0.1 * hard + 0.9 * (p - q).abs().sum(),
+    }[kind]
+
+
+def place_in(vocabulary, token):
+    return vocabulary.tolist().index(int(token)) if token in vocabulary else -1
 
 
 def dense_loss(spec, weights, vocabulary, embedding, conversations, config):
@@ -70,7 +98,7 @@ def dense_loss(spec, weights, vocabulary, embedding, conversations, config):
                 if alive:
                     label = target_logits[t + k + 1]
                     p = label[vocabulary].softmax(-1)
-                    sums[k] = sums[k] + row_loss(config.loss, logits[k, t], p)
+                    sums[k] = sums[k] + row_loss(config.loss, logits[k, t], p, place_in(vocabulary, label.argmax()))
                     alive = label.argmax() in vocabulary[logits[k, t].topk(config.chain_top_k or 1).indices]
     decays = [config.depth_decay**k for k in range(config.depth)]
     return sum(d / sum(decays) * total / max(n, 1) for d, total, n in zip(decays, sums, counts, strict=True))

@@ -75,7 +75,7 @@ class ToyObjective(Objective):
         return length
 
     def plan(self, step, packs):
-        divisor = sum(self._counted(example.mask).sum() for example, _ in step)
+        divisor = sum(self._counted(mask).sum() for mask, _ in step)
         for pack in packs:
             batch = lay_out([example for example, _ in pack])
             counted = np.concatenate([self._counted(example.mask) for example, _ in pack] or [[[0] * self._depth]])

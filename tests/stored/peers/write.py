@@ -1,4 +1,4 @@
-"""Has one peer's own code write its tiny EAGLE-3 drafts into this folder, each with that peer's logits.
+"""Has one peer's own code write its tiny drafts into this folder, each with that peer's logits.
 
 Run it with the Python of an environment that has the peer: `python write.py PEER`. The drafts here are from
 nemo-automodel 0.7.0, specforge 0.2.0 and speculators 0.9.0, and each config names its transformers release.
@@ -15,10 +15,10 @@ os.environ.update(TRITON_INTERPRET="1", TORCHDYNAMO_DISABLE="1")  # SpecForge's 
 
 import torch
 from safetensors.torch import save_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config
 
 HERE = Path(__file__).resolve().parent
-HIDDEN, VOCAB_SIZE, LENGTH, DEPTH = 16, 24, 13, 3
+HIDDEN, VOCAB_SIZE, LENGTH, DEPTH, ANCHOR = 16, 24, 13, 3, 7
 PRUNED = torch.tensor([1, 2, 5, 9, 10, 14, 20, 23])
 PLAIN = {"rope_type": "default", "rope_theta": 50.0}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -40,6 +40,7 @@ def llama(layers, rope, **more):
 def save_target(rope):
     target = LlamaForCausalLM(llama(8, rope))
     target.model.embed_tokens.weight.data.copy_(EMBEDDING)
+    target.lm_head.weight.data.copy_(EMBEDDING.roll(1, 0))
     target.save_pretrained("target")
     return target
 
@@ -129,6 +130,60 @@ def automodel(rope, vocabulary, **settings):
     return "saved/model/consolidated"
 
 
+def qwen3(layers):
+    fields = llama(layers, PLAIN).to_dict()
+    return Qwen3Config(**{key: value for key, value in fields.items() if key != "model_type"})
+
+
+def save_block_logits(logits, head, vocabulary):
+    """[depth, draft vocabulary], of the block at `ANCHOR`, with the true tokens before each slot."""
+    inputs = {"tokens": TOKENS, "taps": TAPS, "embedding": EMBEDDING, "head": head.detach().clone()}
+    given = {"vocabulary": vocabulary, "anchor": torch.tensor([ANCHOR]), "logits": logits.detach().contiguous()}
+    save_file(inputs | given, "expected.safetensors")
+
+
+def automodel_dspark():
+    from nemo_automodel.components.speculative.dspark.config import build_draft_config
+    from nemo_automodel.components.speculative.dspark.draft_qwen3 import Qwen3DSparkModel
+    from transformers.utils import ModelOutput
+
+    target = save_target(PLAIN)
+    shape = {"num_draft_layers": 2, "target_layer_ids": [1, 3, 4], "block_size": DEPTH, "mask_token_id": 22}
+    heads = {"markov_rank": 4, "markov_head_type": "vanilla", "confidence_head_with_markov": True}
+    config = build_draft_config(qwen3(8), ModelOutput(**shape, **heads, confidence_head_alpha=1, num_anchors=1))
+    config._attn_implementation = "sdpa"
+    draft = Qwen3DSparkModel(config)
+    randomise(draft)
+    draft.initialize_embeddings_and_head(embed_tokens=target.model.embed_tokens, lm_head=target.lm_head)
+    mask = torch.isin(torch.arange(LENGTH), torch.tensor([ANCHOR, ANCHOR + 1]))
+    logits = draft(TOKENS[None], TAPS[None], mask[None].float()).draft_logits[0, 0]
+    save_block_logits(logits, target.lm_head.weight, torch.arange(VOCAB_SIZE))
+    draft.save_pretrained("saved")
+    return "saved"
+
+
+def speculators_block(method, vocabulary, **settings):
+    from speculators.models import dflash, dspark
+    from speculators.train.checkpointer import SingleGPUCheckpointer
+
+    target, kind = save_target(PLAIN), dspark.DSparkDraftModel if method == "dspark" else dflash.DFlashDraftModel
+    maps = vocabulary_maps(vocabulary) if len(vocabulary) < VOCAB_SIZE else (None, None)
+    common = {"verifier_name_or_path": "target", "draft_vocab_size": len(vocabulary), "target_layer_ids": [2, 4, 5]}
+    draft = kind.from_training_args(qwen3(2), *maps, draft_attn_impl="sdpa", mask_token_id=22, **common, **settings)
+    randomise(draft)
+    draft.load_verifier_weights()
+    mask, documents = torch.arange(LENGTH)[None] == ANCHOR, torch.zeros(1, LENGTH, dtype=torch.long)
+    given = TAPS[None], TOKENS[None], mask, torch.zeros(1, LENGTH, HIDDEN), documents
+    states, logits, *_ = draft._backbone_forward(*given, max_anchors=1)
+    if method == "dspark":
+        logits = logits + draft.markov_head.block_bias(
+            prev_token_ids=TOKENS[None, ANCHOR:][:, :DEPTH], hidden_states=states
+        )
+    save_block_logits(logits[0, -DEPTH:], target.lm_head.weight, vocabulary)
+    SingleGPUCheckpointer("saved").save_checkpoint(draft, torch.optim.AdamW(draft.parameters()), 0)
+    return "saved/0"
+
+
 DRAFTS = {
     "specforge-sglang": lambda: specforge("sglang", LLAMA3),
     "specforge-hf": lambda: specforge(
@@ -140,6 +195,9 @@ DRAFTS = {
     ),
     "nemo-automodel-eagle3": lambda: automodel(LLAMA3, PRUNED, fc_norm=False, norm_output=False),
     "nemo-automodel-eagle31": lambda: automodel(PLAIN, torch.arange(VOCAB_SIZE), fc_norm=True, norm_output=True),
+    "nemo-automodel-dspark": automodel_dspark,
+    "speculators-dspark": lambda: speculators_block("dspark", PRUNED, block_size=DEPTH, markov_rank=4),
+    "speculators-dflash": lambda: speculators_block("dflash", torch.arange(VOCAB_SIZE), block_size=DEPTH + 1),
 }
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from megatron_ext.data.config import DataConfig
-from megatron_ext.data.corpus import Corpus, Manifest
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus_files import Manifest
 from megatron_ext.data.prepare import prepare_corpus
 from megatron_ext.data.prompts import read_eval_prompts
 from megatron_ext.data.summary import count_seen, summarise

@@ -14,13 +14,13 @@ from tests.support.drafts import random_draft
 from tests.support.targets import load_target, save_target
 
 
-@pytest.fixture(scope="module")
-def pair(tmp_path_factory):
+@pytest.fixture(scope="module", params=[{}, {"layers": 2, "window": 8, "taps": [1, 5]}], ids=["one layer", "two"])
+def pair(request, tmp_path_factory):
     """With three tokens in all, a random draft is often right."""
     folder = save_target(
         tmp_path_factory.mktemp("three"), vocab_size=3, eos_token_id=None, sliding_window=5, family="mistral"
     )
-    spec = spec_for(TargetFiles(TargetConfig(str(folder))), DraftConfig(norm_output=True))
+    spec = spec_for(TargetFiles(TargetConfig(str(folder))), DraftConfig(norm_output=True, **request.param))
     return load_target(folder, spec.taps), random_draft(spec)
 
 

@@ -232,3 +232,15 @@ def test_a_pickled_draft_is_never_opened(exported):
     (exported[1] / "model.safetensors").rename(exported[1] / "pytorch_model.bin")
     with pytest.raises(UserError, match="Convert it to safetensors"):
         read_draft(exported[1])
+
+
+def test_a_deeper_draft_with_a_window_is_read_back_and_sglang_is_told_the_window(tmp_path):
+    draft = random_draft(replace(PRUNED, taps=[1, 4, 9, 16, 29], layers=3, window=12, fc_norm=True))
+    export.export_draft(draft, tmp_path / "draft", torch.float32)
+    config, tensors = stored(tmp_path / "draft")
+    assert (config["num_hidden_layers"], config["sliding_window"], config["use_sliding_window"]) == (3, 12, True)
+    assert tensors["layers.2.self_attn.q_proj.weight"].shape[1] == PRUNED.hidden_size
+    assert_same(read_draft(tmp_path / "draft"), draft)
+    _, sglang, trtllm = launch_lines(draft.spec, ServedTarget("a/b", architecture="LlamaForCausalLM"), "draft", 3)
+    assert "--speculative-draft-window-size 11" in sglang
+    assert trtllm.startswith("#")

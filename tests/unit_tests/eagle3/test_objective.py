@@ -33,6 +33,13 @@ def test_loss_and_gradients_match_the_dense_reference(seed, top_k, monkeypatch):
     assert_matches_reference(*random_step(seed, chain_top_k=top_k))
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_any_taps_layers_window_and_loss_match_the_dense_reference(seed):
+    shape = {"taps": [[2], [1, 2, 3, 4, 5]][seed % 2], "layers": 1 + seed % 3, "window": [None, 9, 20][seed // 2 % 3]}
+    loss = ["cross_entropy", "hard_cross_entropy", "dspark"][seed // 4]
+    assert_matches_reference(*random_step(seed, shape, chain_top_k=[None, 2][seed // 3 % 2], loss=loss))
+
+
 def test_a_conversation_longer_than_a_segment_matches_the_reference():
     conversation = random_conversation(600, mask=torch.arange(600) > 20)
     assert_matches_reference(random_draft(), random_embedding_and_head(), DraftConfig(depth=2), [[conversation]])

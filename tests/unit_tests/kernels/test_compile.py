@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.counts import META, SPEC, MicroBatch
+from benchmarks.counts import BLOCK_SPEC, META, SPEC, MicroBatch
 from benchmarks.tally import tallied
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.kernels import fused_attention
@@ -16,6 +16,7 @@ from tests.support.compiling import compile_for, problems_of
 
 pytestmark = pytest.mark.compile
 ARCHITECTURES = [80, 90, 100]
+DFLASH = {"anchor_predicts": False, "markov_rank": 0, "confidence_inputs": 0, "window": 32}
 
 
 def step(dtype=torch.bfloat16, loss="cross_entropy", **sizes):
@@ -23,6 +24,13 @@ def step(dtype=torch.bfloat16, loss="cross_entropy", **sizes):
     work = MicroBatch([30, 70], config, replace(SPEC, taps=[1, 2, 3], **sizes), dtype)
     with tallied(0):
         work.train(work.read())
+
+
+def block_step(method, loss, **shape):
+    config = DraftConfig(method, kernels="triton", loss=loss)
+    work = MicroBatch([30, 70], config, replace(BLOCK_SPEC, layers=1, **shape))
+    with tallied(0):
+        work.train(work.made_up_features())
 
 
 def soft_capped_attention():
@@ -43,6 +51,8 @@ CASES = {
     "head_64": (lambda: step(loss="lk_alpha", head_dim=64, heads=32, kv_heads=4), ARCHITECTURES),
     "head_256": (lambda: step(loss="lk_lambda", head_dim=256, heads=16), ARCHITECTURES),
     "soft_cap": (soft_capped_attention, ARCHITECTURES),
+    "dspark": (lambda: block_step("dspark", "dspark"), ARCHITECTURES),
+    "dflash": (lambda: block_step("dflash", "hard_cross_entropy", **DFLASH), [90]),
     "head_96_in_fp16": (lambda: step(torch.float16, head_dim=96, heads=28, kv_heads=4, hidden_size=3584), [90]),
     "head_256_in_fp32": (lambda: step(torch.float32, head_dim=256, heads=16), [80]),
 }

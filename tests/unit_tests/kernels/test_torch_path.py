@@ -23,7 +23,7 @@ def test_segments_end_with_conversations_and_have_bounded_length():
     assert segments == [Segment(3, 0, 3), Segment(200, 3, 203), Segment(200, 154, 403), Segment(200, 354, 603)]
 
 
-@pytest.mark.parametrize(("first", "last"), [([0, 0], [2, 1]), ([1, 0], [1, 1]), ([0, 2], [1, 1])])
+@pytest.mark.parametrize(("first", "last"), [([0, 0], [2, 1]), ([0, 2], [1, 1])])
 def test_spans_that_fall_or_are_empty_are_refused(first, last):
     with pytest.raises(ValueError, match="Each span must hold a key"):
         Spans.of(np.array(first), np.array(last), CPU)

@@ -1,18 +1,23 @@
 """Every layout, on 1, 2 and 3 ranks, against one process of plain torch."""
 
 import functools
+import os
 from collections import Counter
 
 import pytest
 import torch
 
 from megatron_ext.data.order import balance_ranks, pack
-from megatron_ext.gpu_report.layouts import LAYOUTS, check_layouts, reference_for, tiny_run_for
+from megatron_ext.gpu_report.layouts import BLOCK_LAYOUTS, LAYOUTS, check_layouts, reference_for, tiny_run_for
 from megatron_ext.preflight.checks import Outcome, difference
 from megatron_ext.training.feed import feed
 from tests.support.ranks import on_ranks
 
 MAIN = [name for name in LAYOUTS if "no_overlap" not in name]
+# One for each wrapper and precision. EVERY_LAYOUT=1 runs them all, as the GPU report does.
+SOME_BLOCKS = ["ddp-bf16-muon+dspark", "distributed_optimizer-fp16-adamw+dspark", "fsdp-bf16_moments+dflash"]
+SOME_BLOCKS += ["fsdp_optim_grads_params-fp32-adamw+dspark", "fsdp_optim_grads_params-no_overlap-frozen_head+dspark"]
+BLOCKS = BLOCK_LAYOUTS if os.environ.get("EVERY_LAYOUT") else SOME_BLOCKS
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +33,7 @@ def findings(request, folder):
     return on_ranks(2, check_layouts, names, folder)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [*LAYOUTS, *BLOCKS])
 def test_the_five_guarantees_and_an_exact_resume_on_two_ranks(findings, name):
     for rank in findings:
         assert len(rank[name]) == 6
@@ -79,6 +84,7 @@ def finish(world, name, folder, earlier):
     [
         ((3, "fsdp_optim_grads_params-fp32-adamw"), (2, "fsdp_optim_grads_params-fp32-adamw")),
         ((2, "distributed_optimizer-fp32-adamw"), (1, "ddp-fp32-adamw")),
+        ((3, "fsdp_optim_grads_params-fp32-adamw+dspark"), (1, "ddp-fp32-adamw+dspark")),
         ((1, "ddp-fp32-muon"), (3, "ddp-fp32-muon")),
     ],
 )

@@ -48,6 +48,17 @@ def test_a_span_that_ends_beside_the_edge_of_a_tile(edge, device, monkeypatch):
     )
 
 
+def test_windows_that_start_later_for_each_slot_of_a_block(device, small_tiles):
+    last = np.arange(20, 70, 2).repeat(7)
+    first, inputs = last - 20 + np.tile(np.arange(7), 25), [torch.randn(count, 1, 8) for count in (175, 70, 70)]
+    assert_same_function(
+        lambda query, *context: attend(query, Context(*context), Spans.of(first, last, device)),
+        lambda *tensors: dense_attention(*tensors, visible_keys(first, last, 70))[0],
+        inputs,
+        device,
+    )
+
+
 def test_key_gradients_of_several_passes_add_up_in_fp32(device, small_tiles):
     keys, values = torch.randn(2, 90, 2, 16).half()
     wide = keys.double().requires_grad_(), values.double().requires_grad_()

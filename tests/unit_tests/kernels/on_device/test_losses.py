@@ -5,7 +5,7 @@ from megatron_ext.kernels.fused_losses import score
 from tests.support.kernels import assert_close
 from tests.support.reference import row_loss
 
-LOSSES = ["cross_entropy", "lk_alpha", "lk_lambda"]
+LOSSES = ["cross_entropy", "lk_alpha", "lk_lambda", "hard_cross_entropy", "dspark"]
 
 
 @pytest.mark.parametrize("loss", LOSSES)
@@ -19,14 +19,18 @@ def test_losses_gradients_and_ranks(loss, size, dtype, device):
     ranked = logits.argsort(descending=True)
     wanted[places[:30]] = ranked[torch.arange(30), torch.arange(30) % 5]
     wide = logits.double().requires_grad_()
-    expected = torch.stack([row_loss(loss, row, p) for row, p in zip(wide, teacher[places].double(), strict=True)])
+    expected = torch.stack(
+        [row_loss(loss, *row) for row in zip(wide, teacher[places].double(), wanted[places], strict=True)]
+    )
     expected.sum().backward()
     ranks = [
         int((row > row[token]).sum()) if token >= 0 else size for row, token in zip(wide, wanted[places], strict=True)
     ]
 
     logits, *labels = (tensor.to(device) for tensor in (logits, teacher, wanted, places))
-    losses, hit, near = score(loss, logits, *labels, top_k)
+    rates = torch.empty(rows, device=device)
+    losses, hit, near = score(loss, logits, *labels, top_k, rates)
+    assert_close(rates, torch.minimum(wide.detach().softmax(-1), teacher[places]).sum(-1), torch.float32)
     assert_close(losses, expected.detach(), torch.float32)
     assert_close(logits, wide.grad, dtype)
     assert hit.tolist() == [rank == 0 for rank in ranks]

@@ -1,0 +1,87 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.counts import BLOCK_SPEC, MicroBatch
+from benchmarks.gauges import LiveBytes
+from benchmarks.tally import tallied
+from megatron_ext.block.cost import activation_bytes
+from megatron_ext.block.plan import draw_anchors
+from megatron_ext.block.spec import default_taps, unused_token
+from megatron_ext.drafting.config import BlockConfig, DraftConfig
+from megatron_ext.drafting.protocols import Outline
+from tests.support.block_reference import proposal
+from tests.support.blocks import (
+    DSPARK,
+    assert_blocks_match_reference,
+    block_loss_and_grads,
+    random_block_draft,
+    random_block_step,
+)
+from tests.support.drafts import random_conversation, random_embedding_and_head, relative_error
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_loss_and_gradients_match_the_dense_reference(seed):
+    assert_blocks_match_reference(*random_block_step(seed))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_splitting_a_step_another_way_gives_the_same_gradient_with_sampled_anchors(seed):
+    draft, frozen, config, ([a, b, c], [d, e]) = random_block_step(seed, block=BlockConfig(anchors=3))
+    _, together = block_loss_and_grads(draft, frozen, config, [[a, b, c, d, e]])
+    _, apart = block_loss_and_grads(draft, frozen, replace(config, chunk_rows=7), [[e, c], [b], [d, a]])
+    assert max(relative_error(apart[name], together[name]) for name in together) < 1e-5
+
+
+def test_a_batch_with_no_anchor_gives_every_weight_a_zero_gradient():
+    draft, packs = random_block_draft(DSPARK), [[random_conversation(3, DSPARK, mask=[0, 0, 1])]]
+    loss, grads = block_loss_and_grads(draft, random_embedding_and_head(), DraftConfig(loss="dspark"), packs)
+    assert loss == 0
+    assert {name: float(grad.abs().sum()) for name, grad in grads.items()} == dict.fromkeys(draft.state_dict(), 0)
+
+
+def test_anchors_are_answer_tokens_with_another_after_them_and_differ_by_seed():
+    mask = np.array([0, 1, 1, 1, 0, 0, 1, 0, 1, 1], bool)
+    assert [part.tolist() for part in draw_anchors(Outline(mask, [0]), DraftConfig())] == [[1, 2, 8], [2, 1, 1]]
+    few = DraftConfig(block=BlockConfig(anchors=2))
+    assert {tuple(draw_anchors(Outline(mask, [seed]), few)[0]) for seed in range(30)} == {(1, 2), (1, 8), (2, 8)}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_guesses_are_the_references(seed):
+    draft, frozen, _, ([_, _, (example, taps, _)], _) = random_block_step(seed)
+    anchors, parts = np.array([0, 7, 31]), (draft.spec, draft.state_dict(), draft.vocabulary, frozen.embedding)
+    for count, guesses in zip((1, 5), draft.guess_at(frozen, example.tokens, taps, anchors, (1, 5)), strict=True):
+        texts = [example.tokens[: anchor + 2].tolist() for anchor in anchors]
+        assert guesses.tolist() == [proposal(*parts, frozen.head.weight, text, taps, count) for text in texts]
+
+
+def test_the_default_taps_are_deepspecs_for_qwen3_8b():
+    assert [tap - 1 for tap in default_taps(36)] == [1, 9, 17, 25, 33]
+
+
+def test_the_mask_token_is_an_unused_row_that_is_not_padding():
+    embedding = torch.randn(6, 8)
+    embedding[5] = 0
+    assert unused_token(np.array([3, 0, 0, 1, 2, 0]), embedding) == 2
+
+
+@pytest.mark.parametrize("kernels", ["triton", "torch"])
+@pytest.mark.parametrize("chunk_rows", [2048, 16_384])
+def test_a_gpus_step_reads_nothing_on_the_host_and_its_estimate_is_near_its_peak(kernels, chunk_rows):
+    config = DraftConfig("dspark", loss="dspark", kernels=kernels, chunk_rows=chunk_rows)
+    work = MicroBatch([500] * 2, config, BLOCK_SPEC, supervised=1)
+    features = work.made_up_features()
+    with tallied(0), LiveBytes() as live:
+        loss = work.objective(replace(work.batch, features=features)).loss
+        forward = live.peak
+        loss.backward()
+    gradients = sum(grad.nbytes for grad in work.main_grads)
+    assert (
+        0.8 * max(forward, live.peak - gradients)
+        < activation_bytes(BLOCK_SPEC, config, 1000, 2, "cuda")
+        < 1.2 * live.peak
+    )
