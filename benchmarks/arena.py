@@ -78,7 +78,7 @@ def write_case(
     method: str = "eagle3",
 ) -> Path:
     """`members` are the conversations to train on."""
-    METHODS[method]().export(draft, folder / "draft", torch.float32, ServedTarget())
+    METHODS[method]().export(draft, folder / "draft", torch.float32, ServedTarget("target"))
     tensors = {
         "embedding": frozen.embedding.cpu().clone(),
         "head": frozen.head.weight.cpu().clone(),

@@ -65,13 +65,8 @@ class BlockObjective(Objective):
             confidence = draft.confidence_head(states, F.embedding(before, markov[0]) if markov else None)
             errors = F.binary_cross_entropy_with_logits(confidence.to(rates.dtype), rates, reduction="none")
             loss = loss + (errors * weights).sum()
-        return LossSums(loss / batch.divisor, {"accuracy": _accuracy(hits, weights)}, self._flops_of(batch))
-
-    def _flops_of(self, batch: BlockBatch) -> float:
-        segments = batch.sights[0].segments
-        seen = sum(segment.rows * (segment.stop - segment.start) for segment in segments) / self.flops.slots
-        labels = sum(len(chunk.labelled) for chunk in batch.chunks)
-        return self.flops.total(len(batch.tokens), len(batch.anchors), labels, seen)
+        flops = self.flops.total(len(batch.tokens), len(batch.anchors), batch.labels, batch.seen)
+        return LossSums(loss / batch.divisor, {"accuracy": _accuracy(hits, weights)}, flops)
 
 
 def _accuracy(hits: Tensor, weights: Tensor) -> Tensor:

@@ -50,6 +50,10 @@ class BlockBatch(Batch):
     """The sum of the weights in the whole step."""
     sights: list[Sight]
     chunks: list[HeadChunk]
+    labels: int
+    """The tokens after which some counted prediction is made."""
+    seen: float
+    """The context's keys that a slot sees, as a mean over slots and layers, summed over the blocks."""
 
 
 def draw_anchors(conversation: Outline, config: DraftConfig) -> tuple[np.ndarray, np.ndarray]:
@@ -84,13 +88,17 @@ def make_batch(pack: Sequence[Seeded], divisor: float, spec: BlockSpec, config: 
     else:  # One block that teaches nothing, since every weight must get a gradient.
         starts = anchors = ahead = np.zeros(1, np.int64)
     labelled = (anchors[:, None] + depth).clip(max=len(batch.tokens) - 1)  # What lies past the end isn't counted.
+    counted, sights = depth < ahead[:, None], plan_sights(spec, starts, anchors, config.depth)
+    keys = {sight.window: int((sight.last - sight.first + 1).sum()) / spec.slots_for(config.depth) for sight in sights}
     return BlockBatch(
         **vars(batch),
         anchors=torch.from_numpy(anchors),
-        weights=torch.from_numpy((depth < ahead[:, None]) * config.depth_decay**depth).float(),
+        weights=torch.from_numpy(counted * config.depth_decay**depth).float(),
         divisor=divisor,
-        sights=plan_sights(spec, starts, anchors, config.depth),
+        sights=sights,
         chunks=_plan_chunks(labelled, max(rows // config.depth, 1)),
+        labels=len(np.unique(labelled[counted])),
+        seen=float(np.mean([keys[spec.window_of(layer)] for layer in range(spec.layers)])),
     )
 
 

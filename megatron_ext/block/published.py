@@ -1,5 +1,6 @@
 """Reads block drafters: our own, DeepSpec's, z-lab's, NeMo Automodel's and speculators', as vLLM would serve them."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from megatron_ext.block.spec import BlockSpec
 from megatron_ext.drafting.folders import assemble, is_copy_of, read_tensors, reading_config
 from megatron_ext.drafting.layer_config import SLIDING, layers_of, read_shape
 from megatron_ext.errors import require
+
+logger = logging.getLogger(__name__)
 
 ARCHITECTURES = {"dspark": ("Qwen3DSparkModel", "DSparkDraftModel"), "dflash": ("DFlashDraftModel",)}
 """By method. An export takes the first."""
@@ -40,7 +43,18 @@ def read_draft(folder: Path, embedding: Tensor | None = None, head: Tensor | Non
             f"{folder} has a head that is not the target's. Name the target that it was trained for or, if its head "
             f'was trained, add "{OWN_HEAD}": true to its config.json.',
         )
+    if any(spec.window_of(layer) is None for layer in spec.causal_layers) and _is_speculators(folder):
+        logger.warning(
+            "speculators lets a layer with no window see its whole block, but vLLM makes every layer of %s causal, and "
+            'it is read so. If no layer has a window, set "sliding_window_non_causal": true in its config.json.',
+            folder,
+        )
     return assemble(BlockDraft, spec, tensors, embedding, folder)
+
+
+def _is_speculators(folder: Path) -> bool:
+    with reading_config(folder, "DSpark or DFlash") as config:
+        return "speculators_model_type" in config
 
 
 def _spec(config: dict[str, Any], folder: Path) -> BlockSpec:

@@ -74,6 +74,8 @@ class TinyRun:
         self.layout = Layout(layout.parallel, replace(layout.precision, initial_loss_scale=1024.0), optimizer)
         self.world, self.train = world, TrainConfig(EPOCHS, global_batch_size=batch_size, micro_batch_tokens=24)
         self._spec, loss = _DRAFTS[method]
+        if loss == "dspark" and layout.dtype(world.device) != torch.float32:
+            loss = "cross_entropy"  # One rounding flips a sign in the L1 distance's gradient, and two runs then drift.
         # Some of a block drafter's micro-batches are then recomputed, and some are not.
         rows = 48 if method == "eagle3" else 16
         self.draft = DraftConfig(method, depth=3, chunk_rows=rows, freeze_head=freeze_head, loss=loss)

@@ -35,7 +35,7 @@ def test_it_learns_resumes_exports_is_evaluated_and_is_fine_tuned(block, method,
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": word} for word in words])
     data = write_lines(tmp_path / "answers.jsonl", greedy_rows(target, words, 24))
     settings = [*block, f"draft={method}", f"target.name={target}", f"data.train={data}", f"data.eval={prompts}"]
-    settings += ["train.max_steps=50", "log.every=10", "eval.every=50", "draft.block.anchors=16"]
+    settings += ["train.max_steps=100", "log.every=10", "eval.every=100", "draft.block.anchors=16"]
     train(*settings, f"output_dir={tmp_path / 'unbroken'}")
     assert train(*settings, "train.exit_after_steps=20").draft is None
     result = train(*settings)
@@ -103,10 +103,15 @@ def test_the_dry_run_counts_its_weights(block, tmp_path, log):
 
 
 @pytest.mark.parametrize("name", ["nemo-automodel-dspark", "speculators-dspark", "speculators-dflash"])
-def test_a_peers_draft_gives_that_peers_logits(name):
+def test_a_peers_draft_gives_that_peers_logits(name, tmp_path, log):
     stored = load_file(STORED / "peers" / name / "expected.safetensors")
     embedding, head, tokens, taps = (stored[key] for key in ("embedding", "head", "tokens", "taps"))
     draft, anchor = read_draft(STORED / "peers" / name, embedding, head), int(stored["anchor"])
+    assert ("vLLM makes every layer" in log.text) == bool(draft.spec.causal_layers) == (name == "speculators-dflash")
+    if draft.spec.causal_layers:
+        folder = shutil.copytree(STORED / "peers" / name, tmp_path / "mended")
+        (folder / "config.json").write_text(json.dumps(config_of(folder) | {"sliding_window_non_causal": True}))
+        draft = read_draft(folder, embedding, head)
     assert (draft.spec.taps, draft.spec.depth) == ([2, 4, 5], 3)
     states = block_states(draft.spec, draft.state_dict(), embedding, tokens, taps, anchor, 3)
     found = [slot_logits(draft.state_dict(), head, *pair) for pair in zip(states, tokens[anchor:], strict=False)]

@@ -155,10 +155,10 @@ def test_a_broken_record_is_named_by_line_and_may_be_skipped(tmp_path, line, cau
 
 
 def test_the_limit_on_nesting_is_the_same_in_an_array(tmp_path):
-    rows = ['{"prompt": "q", "a": ' + "[" * depth + "]" * depth + "}" for depth in (99, 100, 600)]
+    rows = ['{"prompt": "q", "a": ' + "[" * depth + "]" * depth + "}" for depth in (1, 99, 100, 600)]
     for text in ("\n".join(rows), f"[{','.join(rows)}]"):
         (tmp_path / "data.json").write_text(text)
-        assert len(read(tmp_path / "data.json", on_bad_record="skip")) == 1
+        assert len(read(tmp_path / "data.json", on_bad_record="skip")) == 2
 
 
 def test_the_highest_limit_on_a_record_costs_no_memory(tmp_path):
