@@ -37,7 +37,8 @@ def measure(scratch: Path, tiny: bool) -> None:
             f"resume {resume:.1f} s, step {1000 * step:.1f} ms, resident {peak / 1e6:.0f} MB",
             flush=True,
         )
-    print("With ten times as many: step {:.2f} times, resident memory {:.2f} times".format(*np.divide(*figures[::-1])))
+    step, peak = np.divide(figures[1], figures[0])
+    print(f"With ten times as many: step {step:.2f} times, resident memory {peak:.2f} times")
 
 
 def _timed(stage: str, settings: list[str]) -> tuple[float, int]:
