@@ -3,8 +3,8 @@
 The parameters themselves get one gradient, at the end, which is what megatron-core's wrappers count on.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,11 +42,16 @@ class Matrix:
             torch.addmm(self.grad, output_grad.T, inputs, out_dtype=self.grad.dtype, out=self.grad)
 
 
-def _exact_for(dtype: torch.dtype) -> AbstractContextManager[Any]:
+@contextmanager
+def _exact_for(dtype: torch.dtype) -> Iterator[None]:
     """Lets a CPU take its quicker route for fp32 operands that bf16 holds exactly."""
-    if dtype != torch.bfloat16:
-        return nullcontext()
-    return torch.backends.mkldnn.flags(None, None, None, fp32_precision="bf16")
+    matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "bf16" if dtype == torch.bfloat16 else before
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 class _Product(torch.autograd.Function):
