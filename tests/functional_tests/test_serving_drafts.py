@@ -31,11 +31,13 @@ DRAFTS = {  # By vLLM's runner.
 
 
 def scramble(draft):
-    """So that each norm and the Markov head show in the proposals."""
+    """So that each weight shows in the proposals."""
     tensors = load_file(draft / "model.safetensors")
     for name, tensor in tensors.items():
         if "norm" in name or "markov" in name:
             tensor.uniform_(*((0.3, 2) if "norm" in name else (-0.4, 0.4)))
+        elif tensor.ndim == 2:
+            tensor.normal_(0, tensor.shape[1] ** -0.5)
     save_file(tensors, draft / "model.safetensors", {"format": "pt"})
 
 
@@ -52,8 +54,14 @@ def our_proposals(config, texts):
         draft = load_draft(session, str(config.folder / "draft"))
         target, found = session.target(draft.spec.taps), []
         for text in texts:
-            taps, anchors = target.read(torch.tensor(text), [len(text)]).taps, np.array([len(text) - 2])
-            found += draft.guess_at(session.embedding_and_head, np.array(text), taps, anchors, [3])[0].tolist()
+            tokens, frozen = torch.tensor(text), session.embedding_and_head
+            taps = target.read(tokens, [len(text)]).taps
+            if decoder := draft.decoder(frozen.embedding, 1):  # Its guesses follow its own, and not the text's.
+                decoder.read(tokens[None, 1:], taps[None, :-1])
+                decoder.keep(torch.tensor([0]), torch.tensor([0]))
+                found += decoder.guess(3).tolist()
+            else:
+                found += draft.guess_at(frozen, np.array(text), taps, np.array([len(text) - 2]), [3])[0].tolist()
     return found
 
 
