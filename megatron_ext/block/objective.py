@@ -65,7 +65,7 @@ class BlockObjective(Objective):
             confidence = draft.confidence_head(states, F.embedding(before, markov[0]) if markov else None)
             errors = F.binary_cross_entropy_with_logits(confidence.to(rates.dtype), rates, reduction="none")
             loss = loss + (errors * weights).sum()
-        flops = self.flops.total(len(batch.tokens), len(batch.anchors), batch.labels, batch.seen)
+        flops = self.flops.total(len(batch.tokens), batch.blocks, batch.labels, batch.seen)
         return LossSums(loss / batch.divisor, {"accuracy": _accuracy(hits, weights)}, flops)
 
 

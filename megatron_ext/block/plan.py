@@ -50,6 +50,8 @@ class BlockBatch(Batch):
     """The sum of the weights in the whole step."""
     sights: list[Sight]
     chunks: list[HeadChunk]
+    blocks: int
+    """Those that teach something."""
     labels: int
     """The tokens after which some counted prediction is made."""
     seen: float
@@ -97,6 +99,7 @@ def make_batch(pack: Sequence[Seeded], divisor: float, spec: BlockSpec, config: 
         divisor=divisor,
         sights=sights,
         chunks=_plan_chunks(labelled, max(rows // config.depth, 1)),
+        blocks=sum(counts),
         labels=len(np.unique(labelled[counted])),
         seen=float(np.mean([keys[spec.window_of(layer)] for layer in range(spec.layers)])),
     )
