@@ -1,4 +1,7 @@
-"""Tries settings at equal time or equal tokens, on a split of the training file. The first trial is the base."""
+"""Tries settings at equal time or equal tokens, on a split of the training file. The first trial is the base.
+
+With `data.eval`, each is scored on its prompts too. Report those figures, and choose by the split's.
+"""
 
 import argparse
 import shlex
@@ -20,16 +23,19 @@ def main() -> None:
     parser.add_argument("--share", type=float, default=1, help="of the conversations to train on")
     arguments = parser.parse_args()
     clock = time.process_time if arguments.cpu_time else time.perf_counter
-    base: dict[int, Rounds] = {}
+    bases: dict[str, dict[int, Rounds]] = {}
     for trial in arguments.trial:
         with open_workload([*arguments.overrides, *shlex.split(trial)]) as workload:
             drawn = np.random.default_rng(0).permutation(workload.members)
             workload.members = drawn[: round(arguments.share * len(drawn))]
             (point,) = workload.train(arguments.seconds, clock=clock)
-            rounds = workload.rounds(point.draft, workload.tuning, (3, 7))
-        figures = "  ".join(_figure(chain, rounds[chain], base.get(chain)) for chain in rounds)
-        print(f"{figures}  {point.tokens:>9,} tokens in {point.seconds:.0f} s  {trial}", flush=True)
-        base = base or rounds
+            print(f"{trial or 'base'}: {point.tokens:,} tokens in {point.seconds:.0f} s")
+            scoring = {"data.eval": workload.scoring} if workload.session.config.data.eval else {}
+            for name, answers in ({"held out": workload.tuning} | scoring).items():
+                rounds = workload.rounds(point.draft, answers, (3, 7))
+                figures = (_figure(chain, rounds[chain], bases.get(name, {}).get(chain)) for chain in rounds)
+                print(f"  {name:<9}", *figures, sep="  ", flush=True)
+                bases.setdefault(name, rounds)
 
 
 def _figure(chain: int, rounds: Rounds, base: Rounds | None) -> str:

@@ -56,12 +56,13 @@ def live_bytes(work):
     return live.peak
 
 
-def test_tuning(settings, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["tune", *settings, "--seconds=0.2", "--cpu-time", "--trial", "draft.depth=2"])
+def test_tuning(settings, tiny_data, monkeypatch, capsys):
+    settings = [*settings, f"data.eval={tiny_data[1]}"]
+    trials = ["--trial", "draft.depth=2", "--trial", "draft.depth=3"]
+    monkeypatch.setattr(sys, "argv", ["tune", *settings, "--seconds=0.2", "--cpu-time", *trials])
     tune.main()
-    assert re.fullmatch(
-        r"chain of 3: [\d.]+  chain of 7: [\d.]+ +[\d,]+ tokens in \d+ s  draft.depth=2\n", capsys.readouterr().out
-    )
+    scores = r"(  (held out |data.eval)(  chain of [37]: [\d.]+( \(\S+ to \S+\))?){2}\n){2}"
+    assert re.fullmatch(rf"(draft.depth=[23]: [\d,]+ tokens in \d+ s\n{scores}){{2}}", capsys.readouterr().out)
 
 
 def test_a_worker_in_its_own_process_imports_nothing_that_a_peers_environment_may_lack(monkeypatch, capfd):
