@@ -22,6 +22,7 @@ from megatron_ext.target.model import States
 logger = logging.getLogger(__name__)
 
 _SPARE_BYTES = 2 << 30
+_UNKNOWN = -1
 
 
 class Captured:
@@ -30,8 +31,11 @@ class Captured:
     def __init__(self, folder: Path, max_length: int) -> None:
         self.folder, self._max_length, self.has_room = folder, max_length, True
 
-    def add(self, tokens: Sequence[int], states: States, earlier: Sequence[int] = ()) -> None:
-        """`earlier` is the conversation as of its previous answer. If it has only grown since, it stays one row."""
+    def add(self, tokens: Sequence[int], states: States, earlier: Sequence[int] = (), greedy: int = 0) -> None:
+        """`earlier` is the conversation as of its previous answer. If it has only grown since, it stays one row.
+
+        The last `greedy` tokens were each the head's top token, so the head needn't find those again.
+        """
         self.folder.mkdir(parents=True, exist_ok=True)
         if self.has_room and (free := shutil.disk_usage(self.folder).free) < _SPARE_BYTES:
             logger.warning("Only %s is free at %s, so no more features are captured.", gigabytes(free), self.folder)
@@ -39,7 +43,8 @@ class Captured:
         if not self.has_room:
             return
         path, kept = self._path(tokens), slice(self._max_length)
-        save_checked(path, {"taps": states.taps[kept], "final": states.final[kept]})
+        top = torch.tensor([*[_UNKNOWN] * (len(tokens) - greedy - 1), *tokens[len(tokens) - greedy :], _UNKNOWN])
+        save_checked(path, {"taps": states.taps[kept], "final": states.final[kept], "top": top[kept]})
         if earlier and tokens[: len(earlier)] == earlier and self._path(earlier) != path:
             self._path(earlier).unlink(missing_ok=True)
 
@@ -57,15 +62,18 @@ class Captured:
             fresh = batch.target_states
             if not found:
                 return fresh if lacking else None
-            pieces = map(States, fresh.taps.cpu().split(batch.lengths), fresh.final.cpu().split(batch.lengths))
+            pieces = map(Features, *(part.cpu().split(batch.lengths) for part in (fresh.taps, fresh.final, fresh.top)))
             found |= dict(zip(lacking, pieces, strict=bool(lacking)))
         if not found:
             return None
-        taps, final = (
-            torch.cat([getattr(found[index], name) for index in conversations]) for name in ("taps", "final")
+        taps, final, top = (
+            torch.cat([getattr(found[index], name) for index in conversations]) for name in ("taps", "final", "top")
         )
         supervised = lay_out([corpus[index] for index in conversations]).supervised
-        return Features.of(States(taps, final.to(device)), head, supervised.to(device))
+        is_unknown = top[supervised] == _UNKNOWN
+        features = Features.of(States(taps, final.to(device)), head, supervised[is_unknown].to(device))
+        features.top[supervised[~is_unknown]] = top[supervised[~is_unknown]].to(device)
+        return features
 
     def survey(self, conversations: Iterable[np.ndarray]) -> tuple[bool, set[Path]]:
         """Whether all of them are here, and the files that more than one of them needs."""
@@ -85,9 +93,9 @@ class Captured:
     def clear(self) -> None:
         remove(self.folder)
 
-    def _get(self, tokens: np.ndarray) -> States | None:
+    def _get(self, tokens: np.ndarray) -> Features | None:
         path = self._path(tokens)
-        return States(**load_checked(path)) if path.exists() else None
+        return Features(**load_checked(path)) if path.exists() else None
 
     def _path(self, tokens: Sequence[int] | np.ndarray) -> Path:
         name = hashlib.sha256(np.asarray(tokens[: self._max_length], "<i4").tobytes()).hexdigest()[:32]

@@ -15,7 +15,8 @@ _SORTED_BATCHES = 32
 class LocalModel:
     """The target's own decoder, which answers `batch_size` dialogues at a time.
 
-    `capture` gets the tokens of each prompt with its answer, their states, and the dialogue's tokens before that.
+    `capture` gets the tokens of each prompt with its answer, their states, the dialogue's tokens before that, and
+    how many of the last tokens were the head's top token.
     """
 
     def __init__(
@@ -24,7 +25,7 @@ class LocalModel:
         chat: ChatFormat,
         samplings: Samplings,
         batch_size: int,
-        capture: Callable[[list[int], States, list[int]], None] | None = None,
+        capture: Callable[[list[int], States, list[int], int], None] | None = None,
     ) -> None:
         self._capture = capture
         self._target, self._chat, self._samplings, self._batch_size = target, chat, samplings, batch_size
@@ -49,9 +50,10 @@ class LocalModel:
     ) -> None:
         seeds, states = [dialogue.request_seed for dialogue in dialogues], dict[int, States]()
         answers = complete(self._target, prompts, sampling, seeds, states.__setitem__ if captured else None)
+        is_greedy = sampling.temperature == 0 and sampling.repetition_penalty == 1
         for row, (dialogue, prompt, tokens) in enumerate(zip(dialogues, prompts, answers, strict=True)):
             if self._capture and captured:
-                self._capture(prompt + tokens, states.pop(row), dialogue.last_ids)
+                self._capture(prompt + tokens, states.pop(row), dialogue.last_ids, len(tokens) if is_greedy else 0)
             stopped = tokens[-1] in sampling.stop_ids
             text = self._chat.tokeniser.decode(tokens[:-1] if stopped else tokens)
             dialogue.take(Reply({"role": "assistant", "content": text}, not stopped, prompt, tokens))

@@ -86,11 +86,12 @@ def test_a_family_whose_states_vllm_lacks_is_refused_before_it_starts(tiny_run, 
 
 
 @pytest.mark.parametrize("lost", [0, 2])
-def test_captured_features_are_those_of_a_second_pass(tiny_run, tmp_path, log, lost):
+@pytest.mark.parametrize("sampling", ["temperature=0", "temperature=1", "repetition_penalty=3"])
+def test_captured_features_are_those_of_a_second_pass(tiny_run, tmp_path, log, lost, sampling):
     turns = [["red"], ["red"], ["one", "two"], ["sea " * 12], ["blue fish"]]
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"turns": one} for one in turns])
     settings = [*tiny_run, "data.train=null", f"generate.prompts={prompts}", "generate.max_new_tokens=20"]
-    settings += ["data.max_length=80", "features.cache=always", "features.shard_tokens=100"]
+    settings += ["data.max_length=80", "features.cache=always", "features.shard_tokens=100", f"generate.{sampling}"]
     api.generate(api.load_config(settings))
     for path in sorted(tmp_path.glob("run/features/captured-*/*"))[:lost]:
         path.unlink()
