@@ -84,7 +84,8 @@ class Speculators(_DSparkPeer):
         from speculators.models.dspark import DSparkDraftModel, DSparkSpeculatorConfig
 
         super().__init__(case, depth)
-        self._loss = resolve_loss_config('{"ce": 0.1, "tv": 1.8}', "fused" if case.device == "cuda" else "eager")
+        losses = resolve_loss_config('{"ce": 0.1, "tv": 1.8}', "fused" if case.device == "cuda" else "eager")
+        self._losses = {"loss_config": losses, "tv_loss_fn": losses["tv"][0]}
         config = DSparkSpeculatorConfig(
             transformer_layer_config=self._layers(),
             draft_vocab_size=len(case.vocabulary),
@@ -112,7 +113,7 @@ class Speculators(_DSparkPeer):
 
     def loss(self, batch: Any) -> Tensor:
         inputs, anchors, factor = batch
-        return self.draft(*inputs, loss_config=self._loss, gamma=DECAY, max_anchors=anchors)[1] * factor
+        return self.draft(*inputs, **self._losses, gamma=DECAY, max_anchors=anchors)[1] * factor
 
 
 DSPARK_PEERS = {"nemo-automodel": Automodel, "speculators": Speculators}
