@@ -68,7 +68,11 @@ class Journal:
         """Refuses an output that was begun with other settings or another model, is cut short, or isn't ours."""
         claim = _Claim(FORMAT_VERSION, settings, model, [str(run.resolve())])
         if not self._claim_file.exists():
-            require(not self.output.exists(), f"{self.output} already exists. Choose another generate.output.")
+            if found := self.files():
+                raise UserError(
+                    f"{found[0]} already exists, and without {self._claim_file} nothing shows how its answers were "
+                    "made. Restore that file, or choose another generate.output."
+                )
         elif self.files():
             stored = self._read_claim()
             self._require_same(stored, claim, dialogues)

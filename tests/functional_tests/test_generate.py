@@ -128,6 +128,15 @@ def test_a_file_of_the_users_is_never_overwritten(asking, tmp_path):
         generate(*asking("a"), f"generate.output={tmp_path / 'prompts.jsonl'}")
 
 
+def test_answers_whose_settings_are_lost_are_not_mixed_with_new_ones(asking, server, tmp_path):
+    settings = [*asking("a", "too long"), server.setting, "generate.concurrency=1"]
+    with pytest.raises(api.UserError, match="refused prompt 2"):
+        generate(*settings)
+    next(tmp_path.glob("run/*.parts/settings.json")).unlink()
+    with pytest.raises(api.UserError, match=r"\.answers already exists, and without .*settings\.json"):
+        generate(*settings, "generate.temperature=1")
+
+
 def test_a_prompt_that_the_server_refuses_stops_the_run_or_is_skipped(asking, server):
     settings = [*asking("a", "too long", "b"), server.setting]
     with pytest.raises(api.UserError, match=r"refused prompt 2: HTTP 400 This exceeds.*on_bad_record=skip"):
