@@ -136,8 +136,11 @@ def _kernel_backward(
     query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, grad: Tensor, output: Tensor, lse: Tensor
 ) -> tuple[Tensor, ...]:
     if query.device.type == "cpu":
+        # This kernel is slower in 16 bits, even on a CPU whose large products are quicker in them.
+        *operands, mask = (tensor.to(lse.dtype) for tensor in (grad, query, keys, values, output, bias[0, 0]))
         backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return backward(grad, query, keys, values, output, lse, 0.0, False, attn_mask=bias[0, 0])
+        query_grad, *context_grads = backward(*operands, lse, 0.0, False, attn_mask=mask)
+        return query_grad.to(query.dtype), *context_grads
     # This kernel wants both laid out as its forward pass would have left them.
     output = output.transpose(1, 2).contiguous().transpose(1, 2)
     lse = F.pad(lse, (0, -lse.shape[-1] % 32), value=torch.inf).contiguous()
