@@ -30,6 +30,7 @@ class DraftConfig:
     method: str = "eagle3"
     path: str | None = None
     vocab_size: int | None = 32_000
+    loss_vocab_size: int | None = None
     taps: list[int] | None = None
     layers: int | None = None
     window: int | None = None
@@ -51,7 +52,7 @@ class DraftConfig:
     def __post_init__(self) -> None:
         self.block.__post_init__()
         sizes = ("vocab_size", "layers", "window", "intermediate_size", "depth", "chain_top_k", "chunk_rows")
-        require_positive("draft", self, *sizes, "depth_decay")
+        require_positive("draft", self, *sizes, "loss_vocab_size", "depth_decay")
         require_at_most(_LONGEST_CHAIN, "draft", self, "depth")
         require_at_most(_MOST_LAYERS, "draft", self, "layers")
         require(0 < self.anchor_fraction <= 1, f"draft.anchor_fraction={self.anchor_fraction} must be in (0, 1].")
@@ -63,6 +64,15 @@ class DraftConfig:
         require(
             not (self.freeze_head and self.head_init == "random"),
             "draft.freeze_head=true would keep a random head. Set draft.head_init=target.",
+        )
+        require(
+            self.loss_vocab_size is None or self.method == "eagle3",
+            f"draft.loss_vocab_size is for EAGLE-3, and not for draft.method={self.method}. Set it to null.",
+        )
+        require(
+            self.loss_vocab_size is None or self.freeze_head,
+            "draft.loss_vocab_size would train some of the head's rows and leave the rest behind. "
+            "Set draft.freeze_head=true.",
         )
         # SGLang counts layer outputs, so it has no number for tap 0. Both engines collect taps in layer order.
         require(

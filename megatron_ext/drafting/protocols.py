@@ -44,6 +44,8 @@ class Drafter(nn.Module, ABC):
     """The target's id for each row of `lm_head`."""
     lm_head: nn.Linear | None
     """None for a draft that reads the target's head too."""
+    loss_rows: Tensor | None = None
+    """The rows of a frozen head that the loss is over, if not all. The draft still guesses among them all."""
 
     def __init__(self, spec: Any, vocabulary: Tensor) -> None:
         """A subclass takes the same arguments, and starts with random weights."""

@@ -1,7 +1,7 @@
 """What every draft's shape says, and how it must fit the target."""
 
 import math
-from dataclasses import Field, dataclass
+from dataclasses import Field, dataclass, replace
 from typing import Any, ClassVar, Protocol
 
 from megatron_ext.drafting.config import DraftConfig
@@ -76,6 +76,11 @@ def _heads(config: Any) -> tuple[int, int]:
     step = math.gcd(hidden, most)
     heads = next(count for count in range(most, 0, -step) if hidden % count == 0)
     return heads, math.gcd(heads, getattr(config, "num_key_value_heads", None) or most)
+
+
+def as_in_loss[S: Spec](spec: S, config: DraftConfig) -> S:
+    """With only the rows of the head that training reads, for its costs and its kernels."""
+    return replace(spec, vocab_size=min(spec.vocab_size, config.loss_vocab_size or spec.vocab_size))
 
 
 def require_window_holds(spec: Spec, count: int, key: str) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Method, Sampler
 from megatron_ext.drafting.served import ServedTarget
+from megatron_ext.drafting.spec import as_in_loss
 from megatron_ext.eagle3 import cost, published
 from megatron_ext.eagle3.copying import SAMPLE_TOKENS_PER_WIDTH, start_copying
 from megatron_ext.eagle3.export import export_draft
@@ -43,7 +44,7 @@ class Eagle3(Method[Eagle3Spec, Eagle3Draft]):
     def activation_bytes(
         self, spec: Eagle3Spec, config: DraftConfig, tokens: int, itemsize: int, device_type: str
     ) -> int:
-        return cost.activation_bytes(spec, config, tokens, itemsize, device_type)
+        return cost.activation_bytes(as_in_loss(spec, config), config, tokens, itemsize, device_type)
 
     def export(self, draft: Eagle3Draft, folder: Path, dtype: torch.dtype, target: ServedTarget) -> None:
         export_draft(draft, folder, dtype, target)

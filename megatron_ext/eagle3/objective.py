@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Objective, Outline, Seeded
+from megatron_ext.drafting.spec import as_in_loss
 from megatron_ext.drafting.vocabulary import draft_ids
 from megatron_ext.drafting.wgrad import Matrix
 from megatron_ext.eagle3.cost import Flops
@@ -56,8 +57,11 @@ class Eagle3Objective(Objective):
         super().__init__()
         self.draft, self.settings, self.kernels = draft, config, PATHS[config.kernels]
         draft.lm_head.requires_grad_(not config.freeze_head)
-        self.flops = Flops.of(draft.spec, config.freeze_head, config.loss != "hard_cross_entropy")
-        ids = draft.vocabulary.to(frozen.embedding.device)
+        self.flops = Flops.of(as_in_loss(draft.spec, config), config.freeze_head, config.loss != "hard_cross_entropy")
+        ids, self._rows = draft.vocabulary.to(frozen.embedding.device), draft.loss_rows
+        if self._rows is not None:
+            self._rows = self._rows.to(ids.device)
+            ids = ids[self._rows]
         self._embedding, self._teacher = frozen.embedding.detach(), frozen.head.restricted(ids)
         self._draft_id = draft_ids(ids, draft.spec)
 
@@ -76,18 +80,22 @@ class Eagle3Objective(Objective):
         unroll = Unroll(self.draft, self._embedding, batch, batch.target_states.taps, self.settings.depth, self.kernels)
         totals = torch.zeros(3, self.settings.depth, dtype=torch.float64, device=batch.tokens.device)
         flops = sum(map(self.flops.context, batch.lengths))
+        head = unroll.weights["lm_head"]
+        head = head if self._rows is None else Matrix(head.value[self._rows], None)
         for chunk in batch.chunks:
-            flops += self._train_chunk(unroll, chunk, loss_scale, totals)
+            flops += self._train_chunk(unroll, head, chunk, loss_scale, totals)
         unroll.backward()
         return LossSums(unroll.weights.attach(totals[0].sum().float()), {"accuracy": totals[1:]}, flops)
 
-    def _train_chunk(self, unroll: Unroll, chunk: Chunk, loss_scale: Tensor | float, totals: Tensor) -> float:
+    def _train_chunk(
+        self, unroll: Unroll, head: Matrix, chunk: Chunk, loss_scale: Tensor | float, totals: Tensor
+    ) -> float:
         """Adds each depth's loss, hits and counted rows to `totals`. Returns the FLOPs."""
         settings, features = self.settings, unroll.batch.target_states
         soft = settings.loss != "hard_cross_entropy"
         teacher = self._teacher.logits(features.final[chunk.labelled]).softmax(-1) if soft else None
         wanted = self._draft_id[features.top[chunk.labelled]]
-        head, chains = unroll.weights["lm_head"], Chains(unroll, chunk)
+        chains = Chains(unroll, chunk)
         outputs, grads, scored, flops = [], [], [], len(chunk.labelled) * self.flops.per_label
         for depth in range(settings.depth):
             (output, places), shares = chains.advance(), chains.chunk.shares[depth]

@@ -9,7 +9,7 @@ import torch
 
 from megatron_ext.data.corpus import TokenCounts
 from megatron_ext.drafting.protocols import Drafter
-from megatron_ext.drafting.spec import Spec, require_fits, require_window_holds
+from megatron_ext.drafting.spec import Spec, as_in_loss, require_fits, require_window_holds
 from megatron_ext.drafting.vocabulary import most_frequent
 from megatron_ext.errors import require
 from megatron_ext.kernels.selection import choose_kernels
@@ -65,10 +65,10 @@ def _taps_so_far(session: Session) -> list[int] | None:
 
 def select_kernels(session: Session, spec: Spec) -> str:
     """Settles `draft.kernels` by a trial at this draft's sizes. The target takes the same path."""
-    config, world = session.config, session.world
+    config, world, sizes = session.config, session.world, as_in_loss(spec, session.config.draft)
     dtype = getattr(torch, config.precision.dtype_name(world.device.type))
     with world.watchdog():
-        kernels = choose_kernels(config.draft.kernels, spec, config.draft.loss, dtype, world.device, world.gather)
+        kernels = choose_kernels(config.draft.kernels, sizes, config.draft.loss, dtype, world.device, world.gather)
     session.kernels = kernels
     return kernels
 
@@ -84,13 +84,21 @@ def load_draft(session: Session, name: str) -> Drafter:
 
 def initial_draft(session: Session, spec: Spec, counts: TokenCounts) -> Drafter:
     """The same on every rank."""
-    config, method, frozen = session.config, training_method(session), session.embedding_and_head
-    torch.manual_seed(config.train.seed)
-    if config.draft.path is not None:
-        logger.info("Starting from %s, and keeping its shape, flags, taps and vocabulary.", config.draft.path)
-        draft = load_draft(session, config.draft.path)
+    config = session.config.draft
+    torch.manual_seed(session.config.train.seed)
+    if config.path is None:
+        draft = _new_draft(session, spec, counts)
+    else:
+        logger.info("Starting from %s, and keeping its shape, flags, taps and vocabulary.", config.path)
+        draft = load_draft(session, config.path)
         draft.spec = spec
-        return draft
+    if (size := as_in_loss(spec, config).vocab_size) < spec.vocab_size:
+        draft.loss_rows = torch.from_numpy(most_frequent(counts.supervised[draft.vocabulary.numpy()], size))
+    return draft
+
+
+def _new_draft(session: Session, spec: Spec, counts: TokenCounts) -> Drafter:
+    config, method, frozen = session.config, training_method(session), session.embedding_and_head
     spec = method.spec_for_data(spec, counts.anywhere, frozen.embedding)
     draft = method.draft_type(spec, torch.from_numpy(most_frequent(counts.supervised, spec.vocab_size)))
     if draft.lm_head and config.draft.head_init == "target":

@@ -30,7 +30,7 @@ def describe_run(session: Session, corpus: Corpus, draft: Drafter, total_steps: 
     """Goes into each checkpoint. `identity` must be the same on a resume, and a change in `course` is logged."""
     config, sources = session.config, session.config.training_sources()
     dtype = config.precision.dtype_name(session.world.device.type)
-    objective = ("depth", "depth_decay", "chain_top_k", "loss", "anchor_fraction")
+    objective = ("depth", "depth_decay", "chain_top_k", "loss", "loss_vocab_size", "anchor_fraction")
     return {
         "identity": {
             DATA_KEY: f"{len(corpus)} conversations of {corpus.manifest.tokens} tokens ({corpus.manifest.fingerprint})",

@@ -15,6 +15,7 @@ from tests.support.drafts import (
     SPEC,
     Watch,
     assert_matches_reference,
+    assert_same_step,
     batch_of,
     loss_and_grads,
     random_conversation,
@@ -22,7 +23,9 @@ from tests.support.drafts import (
     random_embedding_and_head,
     random_step,
     relative_error,
+    widened,
 )
+from tests.support.reference import dense_loss
 
 
 @pytest.mark.parametrize("top_k", [None, 1, 3])
@@ -38,6 +41,18 @@ def test_any_taps_layers_window_and_loss_match_the_dense_reference(seed):
     shape = {"taps": [[2], [1, 2, 3, 4, 5]][seed % 2], "layers": 1 + seed % 3, "window": [None, 9, 20][seed // 2 % 3]}
     loss = ["cross_entropy", "hard_cross_entropy", "dspark"][seed // 4]
     assert_matches_reference(*random_step(seed, shape, chain_top_k=[None, 2][seed // 3 % 2], loss=loss))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_loss_over_some_of_the_heads_rows_is_that_of_a_draft_with_only_those(seed):
+    draft, frozen, config, packs = random_step(seed, freeze_head=True, chain_top_k=[None, 2][seed % 2])
+    draft.loss_rows = rows = torch.randperm(SPEC.vocab_size)[: SPEC.vocab_size // 2].sort().values
+    loss, grads = loss_and_grads(draft, frozen, replace(config, loss_vocab_size=len(rows)), packs)
+    weights, conversations = widened(draft, frozen, packs)
+    weights["lm_head.weight"] = weights["lm_head.weight"].detach()[rows].requires_grad_()
+    spec = replace(draft.spec, vocab_size=len(rows))
+    expected = dense_loss(spec, weights, draft.vocabulary[rows], frozen.embedding.double(), conversations, config)
+    assert_same_step(loss, grads, expected, weights, config)
 
 
 def test_a_conversation_longer_than_a_segment_matches_the_reference():
