@@ -29,6 +29,7 @@ from megatron_ext.stages.evaluate import eval_prompts
 from megatron_ext.stages.held_out import HeldOut
 from megatron_ext.stages.session import Session, open_session
 from megatron_ext.training.feed import feed
+from megatron_ext.training.preemption import StopRequest
 
 _VALIDATION_EVERY = 20
 _SCHEDULE_TICKS = 1000
@@ -119,5 +120,5 @@ class Workload:
 def open_workload(overrides: Sequence[str]) -> Iterator[Workload]:
     logging.getLogger("megatron_ext").setLevel(logging.ERROR)
     config = load_config(["output_dir=outputs/bench", "features.cache=always", *overrides])
-    with open_session(config) as session:
+    with open_session(config, StopRequest()) as session:  # There is nothing to save, so a signal may simply end it.
         yield Workload(session)
