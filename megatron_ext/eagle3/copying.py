@@ -30,7 +30,8 @@ def start_copying(draft: Eagle3Draft, embedding: Tensor, sample: Iterable[tuple[
     conversations = list(sample)
     tokens = torch.cat([tokens for tokens, _ in conversations])
     inputs = torch.cat([draft.fc_inputs(taps.float()) for _, taps in conversations])
-    seen, sayable = (_unit(embedding[ids].float()) for ids in (tokens, draft.vocabulary))
+    rows = slice(None) if draft.loss_rows is None else draft.loss_rows
+    seen, sayable = (_unit(embedding[ids].float()) for ids in (tokens, draft.vocabulary[rows]))
     codes = _Codes(torch.cat([seen[::2], sayable]))
     slow, fast = _split_dimensions(draft, len(tokens) / len(conversations))
 
@@ -47,7 +48,7 @@ def start_copying(draft: Eagle3Draft, embedding: Tensor, sample: Iterable[tuple[
     values = attention.v_proj.weight.zero_().view_as(keys)
     outputs = attention.o_proj.weight.view(spec.hidden_size, spec.kv_heads, -1, spec.head_dim)
     coordinates = torch.arange(names.shape[1], device=names.device)
-    gain, head = (_MATCH_SCORE * spec.head_dim**0.5 / len(slow)) ** 0.5, draft.lm_head.weight
+    gain, head = (_MATCH_SCORE * spec.head_dim**0.5 / len(slow)) ** 0.5, draft.lm_head.weight[rows]
     for group in range(spec.kv_heads):
         own = torch.randn(len(fast), 2, spec.hidden_size).to(names.device)
         own *= (_OWN_SCORE * spec.head_dim**0.5 / own.numel()) ** 0.5

@@ -34,6 +34,20 @@ def test_an_untrained_draft_continues_a_repeat(fc_norm):
     assert accuracy() > 0.8
 
 
+def test_rows_outside_the_loss_do_not_shape_the_start():
+    embedding, rows = torch.randn(500, 256), torch.arange(0, 500, 5)
+    sample = [(torch.randint(500, (100,)), torch.randn(100, 768)) for _ in range(10)]
+    whole, pruned = Eagle3Draft(WIDE, torch.arange(500)), Eagle3Draft(replace(WIDE, vocab_size=100), rows)
+    whole.loss_rows = rows
+    pruned.lm_head.weight.data.copy_(whole.lm_head.weight[rows])
+    for part in ("fc", "midlayer"):
+        pruned.get_submodule(part).load_state_dict(whole.get_submodule(part).state_dict())
+    for draft in (whole, pruned):
+        torch.manual_seed(0)
+        start_copying(draft, embedding, sample)
+    torch.testing.assert_close(whole.midlayer.state_dict(), pruned.midlayer.state_dict())
+
+
 def test_it_is_the_same_from_live_and_cached_features(tiny_run, tmp_path):
     for mode in ("always", "never"):
         train(*tiny_run, "draft.attention_init=copying", f"features.cache={mode}", f"output_dir={tmp_path / mode}")
