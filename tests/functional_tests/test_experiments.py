@@ -20,10 +20,11 @@ from tests.support.targets import byte_tokenizer, conversations, save_target, wr
     [
         ("llama31_8b", "llama", templates.LLAMA3, 1),
         ("qwen3_8b", "qwen3", templates.QWEN3, 1),
+        ("qwen3_8b_fast", "qwen3", templates.QWEN3, 1),
         ("qwen3_8b_dspark", "qwen3", templates.QWEN3, 1),
         ("llama33_70b", "llama", templates.LLAMA3, 4),
     ],
-    ids=["llama31_8b", "qwen3_8b", "qwen3_8b_dspark", "llama33_70b"],
+    ids=["llama31_8b", "qwen3_8b", "qwen3_8b_fast", "qwen3_8b_dspark", "llama33_70b"],
 )
 def test_an_experiment_submits_and_runs_on_a_shrunken_target(tmp_path, experiment, family, template, nodes):
     data = write_lines(tmp_path / "data.jsonl", conversations(4))

@@ -1,0 +1,12 @@
+# @package _global_
+# The highest acceptance that we found for SmolLM2-135M in 12 minutes of training on two CPU cores.
+defaults:
+  - smollm2_cpu
+  - _self_
+
+draft:
+  vocab_size: null
+  loss_vocab_size: 4096
+  freeze_head: true
+train:
+  epochs: 3
