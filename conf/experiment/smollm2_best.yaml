@@ -9,4 +9,5 @@ draft:
   loss_vocab_size: 4096
   freeze_head: true
 train:
-  epochs: 3
+  epochs: 4
+  max_steps: 690  # What fits in that time.
