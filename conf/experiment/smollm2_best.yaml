@@ -1,5 +1,5 @@
 # @package _global_
-# The highest acceptance that we found for SmolLM2-135M in 12 minutes of training on two CPU cores.
+# The highest acceptance that we found for SmolLM2-135M in about 12 minutes of training on two CPU cores.
 defaults:
   - smollm2_cpu
   - _self_
@@ -10,4 +10,4 @@ draft:
   freeze_head: true
 train:
   epochs: 4
-  max_steps: 690  # What fits in that time.
+  max_steps: 690
