@@ -10,4 +10,4 @@ draft:
   freeze_head: true
 train:
   epochs: 4
-  max_steps: 690
+  max_steps: 690  # Sized to that time. It ends the run on a larger corpus too, so raise it there.
