@@ -97,6 +97,8 @@ class EvalConfig:
     temperatures: list[float] = field(default_factory=list)
     longest_chain: int = 7
     baseline: str | None = None
+    seen: bool = False
+    sample: bool = False
 
     def __post_init__(self) -> None:
         require_positive("eval", self, "num_draft_tokens", "max_prompts", "batch_size", "every", "longest_chain")
