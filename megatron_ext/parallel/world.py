@@ -2,10 +2,13 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -74,43 +77,31 @@ class World:
 
     def first_of(self, text: str | None) -> str | None:
         """The first rank's text, of those that have one, on every rank."""
-        (holder,) = self._first_with(text is not None)
+        (holder,) = _Ballot(self, text is not None).first_ranks()
         return None if holder is None else self.share(text, holder)
 
-    def _first_with(self, *flags: bool) -> list[int | None]:
-        """For each flag, the first rank on which it is set."""
-        ranks = torch.tensor([self.rank if flag else self.size for flag in flags])
-        if self.size > 1:
-            dist.all_reduce(ranks, dist.ReduceOp.MIN, group=self.hosts)
-        return [rank if rank < self.size else None for rank in ranks.tolist()]
+    def deal[T](self, items: Sequence[T]) -> Iterator[T]:
+        """Each item goes, in order, to whichever rank is first to ask for its next. Every rank must call this."""
+        store, key = self.hosts.get_group_store(), self.share(f"dealt/{uuid.uuid4()}")
+        places = iter(lambda: store.add(key, 1) - 1, None)
+        return (items[place] for place in takewhile(lambda place: place < len(items), places))
 
     @contextmanager
-    def together(self) -> Iterator[Poll]:
+    def together(self, in_step: bool = True) -> Iterator[Poll]:
         """For work of any length, in unequal shares. All ranks leave the block at once, or all raise.
 
         Call the yielded function wherever stopping is safe. It raises `Interrupted` if any rank was asked to stop.
+        Ranks that are `in_step` wait there for each other, and so stop at the same call. Otherwise it never waits,
+        and the block must hold no other collective.
         """
-
-        def vote(done: bool, problem: str | None = None) -> bool:
-            reason = self.stop_reason()
-            busy, failed, stopping = self._first_with(not done, problem is not None, reason is not None)
-            if failed is not None:
-                raise SharedError(self.share(problem, failed))
-            if stopping is not None and busy is not None:
-                raise Interrupted(self.share(reason, stopping))
-            return busy is None
-
-        def poll() -> None:
-            vote(done=False)
-
+        votes = _Votes(self)
         try:
-            yield poll
+            yield partial(votes.poll, wait=in_step)
         except SharedError:
             raise
         except (UserError, OSError) as error:
-            vote(done=True, problem=one_line(error))
-        while not vote(done=True):
-            pass
+            votes.finish(one_line(error))
+        votes.finish(None)
 
     def by_leader[T](self, work: Callable[[Poll], T]) -> T:
         """Rank 0 does the work while the others wait, and all get its result."""
@@ -121,6 +112,61 @@ class World:
 
 class SharedError(UserError):
     """An error that every rank already knows of."""
+
+
+class _Ballot:
+    """Some flags of this rank's, on their way to the others."""
+
+    def __init__(self, world: World, *flags: bool) -> None:
+        self._nobody = world.size
+        self._ranks = torch.tensor([world.rank if flag else self._nobody for flag in flags])
+        self._work = None
+        if world.size > 1:
+            self._work = dist.all_reduce(self._ranks, dist.ReduceOp.MIN, group=world.hosts, async_op=True)
+
+    @property
+    def is_counted(self) -> bool:
+        return self._work is None or self._work.is_completed()
+
+    def first_ranks(self) -> list[int | None]:
+        """For each flag, the first rank on which it is set. Waits for them all."""
+        if self._work:
+            self._work.wait()
+        return [None if rank == self._nobody else rank for rank in self._ranks.tolist()]
+
+
+class _Votes:
+    """One block's votes on whether to go on. A rank reads each result before it votes again, so all read the same."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._open: _Ballot | None = None
+        self._problem: str | None = None
+        self._reason: str | None = None
+
+    def poll(self, wait: bool) -> None:
+        ballot = self._open or self._cast(done=False)
+        if wait or ballot.is_counted:
+            self._all_done(ballot)
+
+    def finish(self, problem: str | None) -> None:
+        self._problem = problem
+        while not self._all_done(self._open or self._cast(done=True)):
+            pass
+
+    def _cast(self, done: bool) -> _Ballot:
+        self._reason = self._world.stop_reason()
+        self._open = _Ballot(self._world, not done, self._problem is not None, self._reason is not None)
+        return self._open
+
+    def _all_done(self, ballot: _Ballot) -> bool:
+        self._open = None
+        busy, failed, stopping = ballot.first_ranks()
+        if failed is not None:
+            raise SharedError(self._world.share(self._problem, failed))
+        if stopping is not None and busy is not None:
+            raise Interrupted(self._world.share(self._reason, stopping))
+        return busy is None
 
 
 def choose_device(config: ParallelConfig, local_rank: int = 0) -> torch.device:

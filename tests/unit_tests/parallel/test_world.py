@@ -1,11 +1,15 @@
+import itertools
 import os
 import time
+
+import pytest
 
 from megatron_ext.errors import Interrupted, UserError
 from megatron_ext.parallel.config import ParallelConfig
 from megatron_ext.parallel.world import join_world
 from megatron_ext.slurm.environment import Placement
 from tests.support.ranks import on_ranks
+from tests.support.runs import wait_until
 
 
 def slow_leader(_):
@@ -55,3 +59,41 @@ def test_a_failure_to_connect_names_the_interface_settings():
     (message,) = on_ranks(1, on_no_such_interface)
     assert "no-such-nic" in message
     assert "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME" in message
+
+
+def one_is_slow(world, flag):
+    """Rank 1 is held in its first item until rank 0 has done all the others."""
+    items, mine = world.deal(range(50)), []
+    first = [next(items)]
+    world.gather(None)
+    with world.together(in_step=False) as poll:
+        for item in itertools.chain(first, items):
+            mine.append(item)
+            if world.rank == 1:
+                wait_until(flag.exists, seconds=60)
+            poll()
+        flag.touch()
+    return mine, list(world.deal("ab"))
+
+
+def test_a_slow_rank_holds_up_no_other_and_is_dealt_less(tmp_path):
+    (quick, letters), (slow, more) = on_ranks(2, one_is_slow, tmp_path / "done")
+    assert (len(slow), sorted(quick + slow), sorted(letters + more)) == (1, list(range(50)), ["a", "b"])
+
+
+def ends_out_of_step(outer, how):
+    with join_world(Placement(), ParallelConfig(), lambda: how if (outer.rank, how) == (1, "asked") else None) as world:
+        try:
+            with world.together(in_step=False) as poll:
+                for count in itertools.count():
+                    poll()
+                    time.sleep(0.001 * world.rank)
+                    if (world.rank, count, how) == (1, 5, "failed"):
+                        raise UserError(how)
+        except (Interrupted, UserError) as reason:
+            return world.gather(str(reason))
+
+
+@pytest.mark.parametrize("how", ["asked", "failed"])
+def test_ranks_that_are_out_of_step_still_end_together(how):
+    assert on_ranks(3, ends_out_of_step, how) == [[how] * 3] * 3
