@@ -73,6 +73,7 @@ def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, **placement:
                 attn_implementation=files.settings.attention or ("eager" if capped else None),
                 trust_remote_code=files.settings.trust_remote_code,
                 use_safetensors=True,
+                use_kernels=False,  # On CUDA it would fetch them from the hub.
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # They are refused below, by name.
                 **placement,
@@ -122,6 +123,8 @@ def load_embedding_and_head(files: TargetFiles, device: torch.device) -> Embeddi
     config = copy.deepcopy(files.model_config)
     text = config.get_text_config()
     text.num_hidden_layers = 0
+    if text.model_type == "longcat_flash":
+        text.num_layers = 0
     if text.num_hidden_layers:  # Nemotron-H counts its layers by this list.
         text.layer_types = []
     for part in (config, text):  # Quantisers leave these matrices alone, or else `load_model` notices.

@@ -1,5 +1,6 @@
 """Finds a model's files, and reads what needs no weights."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -7,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, StrictDataclassError
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.auto.modeling_auto import (
@@ -21,25 +21,21 @@ from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import content_digest, read_json
 from megatron_ext.target import lora
 from megatron_ext.target.config import TargetConfig
+from megatron_ext.target.hub import locate
+from megatron_ext.target.unasked import make_plain, nothing_unasked
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _NO_SAFETENSORS = "has no safetensors weights, and pickles can run code. Save it as safetensors."
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _LAYERS_WITHOUT_KEYS = {"linear_attention", "conv", "moe", "mlp"}
-_KNOWN_LAYERS = _ATTENTION_LAYERS | _LAYERS_WITHOUT_KEYS | {"hybrid", "hybrid_sliding"}
+_INDEXED_LAYERS = {"indexed_attention", "deepseek_sparse_attention"}
+_KNOWN_LAYERS = _ATTENTION_LAYERS | _LAYERS_WITHOUT_KEYS | _INDEXED_LAYERS | {"hybrid", "hybrid_sliding"}
 
 
-def locate(key: str, name: str, revision: str | None, patterns: list[str]) -> Path:
-    """The folder `name`, or the hub's files of that name that match the patterns."""
-    if Path(name).expanduser().is_dir():
-        return Path(name).expanduser()
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except (OSError, HfHubHTTPError, HFValidationError) as error:
-        raise UserError(
-            f"{key}={name} is no folder, and the hub did not give it: {one_line(error)} "
-            "Check the name, and for a gated model run `hf auth login`."
-        ) from error
+def layer_count(config: Any) -> int:
+    """The layers that can be tapped. LongCat's `num_hidden_layers` counts the two attentions in each."""
+    text = config.get_text_config()
+    return text.num_layers if text.model_type == "longcat_flash" else text.num_hidden_layers
 
 
 def layer_configs(config: Any) -> list[Any]:
@@ -59,6 +55,11 @@ def is_hybrid(config: Any) -> bool:
     return not _ATTENTION_LAYERS.issuperset(getattr(config.get_text_config(), "layer_types", None) or [])
 
 
+def is_indexed(config: Any) -> bool:
+    """Whether a query sees only the keys that an indexer picks, as in GLM-5."""
+    return not _INDEXED_LAYERS.isdisjoint(getattr(config.get_text_config(), "layer_types", None) or [])
+
+
 def head_dim_of(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
@@ -71,13 +72,13 @@ class TargetFiles:
         self.name = str(settings.name)
         self._patterns = [*_SMALL_FILES, *(["*.py"] if settings.trust_remote_code else [])]
         self._source = "target.name", self.name, settings.revision
-        self.folder = self._tokenizer_folder = named = locate(*self._source, self._patterns)
+        self.folder = self._tokenizer_folder = named = locate(*self._source, self._patterns, newest=False)
         self.adapter: dict[str, Any] | None = None
         """The config of the LoRA adapter, if the target is one."""
         if (named / lora.CONFIG).is_file() and not any(named.glob("model*.safetensors*")):
             self.adapter = adapter = read_json(named / lora.CONFIG)
             self._source = f"{self.name}'s base model", lora.base_of(self.name, adapter), adapter.get("revision")
-            self.folder = locate(*self._source, self._patterns)
+            self.folder = locate(*self._source, self._patterns, newest=False)
             self._tokenizer_folder = named if (named / "tokenizer.json").is_file() else self.folder
         self.base_name = self._source[1]
         require(
@@ -85,6 +86,7 @@ class TargetFiles:
         )
         with self.loading("config"):
             self.model_config = AutoConfig.from_pretrained(self.folder, trust_remote_code=settings.trust_remote_code)
+        make_plain(self.model_config)
         self.config = self.model_config.get_text_config()
         """The text model's. Where layers differ, it has the first layer's values."""
         if self.config.is_heterogeneous:
@@ -98,28 +100,42 @@ class TargetFiles:
                 self._tokenizer_folder, trust_remote_code=self.settings.trust_remote_code
             )
         require(
-            hasattr(tokenizer, "backend_tokenizer") and len(tokenizer) > len(tokenizer.get_added_vocab()),
-            f"{self.name} has no tokenizer.json, which loss masks need. Save the model's tokenizer in its folder.",
+            len(tokenizer) > len(tokenizer.get_added_vocab()),
+            f"{self.name} has no tokenizer.json, or other vocabulary. Save the model's tokenizer in its folder.",
         )
         return tokenizer
 
     @cached_property
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
-        folder = locate(*self._source, [*self._patterns, "model*.safetensors"])
+        folder = locate(*self._source, [*self._patterns, "model*.safetensors"], newest=False)
+        require(folder == self.folder, f"{self.base_name} changed on the hub after its config was read. Run again.")
         paths = sorted(folder.glob("model*.safetensors"))
         require(paths, f"{self.base_name} {_NO_SAFETENSORS}")
         return [*paths, self.adapter_file] if self.adapter else paths
 
     @cached_property
     def adapter_file(self) -> Path:
-        path = locate("target.name", self.name, self.settings.revision, [lora.CONFIG, lora.WEIGHTS]) / lora.WEIGHTS
+        names = [lora.CONFIG, lora.WEIGHTS]
+        path = locate("target.name", self.name, self.settings.revision, names, newest=False) / lora.WEIGHTS
         require(path.is_file(), f"{self.name} {_NO_SAFETENSORS}")
         return path
 
     @property
     def head_dim(self) -> int:
         return head_dim_of(self.config)
+
+    @property
+    def layer_count(self) -> int:
+        return layer_count(self.model_config)
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens in a conversation, as vLLM counts them. `sys.maxsize`, if the config gives no limit."""
+        positions = getattr(self.config, "max_position_embeddings", None)
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        stretch = rope["factor"] if rope.get("rope_type") in ("linear", "dynamic") else 1
+        return int(positions * stretch) if positions else sys.maxsize
 
     @property
     def auto_class(self) -> Any:
@@ -147,7 +163,8 @@ class TargetFiles:
     @contextmanager
     def loading(self, what: str) -> Iterator[None]:
         try:
-            yield
+            with nothing_unasked(self.settings.attention):
+                yield
         except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
             hint = " To run its own code, set target.trust_remote_code=true." if "remote_code" in str(error) else ""
             if what == "weights" and getattr(self.model_config, "quantization_config", None):

@@ -18,6 +18,7 @@ from megatron_ext.target.decoding import TargetDecoder
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, head_of, load_model
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.model import Mode, Target, packing_limit
+from megatron_ext.target.unasked import nothing_unasked
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,8 @@ def load_target(
         model.get_input_embeddings().weight = embedding
         model.get_output_embeddings().weight = frozen.head.weight
     target = Target(model, frozen, taps, sharded)
-    choose_mode(target, kernels, own_attention=files.settings.attention is not None)
+    with nothing_unasked(files.settings.attention):  # A quantiser may fetch its kernels in the first pass.
+        choose_mode(target, kernels, own_attention=files.settings.attention is not None)
     return target
 
 

@@ -1,8 +1,8 @@
 """The frozen target's layers."""
 
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from inspect import signature
 from itertools import accumulate
@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from megatron_ext.errors import require
 from megatron_ext.target.attention import packed_attention
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, decoder_of
-from megatron_ext.target.files import is_hybrid
+from megatron_ext.target.files import is_hybrid, layer_count
 from megatron_ext.target.fusion import Fusion, applied
 from megatron_ext.target.size import size_of
 
@@ -24,7 +25,7 @@ class States:
     """The target's hidden states for some tokens."""
 
     taps: Tensor
-    """[..., taps x hidden]: the inputs of the tapped layers, joined."""
+    """[..., taps x hidden]: the inputs of the tapped layers, joined. The tap after the last layer is its output."""
     final: Tensor
     """[..., hidden]: after the last norm."""
 
@@ -56,7 +57,7 @@ class Target:
         stacks = [
             child
             for child in self.decoder.children()
-            if isinstance(child, nn.ModuleList) and len(child) == config.num_hidden_layers
+            if isinstance(child, nn.ModuleList) and len(child) == layer_count(config)
         ]
         require(stacks, f"{self.name} has no one stack of layers to tap.")
         self._layers = stacks[0]
@@ -64,6 +65,16 @@ class Target:
         self._one_position = torch.zeros(1, dtype=torch.long, device=self.device)
         # transformers renamed this argument, and a model swallows the name that it doesn't know.
         self._cache_argument = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+        self._poll: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def polling(self, poll: Callable[[], None]) -> Iterator[None]:
+        """Within the block, `poll` is called before each pass, so that decoding can be stopped between two tokens."""
+        before, self._poll = self._poll, poll
+        try:
+            yield
+        finally:
+            self._poll = before
 
     def read(self, tokens: Tensor, lengths: Sequence[int]) -> States:
         """States for conversations laid end to end: [tokens] -> [tokens, ...]."""
@@ -92,6 +103,7 @@ class Target:
 
         `lengths` are those of the whole conversations in the rows, joined. A call with only `tokens` has one a row.
         """
+        self._poll()
         if lengths is None and cache is None and not inputs:
             lengths = [tokens.shape[1]] * len(tokens)
         if cache is not None:
@@ -100,11 +112,7 @@ class Target:
         finals: list[Tensor] = []
         with ExitStack() as changes:
             for tap in self.taps:
-
-                def keep_input(_: nn.Module, args: Any, kwargs: Any, tap: int = tap) -> None:
-                    tapped[tap] = args[0] if args else kwargs["hidden_states"]
-
-                changes.enter_context(self._layers[tap].register_forward_pre_hook(keep_input, with_kwargs=True))
+                changes.enter_context(self._tap(tap, tapped))
             changes.enter_context(self.decoder.register_forward_hook(lambda _, __, output: finals.append(output[0])))
             changes.enter_context(applied(self.mode.fusions))
             if self.mode.attention and lengths is not None:
@@ -114,6 +122,17 @@ class Target:
             self.model(tokens, logits_to_keep=self._one_position, use_cache=cache is not None, **inputs)
         (final,) = finals
         return States(torch.cat([final[..., :0], *(tapped[tap] for tap in self.taps)], -1), final)
+
+    def _tap(self, tap: int, tapped: dict[int, Tensor]) -> RemovableHandle:
+        def keep_input(_: nn.Module, args: Any, kwargs: Any) -> None:
+            tapped[tap] = args[0] if args else kwargs["hidden_states"]
+
+        def keep_output(_: nn.Module, __: Any, output: Any) -> None:
+            tapped[tap] = output if isinstance(output, Tensor) else output[0]
+
+        if tap == len(self._layers):
+            return self._layers[-1].register_forward_hook(keep_output)
+        return self._layers[tap].register_forward_pre_hook(keep_input, with_kwargs=True)
 
     def keeps_conversations_apart(self) -> bool:
         ids = torch.arange(12, device=self.device) % len(self.embedding)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from megatron_ext.target.embedding_and_head import decoder_of
-from megatron_ext.target.files import TargetFiles, attention_layers, head_dim_of
+from megatron_ext.target.files import TargetFiles, attention_layers, head_dim_of, is_indexed, layer_count
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ def size_of(model: Any) -> TargetSize:
         embedding_and_head=embedding_and_head,
         head=head.numel(),
         active=sum(text.values()) - idle,
-        layers=config.num_hidden_layers,
+        layers=layer_count(config),
         attention_width=width,
-        takes_our_attention=model._can_set_attn_implementation(),
+        takes_our_attention=model._can_set_attn_implementation() and not is_indexed(config),
         has_sinks=any(name.endswith(".sinks") for name in text),
     )

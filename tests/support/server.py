@@ -34,7 +34,7 @@ class Handler(BaseHTTPRequestHandler):
         answer = {"choices": [] if fault == "no choices" else [choice]}
         server.amend(request, answer)
         status, body = 200, json.dumps(answer)
-        if self.headers["Authorization"] != f"Bearer {server.key}":
+        if self.headers.get("Authorization", f"Bearer {KEY}") != f"Bearer {server.key}":  # Its first key is optional.
             status, body = 401, f"Wrong key: {self.headers['Authorization']}"
         elif said == "too long" or said in server.refused:
             status, body = 400, "This exceeds the context."

@@ -10,7 +10,7 @@ from megatron_ext.drafting.speculation import speculate
 from megatron_ext.eagle3.spec import spec_for
 from megatron_ext.errors import UserError
 from megatron_ext.target.config import TargetConfig
-from megatron_ext.target.decoding import Sampling, complete
+from megatron_ext.target.decoding import Sampling, TargetDecoder, complete
 from megatron_ext.target.embedding_and_head import load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
 from tests.support.drafts import random_draft, relative_error
@@ -48,11 +48,14 @@ def test_taps_and_teacher_are_the_models_own_packed_or_not(target, plain):
         assert torch.equal(target.head.top_tokens(states.final), logits.argmax(-1))
 
 
-def test_the_final_norm_turns_the_last_layers_output_into_the_final_state(target):
-    outputs = []
+def test_the_final_norm_turns_the_last_layers_output_into_the_final_state(target, monkeypatch):
+    outputs, last = [], target.size.layers
     with target.decoder.layers[-1].register_forward_hook(lambda _, __, output: outputs.append(output)):
         final = target.run(torch.arange(9)[None]).final
     assert torch.equal(target.embedding_and_head.final_norm(outputs[0]), final)
+    monkeypatch.setattr(target, "taps", [last])
+    assert torch.equal(target.run(torch.arange(9)[None]).taps, outputs[0])
+    assert relative_error(TargetDecoder(target, 1).start([range(9)]).taps, outputs[0]) < 1e-4
 
 
 def test_the_drafts_embedding_is_the_bare_table(target, folder):
@@ -114,4 +117,4 @@ def test_a_shallow_target_needs_explicit_taps(tmp_path):
     with pytest.raises(UserError, match=r"draft\.taps"):
         spec_for(files, DraftConfig())
     with pytest.raises(UserError, match="reach past the 4 layers"):
-        spec_for(files, DraftConfig(taps=[1, 2, 4]))
+        spec_for(files, DraftConfig(taps=[1, 2, 5]))

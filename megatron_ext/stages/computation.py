@@ -1,0 +1,44 @@
+"""Names how the target is run, so that what one run stored is used only by a run that would compute the same."""
+
+import re
+from collections.abc import Sequence
+
+from megatron_ext.config import Config
+from megatron_ext.files import digest
+from megatron_ext.target.files import TargetFiles
+
+_CHANGE_NO_RESULT = re.compile(
+    r"""api-key | hf-token | download-dir | .*-parallel(-size)? | distributed-executor-backend | [tpd]p
+    | gpu-memory-utilization | kv-cache-memory-bytes | cpu-offload-gb | swap-space | block-size | max-model-len
+    | max-num-(seqs|batched-tokens) | enforce-eager | async-scheduling | enable-(prefix-caching|chunked-prefill)
+    | compilation-config | cc | O\d? | .*cudagraph.* | disable-custom-all-reduce | .*\blog(ging)?\b.*""",
+    re.VERBOSE,
+)
+"""vLLM's flags for memory, scheduling, logs and credentials. Any other flag is taken to matter."""
+_PLAIN_VALUE = re.compile(r"[\w.]{0,16}")
+
+
+def computation(config: Config, files: TargetFiles, device_type: str) -> dict[str, str]:
+    """What shapes the target's answers and states, besides its files. It holds no secret and no path."""
+    return {
+        "target.dtype": str(files.dtype(device_type)).removeprefix("torch."),
+        "engine.args": telling_flags(config.engine.args) if config.engine.python else "",
+    }
+
+
+def telling_flags(words: Sequence[str]) -> str:
+    """The flags that may change a result, however they are spelt or ordered. A long value stands as its digest."""
+    values: dict[str, list[str]] = {}
+    flag = ""
+    for word in map(str, words):
+        if re.match(r"--?[A-Za-z]", word):
+            flag, _, value = word.lstrip("-").partition("=")
+            flag = flag.replace("_", "-")
+            values[flag] = [value] if value else []
+        else:
+            values.setdefault(flag, []).append(word)
+    told = []
+    for flag, given in sorted(values.items()):
+        if not _CHANGE_NO_RESULT.fullmatch(flag.removeprefix("no-").partition(".")[0]):
+            told += [f"--{flag}", *(value if _PLAIN_VALUE.fullmatch(value) else digest(value) for value in given)]
+    return " ".join(told)

@@ -1,0 +1,157 @@
+"""Finds a model's folder: the user's own, the hub's cache, or a download from the hub or a mirror of it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+from unittest.mock import patch
+
+from huggingface_hub import constants, get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    DryRunError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+)
+from transformers.dynamic_module_utils import get_relative_imports
+
+from megatron_ext.errors import UserError, one_line
+from megatron_ext.files import read_json
+
+logger = logging.getLogger(__name__)
+
+_CONFIGS = ("config.json", "adapter_config.json")
+_WEIGHTS, _INDEX, _ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
+_TOKENIZER = ("tokenizer_config.json", "tokenizer.json")
+_EXTRAS = (
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.json", "hf_quant_config.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tiktoken.model", "tekken.json"),
+    *("processor_config.json", "video_preprocessor_config.json"),
+)
+"""Files that few models need. They are fetched first, so a cache that has the others has these too."""
+_NOT_SERVED = (403, 404)
+
+
+def locate(key: str, name: str, revision: str | None, patterns: list[str], newest: bool = True) -> Path:
+    """The folder `name`, or a folder with the hub's files of that name that match the patterns.
+
+    Unless the `newest` are wanted, the hub is asked only for what its cache lacks.
+    """
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    repository = _Repository(name, revision, patterns)
+    try:
+        if newest or not repository.is_cached():
+            with patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", True):
+                repository.download()
+        if folder := repository.folder:
+            return folder
+        raise FileNotFoundError("It has no config.json.")
+    except (OSError, HFValidationError) as error:
+        raise UserError(
+            f"{key}={name} is no folder, and the hub did not give it: {one_line(error)} "
+            "Check the name, and for a gated model run `hf auth login`."
+        ) from error
+
+
+class _Repository:
+    """The files at the top of a repository that match `patterns`."""
+
+    def __init__(self, name: str, revision: str | None, patterns: list[str]) -> None:
+        self._name, self._revision, self._patterns = name, revision, patterns
+
+    @property
+    def folder(self) -> Path | None:
+        """The cache's snapshot of the revision."""
+        paths = (try_to_load_from_cache(self._name, config, revision=self._revision) for config in _CONFIGS)
+        return next((Path(path).parent for path in paths if isinstance(path, str)), None)
+
+    def is_cached(self) -> bool:
+        """Whether each file that may be needed is in the cache, or is known not to exist."""
+        folder = self.folder
+        if folder is None:
+            return False
+        with suppress(CachedRepoTreeNotFoundError):
+            listed = (file.path for file in get_cached_repo_tree(self._name, revision=self._revision))
+            return all((folder / name).exists() for name in listed if self._wants(name))
+        return all(map(self._is_known, filter(self._wants, _needed(folder))))
+
+    def download(self) -> None:
+        which = {"allow_patterns": self._patterns, "ignore_patterns": ["*/*"]}
+        try:
+            # Without this trial, a failure to list the files would pass for a finished download.
+            snapshot_download(self._name, revision=self._revision, dry_run=True, **which)
+        except DryRunError as error:
+            if isinstance(error.__cause__, HfHubHTTPError):
+                self._download_by_name()
+            elif self.folder:
+                logger.warning("The hub is out of reach, so %s is what %s holds.", self._name, self.folder)
+            else:
+                raise ConnectionError(f"{one_line(error.__cause__ or error)}.") from error
+        else:
+            snapshot_download(self._name, revision=self._revision, **which)
+
+    def _download_by_name(self) -> None:
+        """From a mirror that lists no files, as `from_pretrained` does."""
+        for config in _CONFIGS:  # These also move the revision on to its newest commit.
+            self._fetch(config)
+        if folder := self.folder:
+            for names in (_EXTRAS, _needed(folder)):
+                for name in names:
+                    if self._wants(name) and not self._is_known(name):
+                        self._fetch(name)
+
+    def _fetch(self, name: str) -> None:
+        """A file that the hub doesn't have is passed over. Whoever reads the folder names what it lacks."""
+        try:
+            hf_hub_download(self._name, name, revision=self._revision)
+        except RemoteEntryNotFoundError:
+            pass
+        except LocalEntryNotFoundError as error:  # A mirror may not say why it has no such file.
+            cause = error.__cause__
+            if not (isinstance(cause, HfHubHTTPError) and cause.response.status_code in _NOT_SERVED):
+                raise
+
+    def _is_known(self, name: str) -> bool:
+        return try_to_load_from_cache(self._name, name, revision=self._revision) is not None
+
+    def _wants(self, name: str) -> bool:
+        return "/" not in name and any(fnmatch(name, pattern) for pattern in self._patterns)
+
+
+def _needed(folder: Path) -> Iterator[str]:
+    """The files that a model is loaded from. Some name others, so each is read only after it has been yielded."""
+
+    def read(name: str) -> dict:
+        return read_json(folder / name) if (folder / name).exists() else {}
+
+    yield from _TOKENIZER
+    config, tokenizer = read("config.json"), read("tokenizer_config.json")
+    if "chat_template" not in tokenizer:
+        yield "chat_template.jinja"
+    if "vision_config" in config:  # vLLM reads it, even for text.
+        yield "preprocessor_config.json"
+    yield from _code(folder, [config.get("auto_map"), tokenizer.get("auto_map")])
+    yield "generation_config.json" if config else _ADAPTER
+    if not (folder / _INDEX).exists():
+        yield _WEIGHTS
+    if not (folder / _WEIGHTS).exists():
+        yield _INDEX
+        yield from sorted(set(read(_INDEX).get("weight_map", {}).values()))
+
+
+def _code(folder: Path, auto_maps: list) -> Iterator[str]:
+    """The modules that the maps name, and those that they import. One of another repository has `--` in its name."""
+    classes, modules = list(auto_maps), []
+    for entry in classes:
+        if isinstance(entry, dict | list):
+            classes.extend(entry.values() if isinstance(entry, dict) else entry)
+        elif entry and "--" not in entry:
+            modules.append(entry.rpartition(".")[0])
+    for module in modules:
+        yield (name := f"{module}.py")
+        if (folder / name).exists():
+            modules.extend(set(get_relative_imports(folder / name)) - set(modules))
