@@ -23,8 +23,8 @@ class GenerateConfig:
     batch_size: int = 64
     server: str | None = None
     model: str | None = None
-    api_key_env: str = "OPENAI_API_KEY"
-    concurrency: int = 32
+    api_key_env: str | None = None
+    concurrency: int | None = None
     timeout_s: float = 600.0
     retries: int = 6
 

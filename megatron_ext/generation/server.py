@@ -66,7 +66,7 @@ class RemoteModel:
 
     @property
     def _room(self) -> int:
-        return self._config.concurrency - len(self._running)
+        return (self._config.concurrency or 32) - len(self._running)
 
     async def _advance(self, new: list[Dialogue]) -> list[asyncio.Task[Dialogue]]:
         """Begins the new dialogues, and returns those that end within a second, any failures last."""
