@@ -12,7 +12,6 @@ from megatron_ext.recipes.sweeps import folder_name, shared_corpus
 
 from megatron_ext.config import Config
 from megatron_ext.errors import require, require_choice
-from megatron_ext.slurm.script import job_script
 from megatron_ext.slurm.submission import Job, submit
 
 
@@ -67,8 +66,7 @@ def _job(config: Config, recipe: str, overrides: Sequence[str], places: dict[str
     slurm = config.slurm.without_gpus(config.data.workers) if recipe == "prepare_data" else config.slurm
     python = slurm.python or ("python" if slurm.container_image else sys.executable)
     command, folder = [python, "-m", f"megatron_ext.recipes.{recipe}", *words], places["output_dir"].absolute()
-    script = job_script(slurm, recipe, command, folder, config.train.exit_margin_s)
-    return Job(recipe, folder, script, uses_gpus=recipe != "prepare_data")
+    return Job(recipe, folder, slurm, command, config.train.exit_margin_s, uses_gpus=recipe != "prepare_data")
 
 
 def _checked_recipes(config: Config) -> list[str]:

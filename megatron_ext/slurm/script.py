@@ -56,6 +56,8 @@ def job_script(config: SlurmConfig, recipe: str, command: Sequence[str], folder:
         "unset SLURM_PTY_PORT RANK WORLD_SIZE LOCAL_RANK  # From the shell that submitted this, if that was a task.",
         f"cd {shlex.quote(str(Path.cwd()))}",
         *config.setup,
+        # Where Slurm binds no task to cores of its own, each rank would start a thread for every core of the node.
+        'export OMP_NUM_THREADS="${OMP_NUM_THREADS:-$((SLURM_CPUS_ON_NODE / SLURM_NTASKS_PER_NODE))}"',
         address,
         "export MASTER_ADDR PYTHONUNBUFFERED=1",
         f'export {REQUEUE_FILE}={shlex.quote(str(folder / "slurm" / "requeue-"))}"$SLURM_JOB_ID"',

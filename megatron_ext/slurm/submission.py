@@ -2,13 +2,15 @@
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from megatron_ext.files import write_text
+from megatron_ext.files import staging
+from megatron_ext.slurm.config import SlurmConfig
+from megatron_ext.slurm.cores import cores_per_task
 from megatron_ext.slurm.environment import slurm_command
-from megatron_ext.slurm.script import log_path
+from megatron_ext.slurm.script import job_script, log_path
 
 # What Slurm, its MPI plugins and torchrun tell a task about its own allocation: its rank, CPUs, GPUs and terminal.
 _OF_A_TASK = re.compile(
@@ -16,24 +18,37 @@ _OF_A_TASK = re.compile(
 )
 _FINDS_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _ASKS_FOR_GPUS = re.compile(r"SBATCH_.*(GPU|GRES).*")
+_CORES_TO_PREPARE = 16  # The most workers that prepare_data starts by itself.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
-    """One script to queue."""
+    """One script to queue. What can't stand in a script is refused here."""
 
     recipe: str
     folder: Path
-    script: str
+    slurm: SlurmConfig
+    command: Sequence[str]
+    margin_s: float
     uses_gpus: bool
+    script: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.script = job_script(self.slurm, self.recipe, self.command, self.folder, self.margin_s)
 
 
 def submit(job: Job, after: str | None) -> str:
     """Returns the job's id. It starts once the job `after` has succeeded, and is cancelled if that fails."""
+    env = _environment(job, os.environ)
+    if job.slurm.cpus_per_task is None and (cores := cores_per_task(job.slurm, env)):
+        cores = cores if job.uses_gpus else min(cores, _CORES_TO_PREPARE)
+        job = replace(job, slurm=replace(job.slurm, cpus_per_task=cores))
     path = job.folder / "slurm" / f"{job.recipe}.sbatch"
-    write_text(path, job.script)
+    with staging(path) as staged:
+        staged.touch(0o600)  # slurm.setup and the overrides may hold a token.
+        staged.write_text(job.script, encoding="utf-8")
     waits = [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"] if after else []
-    said = slurm_command("sbatch", "--parsable", *waits, str(path), env=_environment(job, os.environ))
+    said = slurm_command("sbatch", "--parsable", *waits, str(path), env=env)
     number = said.split()[-1].partition(";")[0]
     print(f"Submitted job {number} ({job.recipe}). Log: {log_path(job.folder, job.recipe, number)}", flush=True)
     return number

@@ -29,7 +29,7 @@ class Cluster:
         return self.field(job, "JobState"), int(self.field(job, "Restarts"))
 
 
-def _settings(folder):
+def _settings(folder, more):
     settings = {
         "ClusterName": "test",
         "SlurmctldHost": "localhost(127.0.0.1)",
@@ -51,6 +51,7 @@ def _settings(folder):
         "GresTypes": "gpu",
         "PreemptType": "preempt/partition_prio",
         "PreemptMode": "REQUEUE",
+        **more,
     }
     node = "NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:2"
     nodes = [f"NodeName=n{n} Port={free_port()} {node}" for n in (1, 2)]
@@ -59,11 +60,11 @@ def _settings(folder):
 
 
 @contextmanager
-def private_cluster():
+def private_cluster(**more):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.chmod(0o755)  # munge insists.
-        (folder / "slurm.conf").write_text(_settings(folder))
+        (folder / "slurm.conf").write_text(_settings(folder, more))
         # Slurm hands out any device file as a GPU.
         (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
         cluster, log = Cluster(folder / "slurm.conf"), stack.enter_context((folder / "daemons.log").open("w"))

@@ -14,6 +14,7 @@ WATCHED = {"MINE", "RANK", "SLURM_CPU_BIND", "SLURM_GPUS", "SLURM_MEM_PER_NODE",
 
 with reporting(), StopRequest().listening() as stop:
     found = vars(find_placement()) | {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "time": time.time()}
+    found |= {"cores": sorted(os.sched_getaffinity(0)), "threads": os.environ.get("OMP_NUM_THREADS")}
     print("probed", json.dumps(found | {"variables": sorted(WATCHED & set(os.environ))}), flush=True)
     if os.environ["SLURM_JOB_NAME"] == "stops-twice" and int(os.environ.get("SLURM_RESTART_COUNT", 0)) < 2:
         while not stop.reason():
