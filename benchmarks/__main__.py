@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import counts, lengths, overheads, pipeline, preparation, scale, step
+from benchmarks import counts, lengths, overheads, pipeline, preparation, scale, states, step
 from benchmarks.arena import PEERS
 from benchmarks.race import Race
 from benchmarks.workload import open_workload
@@ -14,14 +14,14 @@ from megatron_ext import api
 from megatron_ext.parallel.world import choose_device
 
 NAMES = ["step", "memory", "dspark", "race", "loop", "counts", "lengths", "monitoring", "preparation", "estimate"]
-NAMES += ["pipeline", "scale"]
+NAMES += ["pipeline", "scale", "states"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--only", action="append", choices=NAMES)
-    parser.add_argument("--rounds", type=int, default=15, help="of the step and dspark benchmarks")
+    parser.add_argument("--rounds", type=int, default=15, help="of the step, dspark and states benchmarks")
     parser.add_argument(
         "--peer",
         action="append",
@@ -72,6 +72,8 @@ def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: 
             pipeline.compare(overrides, scratch)
         case "scale":
             scale.measure(scratch, tiny)
+        case "states":
+            states.measure(scratch, device, arguments.rounds, tiny)
         case "estimate":
             overheads.memory_estimate(overrides, scratch, tiny)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -32,10 +33,29 @@ class DraftingTask:
         planned = self.objective.plan(step, ([Seeded(self.corpus[i], seeds[i]) for i in pack] for pack in packs))
         for pack, batch in zip(packs, planned, strict=True):
             batch = replace(batch, features=self.features.fetch(pack))
-            yield batch.map(lambda tensor: tensor.pin_memory()) if self.device.type == "cuda" else batch
+            yield self._uploaded(batch) if self.device.type == "cuda" else batch
 
     def to_device(self, batch: Batch) -> Batch:
-        return batch.to(self.device)
+        if self.device.type != "cuda":
+            return batch.to(self.device)
+        step = torch.cuda.current_stream(self.device)
+
+        def lend(tensor: torch.Tensor) -> torch.Tensor:
+            tensor.record_stream(step)  # Or the next upload could take its memory while the step still reads it.
+            return tensor
+
+        return batch.map(lend)
 
     def run_target(self, batch: Batch) -> tuple[Batch, float]:
         return self.features.finish(batch)
+
+    def _uploaded(self, batch: Batch) -> Batch:
+        """Beside the step that is running. Only this thread waits. What is pinned already is not copied on the host."""
+        with torch.cuda.stream(self._uploads):
+            batch = batch.map(lambda tensor: tensor.pin_memory()).to(self.device)
+        self._uploads.synchronize()
+        return batch
+
+    @cached_property
+    def _uploads(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)

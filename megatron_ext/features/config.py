@@ -15,6 +15,7 @@ class FeaturesConfig:
     shard_tokens: int = 8192
     capture: bool = True
     server: Any = None
+    api_key_env: str | None = None
     timeout_s: float = 120.0
 
     def __post_init__(self) -> None:
@@ -24,7 +25,7 @@ class FeaturesConfig:
             require(
                 isinstance(url, str) and url.startswith(("http://", "https://")) and not set("@?#") & set(url),
                 "features.server must look like http://HOST:PORT, or list several such. A key goes in the variable "
-                "that generate.api_key_env names, never in the address.",
+                "that features.api_key_env names, never in the address.",
             )
 
     @property

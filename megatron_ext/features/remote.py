@@ -19,7 +19,10 @@ _LEAST_PREDICTED = 0.5
 
 @dataclass(frozen=True)
 class RemoteTarget:
-    """The target in a server, whose states are the taps and then the last layer's output, before the final norm."""
+    """The target in a server, whose states are the taps and then the last layer's output, before the final norm.
+
+    Where that output is a tap too, it comes once.
+    """
 
     client: StatesClient
     frozen: EmbeddingAndHead
@@ -27,12 +30,25 @@ class RemoteTarget:
 
     def taps_of(self, states: Tensor) -> Tensor:
         """[tokens, layers, hidden], as the server gives them -> [tokens, taps x hidden]."""
-        return states[:, :-1].flatten(1).to(self.frozen.embedding.dtype).contiguous()
+        return states[:, : self.tap_count].flatten(1).to(self.frozen.embedding.dtype).contiguous()
 
     def read(self, tokens: list[int]) -> States:
         """One conversation's, on the host."""
-        (states,) = self.client.read([tokens])
-        return States(self.taps_of(states), self.normed(states[:, -1]).cpu())
+        states = self.read_packed([tokens])
+        return States(states.taps, self.normed(states.final).cpu())
+
+    def read_packed(self, conversations: Sequence[list[int]]) -> States:
+        """`final` still lacks the norm. The host copies each value once, from the server's file to pinned memory."""
+        embedding, lengths = self.frozen.embedding, list(map(len, conversations))
+        taps, final = (
+            torch.empty(sum(lengths), layers, embedding.shape[1], dtype=embedding.dtype, pin_memory=embedding.is_cuda)
+            for layers in (self.tap_count, 1)
+        )
+        places = zip(taps.split(lengths), final.split(lengths), strict=True)
+        for (its_taps, its_final), states in zip(places, self.client.read(conversations), strict=True):
+            its_taps.copy_(states[:, : self.tap_count])
+            its_final.copy_(states[:, -1:])
+        return States(taps.flatten(1), final.flatten(1))
 
     @torch.no_grad()
     def normed(self, last: Tensor) -> Tensor:
@@ -68,10 +84,9 @@ class RemoteFeatures:
         embedding = self.target.frozen.embedding
         if not conversations:
             return Features.of_filler(self.target.tap_count, embedding.shape[1], embedding.dtype)
-        read = self.target.client.read([self.corpus[index].tokens.tolist() for index in conversations])
-        states = torch.cat(read)
-        top = torch.zeros(len(states), dtype=torch.long)
-        return Features(self.target.taps_of(states), states[:, -1].contiguous(), top)
+        tokens = [self.corpus[index].tokens.tolist() for index in conversations]
+        states = self.target.read_packed(tokens)
+        return Features(states.taps, states.final, torch.zeros(len(states.final), dtype=torch.long))
 
     def finish[B: Batch](self, batch: B) -> tuple[B, float]:
         states = States(batch.target_states.taps, self.target.normed(batch.target_states.final))

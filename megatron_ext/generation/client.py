@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,12 +10,12 @@ from typing import Any
 
 import httpx
 
-from megatron_ext.errors import UserError, one_line, require
+from megatron_ext.errors import UserError, one_line
 from megatron_ext.generation.config import GenerateConfig
+from megatron_ext.serving.http import RequestFailed, Server
 
 logger = logging.getLogger(__name__)
 
-_WORTH_RETRYING = {408, 409, 425, 429}
 _ABOUT_THE_PROMPT = {400, 413, 422}
 _LONGEST_WAIT_S = 60
 _TOOL_FLAGS = (
@@ -34,63 +33,55 @@ class Unanswered(UserError):
 
 
 class Client:
-    """The connections to `generate.server`."""
+    """The requests to `generate.server`."""
 
     def __init__(self, config: GenerateConfig) -> None:
         self._config = config
-        self._key = os.environ.get(config.api_key_env, "").strip()
-        require(self._key.isascii() and self._key.isprintable(), f"${config.api_key_env} holds no valid API key.")
+        self.retried = 0
+        """The requests that were sent again."""
         url = httpx.URL(str(config.server))
-        self._url = url.copy_with(path="/v1") if url.path == "/" else url
-        self._http = httpx.AsyncClient(
-            base_url=self._url,
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            trust_env=(url.scheme, url.host) != ("http", "127.0.0.1"),  # No proxy reaches our loopback.
-            timeout=None,  # Its own is for each read, so a server that drips bytes would never meet it.
-            limits=httpx.Limits(max_connections=config.concurrency),
-        )
+        url = url.copy_with(path="/v1") if url.path == "/" else url
+        # httpx's timeout is for each read, so a server that drips bytes would never meet it.
+        self._server = Server(str(url), None, config.api_key_env, "generate", proxied=True)
 
     async def post[T](self, path: str, body: dict[str, Any], read: Callable[[Any], T], index: int) -> T:
         """`read` of the response for the prompt `index`. It raises `ValueError` to have the request sent again."""
-        config = self._config
+        config, server = self._config, self._server
         for attempt in range(config.retries + 1):
             wait = 0.5 * 2 ** min(attempt, 7)
             try:
                 async with asyncio.timeout(config.timeout_s):
-                    response = await self._http.post(path, json=body)
-                return read(response.raise_for_status().json())
+                    return read(await server.post_async(path, body))
             except Refused as refusal:
-                raise self._refusal(index, str(refusal)) from None
-            except httpx.HTTPStatusError:
-                status = response.status_code
-                problem = f"HTTP {status} {self._without_key(response.text)[:300]}"
-                if "tools" in body and "--tool-call-parser" in response.text:
-                    raise Unanswered(f"{self._refusal(index, problem)} {_TOOL_FLAGS}") from None
-                if status in _ABOUT_THE_PROMPT:
-                    raise self._refusal(index, problem) from None
-                if status < 500 and status not in _WORTH_RETRYING:
+                raise self._refusal(index, server.without_key(str(refusal))) from None
+            except RequestFailed as failure:
+                problem = str(failure)
+                if (response := failure.response) is not None:
+                    if "tools" in body and "--tool-call-parser" in response.text:
+                        raise Unanswered(f"{self._refusal(index, problem)} {_TOOL_FLAGS}") from None
+                    if response.status_code in _ABOUT_THE_PROMPT:
+                        raise self._refusal(index, problem) from None
+                    wait = seconds_to_wait(response.headers.get("Retry-After", ""), otherwise=wait)
+                if not failure.is_worth_retrying:
                     break
-                wait = seconds_to_wait(response.headers.get("Retry-After", ""), otherwise=wait)
             except TimeoutError:
                 problem = f"no whole answer within generate.timeout_s={config.timeout_s:g}"
-            except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError) as error:
-                problem = f"{type(error).__name__}: {self._without_key(one_line(error))}"
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                problem = f"{type(error).__name__}: {server.without_key(one_line(error))}"
             if attempt < config.retries:
+                self.retried += 1
                 logger.warning("Prompt %d: %s. Trying again.", index + 1, problem)
                 await asyncio.sleep(min(wait, _LONGEST_WAIT_S))
         raise Unanswered(
-            f"{self._url} did not answer prompt {index + 1}: {problem}. Check the server, generate.model and "
-            f"${config.api_key_env}. The same command goes on from the answers so far."
+            f"{server.url} did not answer prompt {index + 1}: {problem}. Check the server and generate.model. "
+            "The same command goes on from the answers so far."
         )
 
     async def close(self) -> None:
-        await self._http.aclose()
+        await self._server.close_async()
 
     def _refusal(self, index: int, problem: str) -> Refused:
-        return Refused(f"{self._url} refused prompt {index + 1}: {problem}.")
-
-    def _without_key(self, text: str) -> str:
-        return " ".join((text.replace(self._key, "[key]") if self._key else text).split())
+        return Refused(f"{self._server.url} refused prompt {index + 1}: {problem}.")
 
 
 def seconds_to_wait(retry_after: str, otherwise: float) -> float:

@@ -4,12 +4,12 @@ import re
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
-
-from megatron_ext.errors import UserError, one_line
+from megatron_ext.errors import UserError
+from megatron_ext.serving.http import RequestFailed, Server
 
 
 @dataclass(frozen=True)
@@ -30,27 +30,24 @@ def time_answers(
     url: str, prompts: Sequence[list[int]], concurrency: int, settings: dict[str, Any], timeout_s: float
 ) -> Timing:
     """Keeps `concurrency` requests in flight, each with the further fields `settings`."""
-    limits = httpx.Limits(max_connections=concurrency, max_keepalive_connections=concurrency)
-    with httpx.Client(base_url=url, timeout=timeout_s, limits=limits, trust_env=False) as client:
+    with closing(Server(url, timeout_s)) as server:
 
         def answer(prompt: list[int]) -> list[int]:
-            response = client.post("/v1/completions", json={"prompt": prompt, "return_token_ids": True, **settings})
-            if not response.is_success:
-                raise UserError(f"vLLM refused a prompt: HTTP {response.status_code} {response.text[:300]}")
-            return response.json()["choices"][0]["token_ids"]
+            reply = server.post("/v1/completions", {"prompt": prompt, "return_token_ids": True, **settings})
+            return reply["choices"][0]["token_ids"]
 
         try:
-            before, started = _counters(client), time.perf_counter()
+            before, started = _counters(server), time.perf_counter()
             with ThreadPoolExecutor(concurrency) as pool:
                 answers = list(pool.map(answer, prompts))
             seconds = time.perf_counter() - started
-            return Timing(answers, seconds, *(now - then for now, then in zip(_counters(client), before, strict=True)))
-        except httpx.HTTPError as error:
-            raise UserError(f"vLLM stopped answering: {type(error).__name__} ({one_line(error)}).") from error
+            return Timing(answers, seconds, *(now - then for now, then in zip(_counters(server), before, strict=True)))
+        except RequestFailed as failure:
+            raise UserError(f"vLLM did not answer while it was timed: {failure}.") from failure
 
 
-def _counters(client: httpx.Client) -> list[float]:
+def _counters(server: Server) -> list[float]:
     """The rounds of speculation so far, and the accepted tokens. Both are 0 with no draft."""
-    page = client.get("/metrics").raise_for_status().text
+    page = server.get("/metrics").text
     patterns = (rf"^vllm:spec_decode_num_{name}_total\b.* (\S+)$" for name in ("drafts", "accepted_tokens"))
     return [sum(map(float, re.findall(pattern, page, re.MULTILINE))) for pattern in patterns]

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from megatron_ext.errors import require, require_positive
 
-# Those that the recipes set. The first two keep the engine on loopback.
-_OURS = ("--host", "--uds", "--port", "--model", "--served-model-name", "--speculative-config", "--kv-transfer-config")
+# Those that the recipes set, or need unset. The first two keep the engine on loopback.
+_OURS: tuple[str, ...] = ("--host", "--uds", "--port", "--model", "--served-model-name", "--api-key")
+_OURS += ("--speculative-config", "--kv-transfer-config")
 
 
 @dataclass
@@ -23,7 +24,7 @@ class EngineConfig:
             flag = word.partition("=")[0].partition(".")[0].replace("_", "-")
             require(
                 len(flag) < 3 or not any(ours.startswith(flag) for ours in _OURS),  # vLLM takes abbreviations.
-                f"engine.args has {flag}, which the recipes set themselves. Remove it.",
+                f"engine.args has {flag}, which the recipes set themselves or need unset. Remove it.",
             )
 
 

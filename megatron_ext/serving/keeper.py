@@ -1,10 +1,12 @@
-"""Runs a command for as long as this script's standard input stays open: keeper.py SCRATCH COMMAND...
+"""Runs a command for as long as this script's standard input stays open: keeper.py SCRATCH CORES COMMAND...
 
 The kernel closes that pipe however the recipe ends, even by SIGKILL, so no engine outlives it and holds on to a GPU.
-The folder SCRATCH is removed then too. This script imports nothing of the package.
+This script ends only once the command's workers have, and so have given their memory back. It removes the folder
+SCRATCH, and imports nothing of the package.
 """
 
 import contextlib
+import ctypes
 import os
 import select
 import shutil
@@ -13,12 +15,15 @@ import subprocess
 import sys
 
 _GRACE_S = 15
+_PR_SET_CHILD_SUBREAPER = 36
 
 
-def main(scratch: str, *command: str) -> int:
+def main(scratch: str, cores: str, *command: str) -> int:
     for number in (signal.SIGTERM, signal.SIGINT):  # Slurm signals every process of a job.
         signal.signal(number, lambda *_: None)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # The engine inherits this, and so outlasts a warning.
+    os.sched_setaffinity(0, map(int, cores.split(",")))
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphaned workers become ours to wait for.
     engine = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
     while engine.poll() is None and not select.select([sys.stdin], [], [], 0.2)[0]:
         pass
@@ -27,8 +32,12 @@ def main(scratch: str, *command: str) -> int:
         with contextlib.suppress(subprocess.TimeoutExpired):
             engine.wait(_GRACE_S)
         os.killpg(engine.pid, signal.SIGKILL)  # Its workers too.
+    status = engine.wait()
+    with contextlib.suppress(ChildProcessError):  # None of its group is left.
+        while True:
+            os.waitpid(-engine.pid, 0)
     shutil.rmtree(scratch)
-    return engine.wait()
+    return status
 
 
 if __name__ == "__main__":

@@ -6,23 +6,23 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import httpx
 from safetensors import SafetensorError
-from safetensors.torch import load
+from safetensors.torch import load_file
 from torch import Tensor
 
 from megatron_ext.errors import UserError, one_line, require
+from megatron_ext.serving.http import RequestFailed, Server
 
 logger = logging.getLogger(__name__)
 
-_IN_FLIGHT = 16
-"""Requests of one rank at a time. Each has at most one file, so this bounds the disk too."""
+IN_FLIGHT = 16
+"""Requests of one rank at a time. Each has one file, which is unlinked once it is mapped."""
 _ATTEMPTS = 3
 
 
@@ -32,7 +32,7 @@ class Completion:
 
     answer: list[int]
     states: Tensor
-    """[tokens, layers, hidden], for the prompt and for all of the answer but its last token."""
+    """[tokens, layers, hidden], for the prompt and for all of the answer but its last token. Mapped, not copied."""
 
 
 class _Failed(Exception):
@@ -43,22 +43,26 @@ class StatesClient:
     """A client of servers that each give `layers` hidden states a token, `hidden_size` wide. Close it after use."""
 
     def __init__(
-        self, urls: Sequence[str], layers: int, hidden_size: int, timeout_s: float, advice: str, key: str = ""
+        self,
+        urls: Sequence[str],
+        layers: int,
+        hidden_size: int,
+        timeout_s: float,
+        advice: str,
+        key_env: str | None = None,
     ) -> None:
         """`timeout_s` is for one attempt. `advice` ends each error."""
         self._urls = [_root(url) for url in urls]
         self._shape, self._timeout_s, self.advice = (layers, hidden_size), timeout_s, advice
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        # A server that shares our filesystem is behind no proxy.
-        self._http = httpx.Client(headers=headers, timeout=timeout_s, trust_env=False)
-        self._pool, self._turns = ThreadPoolExecutor(_IN_FLIGHT), itertools.count()
+        self._servers = {url: Server(url, timeout_s, key_env, "features") for url in self._urls}
+        self._pool, self._turns = ThreadPoolExecutor(IN_FLIGHT), itertools.count()
         self._name, self._folders = f"megatron-eagle-{uuid.uuid4().hex}", set[Path]()
         self._lock = threading.Lock()
 
-    def read(self, conversations: Sequence[list[int]]) -> list[Tensor]:
-        """Each one's states, [tokens, layers, hidden]."""
-        settings = [{"max_tokens": 1, "temperature": 0}] * len(conversations)
-        return [completion.states for completion in self.complete(conversations, settings)]
+    def read(self, conversations: Sequence[list[int]]) -> Iterator[Tensor]:
+        """Each one's states, [tokens, layers, hidden], in order and as soon as they are there."""
+        settings = itertools.repeat({"max_tokens": 1, "temperature": 0})
+        return (completion.states for completion in self._pool.map(self._complete, conversations, settings))
 
     def complete(self, prompts: Sequence[list[int]], settings: Sequence[Mapping[str, Any]]) -> list[Completion]:
         """`settings` has the further fields of each prompt's request."""
@@ -74,7 +78,8 @@ class StatesClient:
     def close(self) -> None:
         """Also removes the files of requests that were given up on."""
         self._pool.shutdown(cancel_futures=True)
-        self._http.close()
+        for server in self._servers.values():
+            server.close()
         for folder in self._folders:
             for path in folder.glob(f"*{self._name}*"):
                 path.unlink(missing_ok=True)
@@ -113,7 +118,8 @@ class StatesClient:
         except (LookupError, TypeError) as error:
             raise UserError(f"{url} answers without token ids or hidden states. {self.advice}") from error
         # The file is removed, so it must be this request's.
-        require(name in path.name, f"{url} names {path}, which is not this request's file. {self.advice}")
+        named = self._servers[url].without_key(str(path))
+        require(name in path.name, f"{url} names {named}, which is not this request's file. {self.advice}")
         self._folders.add(path.parent)
         try:
             stored = _take_file(path, deadline)
@@ -131,15 +137,11 @@ class StatesClient:
 
     def _post(self, url: str, body: Mapping[str, Any]) -> Any:
         try:
-            response = self._http.post(f"{url}/v1/completions", json=body)
-            if response.is_success:
-                return response.json()
-        except (httpx.HTTPError, ValueError) as error:
-            raise _Failed(f"{type(error).__name__} ({one_line(error)})") from error
-        problem = f"HTTP {response.status_code} {' '.join(response.text.split())[:300]}"
-        if response.is_server_error or response.status_code in (408, 429):
-            raise _Failed(problem)
-        raise UserError(f"{url} refused {len(body['prompt'])} tokens: {problem}. {self.advice}")
+            return self._servers[url].post("/v1/completions", body)
+        except RequestFailed as failure:
+            if failure.is_worth_retrying:
+                raise _Failed(str(failure)) from failure
+            raise UserError(f"{url} refused {len(body['prompt'])} tokens: {failure}. {self.advice}") from failure
 
 
 def _root(url: str) -> str:
@@ -147,7 +149,7 @@ def _root(url: str) -> str:
 
 
 def _take_file(path: Path, deadline: float) -> dict[str, Tensor]:
-    """Reads and removes it. The server holds a lock on a second file until the first is written."""
+    """Maps and unlinks it. The server holds a lock on a second file until the first is written."""
     lock = path.with_name(f"{path.name}.lock")
     try:
         with lock.open() as held:
@@ -155,7 +157,7 @@ def _take_file(path: Path, deadline: float) -> dict[str, Tensor]:
                 if time.monotonic() > deadline:
                     raise _Failed(f"it never finished writing {path}")
                 time.sleep(0.005)
-            return load(path.read_bytes())
+            return load_file(path)
     except SafetensorError as error:
         raise _Failed(f"{path} is damaged ({one_line(error)})") from error
     finally:

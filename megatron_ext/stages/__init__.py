@@ -37,6 +37,8 @@ def run(recipe: str, config: Config, stop: StopRequest | None = None) -> Any:
     with open_session(config, stop) as session:
         if not config.dry_run:
             session.world.by_leader(lambda _: _clear_after_kills(config))
+        if config.engine.python and not config.dry_run and name not in ("export", "preflight", "prepare_data"):
+            session.engines.check(name not in ("generate", "measure_speedup") and not config.features.server)
         return stage(session)
 
 

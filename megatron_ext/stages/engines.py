@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,18 @@ from megatron_ext.config import Config
 from megatron_ext.errors import require
 from megatron_ext.features.remote import RemoteTarget
 from megatron_ext.parallel.world import World
-from megatron_ext.serving.families import vllm_gives_states
-from megatron_ext.serving.process import EngineProcess, Launch, states_flags
-from megatron_ext.serving.states import StatesClient
+from megatron_ext.serving.process import Abilities, EngineProcess, Launch, Room, ask_abilities, states_flags
+from megatron_ext.serving.states import IN_FLIGHT, StatesClient
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
-from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.files import TargetFiles, is_hybrid
 
 logger = logging.getLogger(__name__)
 
 _SPARE_BYTES = 4 << 30  # For the head's logits, and for what vLLM takes beyond its share.
+# Sequences at once, for each device. vLLM's own 1,024 take memory from the cache, and a hybrid model that lacks room
+# for the recurrent state of each does not start. On a CPU, more would only make each answer outlast its timeout.
+_SEQUENCES, _SEQUENCES_OF_A_HYBRID, _SEQUENCES_ON_A_CPU = 256, 64, 32
+_MOST_SEQUENCES = 512
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,16 @@ class _Role:
 
     layers: tuple[int, ...]
     beside_training: bool
+
+
+@dataclass(frozen=True)
+class _Seat:
+    """What one rank has to give to an engine."""
+
+    host: str
+    gpu: str
+    free_share: float
+    cores: set[int]
 
 
 class Engines:
@@ -47,18 +61,26 @@ class Engines:
         self._role: _Role | None = None
         self._url = ""
         self._served: RemoteTarget | None = None
+        self.capacity = 0
+        """The sequences that the running engine holds at once. Of ranks that share it, this one's part."""
+        self.context = 0
+        """The tokens that one of them may have."""
+
+    def check(self, needs_states: bool) -> None:
+        """Refuses an install of vLLM that can't do the job. It needs no weights, so call it before any are read."""
+        files, abilities = self._files, self._abilities
+        require(
+            abilities.gives_states or not needs_states,
+            f"vLLM {abilities.version} can't give the hidden states of {files.name} ({files.model_config.model_type}). "
+            "Remove engine.python to use transformers.",
+        )
 
     def url(self, taps: Sequence[int] = (), beside_training: bool = False) -> str:
         """Of this rank's engine. With `taps`, it can give them and the last layer's output."""
         role = _Role(self._layers(taps), beside_training)
         if role != self._role:
-            architecture = (self._files.model_config.architectures or [""])[0]
-            require(
-                not taps or vllm_gives_states(architecture) is not False,
-                f"vLLM can't give the hidden states of {architecture}. Remove engine.python to use transformers.",
-            )
-            self.stop()
-            self._url = self._running.enter_context(self.started(role.layers, share=0.5 if beside_training else 1.0))
+            self.release()
+            self._url = self._running.enter_context(self.started(role.layers, beside_training=beside_training))
             self._role = role
         return self._url
 
@@ -71,8 +93,11 @@ class Engines:
             advice = f"See {self._log}."
             if features.servers:
                 advice = f"Serve the target with: {shlex.join(states_flags(self._layers(taps), 'SHARED_FOLDER'))}"
-            key = os.environ.get(self._config.generate.api_key_env, "").strip() if features.servers else ""
-            client = StatesClient(urls, len(taps) + 1, frozen.embedding.shape[1], features.timeout_s, advice, key)
+            generate, shape = self._config.generate, (len(self._layers(taps)), frozen.embedding.shape[1])
+            # With no generate.server, that section's key can only have been named for these servers.
+            key_env = features.api_key_env or (None if generate.server else generate.api_key_env)
+            with world.together():
+                client = StatesClient(urls, *shape, features.timeout_s, advice, key_env if features.servers else None)
             served = RemoteTarget(self._running.enter_context(closing(client)), frozen, len(taps))
             prompt = self._files.tokenizer.encode("Name three rivers, and say where each of them flows.")
             with world.together():
@@ -82,7 +107,13 @@ class Engines:
             self._served = served
         return self._served
 
+    def release(self) -> None:
+        """Returns once every rank's engine has given its memory back."""
+        self.stop()
+        self._world.gather(None)
+
     def stop(self) -> None:
+        """Waits for no other rank, so it is safe after an error."""
         self._running.close()
         self._role, self._served = None, None
 
@@ -92,42 +123,67 @@ class Engines:
         layers: Sequence[int] = (),
         speculation: Mapping[str, Any] | None = None,
         flags: Sequence[str] = (),
-        share: float = 1.0,
+        beside_training: bool = False,
     ) -> Iterator[str]:
-        """Yields the address of a new engine for this rank, which takes `share` of its GPUs' free memory."""
+        """Yields the address of a new engine, which has the GPUs and the cores of the ranks that share it."""
         world, device = self._world, self._world.device
-        require(
-            not self._files.adapter,
-            f"{self._files.name} is a LoRA adapter, and vLLM would run its base. Merge it, or remove engine.python.",
-        )
+        self.check(needs_states=bool(layers))
         if device.type == "cuda":
             torch.cuda.empty_cache()
         world.by_leader(lambda _: self._files.weight_files)  # One download, however long.
-        ranks = world.gather((socket.gethostname(), _gpu_name(device), _free_share(device)))
+        seats = world.gather(
+            _Seat(socket.gethostname(), _gpu_name(device), _free_share(device), os.sched_getaffinity(0))
+        )
         with ExitStack() as stack:
             with world.together() as poll:
-                group, url = self._group([host for host, _, _ in ranks]), ""
+                group = self._group([seat.host for seat in seats])
+                found: Any = None
                 if world.rank == group[0]:
-                    memory = share * min(ranks[rank][2] for rank in group)
-                    gpus = [ranks[rank][1] for rank in group] if world.size > 1 and device.type == "cuda" else []
-                    launch = Launch([*self._flags(memory), *flags], layers, speculation, gpus)
-                    url = self._start(launch, stack, poll)
-            yield world.gather(url)[group[0]]
+                    ours = [seats[rank] for rank in group]
+                    flags = [*self._flags(ours, beside_training), *flags]
+                    cores = set[int]().union(*(seat.cores for seat in ours))
+                    found = self._start(Launch(flags, layers, speculation, self._gpus(ours), cores), stack, poll)
+            url, room = world.gather(found)[group[0]]
+            self.context, self.capacity = room.context, max(self._held_at_once(room) // len(group), 1)
+            yield url
+
+    @cached_property
+    def _abilities(self) -> Abilities:
+        files = self._files
+        require(
+            not files.adapter,
+            f"{files.name} is a LoRA adapter, and vLLM would run its base. Merge it, or remove engine.python.",
+        )
+        flags = [f"--model={files.folder.absolute()}", *self._model_flags]
+        return self._world.by_leader(lambda _: ask_abilities(self._config.engine, flags))
 
     @property
     def _log(self) -> Path:
         return self._config.folder / "engines"
 
     def _layers(self, taps: Sequence[int]) -> tuple[int, ...]:
-        return (*taps, self._files.config.num_hidden_layers) if taps else ()
+        return tuple(dict.fromkeys([*taps, self._files.layer_count])) if taps else ()
 
-    def _start(self, launch: Launch, stack: ExitStack, poll: Callable[[], None]) -> str:
+    def _start(self, launch: Launch, stack: ExitStack, poll: Callable[[], None]) -> tuple[str, Room]:
         log = self._log / f"rank-{self._world.rank}.log"
-        logger.info("Starting vLLM for %s. Its log is %s.", self._files.name, log)
+        logger.info("Starting vLLM %s for %s. Its log is %s.", self._abilities.version, self._files.name, log)
         engine = EngineProcess(self._config.engine, launch, log)
         stack.callback(engine.stop)
         engine.wait_until_ready(poll)
-        return engine.url
+        return engine.url, engine.room()
+
+    @property
+    def _longest_sequence(self) -> int:
+        """vLLM doesn't start if it has no memory for one of these."""
+        config = self._config
+        evaluated = config.eval.max_new_tokens + max(config.eval.longest_chain, config.eval.num_draft_tokens)
+        return min(config.data.max_length + max(config.generate.max_new_tokens, evaluated), self._abilities.context)
+
+    def _held_at_once(self, room: Room) -> int:
+        """With more requests than its cache holds, vLLM drops some of them halfway and computes those again."""
+        generate = self._config.generate
+        length = min(generate.max_prompt_tokens + generate.max_new_tokens, room.context)
+        return min(room.sequences, room.cached_tokens // length) if room.cached_tokens else room.sequences
 
     def _group(self, hosts: Sequence[str]) -> list[int]:
         """The ranks that share this one's engine. A lone process gives its engine as many devices as it needs."""
@@ -142,17 +198,41 @@ class Engines:
         first = local.index(rank) // size * size
         return local[first : first + size]
 
-    def _flags(self, memory: float) -> list[str]:
-        files, device = self._files, self._world.device
-        flags = [
-            f"--model={files.folder.absolute()}",
-            f"--dtype={str(files.dtype(device.type)).removeprefix('torch.')}",
-        ]
-        flags += ["--max-model-len=auto", "--no-enable-log-requests", "--disable-uvicorn-access-log"]
-        flags += ["--trust-remote-code"] if files.settings.trust_remote_code else []
+    def _gpus(self, seats: Sequence[_Seat]) -> list[str]:
+        if self._world.size == 1 or self._world.device.type != "cuda":
+            return []
+        gpus = [seat.gpu for seat in seats]
+        require(
+            len(set(gpus)) == len(gpus),
+            "The ranks that share an engine can't see one another's GPUs. Ask Slurm for --gpus-per-node, in place of "
+            "--gpus-per-task or --gpu-bind.",
+        )
+        return gpus
+
+    @property
+    def _model_flags(self) -> list[str]:
+        dtype = str(self._files.dtype(self._world.device.type)).removeprefix("torch.")
+        return [f"--dtype={dtype}", *(["--trust-remote-code"] if self._files.settings.trust_remote_code else [])]
+
+    def _flags(self, seats: Sequence[_Seat], beside_training: bool) -> list[str]:
+        flags = [str(self._files.folder.absolute()), *self._model_flags]
+        flags += [f"--max-model-len={self._longest_sequence}", f"--max-num-seqs={self._sequences(beside_training)}"]
+        flags += ["--no-enable-log-requests", "--disable-uvicorn-access-log"]
         if template := self._config.data.chat_template:
             flags.append(f"--chat-template={Path(template).expanduser().absolute()}")
-        return [*flags, f"--gpu-memory-utilization={memory:.2f}" if device.type == "cuda" else "--enforce-eager"]
+        if self._world.device.type != "cuda":
+            return [*flags, "--enforce-eager"]
+        memory = min(seat.free_share for seat in seats) * (0.5 if beside_training else 1.0)
+        return [*flags, f"--gpu-memory-utilization={memory:.2f}"]
+
+    def _sequences(self, beside_training: bool) -> int:
+        if beside_training:
+            each = IN_FLIGHT
+        elif self._world.device.type != "cuda":
+            each = _SEQUENCES_ON_A_CPU
+        else:
+            each = _SEQUENCES_OF_A_HYBRID if is_hybrid(self._files.model_config) else _SEQUENCES
+        return min(each * self._config.engine.tensor_parallel, _MOST_SEQUENCES)
 
 
 def _gpu_name(device: torch.device) -> str:

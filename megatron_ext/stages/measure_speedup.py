@@ -40,12 +40,13 @@ def measure_speedup(session: Session) -> dict[str, Any]:
     name = config.draft.path or str(config.folder / "draft")
     folder, prompts = draft_folder(session, name), [prompt.tokens for prompt in eval_prompts(session)]
     speculation = {"method": method_of_folder(folder).name, "model": str(folder.absolute())}
+    # A repeat would find its prompt in the prefix cache, which a new request doesn't.
+    flags = ["--no-enable-prefix-caching", f"--max-num-seqs={max(config.speedup.concurrencies)}"]
     timings = {}
     for count in dict.fromkeys([0, *config.speedup.chain_lengths]):
         logger.info("Timing %s.", f"{count} draft tokens" if count else "the target alone")
         settings = speculation | {"num_speculative_tokens": count} if count else None
-        # A repeat would find its prompt in the prefix cache, which a new request doesn't.
-        with session.engines.started(speculation=settings, flags=["--no-enable-prefix-caching"]) as url:
+        with session.engines.started(speculation=settings, flags=flags) as url:
             timings[count] = world.by_leader(partial(_time_engine, session, url, prompts))
     rows = [
         _row(concurrency, count, runs, timings[0][concurrency])

@@ -102,7 +102,7 @@ class Session:
     def release_target(self) -> None:
         self._target = None
         if self.config.serves_target:
-            self.engines.stop()
+            self.engines.release()
         if self.world.device.type == "cuda":
             gc.collect()  # A sharded model refers to itself.
 

@@ -24,9 +24,16 @@ class Transcriber(Protocol):
 
 
 def live_source(session: Session, corpus: Corpus, taps: Sequence[int], beside_training: bool) -> FeatureSource:
-    if session.config.serves_target:
-        return RemoteFeatures(session.engines.served(taps, session.embedding_and_head, beside_training), corpus)
-    return LiveFeatures(session.target(taps))
+    if not session.config.serves_target:
+        return LiveFeatures(session.target(taps))
+    target = session.engines.served(taps, session.embedding_and_head, beside_training)
+    longest, context = int(corpus.lengths.max()), session.engines.context
+    require(
+        session.config.features.servers or longest < context,  # vLLM reads nothing without answering one token.
+        f"A conversation has {longest} tokens, and vLLM reads at most {context - 1} with this target. "
+        f"Set data.max_length={context - 1}.",
+    )
+    return RemoteFeatures(target, corpus)
 
 
 def transcriber(session: Session, taps: Sequence[int], temperature: float = 0.0) -> Transcriber:

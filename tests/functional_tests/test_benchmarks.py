@@ -17,6 +17,7 @@ LAST_LINES = {
     "memory": r"256 tokens against 32: \d.*K = 3: \d",
     "dspark": r"from a gradient of ours: 0\.0e\+00\n.*\n  1\.00 of the",
     "scale": r"With ten times as many: step \d",
+    "states": r"against one plain copy: \d",
     "race": r"acceptance that ours has after 0\.2 s: \d",
     "loop": r"outside target, draft and optimizer: \d.*\nChecksums .*: \d",
     "counts": r"ours: [\d.]+ TFLOP",

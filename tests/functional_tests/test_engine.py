@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
 from megatron_ext import api
 from megatron_ext.serving.config import EngineConfig
@@ -47,10 +48,13 @@ def settings(tiny_run, target):
 
 @pytest.fixture(scope="module")
 def server(python, target, tmp_path_factory):
-    flags = [f"--model={target}", "--dtype=float32", "--enforce-eager"]
+    flags = [str(target), "--dtype=float32", "--enforce-eager", "--max-num-seqs=9", "--max_num_seqs", "24"]
     engine = EngineProcess(EngineConfig(python), Launch(flags, [2, 3, 4, 7]), tmp_path_factory.mktemp("log") / "log")
     try:
         engine.wait_until_ready(lambda: None)
+        room = engine.room()
+        assert (room.sequences, room.context) == (24, AutoConfig.from_pretrained(target).max_position_embeddings)
+        assert room.cached_tokens > room.context
         yield engine.url
     finally:
         engine.stop()
@@ -88,7 +92,7 @@ def test_a_server_of_another_model_is_refused(server, settings, tmp_path, other,
 
 def test_a_server_with_another_number_of_taps_is_refused(server):
     with closing(StatesClient([server], 6, 128, 60, "")) as client, pytest.raises(api.UserError, match="needs 6"):
-        client.read([[1, 2, 3]])
+        list(client.read([[1, 2, 3]]))
 
 
 def test_a_request_that_asks_for_no_states_leaves_no_file(server):
@@ -96,9 +100,16 @@ def test_a_request_that_asks_for_no_states_leaves_no_file(server):
     assert not files_in_flight()
 
 
+def test_a_family_whose_states_vllm_lacks_is_refused_before_any_weights_are_read(python, settings, tmp_path):
+    target = save_target(tmp_path / "target", "gemma2")
+    (target / "model.safetensors").unlink()
+    with pytest.raises(api.UserError, match=r"vLLM 0\.\d+.* can't give the hidden states of .*gemma2"):
+        train(*settings, f"target.name={target}", f"engine.python={python}")
+
+
 def engines_of(folder):
     found = psutil.process_iter(["cmdline"])
-    return [process for process in found if f"--model={folder}" in (process.info["cmdline"] or [])]
+    return [process for process in found if {"serve", str(folder)} <= set(process.info["cmdline"] or [])]
 
 
 def test_the_recipes_own_engine_answers_captures_and_evaluates(python, settings, tmp_path, log):

@@ -70,7 +70,7 @@ def vllm(target, tmp_path_factory):
     python = os.environ.get("VLLM_PYTHON")
     assert python, "Set VLLM_PYTHON to the Python of an environment that has vLLM."
     flags = [
-        f"--model={target}",
+        str(target),
         *f"{SMALL} {FOR_TOOLS} --reasoning-parser qwen3 --trust-request-chat-template".split(),
     ]
     engine = EngineProcess(EngineConfig(python), Launch(flags), tmp_path_factory.mktemp("vllm") / "log")

@@ -13,6 +13,7 @@ import yaml
 from tests.support.cluster import private_cluster
 from tests.support.ranks import ROOT, on_ranks
 from tests.support.runs import ENVIRONMENT, column, command, draft_difference, recipe, rows, train_on_rank, wait_until
+from tests.support.states_server import stand_in_python
 from tests.support.targets import write_lines
 
 pytestmark = pytest.mark.slurm
@@ -160,3 +161,30 @@ def test_a_users_own_srun_is_warned_if_ranks_see_only_their_own_gpu(cluster, pro
     output = cluster.run("sh", "-c", f"srun --nodes=1 --ntasks=2 {flags} {probe} 2>&1")
     assert output.count("NCCL can fail") == warnings
     assert sorted(found["gpus"] for found in probed(output)) == (["0", "1"] if warnings else ["0,1"] * 2)
+
+
+@pytest.fixture(scope="module")
+def binding_cluster():
+    """It binds each task to its own cores, as most sites do. A node has two."""
+    with private_cluster(TaskPlugin="task/affinity") as cluster:
+        cluster.env = ENVIRONMENT | cluster.env
+        yield cluster
+
+
+@pytest.mark.parametrize(("gpus", "shares"), [(0, [2]), (1, [1]), (2, [1, 1])])
+def test_each_rank_has_its_share_of_the_nodes_cores(binding_cluster, tiny_run, probe, gpus, shares):
+    settings = [f"slurm.python={probe}", f"slurm.gpus_per_node={gpus}", "slurm.setup=['unset OMP_NUM_THREADS']"]
+    ((job, log),) = submit(binding_cluster, *tiny_run, *settings)
+    assert binding_cluster.outcome(job) == ("COMPLETED", 0), log.read_text()
+    ranks = probed(log.read_text())
+    assert [len(rank["cores"]) for rank in ranks] == [int(rank["threads"]) for rank in ranks] == shares
+    assert len({core for rank in ranks for core in rank["cores"]}) == sum(shares)
+    assert next(log.parent.glob("*.sbatch")).stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("layout", [[], ["slurm.gpus_per_node=2", "engine.tensor_parallel=2"]], ids=["one", "two"])
+def test_an_engine_has_the_cores_of_all_its_ranks(binding_cluster, tiny_run, tmp_path, layout):
+    python = stand_in_python(tmp_path, "env -u OMP_NUM_THREADS nproc")
+    ((job, log),) = submit(binding_cluster, *tiny_run, "recipe=cache_features", f"engine.python={python}", *layout)
+    binding_cluster.outcome(job)
+    assert "vLLM ended as it started: 2 See" in log.read_text()

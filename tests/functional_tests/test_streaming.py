@@ -1,20 +1,31 @@
 """Captured features, and servers and engines that fail. test_engine.py has the real vLLM."""
 
 import json
+import socket
 import sys
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
+from benchmarks.gauges import LiveBytes
 from megatron_ext import api
 from megatron_ext.drafting.speedup import describe_speedup, recommend
 from megatron_ext.errors import UserError
+from megatron_ext.features.remote import RemoteTarget
+from megatron_ext.serving.config import EngineConfig
+from megatron_ext.serving.process import EngineProcess, Launch
+from megatron_ext.serving.states import StatesClient
 from megatron_ext.stages.measurements import draft_digest
 from megatron_ext.training.checkpoint import Checkpoints
 from tests.support.ranks import on_ranks
-from tests.support.runs import ROOT, column, draft_difference, train
-from tests.support.states_server import failing_server
+from tests.support.runs import ROOT, column, draft_difference, train, wait_until
+from tests.support.states_server import failing_server, stand_in_python
 from tests.support.targets import save_target, write_lines
 
 
@@ -69,7 +80,7 @@ def test_a_server_that_answers_amiss_is_refused(tiny_run, tiny_target, tmp_path,
 @pytest.mark.parametrize(
     ("setting", "cause"),
     [
-        (f"engine.python={sys.executable}", r"vLLM ended as it started: .*No module named 'vllm'.* engine\.python"),
+        (f"engine.python={sys.executable}", r"engine\.python=.* it has no vLLM installed"),
         ("engine.python=nowhere/python", "is no program"),
         ("engine.args=['--hos=0.0.0.0']", "--hos, which the recipes set"),
     ],
@@ -80,9 +91,62 @@ def test_an_engine_that_cannot_start_is_named(tiny_run, setting, cause):
         train(*tiny_run, setting)
 
 
-def test_a_family_whose_states_vllm_lacks_is_refused_before_it_starts(tiny_run, tmp_path):
-    with pytest.raises(UserError, match="vLLM can't give the hidden states of Gemma2ForCausalLM"):
-        train(*tiny_run, f"target.name={save_target(tmp_path / 'target', 'gemma2')}", f"engine.python={sys.executable}")
+@pytest.mark.parametrize(
+    ("version", "cause"),
+    [("0.31.2+cu130", r"vLLM 0\.31\.2\+cu130, and 0\.32 or later"), ("0.99", r"vLLM 0\.99 lacks what the connector")],
+)
+def test_a_version_that_the_connector_cannot_work_with_is_refused_before_any_weights_are_read(
+    tiny_run, tmp_path, monkeypatch, version, cause
+):
+    (package := tmp_path / "vllm-0.dist-info").mkdir()
+    (package / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    (package / "entry_points.txt").write_text("[console_scripts]\nvllm = vllm:main\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    target = save_target(tmp_path / "target")
+    (target / "model.safetensors").unlink()
+    with pytest.raises(UserError, match=cause) as refusal:
+        train(*tiny_run, f"target.name={target}", f"engine.python={sys.executable}")
+    assert "\n" not in str(refusal.value)
+
+
+def test_an_engine_is_started_with_limits_that_follow_the_run_and_finds_its_own_tools(tiny_run, tmp_path):
+    python = stand_in_python(tmp_path, 'echo "${PATH%%:*} $*"')
+    with pytest.raises(UserError, match="vLLM ended as it started"):
+        train(*tiny_run, f"engine.python={python}", "data.max_length=200", "generate.max_new_tokens=50")
+    log = tmp_path / "run" / "engines" / "rank-0.log"
+    tools, _, command, *flags = log.read_text().split()
+    assert (tools, command) == (str(tmp_path), "serve")
+    assert {"--max-model-len=250", "--max-num-seqs=16"} <= set(flags)
+    assert log.stat().st_mode & 0o777 == 0o600
+
+
+def test_an_engine_keeps_its_port_until_it_stops_and_stopping_waits_for_its_workers(tmp_path):
+    worker = "import os, signal; signal.signal(15, signal.SIG_IGN); held = b'x' * (1 << 29); print(os.getpid()); "
+    python = stand_in_python(tmp_path, f'{sys.executable} -uc "{worker} signal.pause()" & wait')
+    engine = EngineProcess(EngineConfig(str(python)), Launch([]), log := tmp_path / "log")
+    try:
+        wait_until(lambda: log.read_text().endswith("\n"))
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", int(engine.url.rpartition(":")[2])))
+    finally:
+        engine.stop()
+    assert not psutil.pid_exists(int(log.read_text()))
+
+
+def test_the_host_copies_a_servers_states_once(tiny_target, tmp_path):
+    conversations = [[5, 6, 7], [8], [9, 10]]
+    frozen = SimpleNamespace(embedding=torch.zeros(1, AutoConfig.from_pretrained(tiny_target).hidden_size))
+    with (
+        failing_server(tiny_target, tmp_path, None, after=0) as url,
+        closing(StatesClient([url], 4, frozen.embedding.shape[1], 60, "")) as client,
+    ):
+        parts = list(client.read(conversations))
+        assert Path("/proc/self/maps").read_text().count(str(tmp_path)) == len(parts)  # None was copied.
+        with LiveBytes() as live:
+            found = RemoteTarget(SimpleNamespace(read=lambda _: parts), frozen, 3).read_packed(conversations)
+    expected = torch.cat(parts)
+    assert live.peak == expected.nbytes
+    assert torch.equal(torch.cat([found.taps, found.final], 1), expected.flatten(1))
 
 
 @pytest.mark.parametrize("lost", [0, 2])

@@ -46,6 +46,16 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def stand_in_python(folder, serve):
+    """For `engine.python`. It claims a vLLM that can do the job, and serves by running the shell's `serve`."""
+    abilities = json.dumps({"version": "0.32.0", "gives_states": True, "context": 100_000})
+    (path := folder / "python").write_text(
+        f"#!/bin/sh\nif [ $2 = describe ]; then echo 'described {abilities}'; exit; fi\n{serve}\n"
+    )
+    path.chmod(0o755)
+    return path
+
+
 @contextmanager
 def failing_server(target, folder, fault, after):
     folder.mkdir(exist_ok=True)

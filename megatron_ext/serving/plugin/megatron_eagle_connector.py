@@ -1,5 +1,6 @@
 """vLLM's hidden-state connector, for its CPU build too, which writes a file only for requests that ask for one."""
 
+import copy
 import os
 from types import SimpleNamespace
 from typing import Any
@@ -17,14 +18,16 @@ class HiddenStatesConnector(ExampleHiddenStatesConnector):
         return None if current_platform.is_cpu() else super().get_required_kvcache_layout(vllm_config)
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
-        meta = super().build_connector_meta(scheduler_output)
-        for request in scheduler_output.scheduled_new_reqs:
-            if not (request.sampling_params.extra_args or {}).get("kv_transfer_params"):
-                del self._request_filenames[request.req_id], meta.new_req_filenames[request.req_id]
-        return meta
+        asking = copy.copy(scheduler_output)
+        asking.scheduled_new_reqs = [
+            request
+            for request in scheduler_output.scheduled_new_reqs
+            if (request.sampling_params.extra_args or {}).get("kv_transfer_params")
+        ]
+        return super().build_connector_meta(asking)
 
     def _submit_async_write(self, pending: Any) -> None:
-        """The original needs CUDA's streams and pinned memory."""
+        """The original needs CUDA's streams and pinned memory. Only a CPU's build meets these private members."""
         if not current_platform.is_cpu():
             super()._submit_async_write(pending)
         elif self._is_tp_rank_zero:
