@@ -127,7 +127,7 @@ class MicroBatch:
 
 def count(scratch: Path, peer: str, tiny: bool) -> None:
     spec, config = (TINY, DraftConfig(depth=2)) if tiny else (SPEC, DraftConfig())
-    print(f"At {'tiny' if tiny else 'Llama-3.1-8B'} shapes, K = {config.depth}, bf16, 3 in 4 tokens supervised.")
+    print(f"At {'tiny' if tiny else 'Llama-3.1-8B'} shapes, K = {config.guesses}, bf16, 3 in 4 tokens supervised.")
     print(
         f"These are counts and estimates, not timings. The estimates take an H100 at {tally.PRODUCT_FLOPS / 1e12:.0f} "
         f"TFLOP/s for products, {tally.FLASH_FLOPS / 1e12:.0f} for our attention and FlashAttention, "
@@ -166,6 +166,6 @@ def _count_beside_peer(scratch: Path, peer: str, spec: Eagle3Spec, config: Draft
     print(f"\nThe draft's step on the torch path beside a peer's, counted for {tokens:,} tokens:")
     for name in dict.fromkeys(["ours", peer]):
         with contestant(name) as one:
-            one.load(case, "meta", config.depth, config.chunk_rows)
+            one.load(case, "meta", config.guesses, config.chunk_rows)
             flops, peak = one.call("count", indices=[0])
         print(f"  {name}: {flops / 1e12:.1f} TFLOP, {peak / 1e9:.1f} GB at the peak")

@@ -54,7 +54,7 @@ class Race:
         seconds, path = self.seconds if scored else self.seconds / 5, self.scratch / "trained.safetensors"
         with open_workload([*self.overrides, *PEER_SETTINGS, *width, f"train.seed={seed}"]) as workload:
             device, draft = workload.session.world.device, workload.new_draft()
-            peer.load(corpus_case(self.scratch / "race", workload), device.type, workload.session.config.draft.depth)
+            peer.load(corpus_case(self.scratch / "race", workload), device.type, workload.session.config.draft.guesses)
             settings = {"lr": rate, "batch_size": PEER_BATCH, "batching": PEER_BATCHING, "seed": seed}
             tokens = peer.call("train", budget=seconds, path=path, **settings)
             draft.load_state_dict(load_file(path))

@@ -29,14 +29,14 @@ class Flops:
     @classmethod
     def of(cls, spec: BlockSpec, config: DraftConfig) -> "Flops":
         """A product is 2 FLOPs a weight, and its backward pass one more product for each gradient that is needed."""
-        hidden, head, slots = spec.hidden_size, spec.hidden_size * spec.vocab_size, spec.slots_for(config.depth)
+        hidden, head, slots = spec.hidden_size, spec.hidden_size * spec.vocab_size, spec.slots_for(config.guesses)
         query, key_value = (hidden * heads * spec.head_dim for heads in (spec.heads, 2 * spec.kv_heads))
         layer = 6 * (2 * query + key_value + 3 * hidden * spec.intermediate_size)
         soft = bool(spec.confidence_inputs) or config.loss != "hard_cross_entropy"
         return cls(
             per_token=4 * len(spec.taps) * hidden**2 + 6 * spec.layers * key_value,
             per_block=slots * spec.layers * layer
-            + config.depth * (6 if spec.own_head and not config.freeze_head else 4) * head,
+            + config.guesses * (6 if spec.own_head and not config.freeze_head else 4) * head,
             per_label=2 * head * soft + 6 * spec.markov_rank * spec.vocab_size,
             per_score=12 * slots * spec.layers * spec.heads * spec.head_dim,
             slots=slots,
@@ -55,7 +55,7 @@ def activation_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, itemsize
     """
     fused, blocks = config.kernels == "triton", round(tokens * config.anchor_fraction)
     hidden, query, key = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    rows, predictions = blocks * spec.slots_for(config.depth), blocks * config.depth
+    rows, predictions = blocks * spec.slots_for(config.guesses), blocks * config.guesses
     # A norm keeps its input and its output. On a CPU torch's is several operations, and keeps more.
     more = 0 if fused or device_type != "cpu" else 4 if itemsize == 4 else 8 - itemsize
     per_row = (4 * hidden + 3 * query + 3 * key + (3 if fused else 4) * spec.intermediate_size) * itemsize
@@ -68,7 +68,7 @@ def activation_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, itemsize
         shared += rows * min(tokens, config.block.anchors) // 2 * itemsize
 
     chunk = min(head_rows(spec, config, device_type), predictions)
-    labels = chunk if config.anchor_fraction < 1 else chunk // config.depth + config.depth
+    labels = chunk if config.anchor_fraction < 1 else chunk // config.guesses + config.guesses
     logits = spec.vocab_size * (chunk * itemsize + labels * (8 + itemsize))
     logits += 0 if fused else 5 * 4 * spec.vocab_size * min(chunk, block_rows(spec.vocab_size, device_type))
     in_head = predictions * hidden * (2 * itemsize + more + 4) + logits

@@ -1,7 +1,7 @@
 """Which engines can serve a block drafter for its target, and by what command."""
 
 from megatron_ext.block.spec import BlockSpec
-from megatron_ext.drafting.served import ServedTarget, cannot_tap, no_line, sglang_line, vllm_line
+from megatron_ext.drafting.served import ServedTarget, cannot_tap, lacks_last_layer, no_line, sglang_line, vllm_line
 from megatron_ext.serving.families import BLOCKS_IN_SGLANG, SGLANG, VLLM
 
 
@@ -14,6 +14,7 @@ def launch_lines(spec: BlockSpec, method: str, target: ServedTarget, draft: str,
         SGLANG: sglang_line(target, {"algorithm": method.upper(), "draft-model-path": draft, **length}),
     }
     reasons = {VLLM: cannot_tap(VLLM, target), SGLANG: _not_in_sglang(spec, target)}
+    reasons = {engine: reason or lacks_last_layer(engine, target, spec.taps) for engine, reason in reasons.items()}
     return [no_line(engine, reason) if reason else lines[engine] for engine, reason in reasons.items()]
 
 

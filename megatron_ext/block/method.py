@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 class _BlockMethod(Method[BlockSpec, BlockDraft]):
     draft_type = BlockDraft
     spec_type = BlockSpec
+    config_keys = published.CONFIG_KEYS
 
     def new_spec(self, target: TargetFiles, config: DraftConfig) -> BlockSpec:
         return spec_for(target, config, dspark=self.name == "dspark")
@@ -35,7 +36,7 @@ class _BlockMethod(Method[BlockSpec, BlockDraft]):
     def warm_spec(self, published: BlockSpec, config: DraftConfig) -> BlockSpec:
         asked, found = config.block.mask_token_id, published.mask_token_id
         require(asked in (None, found), f"draft.block.mask_token_id={asked}, but {config.path} has {found}. Remove it.")
-        return replace(published, depth=config.depth)
+        return replace(published, depth=config.depth or published.depth)
 
     def spec_for_data(self, spec: BlockSpec, uses: np.ndarray, embedding: Tensor) -> BlockSpec:
         return spec if spec.mask_token_id is not None else replace(spec, mask_token_id=unused_token(uses, embedding))

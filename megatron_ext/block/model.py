@@ -95,7 +95,9 @@ class BlockDraft(Drafter):
 
     def head_weight(self, frozen: EmbeddingAndHead) -> Tensor:
         """The engines share the bare matrix, without the target's bias, scale or cap."""
-        return self.lm_head() if self.lm_head else frozen.head.weight.detach()
+        if self.lm_head:
+            return self.lm_head()
+        return frozen.head.weight.detach() if self.brought_head is None else self.brought_head
 
     @torch.no_grad()
     def guess_at(
@@ -104,9 +106,10 @@ class BlockDraft(Drafter):
         """Slots see one another, so each count needs a pass of its own."""
         ids, newest = (torch.from_numpy(array).to(taps.device) for array in (tokens, anchors + 1))
         context, head = self.fuse(taps, TORCH), self.head_weight(frozen)
+        embedding = self.served_embedding(frozen.embedding)
 
         def guess(part: Tensor, count: int) -> Tensor:
-            return self._choose(self.served_states(frozen.embedding, context, ids, part, count), head, ids[part])
+            return self._choose(self.served_states(embedding, context, ids, part, count), head, ids[part])
 
         return [torch.cat([guess(part, n) for part in newest.split(max(_GUESSED_ROWS // n, 1))]) for n in counts]
 

@@ -43,7 +43,7 @@ class BlockObjective(Objective):
 
     def cost(self, length: int, supervised: int) -> float:
         blocks = anchor_count(supervised, self.settings)
-        labels, seen = min(supervised, blocks * self.settings.depth), blocks * (length - supervised / 2)
+        labels, seen = min(supervised, blocks * self.settings.guesses), blocks * (length - supervised / 2)
         return self.flops.total(length, blocks, labels, seen)
 
     def plan(self, step: Sequence[Outline], packs: Iterable[Sequence[Seeded]]) -> Iterator[BlockBatch]:
@@ -52,7 +52,7 @@ class BlockObjective(Objective):
         return (make_batch(pack, divisor, spec, self.settings, rows) for pack in packs)
 
     def forward(self, batch: BlockBatch) -> LossSums:
-        draft, kernels, depth = self.draft, self.kernels, self.settings.depth
+        draft, kernels, depth = self.draft, self.kernels, self.settings.guesses
         context = draft.fuse(batch.target_states.taps, kernels)
         recomputes = len(batch.anchors) * draft.spec.slots_for(depth) > self.settings.chunk_rows
         blocks = batch.positions, batch.tokens, batch.anchors, depth, attention_within(batch.sights, kernels)

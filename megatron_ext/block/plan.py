@@ -73,14 +73,14 @@ def anchor_count(candidates: int, config: DraftConfig) -> int:
 
 
 def step_divisor(step: Sequence[Outline], config: DraftConfig) -> float:
-    totals = np.cumsum(config.depth_decay ** np.arange(config.depth))
+    totals = np.cumsum(config.depth_decay ** np.arange(config.guesses))
     ahead = np.concatenate([draw_anchors(conversation, config)[1] for conversation in step])
-    return float(totals[ahead.clip(max=config.depth) - 1].sum()) or 1.0
+    return float(totals[ahead.clip(max=config.guesses) - 1].sum()) or 1.0
 
 
 def make_batch(pack: Sequence[Seeded], divisor: float, spec: BlockSpec, config: DraftConfig, rows: int) -> BlockBatch:
     """The head takes about `rows` predictions at a time."""
-    batch, depth = lay_out([example for example, _ in pack]), np.arange(config.depth)
+    batch, depth = lay_out([example for example, _ in pack]), np.arange(config.guesses)
     drawn = [draw_anchors(conversation.outline, config) for conversation in pack]
     counts = [len(anchors) for anchors, _ in drawn]
     if sum(counts):
@@ -90,15 +90,17 @@ def make_batch(pack: Sequence[Seeded], divisor: float, spec: BlockSpec, config: 
     else:  # One block that teaches nothing, since every weight must get a gradient.
         starts = anchors = ahead = np.zeros(1, np.int64)
     labelled = (anchors[:, None] + depth).clip(max=len(batch.tokens) - 1)  # What lies past the end isn't counted.
-    counted, sights = depth < ahead[:, None], plan_sights(spec, starts, anchors, config.depth)
-    keys = {sight.window: int((sight.last - sight.first + 1).sum()) / spec.slots_for(config.depth) for sight in sights}
+    counted, sights = depth < ahead[:, None], plan_sights(spec, starts, anchors, config.guesses)
+    keys = {
+        sight.window: int((sight.last - sight.first + 1).sum()) / spec.slots_for(config.guesses) for sight in sights
+    }
     return BlockBatch(
         **vars(batch),
         anchors=torch.from_numpy(anchors),
         weights=torch.from_numpy(counted * config.depth_decay**depth).float(),
         divisor=divisor,
         sights=sights,
-        chunks=_plan_chunks(labelled, max(rows // config.depth, 1)),
+        chunks=_plan_chunks(labelled, max(rows // config.guesses, 1)),
         blocks=sum(counts),
         labels=len(np.unique(labelled[counted])),
         seen=float(np.mean([keys[spec.window_of(layer)] for layer in range(spec.layers)])),

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from megatron_ext.block.model import BlockDraft
 from megatron_ext.block.spec import BlockSpec
-from megatron_ext.drafting.folders import assemble, is_copy_of, read_tensors, reading_config
+from megatron_ext.drafting.config_keys import key_names
+from megatron_ext.drafting.folders import assemble, brought, read_tensors, reading_config
 from megatron_ext.drafting.layer_config import SLIDING, layers_of, read_shape
 from megatron_ext.errors import require
 
@@ -17,6 +18,11 @@ logger = logging.getLogger(__name__)
 ARCHITECTURES = {"dspark": ("Qwen3DSparkModel", "DSparkDraftModel"), "dflash": ("DFlashDraftModel",)}
 """By method. An export takes the first."""
 OWN_HEAD = "has_own_lm_head"
+CONFIG_KEYS = key_names(
+    f"""block_size mask_token_id target_layer_ids aux_hidden_state_layer_ids sample_from_anchor {OWN_HEAD} markov_rank
+    markov_head_type enable_confidence_head confidence_head_with_markov use_swa swa_window_size causal is_causal
+    sliding_window_non_causal"""
+)
 
 
 def method_of(config: dict[str, Any]) -> str | None:
@@ -37,19 +43,16 @@ def read_draft(folder: Path, embedding: Tensor | None = None, head: Tensor | Non
         not (folder / "mask_embedding.pt").exists(),
         f"{folder} has its mask's embedding in a pickle, which can run code and is not opened. Train a new draft.",
     )
-    if not spec.own_head and (stored := tensors.pop("lm_head.weight", None)) is not None and head is not None:
-        require(
-            is_copy_of(stored, head),
-            f"{folder} has a head that is not the target's. Name the target that it was trained for or, if its head "
-            f'was trained, add "{OWN_HEAD}": true to its config.json.',
-        )
+    copied_head = None if spec.own_head else tensors.pop("lm_head.weight", None)
     if any(spec.window_of(layer) is None for layer in spec.causal_layers) and _is_speculators(folder):
         logger.warning(
             "speculators lets a layer with no window see its whole block, but vLLM makes every layer of %s causal, and "
             'it is read so. If no layer has a window, set "sliding_window_non_causal": true in its config.json.',
             folder,
         )
-    return assemble(BlockDraft, spec, tensors, embedding, folder)
+    draft = assemble(BlockDraft, spec, tensors, embedding, folder)
+    draft.brought_head = brought(copied_head, head, "head", folder)
+    return draft
 
 
 def _is_speculators(folder: Path) -> bool:

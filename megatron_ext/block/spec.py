@@ -58,9 +58,9 @@ def spec_for(target: TargetFiles, draft: DraftConfig, dspark: bool) -> BlockSpec
     shape, rank = shape_like(target, draft), draft.block.markov_rank if dspark else 0
     spec = BlockSpec(
         **shape,
-        taps=list(draft.taps or default_taps(target.config.num_hidden_layers)),
+        taps=list(draft.taps or default_taps(target.layer_count)),
         layers=draft.layers or _LAYERS,
-        depth=draft.depth,
+        depth=draft.guesses,
         mask_token_id=_named_mask_token(target, draft.block.mask_token_id),
         anchor_predicts=dspark,
         markov_rank=rank,

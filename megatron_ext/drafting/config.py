@@ -7,6 +7,7 @@ from itertools import pairwise
 from megatron_ext.errors import require, require_at_least, require_at_most, require_choice, require_positive
 
 _LONGEST_CHAIN, _MOST_LAYERS, _HIGHEST_RANK = 1024, 128, 16_384
+USUAL_DEPTH, USUAL_DRAFT_TOKENS = 7, 3
 
 
 @dataclass
@@ -40,7 +41,7 @@ class DraftConfig:
     head_init: str = "target"
     freeze_head: bool = False
     attention_init: str = "random"
-    depth: int = 7
+    depth: int | None = None
     depth_decay: float = 0.8
     chain_top_k: int | None = None
     loss: str = "cross_entropy"
@@ -80,6 +81,11 @@ class DraftConfig:
             f"draft.taps={self.taps} must be rising layer numbers from 1 up, such as [2,16,29].",
         )
 
+    @property
+    def guesses(self) -> int:
+        """`depth`, which is null until `fill_open_settings` knows the draft."""
+        return self.depth or USUAL_DEPTH
+
 
 def _rising_from_one(taps: list[int]) -> bool:
     return bool(taps) and all(type(tap) is int for tap in taps) and all(a < b for a, b in pairwise([0, *taps]))
@@ -108,6 +114,16 @@ class EvalConfig:
             all(isinstance(value, float | int) and 0 <= value < 100 for value in self.temperatures),
             f"eval.temperatures={self.temperatures} must list numbers from 0 up.",
         )
+
+    @property
+    def guesses(self) -> int:
+        """`num_draft_tokens`, which is null until `fill_open_settings` knows the draft."""
+        return self.num_draft_tokens or USUAL_DRAFT_TOKENS
+
+    @property
+    def chain_lengths(self) -> range:
+        """The rows of the table."""
+        return range(1, max(self.longest_chain or USUAL_DEPTH, self.guesses) + 1)
 
 
 @dataclass

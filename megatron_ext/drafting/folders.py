@@ -17,15 +17,13 @@ from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import read_json, require_version, staging, write_json
 
 FORMAT_VERSION = 1
-_VERSION_KEY = "megatron_eagle_format"
-_OURS = {"config.json", "model.safetensors", "README.md"}
+VERSION_KEY = "megatron_eagle_format"
+_LEAST_LIKENESS = 0.5  # Unrelated models are near 0, and a fine-tune is near 1.
 
 
 @contextmanager
 def exporting(draft: Drafter, config: dict[str, Any], folder: Path, dtype: torch.dtype) -> Iterator[Path]:
     """Writes the draft to the yielded folder, for the block to check. If that succeeds, it becomes `folder`."""
-    foreign = sorted(path.name for path in folder.glob("*") if path.name not in _OURS)
-    require(not foreign, f"{folder} holds {foreign[:3]}, which a new export would remove. Move that elsewhere.")
     weights = {name: weight.to("cpu", dtype) for name, weight in draft.state_dict().items()}
     broken = [name for name, weight in weights.items() if not weight.isfinite().all()]
     require(not broken, f"The draft's {broken[:3]} are not finite in {dtype}. Export an earlier checkpoint.")
@@ -33,7 +31,7 @@ def exporting(draft: Drafter, config: dict[str, Any], folder: Path, dtype: torch
         staged.mkdir()
         tensors = weights | vocabulary_maps(draft.vocabulary.cpu(), draft.spec)
         (staged / "model.safetensors").write_bytes(save(tensors, {"format": "pt"}))
-        write_json(staged / "config.json", {_VERSION_KEY: FORMAT_VERSION, **config})
+        write_json(staged / "config.json", {VERSION_KEY: FORMAT_VERSION, **config})
         yield staged
 
 
@@ -68,7 +66,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     require(path.is_file(), f"{folder} has no config.json. Name an exported draft, such as a run's draft folder.")
     config = read_json(path)
     require(isinstance(config, dict), f"{path} is not a draft's config. Fetch or export it again.")
-    require_version(config.get(_VERSION_KEY, 1), FORMAT_VERSION, folder)
+    require_version(config.get(VERSION_KEY, 1), FORMAT_VERSION, folder)
     return config
 
 
@@ -81,24 +79,35 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         raise UserError(f"The weights in {folder} are damaged ({error}). Fetch or export them again.") from error
 
 
-def is_copy_of(own: Tensor, targets: Tensor) -> bool:
-    """Whether a draft's matrix is the target's, up to the rounding of a 16-bit file."""
-    same_shape = own.shape == targets.shape
-    return same_shape and torch.allclose(own.bfloat16(), targets.to("cpu", torch.bfloat16), rtol=0.02, atol=1e-4)
+def brought(own: Tensor | None, targets: Tensor | None, name: str, folder: Path) -> Tensor | None:
+    """A draft's copy of one of the target's matrices, if it differs, as a base model's does from its fine-tune's."""
+    if own is None or targets is None:
+        return None
+    require(
+        own.shape == targets.shape and _likeness(own, targets) > _LEAST_LIKENESS,
+        f"The {name} in {folder} is not the target's, nor that of a model which the target was tuned from. "
+        "Name the target that the draft was trained for, or a fine-tune of it.",
+    )
+    own = own.to(targets.dtype)
+    return None if torch.equal(own, targets.cpu()) else own
+
+
+def _likeness(first: Tensor, second: Tensor) -> float:
+    """The cosine between two matrices, over a sample of their rows."""
+    step = max(len(first) // 1024, 1)
+    return float(torch.cosine_similarity(*(part[::step].cpu().float().flatten() for part in (first, second)), dim=0))
 
 
 def assemble[D: Drafter](
     kind: type[D], spec: Spec, tensors: dict[str, Tensor], embedding: Tensor | None, folder: Path
 ) -> D:
-    """In fp32, from a folder's tensors. If they bring an embedding, it must be the target's `embedding`."""
-    own, vocabulary = tensors.get("embed_tokens.weight"), read_vocabulary(tensors.get("d2t"), spec, folder)
-    require(
-        own is None or embedding is None or is_copy_of(own, embedding),
-        f"{folder} has an embedding that is not the target's. Name the target that it was trained for.",
-    )
+    """In fp32, from a folder's tensors. `embedding` is the target's."""
+    vocabulary = read_vocabulary(tensors.get("d2t"), spec, folder)
     others = ("embed_tokens.", "d2t", "t2d", "verifier_")  # The last are speculators' copies of the target's.
     weights = {name: tensor.float() for name, tensor in tensors.items() if not name.startswith(others)}
     try:
-        return kind.from_weights(spec, vocabulary, weights)
+        draft = kind.from_weights(spec, vocabulary, weights)
     except RuntimeError as error:
         raise UserError(f"{folder} is not the draft that its config describes: {one_line(error)}") from error
+    draft.brought_embedding = brought(tensors.get("embed_tokens.weight"), embedding, "embedding", folder)
+    return draft

@@ -37,7 +37,7 @@ class DraftDecoder(Protocol):
 
 
 class Drafter(nn.Module, ABC):
-    """A draft model. It has no embedding of its own, and reads the target's."""
+    """A draft model. It trains no embedding, and reads the target's."""
 
     spec: Spec
     vocabulary: Tensor
@@ -46,12 +46,17 @@ class Drafter(nn.Module, ABC):
     """None for a draft that reads the target's head too."""
     loss_rows: Tensor | None = None
     """The rows of a frozen head that the loss is over, if not all. The draft still guesses among them all."""
+    brought_embedding: Tensor | None
+    brought_head: Tensor | None
+    """A published draft's copies of its first target's, if this target's differ. vLLM serves the draft with them."""
 
     def __init__(self, spec: Any, vocabulary: Tensor) -> None:
         """A subclass takes the same arguments, and starts with random weights."""
         super().__init__()
         self.spec = spec
         self.register_buffer("vocabulary", vocabulary, persistent=False)
+        self.register_buffer("brought_embedding", None, persistent=False)
+        self.register_buffer("brought_head", None, persistent=False)
 
     @classmethod
     def from_weights(cls, spec: Any, vocabulary: Tensor, weights: dict[str, Tensor]) -> Self:
@@ -59,6 +64,9 @@ class Drafter(nn.Module, ABC):
             draft = cls(spec, vocabulary)
         draft.load_state_dict(weights, assign=True)
         return draft
+
+    def served_embedding(self, targets: Tensor) -> Tensor:
+        return targets if self.brought_embedding is None else self.brought_embedding
 
     @abstractmethod
     def guess_at(
@@ -137,6 +145,8 @@ class Method[S: Spec, D: Drafter](ABC):
     draft_type: type[D]
     spec_type: type[S]
     """A field that is added to it needs a default, which must describe the drafts that were stored without it."""
+    config_keys: ClassVar[frozenset[str]]
+    """The keys of a `config.json` that `read_spec` and `read` follow, beyond the layers' shape."""
 
     @abstractmethod
     def new_spec(self, target: TargetFiles, config: DraftConfig) -> S: ...
@@ -180,7 +190,7 @@ class Method[S: Spec, D: Drafter](ABC):
 
     @abstractmethod
     def read(self, folder: Path, target_layers: int, embedding: Tensor, head: Tensor | None = None) -> D:
-        """In fp32, on the host. A draft's own embedding must be the target's. One with no head gets the target's."""
+        """In fp32, on the host. `embedding` and `head` are the target's, and a draft with no head gets that one."""
 
     @abstractmethod
     def serve_commands(self, spec: S, target: ServedTarget, draft: str, count: int) -> list[str]:

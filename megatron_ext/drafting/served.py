@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from megatron_ext.drafting.config import is_hub_id
 from megatron_ext.errors import printable
-from megatron_ext.serving.families import engines_for
+from megatron_ext.serving.families import engines_for, gives_last_layer
 from megatron_ext.target.files import TargetFiles
 
 MERGED = "/path/to/merged"
@@ -43,7 +43,7 @@ class ServedTarget:
             architecture=(whole.architectures or [None])[0],
             dtype=str(text.dtype or whole.dtype or "float32").removeprefix("torch."),
             context_length=int(positions * context_factor(getattr(text, "rope_parameters", None) or {})),
-            layers=text.num_hidden_layers,
+            layers=files.layer_count,
         )
 
     @classmethod
@@ -78,6 +78,13 @@ def cannot_tap(engine: str, target: ServedTarget) -> str | None:
     if target.architecture is None or engine in engines_for(target.architecture):
         return None
     return f"not known to give a draft the right hidden states of a {target.architecture}."
+
+
+def lacks_last_layer(engine: str, target: ServedTarget, taps: list[int]) -> str | None:
+    """Why the engine gets no line for a draft that taps the last layer's output."""
+    if taps[-1] != target.layers or gives_last_layer(engine, target.architecture):
+        return None
+    return f"not known to give a draft the last layer's output of a {target.architecture}."
 
 
 def vllm_line(target: ServedTarget, speculative_config: dict[str, Any]) -> str:

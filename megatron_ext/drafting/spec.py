@@ -42,7 +42,7 @@ class DecoderSpec:
     target_vocab_size: int
     vocab_size: int
     taps: list[int]
-    """The auxiliary hidden states, as indices into transformers' `hidden_states`: the inputs of these layers."""
+    """The auxiliary hidden states, as the inputs of these layers. One past the last layer is its output, unnormed."""
     layers: int = 1
     window: int | None = None
     """A query sees the keys that are fewer than this many positions from it."""
@@ -78,6 +78,11 @@ def _heads(config: Any) -> tuple[int, int]:
     return heads, math.gcd(heads, getattr(config, "num_key_value_heads", None) or most)
 
 
+def block_of(spec: Spec) -> int | None:
+    """The draft tokens that a block drafter was trained to guess at once. None for one that guesses in turn."""
+    return getattr(spec, "depth", None)
+
+
 def as_in_loss[S: Spec](spec: S, config: DraftConfig) -> S:
     """With only the rows of the head that training reads, for its costs and its kernels."""
     return replace(spec, vocab_size=min(spec.vocab_size, config.loss_vocab_size or spec.vocab_size))
@@ -95,9 +100,9 @@ def require_window_holds(spec: Spec, count: int, key: str) -> None:
 def require_fits(spec: Spec, target: TargetFiles) -> None:
     config = target.config
     require(
-        spec.taps[-1] < config.num_hidden_layers,
-        f"The taps {spec.taps} reach past the {config.num_hidden_layers} layers of {target.name}. "
-        "Set draft.taps below that, or name the target that the draft was trained for.",
+        spec.taps[-1] <= target.layer_count,
+        f"The taps {spec.taps} reach past the {target.layer_count} layers of {target.name}. "
+        "Set draft.taps to at most that, or name the target that the draft was trained for.",
     )
     require(
         (spec.hidden_size, spec.target_vocab_size) == (config.hidden_size, config.vocab_size),

@@ -57,7 +57,7 @@ def activation_bytes(spec: Eagle3Spec, config: DraftConfig, tokens: int, itemsiz
 
     `draft.kernels=auto` counts as the torch path, which needs more.
     """
-    fused, depth = config.kernels == "triton", config.depth
+    fused, depth = config.kernels == "triton", config.guesses
     hidden, query, key = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     chains = min(max(config.chunk_rows // depth, 1), round(tokens * config.anchor_fraction))
     # A norm keeps its input and its output. On a CPU torch's is several operations, and keeps more.

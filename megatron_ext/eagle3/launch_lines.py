@@ -1,6 +1,14 @@
 """Which engines can serve an EAGLE-3 draft for its target, and by what command."""
 
-from megatron_ext.drafting.served import ServedTarget, cannot_tap, no_line, sglang_line, tensorrt_llm_line, vllm_line
+from megatron_ext.drafting.served import (
+    ServedTarget,
+    cannot_tap,
+    lacks_last_layer,
+    no_line,
+    sglang_line,
+    tensorrt_llm_line,
+    vllm_line,
+)
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.serving.families import SGLANG, SGLANG_GUESSES_THE_NUMBERING, TENSORRT_LLM, VLLM
 
@@ -34,4 +42,4 @@ def _cannot_run(engine: str, spec: Eagle3Spec, target: ServedTarget) -> str | No
         return "it applies fc_norm or norm_before_fc, and this draft has both."
     if engine == TENSORRT_LLM and (spec.layers > 1 or spec.window):
         return "not known to serve a draft with several layers or a window."
-    return None
+    return lacks_last_layer(engine, target, spec.taps)

@@ -28,6 +28,7 @@ class Eagle3(Method[Eagle3Spec, Eagle3Draft]):
     title = "EAGLE-3"
     draft_type = Eagle3Draft
     spec_type = Eagle3Spec
+    config_keys = published.CONFIG_KEYS
 
     def new_spec(self, target: TargetFiles, config: DraftConfig) -> Eagle3Spec:
         return spec_for(target, config)
@@ -35,7 +36,7 @@ class Eagle3(Method[Eagle3Spec, Eagle3Draft]):
     def initialise(self, draft: Eagle3Draft, frozen: EmbeddingAndHead, sample: Sampler, config: DraftConfig) -> None:
         if config.attention_init == "copying":
             batches = sample(SAMPLE_TOKENS_PER_WIDTH * draft.spec.hidden_size)
-            pairs = [(batch.tokens, batch.target_states.taps) for batch in batches]
+            pairs = ((batch.tokens, batch.target_states.taps) for batch in batches)
             start_copying(draft.to(frozen.embedding.device), frozen.embedding, pairs)
 
     def objective(self, draft: Eagle3Draft, frozen: EmbeddingAndHead, config: DraftConfig) -> Eagle3Objective:

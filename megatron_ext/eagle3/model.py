@@ -60,7 +60,7 @@ class Eagle3Draft(Drafter):
     def guess_at(
         self, frozen: EmbeddingAndHead, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, counts: Sequence[int]
     ) -> list[Tensor]:
-        chunks = unrolled_logits(self, frozen.embedding, tokens, taps, anchors, max(counts))
+        chunks = unrolled_logits(self, self.served_embedding(frozen.embedding), tokens, taps, anchors, max(counts))
         longest = torch.cat([self.vocabulary[logits.max(-1).indices] for logits in chunks])
         return [longest[:, :count] for count in counts]
 
@@ -68,7 +68,7 @@ class Eagle3Draft(Drafter):
         return count
 
     def decoder(self, embedding: Tensor, rows: int) -> Eagle3Decoder:
-        return Eagle3Decoder(self, embedding, rows)
+        return Eagle3Decoder(self, self.served_embedding(embedding), rows)
 
     def fc_inputs(self, taps: Tensor) -> Tensor:
         """[..., taps x hidden] -> the same, through whichever norms the draft has."""

@@ -23,8 +23,8 @@ from megatron_ext.training.task import LossSums
 
 def depth_shares(masks: Sequence[np.ndarray], config: DraftConfig) -> np.ndarray:
     """A row's share of the loss at each depth: the depth's, over the whole step's supervised tokens there."""
-    shares = config.depth_decay ** np.arange(config.depth)
-    counts = np.sum([counted(mask, config.depth).sum(1) for mask in masks], axis=0)
+    shares = config.depth_decay ** np.arange(config.guesses)
+    counts = np.sum([counted(mask, config.guesses).sum(1) for mask in masks], axis=0)
     return shares / shares.sum() / np.maximum(counts, 1)
 
 
@@ -34,7 +34,7 @@ def make_batch(
     """`shares` is the step's `depth_shares`. Each conversation's seed decides which anchors are sampled."""
     anchors, row_shares = [], []
     for example, seed in pack:
-        counts = counted(example.mask, config.depth)
+        counts = counted(example.mask, config.guesses)
         starts = counts.any(0) if config.chain_top_k is None else counts[0]
         if config.anchor_fraction < 1:
             starts = starts & (np.random.default_rng(seed).random(len(starts)) < config.anchor_fraction)
@@ -67,7 +67,7 @@ class Eagle3Objective(Objective):
 
     def cost(self, length: int, supervised: int) -> float:
         config, flops, labels = self.settings, self.flops, supervised
-        depths = config.depth if config.chain_top_k is None else (config.depth + 1) / 2
+        depths = config.guesses if config.chain_top_k is None else (config.guesses + 1) / 2
         rows = labels * depths * config.anchor_fraction
         return flops.context(length) + labels * flops.per_label + flops.depth(1, rows, rows * (length - labels / 2))
 
@@ -77,8 +77,9 @@ class Eagle3Objective(Objective):
 
     def forward(self, batch: ChainBatch, loss_scale: Tensor | float = 1.0) -> LossSums:
         """The gradient is multiplied by `loss_scale`, and the loss is not."""
-        unroll = Unroll(self.draft, self._embedding, batch, batch.target_states.taps, self.settings.depth, self.kernels)
-        totals = torch.zeros(3, self.settings.depth, dtype=torch.float64, device=batch.tokens.device)
+        depth = self.settings.guesses
+        unroll = Unroll(self.draft, self._embedding, batch, batch.target_states.taps, depth, self.kernels)
+        totals = torch.zeros(3, depth, dtype=torch.float64, device=batch.tokens.device)
         flops = sum(map(self.flops.context, batch.lengths))
         head = unroll.weights["lm_head"]
         head = head if self._rows is None else Matrix(head.value[self._rows], None)
@@ -97,7 +98,7 @@ class Eagle3Objective(Objective):
         wanted = self._draft_id[features.top[chunk.labelled]]
         chains = Chains(unroll, chunk)
         outputs, grads, scored, flops = [], [], [], len(chunk.labelled) * self.flops.per_label
-        for depth in range(settings.depth):
+        for depth in range(settings.guesses):
             (output, places), shares = chains.advance(), chains.chunk.shares[depth]
             scores = sum(s.rows * (s.stop - s.start - (s.rows - 1) / 2) for s in chains.chunk.segments)
             flops += self.flops.depth(depth, len(places), scores)
@@ -108,7 +109,7 @@ class Eagle3Objective(Objective):
                 del logits
             outputs.append(output)
             scored.append((losses, hit, shares))
-            ends_early = settings.chain_top_k is not None and depth + 1 < settings.depth
+            ends_early = settings.chain_top_k is not None and depth + 1 < settings.guesses
             if ends_early and not chains.keep(near & (chains.chunk.shares[depth + 1] > 0)):
                 break
         totals[:, : len(scored)].add_(_sums_by_depth(scored))

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _FLAGS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
+CONFIG_KEYS = frozenset([_TAPS, *_FLAGS, "target_layer_ids", "layer_ids", "rope_is_neox_style"])
 
 
 def is_eagle3(config: dict[str, Any]) -> bool:
@@ -37,7 +38,7 @@ def read_draft(
 ) -> Eagle3Draft:
     """In fp32, on the host, as it was trained. `embedding` and `head` are the target's.
 
-    If the draft brings an embedding, it must be that one. If it brings no head, it gets a copy of that one.
+    A draft with no head gets a copy of that one.
     """
     spec, config = read_spec(folder, target_layers), read_config(folder)
     tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in read_tensors(folder).items()}

@@ -33,7 +33,7 @@ def spec_for(target: TargetFiles, draft: DraftConfig) -> Eagle3Spec:
     """The engines build the draft of Llama layers, whatever the target's family."""
     spec = Eagle3Spec(
         **shape_like(target, draft),
-        taps=list(draft.taps or default_taps(target.config.num_hidden_layers)),
+        taps=list(draft.taps or default_taps(target.layer_count)),
         layers=draft.layers or 1,
         fc_norm=draft.fc_norm,
         norm_output=draft.norm_output,

@@ -54,6 +54,17 @@ SGLANG_GUESSES_THE_NUMBERING = _architectures(
 """For these, SGLang takes the taps as layer outputs if the first is 1, and as layer inputs if not."""
 
 
+_LAST_LAYER_IN_SGLANG = _architectures("DeepseekV2 DeepseekV3 DeepseekV32 Gemma4 GlmMoeDsa GptOss", "Gemma4")
+_NO_LAST_LAYER_IN_VLLM = _architectures("DeepseekV32 GlmMoeDsa")
+
+
+def gives_last_layer(engine: str, architecture: str | None) -> bool:
+    """A hook that takes the layers' inputs needs a case of its own for the last layer's output."""
+    if engine == VLLM:
+        return architecture not in _NO_LAST_LAYER_IN_VLLM
+    return engine == SGLANG and architecture in _LAST_LAYER_IN_SGLANG
+
+
 def engines_for(architecture: str) -> list[str]:
     """Those that are known to serve a draft for such a target."""
     return [engine for engine, known in _GIVES_STATES.items() if architecture in known]

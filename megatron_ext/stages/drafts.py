@@ -1,18 +1,24 @@
 """The draft to train or evaluate: its method, shape, vocabulary and first weights."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from megatron_ext.config import Config
 from megatron_ext.data.corpus import TokenCounts
+from megatron_ext.drafting.config import USUAL_DEPTH, USUAL_DRAFT_TOKENS
+from megatron_ext.drafting.config_keys import require_known_keys
 from megatron_ext.drafting.protocols import Drafter
-from megatron_ext.drafting.spec import Spec, as_in_loss, require_fits, require_window_holds
+from megatron_ext.drafting.spec import Spec, as_in_loss, block_of, require_fits, require_window_holds
 from megatron_ext.drafting.vocabulary import most_frequent
 from megatron_ext.errors import require
 from megatron_ext.kernels.selection import choose_kernels
+from megatron_ext.kernels.trial import Trial
 from megatron_ext.methods import METHODS, AnyMethod, method_of_folder
 from megatron_ext.stages.session import Session
 from megatron_ext.target.files import locate
@@ -26,60 +32,97 @@ def training_method(session: Session) -> AnyMethod:
 
 
 def draft_spec(session: Session) -> Spec:
-    """That of the draft to start from, if there is one. It needs no weights."""
-    config, files, method = session.config.draft, session.files, training_method(session)
-    if config.path is None:
-        spec = method.new_spec(files, config)
-    else:
-        folder = draft_folder(session, config.path, with_weights=False)
-        kind = method_of_folder(folder).name
-        require(
-            kind == method.name, f"{config.path} is no {method.title} draft. Set draft.method={kind}, or draft={kind}."
-        )
-        spec = method.warm_spec(method.read_spec(folder, files.config.num_hidden_layers), config)
-        # An earlier release may have read this draft's taps otherwise, and a run goes on with those it began with.
-        if taps := session.world.by_leader(lambda _: _taps_so_far(session)):
-            spec = replace(spec, taps=taps)
-        for key in ("taps", "layers", "window", "intermediate_size"):
-            asked, found = getattr(config, key), getattr(spec, key, None)
-            problem = f"draft.{key}={asked}, but {config.path} has {found}. Set draft.{key}=null."
-            require(asked in (None, found), problem)
-    require_fits(spec, files)
-    require_window_holds(spec, config.depth, "draft.depth")
+    """That of the draft to train. It needs no weights, and fills the open settings of `session.config`."""
+    config, method = session.config.draft, training_method(session)
+    spec = method.new_spec(session.files, config) if config.path is None else _warm_spec(session, config.path)
+    require_fits(spec, session.files)
+    session.config = fill_open_settings(session.config, spec)
+    require_window_holds(spec, session.config.draft.guesses, "draft.depth")
     if session.config.data.eval:
         require_chains_fit(session, spec)
     return spec
 
 
-def require_chains_fit(session: Session, spec: Spec) -> None:
-    for key in ("num_draft_tokens", "longest_chain"):
-        require_window_holds(spec, getattr(session.config.eval, key), f"eval.{key}")
+def fill_open_settings(config: Config, spec: Spec) -> Config:
+    """A copy, in which what the user left null follows the draft. A block drafter goes as far as its block."""
+    draft, evaluation, block = config.draft, config.eval, block_of(spec)
+    draft = replace(draft, depth=draft.depth or block or USUAL_DEPTH)
+    evaluation = replace(
+        evaluation,
+        num_draft_tokens=evaluation.num_draft_tokens or block or USUAL_DRAFT_TOKENS,
+        longest_chain=evaluation.longest_chain or max(block or 0, USUAL_DEPTH),
+    )
+    return replace(config, draft=draft, eval=evaluation)
 
 
-def _taps_so_far(session: Session) -> list[int] | None:
+def _warm_spec(session: Session, name: str) -> Spec:
+    config, method = session.config.draft, training_method(session)
+    folder = draft_folder(session, name, with_weights=False)
+    kind = method_of_folder(folder).name
+    require(kind == method.name, f"{name} is no {method.title} draft. Set draft.method={kind}, or draft={kind}.")
+    # An earlier release may have read this draft otherwise, and a run goes on as it began.
+    if begun := session.world.by_leader(lambda _: _spec_so_far(session)):
+        spec = method.read_spec(folder, session.files.layer_count)
+        spec = replace(spec, **{key: begun[key] for key in ("taps", "depth") if key in begun and hasattr(spec, key)})
+    else:
+        spec = published_spec(session, name)
+    for key in ("taps", "layers", "window", "intermediate_size"):
+        asked, found = getattr(config, key), getattr(spec, key, None)
+        require(asked in (None, found), f"draft.{key}={asked}, but {name} has {found}. Set draft.{key}=null.")
+    return method.warm_spec(spec, config)
+
+
+def _spec_so_far(session: Session) -> dict[str, Any] | None:
     for checkpoint in Checkpoints(session.config.folder / "checkpoints").all():
         with suppress(Damaged):  # Resuming names it.
-            return checkpoint.manifest["spec"]["taps"]
+            return checkpoint.manifest["spec"]
     return None
 
 
-def select_kernels(session: Session, spec: Spec) -> str:
+def published_spec(session: Session, name: str, key: str = "draft.path") -> Spec:
+    """That of an exported or published draft, once all its config is accounted for and it fits the target."""
+    folder = draft_folder(session, name, key, with_weights=False)
+    method = method_of_folder(folder)
+    spec = method.read_spec(folder, session.files.layer_count)
+    require_known_keys(folder, method.config_keys)
+    require_fits(spec, session.files)
+    return spec
+
+
+def require_chains_fit(session: Session, spec: Spec) -> None:
+    require_window_holds(spec, session.config.eval.guesses, "eval.num_draft_tokens")
+    require_window_holds(spec, session.config.eval.chain_lengths[-1], "eval.longest_chain")
+
+
+def select_kernels(session: Session, spec: Spec, gather: Callable[[Trial], list[Trial]] | None = None) -> str:
     """Settles `draft.kernels` by a trial at this draft's sizes. The target takes the same path."""
     config, world, sizes = session.config, session.world, as_in_loss(spec, session.config.draft)
     dtype = getattr(torch, config.precision.dtype_name(world.device.type))
+    gather = gather or world.gather
     with world.watchdog():
-        kernels = choose_kernels(config.draft.kernels, sizes, config.draft.loss, dtype, world.device, world.gather)
+        kernels = choose_kernels(config.draft.kernels, sizes, config.draft.loss, dtype, world.device, gather)
     session.kernels = kernels
     return kernels
 
 
 def load_draft(session: Session, name: str) -> Drafter:
-    """An exported or published draft, of whichever method it is."""
-    folder, layers = draft_folder(session, name), session.files.config.num_hidden_layers
-    method = method_of_folder(folder)
-    require_fits(method.read_spec(folder, layers), session.files)
+    """An exported or published draft, of whichever method it is, as vLLM would serve it."""
+    published_spec(session, name)
+    draft = _read(session, name)
+    if copies := _copies_in(draft):
+        logger.info("%s brings another %s than the target's. It is used, as in vLLM and unlike SGLang.", name, copies)
+    return draft
+
+
+def _read(session: Session, name: str) -> Drafter:
+    folder, layers = draft_folder(session, name), session.files.layer_count
     frozen = session.embedding_and_head
-    return method.read(folder, layers, frozen.embedding, frozen.head.weight)
+    return method_of_folder(folder).read(folder, layers, frozen.embedding, frozen.head.weight)
+
+
+def _copies_in(draft: Drafter) -> str:
+    copies = {"embedding": draft.brought_embedding, "head": draft.brought_head}
+    return " and ".join(name for name, copy in copies.items() if copy is not None)
 
 
 def initial_draft(session: Session, spec: Spec, counts: TokenCounts) -> Drafter:
@@ -90,8 +133,10 @@ def initial_draft(session: Session, spec: Spec, counts: TokenCounts) -> Drafter:
         draft = _new_draft(session, spec, counts)
     else:
         logger.info("Starting from %s, and keeping its shape, flags, taps and vocabulary.", config.path)
-        draft = load_draft(session, config.path)
-        draft.spec = spec
+        draft = _read(session, config.path)
+        if copies := _copies_in(draft):
+            logger.info("It brings another %s than the target's, and goes on with the target's.", copies)
+        draft.spec, draft.brought_embedding, draft.brought_head = spec, None, None
     if (size := as_in_loss(spec, config).vocab_size) < spec.vocab_size:
         draft.loss_rows = torch.from_numpy(most_frequent(counts.supervised[draft.vocabulary.numpy()], size))
     return draft

@@ -35,7 +35,7 @@ def test_it_learns_resumes_exports_is_evaluated_and_is_fine_tuned(block, method,
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": word} for word in words])
     data = write_lines(tmp_path / "answers.jsonl", greedy_rows(target, words, 24))
     settings = [*block, f"draft={method}", f"target.name={target}", f"data.train={data}", f"data.eval={prompts}"]
-    settings += ["train.max_steps=100", "log.every=10", "eval.every=100", "draft.block.anchors=16"]
+    settings += ["train.max_steps=100", "log.every=10", "eval.every=100", "draft.block.anchors=16", "eval.seen=true"]
     train(*settings, f"output_dir={tmp_path / 'unbroken'}")
     assert train(*settings, "train.exit_after_steps=20").draft is None
     result = train(*settings)
@@ -87,7 +87,7 @@ def test_the_mask_token_is_the_keys_or_else_the_tokenizers(block, tiny_target, t
     [
         ("draft.block.mask_token_id=288", "no row of the target's embedding"),
         ("draft.window=4", "window of 4 is too short for draft.depth=3"),
-        ("draft.taps=[1,7]", "reach past the 7 layers"),
+        ("draft.taps=[1,8]", "reach past the 7 layers"),
         ("draft.layers=129", "at most 128"),
     ],
 )

@@ -37,6 +37,7 @@ def test_it_trains_in_fp16_resumes_exports_and_is_evaluated(toy, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": word} for word in words])
     data = write_lines(tmp_path / "answers.jsonl", greedy_rows(target, words, 24))
     settings = [*toy, f"target.name={target}", f"data.train={data}", f"data.eval={prompts}", "precision=fp16"]
+    settings += ["eval.seen=true"]
     settings += ["train.max_steps=40", "log.every=10", "eval.every=30", "draft.head_init=random"]
     train(*settings, f"output_dir={tmp_path / 'unbroken'}")
     assert train(*settings, "train.exit_after_steps=20").draft is None

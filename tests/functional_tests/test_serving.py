@@ -53,7 +53,7 @@ def test_vllm_accepts_as_much_as_evaluate_says_and_samples_as_the_target_does(tm
         "optimizer.lr=1e-3",
         "target.dtype=float32",
     ]
-    settings = ["experiment=smollm2_cpu", f"output_dir={tmp_path}", *data, *short, *draft]
+    settings = ["experiment=smollm2_cpu", f"output_dir={tmp_path}", *data, "eval.seen=true", *short, *draft]
     recipe("train_eagle3", *settings)
     ours = json.loads((tmp_path / "eval.json").read_text())
     with open_session(api.load_config(settings)) as session:

@@ -74,6 +74,7 @@ def test_vllms_proposals_and_acceptance_are_ours(runner, tiny_settings, tmp_path
     data = write_lines(tmp_path / "answers.jsonl", greedy_rows(target, words, 20))
     settings = [*tiny_settings, f"target.name={target}", f"data.train={data}", f"data.eval={data}", "eval.every=null"]
     settings += ["target.dtype=float32", "precision=fp32", "optimizer.lr=3e-3", "train.global_batch_size=6"]
+    settings += ["eval.seen=true"]
     configs, trained = [], {}
     for number, draft in enumerate(DRAFTS[runner]):
         overrides = [*settings, *draft, f"output_dir={tmp_path / str(number)}"]

@@ -51,7 +51,7 @@ def block_loss(spec, w, vocabulary, embedding, head, conversations, config):
     for tokens, mask, taps, target_logits in conversations:
         for anchor in (a for a in range(1, len(tokens) - 1) if mask[a] and mask[a + 1]):
             alive = True
-            for j, state in enumerate(block_states(spec, w, embedding, tokens, taps, anchor, config.depth)):
+            for j, state in enumerate(block_states(spec, w, embedding, tokens, taps, anchor, config.guesses)):
                 before = anchor + j
                 if before + 1 == len(tokens) or not mask[before + 1]:
                     break

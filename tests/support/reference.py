@@ -86,12 +86,12 @@ def place_in(vocabulary, token):
 
 def dense_loss(spec, weights, vocabulary, embedding, conversations, config):
     """Each conversation is (tokens, mask, taps, the target's logits)."""
-    sums, counts = [0.0] * config.depth, [0] * config.depth
+    sums, counts = [0.0] * config.guesses, [0] * config.guesses
     for tokens, mask, taps, target_logits in conversations:
-        logits = dense_logits(spec, weights, embedding, tokens, taps, config.depth)
+        logits = dense_logits(spec, weights, embedding, tokens, taps, config.guesses)
         for t in range(len(tokens)):
             alive = True
-            for k in range(config.depth):
+            for k in range(config.guesses):
                 supervised = t + k + 1 < len(tokens) and bool(mask[t + k + 1])
                 counts[k] += supervised
                 alive = supervised and (alive or config.chain_top_k is None)
@@ -100,5 +100,5 @@ def dense_loss(spec, weights, vocabulary, embedding, conversations, config):
                     p = label[vocabulary].softmax(-1)
                     sums[k] = sums[k] + row_loss(config.loss, logits[k, t], p, place_in(vocabulary, label.argmax()))
                     alive = label.argmax() in vocabulary[logits[k, t].topk(config.chain_top_k or 1).indices]
-    decays = [config.depth_decay**k for k in range(config.depth)]
+    decays = [config.depth_decay**k for k in range(config.guesses)]
     return sum(d / sum(decays) * total / max(n, 1) for d, total, n in zip(decays, sums, counts, strict=True))

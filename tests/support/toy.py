@@ -99,13 +99,14 @@ class ToyObjective(Objective):
 
 class Toy(Method):
     name, title, draft_type, spec_type = "toy", "Toy", ToyDraft, ToySpec
+    config_keys = frozenset(["toy"])
 
     def new_spec(self, target, config):
         sizes = target.config.hidden_size, min(config.vocab_size, target.config.vocab_size), target.config.vocab_size
         return self.spec_type(config.taps or [1, 2, 3, 4, 6], *sizes)
 
     def objective(self, draft, frozen, config):
-        return ToyObjective(draft, frozen, config.depth)
+        return ToyObjective(draft, frozen, config.guesses)
 
     def activation_bytes(self, spec, config, tokens, itemsize, device_type):
         return tokens * spec.slots * (12 * spec.hidden_size * itemsize + 12 * spec.vocab_size)

@@ -21,7 +21,7 @@ def test_the_fused_path_keeps_within_its_launches_and_bytes():
     assert draft.launches.total() <= 1500
     assert draft.other_bytes <= 90e9
     assert draft.product_flops == pytest.approx(95e12, rel=0.01)
-    assert draft.launches["attention_forward"] == 3 * FUSED.depth  # Three chunks.
+    assert draft.launches["attention_forward"] == 3 * FUSED.guesses  # Three chunks.
     assert target.launches.total() <= 1500
     assert target.launches["attention_forward"] == 32
 

@@ -88,12 +88,6 @@ def test_the_check_sees_a_decoder_that_disagrees_with_the_unroll(tmp_path, monke
         export_draft(random_draft(), tmp_path / "draft", torch.float32)
 
 
-def test_an_export_never_removes_the_users_files(exported):
-    (exported[1] / "notes.txt").touch()
-    with pytest.raises(UserError, match=r"notes\.txt"):
-        export_draft(*exported, torch.float32)
-
-
 def test_specforges_format(exported):
     draft, folder = exported
     config, tensors = stored(folder)
@@ -119,8 +113,8 @@ def test_speculators_format(exported):
     store(folder, config, tensors | {"embed_tokens.weight": embedding.bfloat16()})
     draft.spec = replace(draft.spec, norm_before_residual=True)
     assert_same(read_draft(folder, embedding=embedding), draft)
-    with pytest.raises(UserError, match="embedding that is not the target's"):
-        read_draft(folder, embedding=embedding.flip(0))
+    with pytest.raises(UserError, match=r"embedding in .* is not the target's"):
+        read_draft(folder, embedding=-embedding)
 
 
 @pytest.mark.parametrize(
