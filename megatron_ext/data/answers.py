@@ -6,7 +6,6 @@ logged text goes in the marks' places untouched.
 """
 
 import json
-import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,7 +14,8 @@ from typing import Any
 
 from megatron_ext.data.messages import Message, expect, text_of
 from megatron_ext.data.records import BadRecord
-from megatron_ext.data.rendering import Options, Renderer
+from megatron_ext.data.rendering import ANSWER, ASKED, CONTENT, NAME, REASONING, USER, Options, Renderer
+from megatron_ext.data.thinking import TAIL, ThinkTags
 from megatron_ext.data.tokenising import Tokeniser
 from megatron_ext.errors import UserError
 
@@ -32,19 +32,7 @@ LOST_REASONING = (
     "content as the target writes it"
 )
 
-_ASKED, _CONTENT, _REASONING, _NAME = (f"@@megatron-eagle-{part}@@" for part in ("user", "text", "reason", "name"))
-_USER = {"role": "user", "content": _ASKED}
-_ANSWER = {"role": "assistant", "content": _CONTENT}
-_MARKS = re.compile(f"({_CONTENT}|{_REASONING})")
-
-# As models write them. The spacing matters only where the template never renders reasoning, and the log has trimmed it.
-_THINK_BLOCKS = [("<think>\n", "\n</think>\n\n"), ("[THINK]", "[/THINK]"), ("<|channel>thought\n", "\n<channel|>")]
-_OPENS, _CLOSES = ("|".join(re.escape(tag.strip()) for tag in tags) for tags in zip(*_THINK_BLOCKS, strict=True))
-_LEADING_TAGS = re.compile(rf"\A\s*(?:(?:{_OPENS}|{_CLOSES})\s*)+")
-_TRAILING_TAGS = re.compile(rf"(?:(?:{_OPENS}|{_CLOSES})\s*)*\Z")
-_LEFT_OPEN = re.compile(rf"(?:{_OPENS})\s*\Z")
-_TAIL = 100
-"""Enough characters of a prompt's end to hold its think tags, or of an answer's to hold its stop token."""
+_MARKS = re.compile(f"({CONTENT}|{REASONING})")
 
 
 @dataclass(frozen=True)
@@ -76,7 +64,7 @@ class AnswerFormat:
 
     def written(self, message: Message, prompt: str, options: Options, cut_off: bool, notes: set[str]) -> str:
         """What followed `prompt`, through the stop token unless `cut_off`. Doubts about it are added to `notes`."""
-        given = _think_tags(prompt)
+        given = self._tags.at_end(prompt)
         content = _without_given(text_of(message["content"] or ""), given)
         reasoning, calls = message.get("reasoning_content", ""), message.get("tool_calls")
         if not (reasoning or calls) and self._is_raw(content):
@@ -85,13 +73,13 @@ class AnswerFormat:
         if reasoning:
             body = self._with_reasoning(form.body, given, notes)
         else:
-            body = _LEADING_TAGS.sub("", form.body.removeprefix(given))
-            if _LEFT_OPEN.search(given) and not cut_off and not re.search(_CLOSES, content):
+            body = self._tags.without_leading(form.body.removeprefix(given))
+            if self._tags.left_open(given) and not cut_off and not re.search(self._tags.closes, content):
                 notes.add(NO_REASONING)
         if not calls and (cut_off or self._closes_itself(content)):
-            last = _CONTENT if content or not cut_off else _REASONING
+            last = CONTENT if content or not cut_off else REASONING
             body = "".join(body.rpartition(last)[:2])
-        return _fill(body + ("" if cut_off else form.stop), {_CONTENT: content, _REASONING: reasoning})
+        return _fill(body + ("" if cut_off else form.stop), {CONTENT: content, REASONING: reasoning})
 
     def as_history(self, message: Message) -> Message:
         """An answer that still has the model's own markup, split as a server would have split it."""
@@ -102,20 +90,20 @@ class AnswerFormat:
             content = content.removesuffix(self._closing_markup)
         if not self._is_raw(content):
             return {**message, "content": content}
-        opening, _, rest = self._text_form(self._default_arguments, True).body.partition(_REASONING)
+        opening, _, rest = self._text_form(self._default_arguments, True).body.partition(REASONING)
         split = {**message, "content": content.partition(self._opening)[2]}
         if content.startswith(opening):
-            split["reasoning_content"] = content.removeprefix(opening).partition(rest.partition(_CONTENT)[0])[0]
+            split["reasoning_content"] = content.removeprefix(opening).partition(rest.partition(CONTENT)[0])[0]
         return split
 
     def is_rendered(self, text: str) -> bool:
         """Whether a prompt has been through the template already."""
         header = self._default_header.strip()
-        untagged = text.removesuffix(_think_tags(text)).rstrip()
+        untagged = text.removesuffix(self._tags.at_end(text)).rstrip()
         return bool(untagged.endswith(header) and self._added.search(header) and self._added.match(text))
 
     def user_opening(self) -> str:
-        return self._renderer.render([_USER], self._options).partition(_ASKED)[0]
+        return self._renderer.render([USER], self._options).partition(ASKED)[0]
 
     @property
     def user_stop(self) -> str:
@@ -129,14 +117,18 @@ class AnswerFormat:
         return self._ending.stop
 
     @cached_property
+    def _tags(self) -> ThinkTags:
+        return ThinkTags(self._renderer, self._added, self._options)
+
+    @cached_property
     def _ending(self) -> _Ending:
         try:
-            last = self._after_header([_ANSWER], self._options)
-            followed = self._after_header([_ANSWER, _USER], self._options).partition(_ASKED)[0]
-            expect(_CONTENT in last, "the chat template leaves out the answer")
+            last = self._after_header([ANSWER], self._options)
+            followed = self._after_header([ANSWER, USER], self._options).partition(ASKED)[0]
+            expect(CONTENT in last, "the chat template leaves out the answer")
         except BadRecord as error:
             raise UserError(f"On a plain exchange, {error}. Give a working one in data.chat_template.") from error
-        last, followed = last.partition(_CONTENT)[2], followed.partition(_CONTENT)[2]
+        last, followed = last.partition(CONTENT)[2], followed.partition(CONTENT)[2]
         tokens = list(self._added.finditer(last))
         if not tokens:
             opening = self._added.search(followed)
@@ -157,7 +149,7 @@ class AnswerFormat:
     @cached_property
     def _opening(self) -> str:
         """The markup with which the model itself begins its content, as gpt-oss names a channel. Most write none."""
-        opening = _LEADING_TAGS.sub("", self._text_form(self._default_arguments, False).body).partition(_CONTENT)[0]
+        opening = self._tags.without_leading(self._text_form(self._default_arguments, False).body).partition(CONTENT)[0]
         return opening if self._added.search(opening) else ""
 
     @cached_property
@@ -167,7 +159,7 @@ class AnswerFormat:
 
     @cached_property
     def _markup(self) -> set[str]:
-        return set(self._added.findall(self._text_form(self._default_arguments, True).body.partition(_CONTENT)[0]))
+        return set(self._added.findall(self._text_form(self._default_arguments, True).body.partition(CONTENT)[0]))
 
     def _closes_itself(self, content: str) -> bool:
         return bool(self._closing_markup) and content.endswith(self._closing_markup)
@@ -176,7 +168,7 @@ class AnswerFormat:
         """Whether the content begins with the model's own markup, which no server has parsed away."""
         if not self._opening:
             return False
-        first_word = "".join(content[:_TAIL].split()[:1])
+        first_word = "".join(content[:TAIL].split()[:1])
         return any(token in first_word for token in self._markup)
 
     def _raw_with_stop(self, content: str) -> str:
@@ -186,83 +178,77 @@ class AnswerFormat:
         return content + self._call_form({"content": "", "tool_calls": [call]}, self._options).stop
 
     def _with_reasoning(self, body: str, given: str, notes: set[str]) -> str:
-        if _REASONING not in body:
-            if self._think_block is None:
+        if REASONING not in body:
+            if self._tags.block is None:
                 notes.add(LOST_REASONING)
                 return body
-            opening, closing = self._think_block
-            body = opening + _REASONING + closing + _LEADING_TAGS.sub("", body)
-        if _LEFT_OPEN.search(given):
-            return body.removeprefix(given) if body.startswith(given) else body[body.index(_REASONING) :]
+            opening, closing = self._tags.block
+            body = opening + REASONING + closing + self._tags.without_leading(body)
+        if self._tags.left_open(given):
+            return body.removeprefix(given) if body.startswith(given) else body[body.index(REASONING) :]
         if given:
             notes.add(UNASKED_REASONING)
         return body
 
-    @cached_property
-    def _think_block(self) -> tuple[str, str] | None:
-        source = self._renderer.source().replace("\\n", "\n")
-        named = [block for block in _THINK_BLOCKS if any(tag.strip() in source for tag in block)]
-        for opening, closing in named or [block for block in _THINK_BLOCKS if self._added.match(block[1].strip())]:
-            unspaced = opening.strip() in source and opening not in source
-            return (opening.strip(), closing.strip()) if unspaced else (opening, closing)
-        return None
-
     def _learn_text_form(self, arguments: str, reasons: bool) -> _Form:
-        answer = _ANSWER | ({"reasoning_content": _REASONING} if reasons else {})
-        before = self._after_header([answer], Options(arguments=json.loads(arguments))).partition(_CONTENT)[0]
-        return _Form(before + _CONTENT + self._ending.closing, self.stop)
+        answer = ANSWER | ({"reasoning_content": REASONING} if reasons else {})
+        before = self._after_header([answer], Options(arguments=json.loads(arguments))).partition(CONTENT)[0]
+        return _Form(before + CONTENT + self._ending.closing, self.stop)
 
     def _call_form(self, message: Message, options: Options) -> _Form:
         calls = message["tool_calls"]
         self._require_written(calls, options)
-        answer = {"role": "assistant", "content": message["content"] and _CONTENT, "tool_calls": calls}
-        answer |= {"reasoning_content": _REASONING} if "reasoning_content" in message else {}
+        answer = {"role": "assistant", "content": message["content"] and CONTENT, "tool_calls": calls}
+        answer |= {"reasoning_content": REASONING} if "reasoning_content" in message else {}
         text, remainder = self._after_header([answer], options), self._ending.remainder
         if remainder is None:
-            result = {"role": "tool", "tool_call_id": calls[0].get("id"), "content": _ASKED}
+            result = {"role": "tool", "tool_call_id": calls[0].get("id"), "content": ASKED}
             following = self._after_header([answer, result], options).removeprefix(text)
-            stop = self._added.search(following.partition(_ASKED)[0])
+            stop = self._added.search(following.partition(ASKED)[0])
             text += following[: stop.end()] if stop else ""
         text = text.removesuffix(remainder or "")
-        if message["content"] and _CONTENT not in text:
+        if message["content"] and CONTENT not in text:
             expect(not self._opening, "the chat template can't write content beside a tool call")
-            text = _CONTENT + text if _REASONING not in text else self._with_content(text)
-        at_the_end = (found[0] for found in self._added.finditer(text[-_TAIL:]) if found.end() == found.endpos)
+            text = CONTENT + text if REASONING not in text else self._with_content(text)
+        at_the_end = (found[0] for found in self._added.finditer(text[-TAIL:]) if found.end() == found.endpos)
         stop_token = next(at_the_end, "")
         return _Form(text.removesuffix(stop_token), stop_token)
 
-    @staticmethod
-    def _with_content(text: str) -> str:
+    def _with_content(self, text: str) -> str:
         """Puts the content's mark after the think block."""
-        return re.sub(rf"{_REASONING}\s*(?:(?:{_CLOSES})\s*)?", lambda block: block[0] + _CONTENT, text, count=1)
+        block_end = rf"{REASONING}\s*(?:(?:{self._tags.closes})\s*)?"
+        return re.sub(block_end, lambda found: found[0] + CONTENT, text, count=1)
 
     def _require_written(self, calls: list[dict[str, Any]], options: Options) -> None:
-        names = [f"{_NAME}{index}{_NAME}" for index in range(len(calls))]
+        names = [f"{NAME}{index}{NAME}" for index in range(len(calls))]
         marked = [{**call, "function": {**call["function"], "name": n}} for call, n in zip(calls, names, strict=True)]
         text = self._after_header([{"role": "assistant", "content": None, "tool_calls": marked}], options)
-        what = "several tool calls in one turn" if names[0] in text else "a tool call"
+        written = [name in text or _is_written_by_id(call, text) for call, name in zip(calls, names, strict=True)]
+        what = "several tool calls in one turn" if written[0] else "a tool call"
         expect(
-            all(name in text for name in names),
-            f"the chat template can't write {what}; give one that can in data.chat_template",
+            all(written),
+            f"the chat template can't write {what}: it shows neither the function's name nor an id that holds it. "
+            "Give a template that can in data.chat_template",
         )
 
     def _learn_header(self, arguments: str) -> str:
         """What stands between a user's text and the answer, up to any think tags."""
-        asked = self._renderer.prompt([_USER], Options(arguments=json.loads(arguments))).rpartition(_ASKED)[2]
-        return asked.removesuffix(_think_tags(asked))
+        asked = self._renderer.prompt([USER], Options(arguments=json.loads(arguments))).rpartition(ASKED)[2]
+        return asked.removesuffix(self._tags.at_end(asked))
 
     def _after_header(self, messages: list[Message], options: Options) -> str:
-        text = self._renderer.render([_USER, *messages], options).partition(_ASKED)[2]
-        return text[len(os.path.commonprefix([self._header(_as_json(options)), text])) :]  # noqa: RUF071
+        text = self._renderer.render([USER, *messages], options).partition(ASKED)[2]
+        return text[self._tags.shared_length(self._header(_as_json(options)), text) :]
 
 
 def _as_json(options: Options) -> str:
     return json.dumps(options.arguments, default=str)
 
 
-def _think_tags(prompt: str) -> str:
-    """Those with which a prompt ends: it may open a think block, or give an empty one."""
-    return _TRAILING_TAGS.search(prompt[-_TAIL:])[0]  # type: ignore[index]
+def _is_written_by_id(call: dict[str, Any], text: str) -> bool:
+    """Kimi writes a call as `functions.NAME:0`, which a server returns as the call's id."""
+    call_id = str(call.get("id", ""))
+    return call["function"]["name"] in call_id and call_id in text
 
 
 def _without_given(content: str, given: str) -> str:

@@ -28,6 +28,7 @@ class DataConfig:
     eval_split: str = "test"
     subset: str | None = None
     fields: dict[str, Any] = field(default_factory=dict)
+    model: Any = None
     max_length: int = 4096
     max_record_chars: int = 4_000_000
     on_bad_record: str = "stop"
@@ -42,8 +43,15 @@ class DataConfig:
         require_at_most(1024, "data", self, "workers")
         require_choice("data.on_bad_record", self.on_bad_record, ["stop", "skip"])
         _checked_names("data.fields", self.fields)
+        self.models()
         self.train_sources()
         self.eval_sources()
+
+    def models(self) -> list[str]:
+        """The names that the target has in a log: none, one, or a list of them."""
+        names = _listed(self.model)
+        require(all(type(name) in (str, int, float) for name in names), "data.model must be a name or a list of names.")
+        return sorted(map(str, names))
 
     def train_sources(self) -> list[Source]:
         return self.sources("data.train", self.train, self.split)
@@ -55,7 +63,7 @@ class DataConfig:
         """Understands a path, a mapping of `Source` fields, or a list of either."""
         known = list(Source.__annotations__)
         sources = []
-        for entry in [] if value is None else value if isinstance(value, list) else [value]:
+        for entry in _listed(value):
             given = entry if isinstance(entry, dict) else {"path": entry}
             path, weight = given.get("path", ""), given.get("weight", 1)
             require(set(given) <= set(known), f"{key}: {entry} may have only the keys {', '.join(known)}.")
@@ -67,6 +75,12 @@ class DataConfig:
             chosen, subset = given.get("split", split), given.get("subset", self.subset)
             sources.append(Source(path, weight, str(chosen), None if subset is None else str(subset), names))
         return sources
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _checked_names(key: str, names: Any) -> Names:

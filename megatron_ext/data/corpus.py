@@ -91,13 +91,13 @@ class Corpus:
 
     def token_counts(self, vocab_size: int, ranks: Ranks = ALONE) -> TokenCounts:
         counts = np.zeros((2, vocab_size), np.int64)
-        for _, tokens, mask in self._blocks(self.share(ranks)):
+        for _, tokens, mask in self.blocks(self.share(ranks)):
             counts += [np.bincount(ids, minlength=vocab_size) for ids in (tokens[mask], tokens)]
         return TokenCounts(*ranks.total(counts))
 
     def _survey(self, ranks: Ranks) -> _Survey:
         share, edges, sums, checksums = self.share(ranks), [np.zeros(0, np.int64)], [np.zeros((2, 0), np.int32)], [0, 0]
-        for starts, tokens, mask in self._blocks(share):
+        for starts, tokens, mask in self.blocks(share):
             checksums = [zlib.crc32(array.data, value) for array, value in zip((tokens, mask), checksums, strict=True)]
             edges.append(starts[0] + np.flatnonzero(np.diff(mask, prepend=False, append=False)))
             sums.append(np.stack([np.add.reduceat(one, starts - starts[0], dtype=np.int32) for one in (mask, tokens)]))
@@ -105,7 +105,7 @@ class Corpus:
         checksums = [carried(checksums[0], 4 * following), carried(checksums[1], following)]
         return _Survey(np.concatenate(edges), np.concatenate(sums, axis=1), checksums)
 
-    def _blocks(self, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def blocks(self, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Some whole rows at a time: where each starts in the corpus, and their tokens and mask."""
         first = rows.start
         while first < rows.stop:

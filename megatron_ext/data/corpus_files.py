@@ -13,7 +13,8 @@ from megatron_ext.files import digest, file_digest, read_sealed, remove, require
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+"""It also rises when some input would give other tokens, so that a new run never takes those of older rules."""
 ROW = np.dtype([("length", "<i4"), ("source", "<i4"), ("file", "<i4"), ("number", "<i8")])
 FILES = ("tokens.bin", "mask.bin", "rows.bin")
 
@@ -34,6 +35,8 @@ class Manifest:
     """The records that had each ignored part."""
     notes: dict[str, int] = field(default_factory=dict)
     """The records that raised each doubt about their tokens."""
+    models: dict[str, int] = field(default_factory=dict)
+    """The records that name each model as their answers' writer."""
     first_broken: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     checksums: list[int] = field(default_factory=lambda: [0] * len(FILES))

@@ -15,7 +15,7 @@ def chat_messages(items: Any, names: Names, notes: set[str]) -> list[Message]:
     for given in items:
         item = unquoted(given, "a message") if isinstance(given, str) and given.startswith("{") else given
         expect(isinstance(item, dict), "each message must be an object with a role and a content")
-        item = renamed_message(filled(item), names)
+        item = _with_reasoning_details(renamed_message(filled(item), names), notes)
         if "type" in item and "role" not in item and "from" not in item:
             _add_item(item, messages, notes)
         elif item.get("role") == "assistant" and messages and set(messages[-1]) == {"role", "reasoning"}:
@@ -23,6 +23,18 @@ def chat_messages(items: Any, names: Names, notes: set[str]) -> list[Message]:
         else:
             messages += _from_blocks(item, notes)
     return messages
+
+
+def _with_reasoning_details(message: Message, notes: set[str]) -> Message:
+    """OpenRouter's and MiniMax's form. Where the details hold no text, a `reasoning` beside them is only a summary."""
+    details = unquoted(message.pop("reasoning_details", None) or [], "reasoning_details")
+    expect(isinstance(details, list), "reasoning_details must be a list")
+    if text := "".join(map(_text, details)):
+        return {"reasoning_content": text} | message
+    if details:
+        notes.add(_HIDDEN_REASONING)
+        message.pop("reasoning", None)
+    return message
 
 
 def _add_item(item: dict[str, Any], messages: list[Message], notes: set[str]) -> None:
@@ -53,8 +65,8 @@ def _from_blocks(message: Message, notes: set[str]) -> list[Message]:
     results, parts, message = [], [], dict(message)
     for block in message.pop("content"):
         kind = block.get("type") if isinstance(block, dict) else None
-        if kind == "thinking" and isinstance(block.get("thinking"), str):
-            message["reasoning"] = f"{message.get('reasoning', '')}{block['thinking']}"
+        if kind == "thinking" and isinstance(thought := _joined(block.get("thinking") or "", ""), str):
+            message["reasoning"] = f"{message.get('reasoning', '')}{thought}"
         elif kind == "redacted_thinking":
             notes.add(_HIDDEN_REASONING)
         elif kind == "tool_use":

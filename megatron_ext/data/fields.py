@@ -12,7 +12,7 @@ SHAPES = (*CHATS, "instruction", "turns", "prompt", "input_ids", "text", "questi
 
 IN_RECORD = {*SHAPES, *REQUESTS, *RESPONSES, *ANSWERS, "system", "instructions", "context", "history", "custom_id"}
 IN_RECORD |= {"tools", "source", "category", "finish_reason", "chat_template_kwargs", "reasoning_effort"}
-IN_RECORD |= {"loss_mask", "labels", "attention_mask"}
+IN_RECORD |= {"loss_mask", "labels", "attention_mask", "model"}
 IN_MESSAGE = ("role", "content", "reasoning_content", "tool_calls", "weight")
 ROLES = ("user", "assistant", "tool")
 

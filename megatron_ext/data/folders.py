@@ -25,7 +25,7 @@ _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 
 @dataclass
 class Listing:
-    """A source's files in name order, or none for a hub dataset."""
+    """A source's files in name order. A hub dataset has none, and so has a file that is gone."""
 
     files: list[Path]
     skipped: dict[str, list[Path]] = field(default_factory=dict)
@@ -41,7 +41,11 @@ class Listing:
 
 
 def files_of(source: Source) -> list[Path]:
-    return list_source(source).files
+    """There are none for a hub dataset."""
+    files, path = list_source(source).files, Path(source.path)
+    on_hub = _HUB_ID.fullmatch(source.path) and _kind(path) is None and not path.exists()
+    require(files or on_hub, f"No data file at {source.path}. Give a file, folder, glob or hub dataset (owner/name).")
+    return files
 
 
 def format_of(path: Path) -> str:
@@ -59,11 +63,6 @@ def list_source(source: Source) -> Listing:
     parents = {parent for file in listing.files for parent in file.parents}
     listing.files = [file for file in listing.files if file not in parents]
     listing.keep(Path.is_file, "no file, and a glob reads only files")
-    on_hub = _HUB_ID.fullmatch(source.path) and _kind(path) is None and not path.exists()
-    require(
-        listing.files or on_hub,
-        f"No data file at {source.path}. Give a file, folder, glob or hub dataset (owner/name).",
-    )
     return listing
 
 

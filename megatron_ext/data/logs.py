@@ -1,15 +1,17 @@
 """Takes a logged call apart: the request, and the answer or why there is none."""
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_ext.data.fields import CHATS, REQUESTS, RESPONSES, SHAPES, note_ignored
 from megatron_ext.data.messages import expect, filled, first
 from megatron_ext.data.records import decode_json
+from megatron_ext.data.streams import assembled
 
 # For any other reason, the server ended the answer and the model wrote no stop token.
 _MODEL_STOPPED = (None, "stop", "eos", "tool_calls", "function_call", "end_turn", "tool_use", "completed")
+_SAID = ("content", "tool_calls", "function_call", "reasoning_content", "reasoning", "reasoning_details")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Reply:
     cut_off: bool = False
     raw: bool = False
     """It continues the prompt's text, with no chat template."""
+    model: Any = None
 
 
 def lift_request(row: dict[str, Any]) -> bool:
@@ -63,8 +66,7 @@ def take_reply(row: dict[str, Any], quoted: bool, notes: set[str]) -> Reply | No
             row.pop(name, None)
         return Reply()
     given = first(row, *RESPONSES)
-    expect(not _is_stream(given), "the response is a stream of chunks; log the assembled response instead")
-    response = _object(given) if quoted or not isinstance(given, str) else None
+    response = assembled(given) or (_object(given) if quoted or not isinstance(given, str) else None)
     if response is not None and (reply := _reply(response, notes)):
         del row[next(name for name in RESPONSES if name in row)]
         return reply
@@ -75,11 +77,20 @@ def take_reply(row: dict[str, Any], quoted: bool, notes: set[str]) -> Reply | No
 
 
 def _reply(response: dict[str, Any], notes: set[str]) -> Reply | None:
+    reply = _unnamed_reply(response, notes)
+    return reply and replace(reply, model=reply.model or response.get("model"))
+
+
+def _unnamed_reply(response: dict[str, Any], notes: set[str]) -> Reply | None:
+    expect(
+        not _lists(response.get("choices"), "delta"),
+        "the response is one chunk of a stream; log all of a call's chunks in its record, as a list",
+    )
     if response.get("error") or _is_error(first(response, "status_code", "code")):
         return Reply()
     if response.get("type") in ("errored", "canceled", "expired") or response.get("status") in ("failed", "cancelled"):
         return Reply()
-    if (body := _object(response.get("body"))) is not None:
+    if (body := assembled(response.get("body")) or _object(response.get("body"))) is not None:
         return _reply(body, notes)
     if _lists(response.get("choices"), "message", "text"):
         note_ignored({"choices[1:]": response["choices"][1:]}, notes)
@@ -103,11 +114,9 @@ def _choice(choice: dict[str, Any], prompt_ids: Any = None) -> Reply:
         message |= {"prompt_token_ids": prompt_ids, "token_ids": choice["token_ids"]}
     if "refusal" in message:
         message.setdefault("content", message.pop("refusal"))
-    said = any(
-        message.get(name) for name in ("content", "tool_calls", "function_call", "reasoning_content", "reasoning")
-    )
-    items = [message | {"role": "assistant"}] if said else []
-    return Reply(items, at_stop_string or reason not in _MODEL_STOPPED, raw="message" not in choice)
+    items = [message | {"role": "assistant"}] if any(map(message.get, _SAID)) else []
+    cut_off = at_stop_string or reason not in _MODEL_STOPPED
+    return Reply(items, cut_off, raw="message" not in choice, model=message.get("model"))
 
 
 def _object(value: Any) -> dict[str, Any] | None:
@@ -125,9 +134,3 @@ def _lists(value: Any, *keys: str) -> bool:
 
 def _is_error(status: Any) -> bool:
     return len(text := str(status)) == 3 and text.isdecimal() and text[0] in "45"
-
-
-def _is_stream(response: Any) -> bool:
-    if isinstance(response, str):
-        return response.startswith(('data: {"id"', "event: message_start", "event: response.created"))
-    return _lists(response, "choices") or (isinstance(response, dict) and _lists(response.get("choices"), "delta"))

@@ -7,7 +7,7 @@ from megatron_ext.data.folders import list_source
 from megatron_ext.errors import printable
 
 _MOST_NAMED = 200
-_OTHERS = "further fields"
+_OTHERS = "further ones"
 
 
 def tally(counts: dict[str, int], notes: Iterable[str]) -> None:
@@ -17,12 +17,15 @@ def tally(counts: dict[str, int], notes: Iterable[str]) -> None:
         counts[name] = counts.get(name, 0) + 1
 
 
+def counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} ({count:,} record{'s' * (count > 1)})" for name, count in counts.items())
+
+
 def describe(counts: Mapping[str, int], sources: Sequence[Source]) -> list[str]:
     lines = [line for source in sources for line in _skipped_files(source)]
     if counts:
-        parts = ", ".join(f"{note} ({count:,} record{'s' * (count > 1)})" for note, count in counts.items())
         mend = " data.fields can name a field to read." if any(note.startswith("the field") for note in counts) else ""
-        lines.append(f"Ignored {parts}.{mend}")
+        lines.append(f"Ignored {counted(counts)}.{mend}")
     return [printable(line) for line in lines]
 
 

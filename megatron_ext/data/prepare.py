@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from megatron_ext.data import omissions
@@ -12,11 +12,11 @@ from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.corpus_files import FORMAT_VERSION, CorpusWriter, Manifest, read_checked
 from megatron_ext.data.records import BadRecord, Record, source_digest
 from megatron_ext.data.rows import Rows
-from megatron_ext.data.shapes import parse, refusal
-from megatron_ext.data.sources import read_sources, require_most_usable
+from megatron_ext.data.shapes import models_of, parse, refusal
+from megatron_ext.data.sources import read_sources
 from megatron_ext.data.templating import ChatFormat
 from megatron_ext.data.workers import in_workers
-from megatron_ext.errors import UserError
+from megatron_ext.errors import UserError, require
 from megatron_ext.files import content_digest, digest
 
 _BLOCK_RECORDS = 256
@@ -26,6 +26,7 @@ _VERSION_1_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".jsonl.gz", ".
 BROKEN = "broken record"
 NO_ANSWER = "no assistant tokens"
 LONG_PROMPT = "prompt fills data.max_length"
+OTHER_MODEL = "not by data.model"
 
 
 @dataclass
@@ -33,7 +34,10 @@ class _Outcome:
     source: int
     where: str
     left_out: set[str] = field(default_factory=set)
+    models: set[str] = field(default_factory=set)
     rows: Rows | None = None
+    dropped: str = ""
+    """The reason, if it gives no row."""
     problem: str = ""
 
 
@@ -43,8 +47,19 @@ _Block = Sequence[tuple[int, Record]]
 def corpus_folder(sources: Sequence[Source], chat: ChatFormat, config: DataConfig, cache: Path) -> Path:
     """It is named for all that shapes the corpus."""
     contents = [source_digest(source, cache / "digests") for source in sources]
-    key = digest([FORMAT_VERSION, contents, chat.fingerprint, _settings(config), chat.circumstances])
+    settings = [min(config.max_length, chat.context_length), config.max_record_chars, config.on_bad_record]
+    key = digest([FORMAT_VERSION, contents, chat.fingerprint, settings, chat.circumstances, config.models()])
     return cache / f"corpus-{key}"
+
+
+def corpus_folders(sources: Sequence[Source], chat: ChatFormat, config: DataConfig, cache: Path) -> list[Path]:
+    """Where each format version keeps the corpus of these sources and settings, newest first."""
+    newest = corpus_folder(sources, chat, config, cache)
+    if config.models():  # Earlier versions took every model's answers.
+        return [newest]
+    contents = [source_digest(source, cache / "digests") for source in sources]
+    version_2 = digest([2, contents, chat.fingerprint, _settings(config), chat.circumstances])
+    return [newest, cache / f"corpus-{version_2}", version_1_folder(sources, chat, config, cache)]
 
 
 def prepare_corpus(
@@ -67,7 +82,8 @@ def prepare_corpus(
                 _write(outcome, writer)
             writer.commit()
             poll()
-        _require_conversations(writer.manifest, sources)
+        _require_one_model(writer.manifest, config.models())
+        _require_most_kept(writer.manifest, sources, config.max_length, chat.context_length)
         writer.finish()
     return folder
 
@@ -103,43 +119,70 @@ def _blocks(records: Iterable[tuple[int, Record]]) -> Iterator[_Block]:
 
 
 def _encode(source: int, record: Record, chat: ChatFormat, config: DataConfig) -> _Outcome:
-    outcome = _Outcome(source, record.where)
+    outcome, wanted = _Outcome(source, record.where), config.models()
     try:
-        outcome.rows = chat.encode(parse(record, outcome.left_out), config.max_length)
+        models = models_of(record)
+        if wanted and not models.issubset(wanted):
+            return replace(outcome, models=models, dropped=OTHER_MODEL)
+        rows = chat.encode(parse(record, outcome.left_out), config.max_length)
     except BadRecord as error:
         if config.on_bad_record == "stop":
             raise refusal(record, error) from error
-        outcome.problem = f"{record.where}: {error}"
-    return outcome
+        return replace(outcome, dropped=BROKEN, problem=f"{record.where}: {error}")
+    if not rows.examples:
+        return replace(outcome, dropped=LONG_PROMPT if rows.cut else NO_ANSWER)
+    return replace(outcome, models=models, rows=rows)
 
 
 def _write(outcome: _Outcome, writer: CorpusWriter) -> None:
     manifest, rows = writer.manifest, outcome.rows
     manifest.records += 1
     omissions.tally(manifest.left_out, outcome.left_out)
-    omissions.tally(manifest.notes, rows.notes if rows else ())
-    if rows and rows.examples:
-        manifest.cut += rows.cut
-        manifest.split += len(rows.examples) > 1
-        for example in rows.examples:
-            writer.append(example, outcome.source, outcome.where)
+    omissions.tally(manifest.models, outcome.models)
+    if rows is None:
+        omissions.tally(manifest.dropped, [outcome.dropped])
+        if outcome.problem and len(manifest.first_broken) < 5:
+            manifest.first_broken.append(outcome.problem)
         return
-    reason = BROKEN if rows is None else LONG_PROMPT if rows.cut else NO_ANSWER
-    manifest.dropped[reason] = manifest.dropped.get(reason, 0) + 1
-    if outcome.problem and len(manifest.first_broken) < 5:
-        manifest.first_broken.append(outcome.problem)
+    omissions.tally(manifest.notes, rows.notes)
+    manifest.cut += rows.cut
+    manifest.split += len(rows.examples) > 1
+    for example in rows.examples:
+        writer.append(example, outcome.source, outcome.where)
 
 
-def _require_conversations(manifest: Manifest, sources: Sequence[Source]) -> None:
-    if manifest.conversations:
-        require_most_usable(manifest.dropped.get(BROKEN, 0), manifest.records, manifest.first_broken[:1])
+def _require_one_model(manifest: Manifest, wanted: list[str]) -> None:
+    """A server may give the target any name, so only the user can say which of several it is."""
+    found = omissions.counted(manifest.models)
+    require(
+        wanted or len(manifest.models) <= 1,
+        f"The data has answers by several models: {found}. Set data.model to the target's name there, or to a list of "
+        "its names. To have the target answer them all, pass the data as generate.prompts.",
+    )
+    require(
+        not wanted or not manifest.models or any(name in manifest.models for name in wanted),
+        f"No answer in the data is by data.model={','.join(wanted)}. Its models are {found}.",
+    )
+
+
+def _require_most_kept(manifest: Manifest, sources: Sequence[Source], max_length: int, context_length: int) -> None:
+    """Another model's records were never meant to be trained on, so they count neither way."""
+    lost = {reason: count for reason, count in manifest.dropped.items() if reason != OTHER_MODEL}
+    total = manifest.records - manifest.dropped.get(OTHER_MODEL, 0)
+    if manifest.conversations and 2 * sum(lost.values()) <= total:
         return
-    mends = {
-        BROKEN: f"were broken ({'; '.join(manifest.first_broken[:1])})",
-        NO_ANSWER: "have no assistant's answer (to have the target answer, pass the file as generate.prompts)",
-        LONG_PROMPT: "have a prompt that fills data.max_length (raise it)",
+    too_long = f"data.max_length={max_length} (raise it, or remove them)"
+    if context_length <= max_length:
+        too_long = (
+            f"the target's context of {context_length} tokens, beyond which data.max_length can't go (remove them)"
+        )
+    causes = {
+        BROKEN: f"are broken, beginning with {''.join(manifest.first_broken[:1])} (mend or remove them)",
+        NO_ANSWER: "have no assistant's answer (remove them, or have the target answer, with generate.prompts)",
+        LONG_PROMPT: f"have a prompt that fills {too_long}",
     }
-    why = ", and ".join(f"{count} records {mends[reason]}" for reason, count in manifest.dropped.items())
+    why = ", and ".join(f"{count:,} of {total:,} records {causes[reason]}" for reason, count in lost.items())
+    what = "Most of the data would be lost" if manifest.conversations else "No supervised tokens"
     names = ", ".join(source.path for source in sources)
     left_out = omissions.describe(manifest.left_out, sources)
-    raise UserError(" ".join([f"No supervised tokens in {names}: {why or 'it holds no records'}.", *left_out]))
+    raise UserError(" ".join([f"{what} in {names}: {why or 'it holds no records'}.", *left_out]))

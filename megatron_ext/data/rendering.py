@@ -17,6 +17,11 @@ from megatron_ext.errors import UserError, one_line
 
 _TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
 
+# Marks, which show where a template puts each part of a message.
+ASKED, CONTENT, REASONING, NAME = (f"@@megatron-eagle-{part}@@" for part in ("user", "text", "reason", "name"))
+USER = {"role": "user", "content": ASKED}
+ANSWER = {"role": "assistant", "content": CONTENT}
+
 
 @dataclass(frozen=True)
 class Options:

@@ -41,6 +41,8 @@ def parse(record: Record, notes: set[str]) -> Conversation:
     row = filled(given)
     logged = lift_request(row)
     shape = _shape(row, given)
+    if shape == "text" and "text" not in record.names:
+        shape = _shape_beside_text(row)
     if shape == "input_ids":
         conversation = conversation_of([], row)
         conversation.token_ids, conversation.loss_mask = _tokens(row)
@@ -62,6 +64,23 @@ def parse(record: Record, notes: set[str]) -> Conversation:
     return conversation
 
 
+def models_of(record: Record) -> set[str]:
+    """The models that a record says wrote its answers. The response counts first: a request may use an alias."""
+    if not isinstance(record.value, dict):
+        return set()
+    row = filled(renamed(record.value, record.names, set()))
+    if "model" in record.names:
+        return {str(row["model"])} if "model" in row else set()
+    logged = lift_request(row)
+    messages = first(row, *CHATS)
+    reply = take_reply(row, logged or messages is not None, set())
+    if reply:
+        named = [reply.model]
+    else:
+        named = [m.get("model") for m in messages if isinstance(m, dict)] if isinstance(messages, list) else []
+    return {str(name).strip() for name in (named if any(named) else [row.get("model")]) if name}
+
+
 def _shape(row: Row, given: Row) -> str:
     """The field that holds what was asked. `given` has the empty fields too."""
     for name in SHAPES:
@@ -76,6 +95,25 @@ def _shape(row: Row, given: Row) -> str:
         f"input_ids (it has {', '.join(name[:40] for name in list(row)[:8]) or 'nothing'}); "
         "name the field to read, as in +data.fields.prompt=NAME"
     )
+
+
+def _shape_beside_text(row: Row) -> str:
+    """Beside a question and its answer, `text` is the passage asked about, unless it just repeats them."""
+    answer = next((name for name in ANSWERS if _is_text(row.get(name)) and row[name] != ""), None)
+    if answer is None:
+        return "text"
+    text = text_of(row["text"])
+    question = next((name for name in ("question", "input", "request") if _is_text(row.get(name))), None)
+    if question is None:
+        expect(
+            str(row[answer]).strip() in text,
+            f"it has a text and, apart from it, its {answer}. If the text is the prompt, set +data.fields.prompt=text, "
+            "and to train on the text alone, +data.fields.text=text",
+        )
+        return "text"
+    if "context" not in row and not (str(row[question]).strip() in text and str(row[answer]).strip() in text):
+        row["context"] = row.pop("text")
+    return question
 
 
 def _asked(shape: str, row: Row, names: Names, notes: set[str]) -> list[Message]:

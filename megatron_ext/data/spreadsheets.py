@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatron_ext.data.fields import IN_RECORD, REQUESTS, SHAPES, Names, plain
-from megatron_ext.errors import UserError
+from megatron_ext.data.folders import format_of
+from megatron_ext.errors import UserError, require
 
 _TITLE_LINES = 20
 _NO_DELIMITER = "\x1f"  # With one column, a comma is text.
@@ -49,14 +50,27 @@ def read_rows(path: Path, lines: Iterator[str], names: Names, max_chars: int) ->
             cells = next(reader, None)
         except csv.Error as error:
             problem = f"a quote in lines {line} to {above + reader.line_num} is not closed or not doubled ({error})"
+            # Nothing says how many rows it has taken in, so it can't be skipped as one record.
+            require(above + reader.line_num == line, f"{path}, line {line}: {problem}. Mend it.")
             yield Row(line, problem=problem)
             continue
         if cells is None:
             return
+        require(
+            format_of(path) != ".tsv" or not any(map(_holds_rows, cells)),
+            f"{path}, line {line}: a quote makes one row of lines {line} to {above + reader.line_num}, which look like "
+            "rows of their own. Remove the quote. If they are one row, name the file .csv, which may have tabs too.",
+        )
         # Files that were joined repeat their header, and one that was copied from a page ends in a code fence.
         if _filled(cells) and [cell.strip(" \ufeff") for cell in cells] not in (header, ["```"]):
             yield _row(line, columns, cells, notes)
             notes = []
+
+
+def _holds_rows(cell: str) -> bool:
+    """Some programs quote a TSV's cells, and others write a quote as it is, which then takes in the next rows."""
+    lines = [line.lstrip() for line in cell.split("\n") if line.strip()]
+    return len(lines) > 1 and sum("\t" in line for line in lines) >= len(lines) - 1
 
 
 def _row(line: int, columns: list[str], cells: list[str], notes: list[str]) -> Row:

@@ -14,7 +14,7 @@ from megatron_ext.data.rendering import Options, Renderer
 from megatron_ext.data.rows import Example, LoggedTurns, Rows, Turn, add_stored_turns, turns_of
 from megatron_ext.data.tokenising import Row, Tokeniser
 from megatron_ext.errors import require
-from megatron_ext.files import digest
+from megatron_ext.files import digest, file_digest
 
 __all__ = ["ChatFormat", "Example", "chat_template"]
 
@@ -38,10 +38,12 @@ class ChatFormat:
         vocab_size: int | None = None,
         stop_ids: Collection[int] = (),
         today: date | None = None,
+        context_length: int | None = None,
     ) -> None:
-        """`vocab_size` and `stop_ids` are the model's, and `today` is the date for a template that gives one."""
+        """`vocab_size`, `stop_ids` and `context_length` are the model's. `today` is for a template that has a date."""
         self.tokenizer, self._vocab_size = tokenizer, vocab_size or len(tokenizer)
         self.tokeniser = Tokeniser(tokenizer)
+        self.context_length = context_length or sys.maxsize
         self.arguments, self.template = config.template_args, chat_template(tokenizer, config)
         self._today = today or date.today()
         self._renderer = Renderer(tokenizer, self.template if config.chat_template else None, self._today)
@@ -51,16 +53,8 @@ class ChatFormat:
     @cached_property
     def fingerprint(self) -> str:
         """Names the tokenizer, the template and its arguments."""
-        tokenizer = self.tokenizer
-        return digest(
-            [
-                tokenizer.backend_tokenizer.to_str(),
-                tokenizer.special_tokens_map,
-                self.template,
-                self.arguments,
-                self._vocab_size,
-            ]
-        )
+        special = self.tokenizer.special_tokens_map
+        return digest([_definition(self.tokenizer), special, self.template, self.arguments, self._vocab_size])
 
     @property
     def circumstances(self) -> list[str]:
@@ -69,7 +63,8 @@ class ChatFormat:
         return [self._answers.stop, self._today.isoformat() if dated else ""] if self.template else []
 
     def encode(self, conversation: Conversation, max_length: int = sys.maxsize) -> Rows:
-        rows, messages = Rows(max_length, self._vocab_size), conversation.messages
+        """No row is longer than `max_length`, or than the model's context."""
+        rows, messages = Rows(min(max_length, self.context_length), self._vocab_size), conversation.messages
         if not messages:
             rows.add(*self._unstructured(conversation))
         elif turns := add_stored_turns(rows, turns_of(conversation), self.tokeniser):
@@ -164,6 +159,15 @@ class ChatFormat:
             _is_exchange(messages), "the target has no chat template for these turns; give one in data.chat_template"
         )
         return text_of(messages[0]["content"] or "")
+
+
+def _definition(tokenizer: Any) -> Any:
+    """All that decides the tokens. A tokenizer that is Python code, as Kimi's is, has it in its folder's files."""
+    if hasattr(tokenizer, "backend_tokenizer"):
+        return tokenizer.backend_tokenizer.to_str()
+    folder = Path(tokenizer.name_or_path)
+    paths = {*folder.glob("tokeniz*"), *(folder / name for name in tokenizer.vocab_files_names.values())}
+    return [tokenizer.get_vocab(), [file_digest(path) for path in sorted(paths) if path.is_file()]]
 
 
 def _is_exchange(messages: Sequence[Message]) -> bool:

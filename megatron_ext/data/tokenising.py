@@ -16,7 +16,7 @@ class Tokeniser:
         self.added_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def encode_document(self, text: str) -> tuple[list[int], list[bool]]:
         """Text that no template has seen, with a BOS if it has none. Also says which tokens are the text's own."""

@@ -14,7 +14,9 @@ FORMAT_VERSION = 1
 def chat_format(config: Config, files: TargetFiles) -> ChatFormat:
     dated = "strftime_now" in str(chat_template(files.tokenizer, config.data))
     today = _first_day(config) if dated else None
-    return ChatFormat(files.tokenizer, config.data, files.config.vocab_size, files.stop_ids(), today)
+    return ChatFormat(
+        files.tokenizer, config.data, files.config.vocab_size, files.stop_ids(), today, files.context_length
+    )
 
 
 def _first_day(config: Config) -> date:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from megatron_ext import api
+from megatron_ext.data.corpus import Corpus
 from tests.support.memorised import generated_rows, trained_answers
 from tests.support.runs import ROOT, column, train
 
@@ -76,14 +77,15 @@ def test_a_half_done_generation_goes_on(log):
     assert len(trained_answers(*GENERATING)[0]) == 4
 
 
-def test_version_2_opens_and_nothing_is_made_again(tmp_path):
+def test_version_2s_answers_are_kept_and_a_new_run_tokenises_them_again(tmp_path):
     stored = STORED / "v2_tokens"
     shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
     settings = [*GENERATING, "output_dir=generated", "data.chat_template=dated.jinja"]
     generated_rows(*settings)
     answers, manifest = trained_answers(*settings)
-    assert (len(answers), manifest.version) == (4, 2)
-    assert len(list(Path("generated").glob("cache/corpus-*"))) == 1
+    (old,) = map(Corpus, stored.glob("generated/cache/corpus-*"))
+    assert (len(answers), manifest.version, old.manifest.version) == (4, 3, 2)
+    assert manifest.fingerprint == old.manifest.fingerprint
     for path in filter(Path.is_file, stored.rglob("*")):
         assert path.name == "settings.json" or path.read_bytes() == path.relative_to(stored).read_bytes()
 

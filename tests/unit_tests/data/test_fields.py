@@ -64,11 +64,34 @@ def test_a_verdict_on_an_answer_is_not_taken_for_a_servers_response(tmp_path):
     assert read_rows(tmp_path, *rows)[0] == [["q", "a"], ["q"]]
 
 
-def test_text_beside_a_question_is_still_plain_text(tmp_path):
-    path = write_lines(tmp_path / "data.jsonl", [{"text": "t", "question": "q", "answer": "a", "Prompt": "p"}])
-    (found,), said = read_noting(path)
-    assert (found.text, "'question'" in said) == ("t", True)
-    assert texts(read(path, fields={"prompt": "question"})) == [["q", "a"]]
+def test_text_beside_a_question_and_its_answer_is_their_passage_unless_it_repeats_them(tmp_path):
+    pair = {"question": "Who?", "answer": "Ann"}
+    assert read_rows(tmp_path, {"text": "Ann won.", **pair}) == ([["Who?\n\nAnn won.", "Ann"]], "")
+    found, said = read_rows(tmp_path, {"text": "Q: Who? A: Ann", **pair})
+    assert (found, "'text'" in said) == ([["Who?", "Ann"]], True)
+
+
+def test_text_beside_an_answer_that_it_lacks_is_refused_until_it_is_named(tmp_path):
+    path = write_lines(tmp_path / "data.jsonl", [{"text": "Who?", "response": "Ann"}])
+    with pytest.raises(UserError, match=r"\+data.fields.prompt=text.*\+data.fields.text=text"):
+        read(path)
+    assert texts(read(path, fields={"prompt": "text"})) == [["Who?", "Ann"]]
+    assert read(path, fields={"text": "text"})[0].text == "Who?"
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ['"q1\ta1\nq2\ta2\nq3"\ta3\n', 'q1\t"a1\nq2\ta2\nq3\ta3"\n', 'q1\t"a1\nq2\t5"\n', 'q1\t"a1\nq2\ta2\n'],
+)
+def test_a_stray_quote_never_makes_one_row_of_several(tmp_path, rows):
+    (tmp_path / "data.tsv").write_text(f"prompt\tcompletion\nq\ta\n{rows}")
+    with pytest.raises(UserError, match=r"line 3: a quote .*lines 3 to [45]"):
+        read(tmp_path / "data.tsv", on_bad_record="skip")
+
+
+def test_indented_code_in_a_quoted_cell_is_no_stray_quote(tmp_path):
+    (tmp_path / "data.tsv").write_text('prompt\tcompletion\nq\t"def f():\n\treturn 1"\n')
+    assert texts(read(tmp_path / "data.tsv")) == [["q", "def f():\n\treturn 1"]]
 
 
 def test_data_fields_maps_fields_paths_and_roles(tmp_path):

@@ -43,7 +43,40 @@ REQUEST = {"model": "m", "messages": ASKED, "temperature": 0}
 ITEMS = {"model": "m", "instructions": "Be brief.", "input": [item(m["role"], m["content"]) for m in ASKED[1:]]}
 BLOCKS = {"system": [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}], "messages": ASKED[1:]}
 ANTHROPIC = {"id": "m1", "type": "message", "model": "m", **assistant([{"type": "text", "text": "3."}])}
+
+
+def chunk(finish_reason=None, **delta):
+    return {"model": "m", "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
+
+
+def events(chunks):
+    return "".join(f"data: {json.dumps(one)}\r\n\r\n" for one in chunks) + "data: [DONE]\r\n\r\n"
+
+
+def block_events(index, block, *deltas):
+    rest = [{"type": "content_block_delta", "index": index, "delta": {"type": "a_delta", **one}} for one in deltas]
+    return [{"type": "content_block_start", "index": index, "content_block": block}, *rest]
+
+
+def anthropic_events(*blocks):
+    start = {"type": "message_start", "message": ANTHROPIC | {"content": [], "stop_reason": None}}
+    return [start, *blocks, {"type": "message_delta", "delta": {"stop_reason": "end_turn"}}, {"type": "message_stop"}]
+
+
+CHUNKS = [chunk(role="assistant", content=""), chunk(content="3"), chunk(content="."), chunk("stop"), {"choices": []}]
+BLOCK_EVENTS = anthropic_events(*block_events(0, {"type": "text", "text": ""}, {"text": "3"}, {"text": "."}))
+ITEM_EVENTS = [
+    {"type": "response.created", "response": {"output": []}},
+    {"type": "response.output_text.delta", "delta": "3."},
+    {"type": "response.completed", "response": {"status": "completed", "output": [item("assistant", "3.")]}},
+]
 LOGS = {
+    "chunks": {"request": REQUEST, "response": CHUNKS},
+    "quoted_chunks": {**REQUEST, "response": json.dumps(CHUNKS)},
+    "events": {"request": REQUEST, "response": {"status_code": 200, "body": events(CHUNKS)}},
+    "event_lines": {"request": REQUEST, "response": events(CHUNKS).splitlines()},
+    "anthropic_events": {"request": BLOCKS, "response": events(BLOCK_EVENTS)},
+    "responses_events": {"request": ITEMS, "response": ITEM_EVENTS},
     "pair": {"request": REQUEST, "response": completion("3.")},
     "quoted": {"request": json.dumps(REQUEST), "response": json.dumps(completion("3."))},
     "http": {"request": {"url": "/v1", "body": REQUEST}, "response": {"status_code": 200, "body": completion("3.")}},
@@ -105,6 +138,8 @@ def test_an_agents_blocks_and_items_are_its_messages(tmp_path):
     "row",
     [
         {"request": REQUEST, "response": completion("3", "length")},
+        {"request": REQUEST, "response": CHUNKS[:2]},
+        {"request": BLOCKS, "response": BLOCK_EVENTS[:3]},
         {"request": REQUEST, "response": completion("3", stop_reason="END")},
         {"request": BLOCKS, "response": ANTHROPIC | {"stop_reason": "max_tokens"}},
         {**REQUEST, "response": assistant("3"), "finish_reason": "length"},
@@ -113,6 +148,45 @@ def test_an_agents_blocks_and_items_are_its_messages(tmp_path):
 )
 def test_an_answer_that_the_server_ended_is_cut_off(tmp_path, row):
     assert one(tmp_path, row)[0].cut_off
+
+
+def test_a_streams_reasoning_calls_and_token_ids_are_put_together(tmp_path):
+    def piece(index, arguments, **function):
+        named = {"id": f"t{index}"} if function else {}
+        return chunk(tool_calls=[{"index": index, **named, "function": {"arguments": arguments, **function}}])
+
+    calls = [{"id": f"t{n}", "function": {"name": "add", "arguments": {"a": n}}} for n in range(2)]
+    expected = one(tmp_path, {"messages": [*CONTEXT, assistant(None, reasoning="Add it.", tool_calls=calls)]})
+    chunks = [chunk(reasoning_content="Add"), chunk(reasoning_content=" it."), piece(0, '{"a"', name="add")]
+    chunks += [piece(1, "", name="add"), piece(0, ": 0}"), piece(1, '{"a": 1}'), chunk("tool_calls")]
+    assert one(tmp_path, {"request": REQUEST, "response": chunks}) == expected
+
+    blocks = block_events(0, {"type": "thinking", "thinking": ""}, {"thinking": "Add"}, {"thinking": " it."})
+    for n in range(2):
+        use = {"type": "tool_use", "id": f"t{n}", "name": "add", "input": {}}
+        blocks += block_events(n + 1, use, {"partial_json": '{"a"'}, {"partial_json": f": {n}}}"})
+    assert one(tmp_path, {"request": BLOCKS, "response": anthropic_events(*blocks)}) == expected
+
+    chunks = [{"prompt_token_ids": [5, 6], **chunk()}]
+    chunks += [{"choices": [{"delta": {"content": "3"}, "token_ids": [7]}]}] * 2
+    answer = one(tmp_path, {"request": REQUEST, "response": chunks})[0].messages[-1]
+    assert (answer["content"], answer["prompt_token_ids"], answer["token_ids"]) == ("33", [5, 6], [7, 7])
+
+
+@pytest.mark.parametrize("text", ['[{"choices": ["a", "b"]}]', 'data: {"a": 1', "[1] A source", '{"model": "T"}'])
+def test_an_answer_that_only_looks_like_a_response_is_text(tmp_path, text):
+    assert texts([one(tmp_path, {"prompt": "q", "response": text})[0]]) == [["q", text]]
+
+
+def test_reasoning_details_are_reasoning_unless_they_only_summarise_it(tmp_path):
+    def logged(details, **fields):
+        response = {"choices": [{"message": assistant("3.", reasoning_details=details, **fields)}]}
+        found, said = one(tmp_path, {"request": REQUEST, "response": response})
+        return found.messages[-1], "only summarised" in said
+
+    details = [{"type": "reasoning.text", "text": "Add"}, {"type": "reasoning.text", "text": " it."}]
+    assert logged(details) == (assistant("3.", reasoning_content="Add it."), False)
+    assert logged([{"type": "reasoning.summary", "summary": "Adds."}], reasoning="Adds.") == (assistant("3."), True)
 
 
 def test_a_requests_settings_and_a_servers_token_ids_are_kept(tmp_path):
@@ -134,6 +208,8 @@ def test_a_requests_settings_and_a_servers_token_ids_are_kept(tmp_path):
         {"response": {"object": "error", "message": "too long", "code": 400}},
         {"response": "Bad Gateway", "status_code": 502},
         {"response": None, "error": "timeout"},
+        {"response": [*CHUNKS[:2], {"error": {"message": "overloaded"}}]},
+        {"response": ITEM_EVENTS[:2]},
         {"response": completion(None, "content_filter")},
     ],
 )
@@ -160,8 +236,8 @@ def test_what_a_response_holds_beside_its_answer_is_named(tmp_path):
         (completion("3."), "a response without its request"),
         ({**LOGS["responses"], "previous_response_id": "r1"}, "previous_response_id"),
         ({**ITEMS, "output": [{"type": "web_search_call"}]}, "web_search_call"),
-        ({"request": REQUEST, "response": [{"choices": [{"delta": {"content": "3"}}]}]}, "stream of chunks"),
-        ({"request": REQUEST, "response": 'data: {"id": "c1"}'}, "stream of chunks"),
+        ({"request": REQUEST, "response": {"choices": [{"delta": {"content": "3"}}]}}, "one chunk of a stream"),
+        ({"request": REQUEST, "response": 'data: {"choices": [{"delta": {"con'}, "event is not valid JSON"),
         ({"request": {"messages": [user("?"), assistant("It is")]}, "response": ANTHROPIC}, "continues one"),
     ],
 )
@@ -247,4 +323,4 @@ def test_a_damaged_log_is_read_or_refused_but_never_raises_anything_else(tmp_pat
     rows += [{**ITEMS, "output": items, "reasoning": {"effort": "low"}, "extra_body": {"chat_template_kwargs": {}}}]
     draw = random.Random(0)
     path = write_lines(tmp_path / "log.jsonl", [damaged(row, draw) for row in rows for _ in range(300)])
-    assert 1000 < len(read(path, on_bad_record="skip")) < 4000
+    assert 1000 < len(read(path, on_bad_record="skip")) < 6000

@@ -5,24 +5,27 @@ import time
 
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
-from megatron_ext.data.config import DataConfig
+from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.corpus_files import Manifest
-from megatron_ext.data.prepare import prepare_corpus
-from megatron_ext.data.prompts import read_eval_prompts
-from megatron_ext.data.summary import count_seen, summarise
+from megatron_ext.data.prepare import OTHER_MODEL, corpus_folders, prepare_corpus
+from megatron_ext.data.prompts import read_conversations
+from megatron_ext.data.summary import summarise
 from megatron_ext.data.templating import ChatFormat
 from megatron_ext.data.workers import in_workers
 from megatron_ext.errors import Interrupted, UserError
+from tests.support.real_templates import answers_in
+from tests.support.runs import ROOT
 from tests.support.targets import VOCAB_SIZE, byte_tokenizer, conversations, write_lines
 
 CHAT = ChatFormat(byte_tokenizer(), DataConfig())
 
 
-def prepare(path, cache, poll=lambda: None, **settings):
+def prepare(path, cache, poll=lambda: None, chat=CHAT, **settings):
     config = DataConfig(train=str(path), **settings)
-    return Corpus(prepare_corpus(config.train_sources(), CHAT, config, cache, poll))
+    return Corpus(prepare_corpus(config.train_sources(), chat, config, cache, poll))
 
 
 def test_workers_and_an_interruption_change_nothing_and_no_work_is_repeated(tmp_path):
@@ -48,17 +51,17 @@ def test_workers_and_an_interruption_change_nothing_and_no_work_is_repeated(tmp_
 
 def test_the_summary_counts_what_was_cut_and_dropped(tmp_path):
     rows = [{"prompt": "q", "completion": "a\x1b"}, {"prompt": "q", "completion": "a" * 99}, {"prompt": "q"}]
-    rows += [{"prompt": "q" * 99, "completion": "a"}, {"unknown": 1}]
+    rows += [{"prompt": "q" * 99, "completion": "a"}, {"unknown": 1}, {"prompt": "q", "completion": "a"}]
     corpus = prepare(write_lines(tmp_path / "data.jsonl", rows), tmp_path, max_length=40, on_bad_record="skip")
     text = summarise(
         corpus, corpus.token_counts(VOCAB_SIZE).supervised, np.array(CHAT.tokenizer.encode("a")), CHAT.tokenizer
     )
-    assert "2 conversations, 63 tokens, 23 supervised (36.5%)" in text
+    assert "3 conversations, 85 tokens, 25 supervised (29.4%)" in text
     assert (
         "max_length: 1; dropped: 1 (no assistant tokens), 1 (prompt fills data.max_length), 1 (broken record)" in text
     )
     assert "data.jsonl, line 5" in text
-    assert "covers 91.3%" in text
+    assert "covers 88.0%" in text
     assert text.endswith("assistant\\n[[a\\x1b<|im_end|>]]")
 
 
@@ -76,16 +79,86 @@ def test_no_supervised_tokens_is_an_error_that_says_why(tmp_path, rows, cause):
         prepare(write_lines(tmp_path / "data.jsonl", rows), tmp_path, max_length=40)
 
 
+@pytest.mark.parametrize(
+    ("lost", "cause"),
+    [
+        ({"prompt": "q" * 99, "completion": "a"}, r"fills data.max_length=40 \(raise it"),
+        ({"prompt": "q"}, "no assistant's answer"),
+        ({"unknown": 1}, "are broken, beginning with .*line 6"),
+    ],
+)
+def test_losing_most_records_is_refused_each_time_with_the_cause(tmp_path, lost, cause):
+    path = write_lines(tmp_path / "data.jsonl", [{"prompt": "q", "completion": "a"}] * 5 + [lost] * 95)
+    for _ in range(2):
+        with pytest.raises(UserError, match=f"Most of the data would be lost.*95 of 100 records .*{cause}"):
+            prepare(path, tmp_path, max_length=40, on_bad_record="skip")
+
+
+def test_no_row_is_longer_than_the_targets_context(tmp_path):
+    path = write_lines(tmp_path / "data.jsonl", [{"prompt": "q", "completion": "a" * 99}])
+    chats = [ChatFormat(CHAT.tokenizer, DataConfig(), context_length=length) for length in (None, 50, 10)]
+    assert [prepare(path, tmp_path, chat=chat).lengths.tolist() for chat in chats[:2]] == [[120], [50]]
+    with pytest.raises(UserError, match="fills the target's context of 10 tokens"):
+        prepare(path, tmp_path, chat=chats[2])
+
+
+def logged_by(model, text, asked="alias"):
+    response = {"model": model, "choices": [{"message": {"role": "assistant", "content": text}}]}
+    return {"request": {"model": asked, "messages": [{"role": "user", "content": "q"}]}, "response": response}
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        logged_by("theirs", "no", asked="ours"),
+        logged_by(None, "no", asked="theirs"),
+        {"prompt": "q", "completion": "no", "model": "theirs"},
+        {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "no", "model": "theirs"}]},
+        {"prompt": "q", "response": [{"model": "theirs", "choices": [{"delta": {"content": "no"}}]}]},
+    ],
+)
+def test_only_one_models_answers_are_trained_on(tmp_path, other):
+    failed = {"request": {"model": "third", "prompt": "q"}, "response": {"error": "down"}}
+    rows = [logged_by("ours", "yes"), {"prompt": "q", "response": '{"model": "T"}'}, failed, *[other] * 9]
+    path = write_lines(tmp_path / "log.jsonl", rows)
+    with pytest.raises(UserError, match=r"models: ours \(1 record\), theirs \(9 records\)\. Set data.model"):
+        prepare(path, tmp_path)
+    corpus = prepare(path, tmp_path, model="ours")
+    assert [text for _, text in answers_in(corpus, CHAT.tokenizer)] == ["yes<|im_end|>", '{"model": "T"}<|im_end|>']
+    assert corpus.manifest.dropped[OTHER_MODEL] == 10
+    assert len(prepare(path, tmp_path, model=["ours", "theirs"])) == 11
+    with pytest.raises(UserError, match=r"No answer in the data is by data.model=our\. Its models are ours"):
+        prepare(path, tmp_path, model="our")
+    assert len(list(read_conversations([Source(str(path))], DataConfig(), CHAT.prompt))) == len(rows)
+
+
+def test_a_record_of_another_model_need_not_be_usable(tmp_path):
+    rows = [logged_by("ours", "yes"), logged_by("theirs", [{"type": "image_url"}])]
+    assert len(prepare(write_lines(tmp_path / "log.jsonl", rows), tmp_path, model="ours")) == 1
+
+
+def test_each_versions_folder_is_found_and_only_the_newest_is_used(tmp_path):
+    stored = ROOT / "tests" / "stored"
+    sources, config = [Source(str(stored / "v1" / "train.jsonl"))], DataConfig()
+    chat = ChatFormat(AutoTokenizer.from_pretrained(stored / "v1" / "target"), config, VOCAB_SIZE)
+    folders = corpus_folders(sources, chat, config, tmp_path)
+    assert folders[0] == prepare_corpus(sources, chat, config, tmp_path, lambda: None)
+    assert [folder.name for folder in folders[1:]] == ["corpus-de138cf50e3d20c2", "corpus-440ef4734e53d11d"]
+    assert Corpus(stored / "v3_tokens").manifest.fingerprint == Corpus(folders[0]).manifest.fingerprint
+
+
+def test_the_summary_needs_no_source_file(tmp_path):
+    path = write_lines(tmp_path / "conversations.jsonl", conversations(2))
+    corpus = prepare(path, tmp_path)
+    path.unlink()
+    counts = corpus.token_counts(VOCAB_SIZE).supervised
+    assert "2 conversations" in summarise(corpus, counts, None, CHAT.tokenizer, [Source(str(path))])
+
+
 def test_a_bad_record_in_a_worker_names_its_line(tmp_path):
     path = write_lines(tmp_path / "data.jsonl", [*conversations(300), {"input_ids": [9999], "loss_mask": [1]}])
     with pytest.raises(UserError, match="line 301: its tokens go outside"):
         prepare(path, tmp_path)
-
-
-def test_evaluation_prompts_that_were_trained_on_are_found(tmp_path):
-    corpus = prepare(write_lines(tmp_path / "train.jsonl", conversations(9)), tmp_path)
-    held = write_lines(tmp_path / "eval.jsonl", [*conversations(2), {"prompt": "new"}])
-    assert count_seen(read_eval_prompts(CHAT, DataConfig(eval=str(held)), None), corpus) == 2
 
 
 @pytest.mark.parametrize("while_sending", [False, True])

@@ -1,0 +1,101 @@
+"""The tags around a model's reasoning, whatever they are called."""
+
+import os
+import re
+from contextlib import suppress
+from functools import cached_property
+
+from megatron_ext.data.records import BadRecord
+from megatron_ext.data.rendering import ANSWER, ASKED, CONTENT, REASONING, USER, Options, Renderer
+
+# For a template that never shows a think block. The spacing is what models write, and logs trim.
+_USUAL_BLOCKS = [("<think>\n", "\n</think>\n\n"), ("[THINK]", "[/THINK]"), ("<|channel>thought\n", "\n<channel|>")]
+_BRACKETED = r"<[^<>\s]+>|\[[^\[\]\s]+\]|[^\w\s]{1,2}\w+[^\w\s]"
+_THINKING_ON = {"enable_thinking": True, "thinking": True}
+TAIL = 200
+"""Enough characters of a prompt's end to hold its think tags, or of an answer's to hold its stop token."""
+
+
+class ThinkTags:
+    """A template's own pair of tags, and the usual ones. A tag is an `added` token, or a word in any brackets."""
+
+    def __init__(self, renderer: Renderer, added: re.Pattern[str], options: Options) -> None:
+        self._renderer, self._added = renderer, added
+        self._tag = re.compile(f"{added.pattern}|{_BRACKETED}")
+        self._own = self._learn(options) or self._learn(Options(arguments=options.arguments | _THINKING_ON))
+        blocks = [*_USUAL_BLOCKS, self._own] if self._own else _USUAL_BLOCKS
+        self._opens = "|".join(re.escape(opening.strip()) for opening, _ in blocks)
+        self.closes = "|".join(re.escape(closing.strip()) for _, closing in blocks)
+        self._run = rf"(?:(?:{self._opens}|{self.closes})\s*)+"
+
+    @cached_property
+    def block(self) -> tuple[str, str] | None:
+        """What the model writes before and after its reasoning, if anything shows that it reasons."""
+        source = self._renderer.source().replace("\\n", "\n")
+        for opening, closing in _USUAL_BLOCKS:
+            if opening.strip() in source or closing.strip() in source:
+                is_unspaced = opening.strip() in source and opening not in source
+                return (opening.strip(), closing.strip()) if is_unspaced else (opening, closing)
+        in_vocabulary = (block for block in _USUAL_BLOCKS if self._added.match(block[1].strip()))
+        return self._own or next(in_vocabulary, None)
+
+    def at_end(self, prompt: str) -> str:
+        """A prompt may end by opening a think block, or with an empty one."""
+        found = re.search(rf"{self._run}\Z", prompt[-TAIL:])
+        return found[0] if found else ""
+
+    def without_leading(self, text: str) -> str:
+        return re.sub(rf"\A\s*{self._run}", "", text)
+
+    def left_open(self, tags: str) -> bool:
+        return bool(re.search(rf"(?:{self._opens})\s*\Z", tags))
+
+    def shared_length(self, first: str, second: str) -> int:
+        """The length of the texts' common start, which never ends inside a tag."""
+        length = len(os.path.commonprefix([first, second]))  # noqa: RUF071
+        if length == len(first):
+            return length
+        return next((tag.start() for tag in self._tag.finditer(first) if tag.start() < length < tag.end()), length)
+
+    def _learn(self, options: Options) -> tuple[str, str] | None:
+        """Compares an earlier answer that has no reasoning with an answer that has some, and then with a prompt."""
+        with suppress(BadRecord):  # A template that refuses a plain exchange is named when the first answer is written.
+            plain = _before_content(self._renderer.render([USER, ANSWER, USER], options))
+            reasoned = self._renderer.render([USER, ANSWER | {"reasoning_content": REASONING}], options)
+            prompt = _before_content(self._renderer.prompt([USER], options))
+            before, _, after = _before_content(reasoned).partition(REASONING)
+            closing = self._first_tag(after)
+            if not closing:
+                return self._block_opened_by(prompt, plain, "")
+            if closing not in before:  # Or else it ends every message, and reasoning is a message of its own.
+                return self._block_opened_by(before, plain, closing) or self._block_opened_by(prompt, plain, closing)
+        return None
+
+    def _block_opened_by(self, text: str, plain: str, closing: str) -> tuple[str, str] | None:
+        """`text` and `plain` both begin with the assistant's header. `closing` is empty if it isn't known."""
+        shared = self.shared_length(text, plain)
+        opening, in_plain = text[shared:], self._first_tag(plain[shared:])
+        if not opening.strip():  # The plain answer may have an empty block, and so share the opening tag.
+            last = "".join(self._tag.findall(text)[-1:])
+            is_empty_block = last and in_plain and in_plain == (closing or _slashed(last))
+            return (text[text.rindex(last) :], in_plain) if is_empty_block else None
+        if not (tag := self._first_tag(opening)):
+            return None
+        slashed = _slashed(tag)
+        if not closing and (slashed in self._renderer.source() or self._added.fullmatch(slashed)):
+            closing = slashed
+        closing = closing or in_plain
+        return (opening.partition(closing)[0] or opening, closing) if closing else None
+
+    def _first_tag(self, text: str) -> str:
+        found = self._tag.match(text.lstrip())
+        return found[0] if found else ""
+
+
+def _before_content(rendered: str) -> str:
+    """What stands between the user's text and the answer's."""
+    return rendered.partition(ASKED)[2].partition(CONTENT)[0]
+
+
+def _slashed(tag: str) -> str:
+    return re.sub(r"(?=\w)", "/", tag, count=1)
