@@ -26,7 +26,8 @@ from megatron_ext.errors import UserError, one_line, require
 
 CONF = Path(str(files("megatron_ext.conf")))
 _DEEPEST = 20
-ConfigStore.instance().store("schema", Config)
+_SCHEMA, _PARSER = OmegaConf.structured(Config), OverridesParser.create()
+ConfigStore.instance().store("schema", _SCHEMA)
 Plugins.instance().register(UserConfigs)
 
 
@@ -40,7 +41,7 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = N
         with initialize_config_dir(str(CONF), version_base="1.3"):
             composed = compose("config", overrides)
         # Merging into the schema again refuses what `+key=value` added to it.
-        return cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed))))
+        return cast(Config, OmegaConf.to_object(OmegaConf.merge(_SCHEMA, OmegaConf.to_container(composed))))
     except RecursionError as error:
         raise UserError("A setting nests too deep, or holds itself. Flatten it.") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
@@ -49,7 +50,7 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = N
 
 def expand_sweep(overrides: Sequence[str]) -> tuple[list[str], list[list[str]]]:
     """The overrides that all runs of a multirun share, as they were typed, and each run's own."""
-    parsed = OverridesParser.create().parse_overrides([_parsable(override) for override in overrides])
+    parsed = _PARSER.parse_overrides([_parsable(override) for override in overrides])
     shared = [typed for typed, override in zip(overrides, parsed, strict=True) if not override.is_sweep_override()]
     sweeps = [override for override in parsed if override.is_sweep_override()]
     require(all(sweep.is_discrete_sweep() for sweep in sweeps), "A sweep needs a list of values, as in key=a,b.")
@@ -86,7 +87,7 @@ def _parsable(override: str) -> str:
     depths = itertools.accumulate((char in "[{") - (char in "]}") for char in value)
     require(max(depths, default=0) <= _DEEPEST, f"{key[:80]} nests more than {_DEEPEST} levels deep. Flatten it.")
     try:
-        (parsed,) = OverridesParser.create().parse_overrides([override])
+        (parsed,) = _PARSER.parse_overrides([override])
     except OverrideParseException as error:
         if value.startswith(("[", "{", "'", '"')) or not re.fullmatch(r"\+{0,2}[\w.]+", key, re.ASCII):
             raise UserError(
