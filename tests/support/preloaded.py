@@ -3,10 +3,15 @@
 import gc
 import importlib
 
+gc.disable()  # Imports leave little garbage, and looking for it is slow.
 for name in (
     "megatron_ext.parallel.engine",
     "megatron_ext.stages.session",
-    "hydra",
+    "megatron_ext.stages.train",
+    "megatron_ext.recipes.launch",
+    "tests.support.runs",
+    "megatron.core.models.mimo",  # megatron-core imports it for any optimizer, and most of itself with it.
+    "numpy.ma",
     "pytest",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
@@ -15,3 +20,4 @@ for name in (
     importlib.import_module(name)
 
 gc.freeze()  # Or each child's garbage collector would walk, and so copy, all that was imported.
+gc.enable()
