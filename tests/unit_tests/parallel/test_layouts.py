@@ -100,9 +100,10 @@ def reductions(world, folder):
         trainer = tiny.trainer()
         for capacity in (1000, 1000, 1):  # The first step has a gather of its own.
             stream = feed([tiny.order.global_batch(1)], trainer.task, tiny.corpus.lengths, capacity, world)
-            with torch.profiler.profile(acc_events=True) as profile:
+            with torch.autograd.profiler.profile(use_kineto=True) as profile:
                 trainer.step(stream)
-            found[name].append(Counter(event.name for event in profile.events() if event.name.startswith("gloo:")))
+            events = (event.name() for event in profile.kineto_results.events())  # Parsing them takes seconds.
+            found[name].append(Counter(event for event in events if event.startswith("gloo:")))
     return found
 
 
