@@ -1,9 +1,12 @@
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from megatron_ext.eagle3 import copying
 from megatron_ext.eagle3.copying import start_copying
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.ttt import unrolled_logits
@@ -46,6 +49,34 @@ def test_rows_outside_the_loss_do_not_shape_the_start():
         torch.manual_seed(0)
         start_copying(draft, embedding, sample)
     torch.testing.assert_close(whole.midlayer.state_dict(), pruned.midlayer.state_dict())
+
+
+class LargestInFp32(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float32 and not function.is_view:
+            self.size = max(self.size, result.numel())
+        return result
+
+
+def test_its_scratch_grows_with_neither_the_sample_nor_the_vocabulary(monkeypatch):
+    spec = replace(WIDE, target_vocab_size=4000, vocab_size=4000)
+    embedding, sample = (
+        torch.randn(4000, 256).bfloat16(),
+        [(torch.randint(4000, (3000,)), torch.randn(3000, 768).bfloat16())],
+    )
+    whole = Eagle3Draft(spec, torch.arange(4000))
+    chunked, sizes = deepcopy(whole), []
+    for draft, rows in ((whole, 10_000), (chunked, 300)):
+        monkeypatch.setattr(copying, "_CHUNK_ROWS", rows)
+        torch.manual_seed(0)
+        with LargestInFp32() as largest:
+            start_copying(draft, embedding, sample)
+        sizes.append(largest.size)
+    assert sizes == [3000 * 768, 768 * 768]
+    torch.testing.assert_close(whole.state_dict(), chunked.state_dict(), atol=1e-4, rtol=1e-3)
 
 
 def test_it_is_the_same_from_live_and_cached_features(tiny_run, tmp_path):
