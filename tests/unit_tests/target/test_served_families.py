@@ -20,7 +20,29 @@ QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_head
 MROPE = {"rope_type": "default", "rope_theta": 5e5, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 8}
+LATENT |= {"num_key_value_heads": 4, "n_routed_experts": 4}
 FAMILIES = {
+    "glm_moe_dsa": {
+        **TEXT,
+        **LATENT,
+        **EXPERTS,
+        "n_group": 1,
+        "topk_group": 1,
+        "index_topk": 8,
+        "index_head_dim": 32,
+        "index_n_heads": 16,
+    },
+    "longcat_flash": {
+        **TEXT,
+        **LATENT,
+        "num_hidden_layers": 8,
+        "num_layers": 4,
+        "ffn_hidden_size": 48,
+        "expert_ffn_hidden_size": 16,
+        "zero_expert_num": 2,
+        "moe_topk": 2,
+    },
     "qwen3_5": {"text_config": {**TEXT, **LINEAR}, "vision_config": QWEN_VISION},
     "qwen3_next": {**TEXT, **LINEAR, **EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16},
     "nemotron_h": {
@@ -69,7 +91,7 @@ def saved(request, tmp_path_factory):
 def test_reading_and_batched_decoding_give_the_models_own_results(saved):
     folder, model = saved
     target, tokens, lengths = load_target(folder, [2]), torch.randint(256, (20,)), [13, 7]
-    assert target.mode.attention == "torch"
+    assert target.mode.attention == (None if model.config.model_type == "glm_moe_dsa" else "torch")
     outputs = [model(part[None], output_hidden_states=True, use_cache=False) for part in tokens.split(lengths)]
     states = target.read(tokens, lengths)
     assert relative_error(states.taps, torch.cat([output.hidden_states[2][0] for output in outputs])) < 1e-4
