@@ -8,12 +8,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from megatron_ext.errors import UserError, require
-from megatron_ext.kernels.selection import choose_kernels
 from megatron_ext.kernels.trial import TOLERANCES, Trial
 from megatron_ext.parallel.layouts import Layout
 from megatron_ext.preflight.checks import Finding, run_checks
 from megatron_ext.preflight.tiny_run import SPEC, TinyRun
-from megatron_ext.stages.drafts import draft_spec
+from megatron_ext.stages.drafts import draft_spec, select_kernels
 from megatron_ext.stages.session import Session
 from megatron_ext.target.loading import pass_error
 
@@ -61,7 +60,7 @@ def _check_layout(session: Session, layout: Layout) -> Iterator[Finding]:
 
 def _check_kernels_and_target(session: Session, layout: Layout) -> Iterator[Finding]:
     """As training would choose and load them. With no target, the kernels get the tiny run's sizes."""
-    config, world, has_target = session.config.draft, session.world, _finds_target(session)
+    world, has_target = session.world, _finds_target(session)
     spec, dtype = draft_spec(session) if has_target else SPEC, layout.dtype(world.device)
     own: list[Trial] = []
 
@@ -69,7 +68,7 @@ def _check_kernels_and_target(session: Session, layout: Layout) -> Iterator[Find
         own.append(trial)
         return world.gather(trial)
 
-    session.kernels = choose_kernels(config.kernels, spec, config.loss, dtype, world.device, gather)
+    select_kernels(session, spec, gather)
     for trial in own:  # There is none if the run wouldn't consider Triton.
         yield Finding(_KERNELS, math.inf if trial.fault else trial.error, TOLERANCES[dtype])
     if has_target:

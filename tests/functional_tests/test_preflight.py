@@ -5,7 +5,7 @@ import re
 import pytest
 
 from megatron_ext import api
-from megatron_ext.stages import run
+from megatron_ext.stages import drafts, run
 from megatron_ext.target.model import Target
 from tests.support.runs import recipe
 
@@ -26,6 +26,14 @@ def test_it_fails_for_a_target_that_goes_wrong_only_in_longer_conversations(tiny
     monkeypatch.setattr(Target, "read", read)
     with pytest.raises(api.UserError, match=r"failed: target's packed pass\. Set draft\.kernels=torch, or"):
         run("preflight", api.load_config(tiny_run))
+
+
+def test_the_kernels_are_tried_at_the_vocabulary_of_the_loss(tiny_run, monkeypatch):
+    tried = []
+    monkeypatch.setattr("megatron_ext.stages.preflight._check_layout", lambda *_: [])
+    monkeypatch.setattr(drafts, "choose_kernels", lambda _, sizes, *__: tried.append(sizes.vocab_size) or "torch")
+    run("preflight", api.load_config([*tiny_run, "draft.loss_vocab_size=50", "draft.freeze_head=true"]))
+    assert tried == [50]
 
 
 def test_a_target_that_is_not_there_is_said_to_be_unchecked(tmp_path, log):
