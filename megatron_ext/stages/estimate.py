@@ -66,11 +66,12 @@ def estimate(config: Config, files: TargetFiles, spec: Spec, device_type: str, r
         layers = 0
     frozen = head if config.draft.freeze_head else 0
     state = round((parameters - frozen) * _state_bytes(config, item, ranks)) + 2 * frozen * item
+    batches = 3 if device_type == "cuda" else 1  # Served or cached, two more are copied to a GPU ahead of the step.
     held = {
         _TARGET_LAYERS: layers * target_item,
         "target's embedding and head": (size.embedding_and_head + head) * target_item,
         "draft, gradients and optimizer": state,
-        "features": tokens * bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(device_type)),
+        "features": batches * tokens * bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(device_type)),
     }
     in_turn = {
         _TARGET_ACTIVATIONS: TargetMemory(files, device_type).reading(tokens, config.data.max_length, len(spec.taps)),
@@ -103,6 +104,7 @@ def dry_run(session: Session) -> None:
         gpus = config.slurm.gpus_per_node
         device_type, ranks = "cuda" if gpus else "cpu", config.slurm.nodes * max(gpus, 1)
     spec = draft_spec(session)
+    config = session.config  # The draft may have settled some keys.
     found = estimate(config, files, spec, device_type, ranks)
     per_token = bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(device_type))
     lines = [
