@@ -34,13 +34,20 @@ def read_conversations[T](
 
     The log says what was skipped or ignored.
     """
+    return (converted for _, converted in read_located(sources, config, convert, poll))
+
+
+def read_located[T](
+    sources: Sequence[Source], config: DataConfig, convert: Callable[[Conversation], T], poll: Callable[[], None]
+) -> Iterator[tuple[str, T]]:
+    """As `read_conversations`, with the file and line of each."""
     total, skipped, first = 0, 0, list[str]()
     left_out: dict[str, int] = {}
     for _, record in read_sources(sources, config.max_record_chars, poll):
         total += 1
         notes: set[str] = set()
         try:
-            yield convert(parse(record, notes))
+            yield record.where, convert(parse(record, notes))
         except BadRecord as error:
             if config.on_bad_record == "stop":
                 raise refusal(record, error) from error

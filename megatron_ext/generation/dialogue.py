@@ -10,6 +10,8 @@ from megatron_ext.data.rendering import with_quoted_arguments
 from megatron_ext.files import digest
 
 SELF_WRITTEN = "self-written"
+UNASKED = "next_prompt_tokens"
+"""In the row of a dialogue that ended early, the length of the prompt that was too long."""
 _PROMPT_ATTEMPTS = 4
 _WANTED = {"role": "assistant"}
 _OF_AN_EARLIER_ANSWER = ("prompt_shared", "prompt_token_ids", "token_ids", "regenerated", "finish_reason")
@@ -32,8 +34,10 @@ class Dialogue:
     calls, so those stay as the context, and each new answer is put beside the one that it stands for.
     """
 
-    def __init__(self, index: int, seed: int, given: Conversation, needs_prompt: bool = False) -> None:
-        self.index, self.given, self.needs_prompt = index, given, needs_prompt
+    def __init__(self, index: int, seed: int, given: Conversation, needs_prompt: bool = False, where: str = "") -> None:
+        """`where` is its file and line."""
+        self.index, self.given, self.needs_prompt, self.where = index, given, needs_prompt, where
+        self._unasked = self._answered = 0
         self.messages: list[Message] = []
         self._script = deque([] if needs_prompt else _script_of(given))
         self._seed, self._requests, self._cut_off = seed, 0, False
@@ -70,15 +74,21 @@ class Dialogue:
             self._take_prompt(reply)
         else:
             self._take_answer(reply)
+            self._answered = len(self.messages)
         self._advance()
 
     def abandon(self) -> None:
         self.messages, self._script, self.needs_prompt = [], deque(), False
 
+    def end_before(self, prompt_tokens: int) -> None:
+        """Ends with the last answer, if there is one, since the next prompt has too many tokens."""
+        self.messages, self._script, self._unasked = self.messages[: self._answered], deque(), prompt_tokens
+
     def row(self) -> dict[str, Any]:
         source = {} if self.given.group is None else {"source": self.given.group}
         messages = [message if is_answer(message) else in_openai_form(message) for message in self.messages]
-        ending = {"finish_reason": "length" if self._cut_off else "stop"}
+        ending: dict[str, Any] = {"finish_reason": "length" if self._cut_off else "stop"}
+        ending |= {UNASKED: self._unasked} if self._unasked else {}
         return {"index": self.index, **source, "messages": messages, **self.request_fields, **ending}
 
     def _take_prompt(self, reply: Reply) -> None:

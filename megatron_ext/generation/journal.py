@@ -2,12 +2,13 @@
 
 import json
 import logging
+import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,15 +27,16 @@ from megatron_ext.files import (
     unsealed_line,
     write_sealed,
 )
-from megatron_ext.generation.dialogue import SELF_WRITTEN, Dialogue
+from megatron_ext.generation.dialogue import SELF_WRITTEN, UNASKED, Dialogue
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _SEALED = ".answers"
 """Of a part whose lines have checksums. Any other part is JSON Lines, as the output is."""
 PROMPTS = "the prompts"
 REVISION, WEIGHTS = "target.revision", "the target's weights"
+WRITER, A_SERVER = "what answers", "generate.server"
 
 
 @dataclass
@@ -51,6 +53,17 @@ class _Claim:
     """The conversations in the output."""
     digests: list[str] = field(default_factory=list)
     """What the output's may be. There are two while one output replaces another."""
+    prompt_limit: int | None = None
+    """No prompt of the output's was left out unless it had this many tokens. Before version 4 there was no limit."""
+
+
+class Written(NamedTuple):
+    """A conversation in the output."""
+
+    offset: int
+    cut_off: bool
+    unasked: float
+    """The tokens of the later prompt before which it ended. Infinite if there is none."""
 
 
 class Journal:
@@ -80,40 +93,48 @@ class Journal:
             claim.model = stored.model if self.output.exists() else model | stored.model
             if self.output.exists():
                 claim.written, claim.digests = stored.written, self._output_digest()
+                claim.prompt_limit = stored.prompt_limit
                 if claim.digests[0] not in stored.digests:
                     self._require_whole(stored)
                 if stored.version == 1 or claim == stored:
                     return
         write_sealed(self._claim_file, asdict(claim))
 
-    def may_add(self, total: int) -> bool:
-        """Whether the output lacks some of the `total`, and no run that uses it has a checkpoint that depends on it."""
+    def may_add(self, model: dict[str, Any], prompt_limit: int, total: int) -> bool:
+        """Whether the output lacks some of the `total`, or prompts that now fit, and no checkpoint depends on it."""
         claim = self._read_claim()
         begun = any(any(Path(run).glob("checkpoints/step-*")) for run in claim.runs)
-        return 0 < claim.written < total and not begun
+        lacks = 0 < claim.written < total or prompt_limit > (claim.prompt_limit or math.inf)
+        return lacks and not begun and not _other_model(claim.model, model)
 
     def files(self) -> list[Path]:
         """Those that hold answers."""
         return [*([self.output] if self.output.exists() else []), *self._parts()]
 
-    def finished(self, files: Sequence[Path], total: int, poll: Callable[[], None]) -> np.ndarray:
-        """[total]: 1 where those files answer the prompt. One that was skipped, or whose line is damaged, has 0."""
+    def finished(self, files: Sequence[Path], total: int, prompt_limit: int, poll: Callable[[], None]) -> np.ndarray:
+        """[total]: 1 where those files answer the prompt.
+
+        One that was skipped, whose line is damaged, or that ended before a turn that now fits, has 0.
+        """
         seen = np.zeros(total, np.int32)
         for row, _ in _rows(files, poll, warn=True):
-            seen[row["index"] : row["index"] + 1] = 1
+            if row.get(UNASKED, math.inf) >= prompt_limit:
+                seen[row["index"] : row["index"] + 1] = 1
         return seen
 
     def append(self, row: dict[str, Any]) -> None:
         with self._mine.open("ab") as part:
             part.write(sealed_line(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"))
 
-    def publish(self, total: int, poll: Callable[[], None]) -> tuple[int, int]:
-        """Writes the output in the prompts' order. Returns how many conversations it has, and how many are cut off."""
-        places = {}
+    def publish(self, total: int, prompt_limit: int, poll: Callable[[], None]) -> list[Written]:
+        """Writes the output in the prompts' order. `total` counts the prompts that are within the limit."""
+        places: dict[int, Written] = {}
         with TemporaryFile(dir=self.folder) as joined:  # There may be more parts than files that can be open at once.
             for row, line in _rows(self.files(), poll):
-                places[row["index"]] = joined.tell(), row["finish_reason"] == "length"
-                joined.write(line)
+                found = Written(joined.tell(), row["finish_reason"] == "length", row.get(UNASKED, math.inf))
+                if found.unasked >= places.get(row["index"], found).unasked:  # The one that got further.
+                    places[row["index"]] = found
+                    joined.write(line)
             require(
                 2 * len(places) >= total,
                 f"Only {len(places):,} of {total:,} prompts got an answer, and the warnings above say why. Once that "
@@ -121,15 +142,15 @@ class Journal:
             )
             with staging(self.output) as staged:
                 with staged.open("wb") as output:
-                    for _, (offset, _) in sorted(places.items()):
-                        joined.seek(offset)
+                    for _, written in sorted(places.items()):
+                        joined.seek(written.offset)
                         output.write(joined.readline())
                 claim, new = asdict(self._read_claim()), digest([file_digest(staged)])
                 write_sealed(self._claim_file, claim | {"digests": [*self._output_digest(), new]})
-        write_sealed(self._claim_file, claim | {"written": len(places), "digests": [new]})
+        write_sealed(self._claim_file, claim | {"written": len(places), "digests": [new], "prompt_limit": prompt_limit})
         for part in self._parts():
             remove(part)
-        return len(places), sum(cut_off for _, cut_off in places.values())
+        return list(places.values())
 
     def _read_claim(self) -> _Claim:
         try:
@@ -146,8 +167,12 @@ class Journal:
         if stored.version == 1:
             changed = self._changed_since_version_1(stored.settings, claim.settings, dialogues())
         else:
-            changed = differences(stored.settings, claim.settings) or _other_model(stored.model, claim.model)
-        require(not changed, f"{self.output} was begun otherwise: {changed}. Choose another generate.output.")
+            # A server's finished answers are trained on with no server. Nothing else is ever added to them.
+            settled = self.output.exists() and stored.model.get(WRITER) == A_SERVER
+            model = claim.model | {WRITER: A_SERVER} if settled else claim.model
+            changed = differences(stored.settings, claim.settings) or _other_model(stored.model, model)
+        mend = f", or give {self.output.name} as data.train" if self.output.exists() else ""
+        require(not changed, f"{self.output} was begun otherwise: {changed}. Choose another generate.output{mend}.")
         if stored.version == 1:
             logger.warning(
                 "The answers so far have no token ids, so their text is tokenised. They are unchecked: nothing shows "

@@ -1,19 +1,17 @@
 """Answers dialogues with a model in this process."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 from megatron_ext.data.templating import ChatFormat
 from megatron_ext.generation.dialogue import Dialogue, Reply
+from megatron_ext.generation.limits import Limits
 from megatron_ext.generation.sampling import Samplings
-from megatron_ext.target.decoding import Sampling, complete
+from megatron_ext.target.decoding import Sampling, completions
 from megatron_ext.target.model import States, Target
-
-_SORTED_BATCHES = 32
 
 
 class LocalModel:
-    """The target's own decoder, which answers `batch_size` dialogues at a time.
+    """The target's own decoder.
 
     `capture` gets the tokens of each prompt with its answer, their states, the dialogue's tokens before that, and
     how many of the last tokens were the head's top token.
@@ -24,36 +22,35 @@ class LocalModel:
         target: Target,
         chat: ChatFormat,
         samplings: Samplings,
-        batch_size: int,
+        limits: Limits,
         capture: Callable[[list[int], States, list[int], int], None] | None = None,
     ) -> None:
         self._capture = capture
-        self._target, self._chat, self._samplings, self._batch_size = target, chat, samplings, batch_size
+        self._target, self._chat, self._samplings, self._limits = target, chat, samplings, limits
 
-    def finish(self, dialogues: Iterable[Dialogue]) -> Iterator[Dialogue]:
-        """Yields each dialogue once it is done."""
-        for batch in itertools.batched(self._like_with_like(dialogues), self._batch_size):
-            while asking := [dialogue for dialogue in batch if dialogue.needs_prompt]:
-                self._reply(asking, [self._chat.user_opening()] * len(asking), self._samplings.prompts)
-            while waiting := [dialogue for dialogue in batch if not dialogue.done]:
-                prompts = [self._chat.request(dialogue.messages, dialogue.given) for dialogue in waiting]
-                self._reply(waiting, prompts, self._samplings.answers, captured=self._capture is not None)
-            yield from batch
+    def finish(self, batches: Iterable[list[Dialogue]], poll: Callable[[], None]) -> Generator[Dialogue]:
+        """Yields each dialogue once it is done. `poll` is called for each token."""
+        with self._target.polling(poll):
+            for batch in batches:
+                while asking := {d: self._chat.user_opening() for d in batch if d.needs_prompt}:
+                    yield from self._reply(asking, self._samplings.prompts, captured=False)
+                while waiting := [dialogue for dialogue in batch if not dialogue.done]:
+                    prompts = {dialogue: self._limits.request(dialogue, self._chat) for dialogue in waiting}
+                    yield from (dialogue for dialogue in waiting if dialogue.done)
+                    if fitting := {dialogue: prompt for dialogue, prompt in prompts.items() if not dialogue.done}:
+                        yield from self._reply(fitting, self._samplings.answers, captured=self._capture is not None)
 
-    def _like_with_like(self, dialogues: Iterable[Dialogue]) -> Iterator[Dialogue]:
-        """A batch is padded to its longest prompt, so several batches at a time are sorted by length."""
-        for window in itertools.batched(dialogues, _SORTED_BATCHES * self._batch_size):
-            yield from sorted(window, key=lambda dialogue: -len(str(dialogue.messages)))
-
-    def _reply(
-        self, dialogues: list[Dialogue], prompts: list[list[int]], sampling: Sampling, captured: bool = False
-    ) -> None:
-        seeds, states = [dialogue.request_seed for dialogue in dialogues], dict[int, States]()
-        answers = complete(self._target, prompts, sampling, seeds, states.__setitem__ if captured else None)
+    def _reply(self, asked: dict[Dialogue, list[int]], sampling: Sampling, captured: bool) -> Iterator[Dialogue]:
+        """Answers each dialogue's prompt, and yields those that are then done."""
+        dialogues, prompts = list(asked), list(asked.values())
+        seeds = [dialogue.request_seed for dialogue in dialogues]
         is_greedy = sampling.temperature == 0 and sampling.repetition_penalty == 1
-        for row, (dialogue, prompt, tokens) in enumerate(zip(dialogues, prompts, answers, strict=True)):
-            if self._capture and captured:
-                self._capture(prompt + tokens, states.pop(row), dialogue.last_ids, len(tokens) if is_greedy else 0)
+        for answer in completions(self._target, prompts, sampling, seeds, self._limits.context, captured):
+            dialogue, prompt, tokens = dialogues[answer.index], prompts[answer.index], answer.tokens
+            if self._capture and answer.states:
+                self._capture(prompt + tokens, answer.states, dialogue.last_ids, len(tokens) if is_greedy else 0)
             stopped = tokens[-1] in sampling.stop_ids
             text = self._chat.tokeniser.decode(tokens[:-1] if stopped else tokens)
             dialogue.take(Reply({"role": "assistant", "content": text}, not stopped, prompt, tokens))
+            if dialogue.done:
+                yield dialogue

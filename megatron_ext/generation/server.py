@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,13 +16,14 @@ from megatron_ext.errors import UserError
 from megatron_ext.generation.client import Client, Refused
 from megatron_ext.generation.config import GenerateConfig
 from megatron_ext.generation.dialogue import Dialogue, Reply, in_openai_form
+from megatron_ext.generation.limits import Limits, Window
 from megatron_ext.generation.sampling import Samplings, request_fields
 
 logger = logging.getLogger(__name__)
 
 _NO_IDS = (
     "The server returns no token ids, so training will tokenise the answers' text, which may not give the tokens that "
-    "the model read and wrote. vLLM returns them (return_token_ids)."
+    "the model read and wrote. vLLM and SGLang return them (return_token_ids)."
 )
 
 
@@ -36,19 +38,21 @@ class RemoteModel:
         model: str,
         chat: ChatFormat,
         samplings: Samplings,
+        limits: Limits,
         config: GenerateConfig,
+        window: Window,
         skip_refused: bool,
         harmony: bool,
         capture: Callable[[list[int], list[int]], None] | None = None,
     ) -> None:
-        self._model, self._chat, self._samplings, self._config = model, chat, samplings, config
+        self._model, self._chat, self._samplings, self._limits, self._window = model, chat, samplings, limits, window
         self._skip_refused, self._harmony, self._capture = skip_refused, harmony, capture
         self._client, self._lack_of_ids_told = Client(config), False
         self._running: set[asyncio.Task[Dialogue]] = set()
 
-    def finish(self, dialogues: Iterable[Dialogue], waiting: Callable[[], None]) -> Generator[Dialogue]:
-        """Yields each dialogue once it is done, in any order. `waiting` is called for each second in which none is."""
-        dialogues, runner = iter(dialogues), asyncio.Runner()
+    def finish(self, batches: Iterable[list[Dialogue]], poll: Callable[[], None]) -> Generator[Dialogue]:
+        """Yields each dialogue once it is done, in any order. `poll` is called at least once a second."""
+        dialogues, runner = itertools.chain.from_iterable(batches), asyncio.Runner()
         with ThreadPoolExecutor(1) as thread:  # The caller's may have an event loop running, as a notebook's does.
 
             def run[T](work: Coroutine[Any, Any, T]) -> T:
@@ -56,17 +60,15 @@ class RemoteModel:
 
             try:
                 while (new := list(itertools.islice(dialogues, self._room))) or self._running:
-                    done = run(self._advance(new))
-                    if not done:
-                        waiting()
-                    yield from (task.result() for task in done)
+                    yield from (task.result() for task in run(self._advance(new)))
+                    poll()
             finally:
                 run(self._drop_requests())
                 thread.submit(runner.close).result()
 
     @property
     def _room(self) -> int:
-        return (self._config.concurrency or 32) - len(self._running)
+        return max(self._window.size - len(self._running), 0)
 
     async def _advance(self, new: list[Dialogue]) -> list[asyncio.Task[Dialogue]]:
         """Begins the new dialogues, and returns those that end within a second, any failures last."""
@@ -83,7 +85,12 @@ class RemoteModel:
     async def _converse(self, dialogue: Dialogue) -> Dialogue:
         try:
             while not dialogue.done:
-                reply = await self._reply(dialogue)
+                prompt = (
+                    self._chat.user_opening() if dialogue.needs_prompt else self._limits.request(dialogue, self._chat)
+                )
+                if dialogue.done:
+                    break
+                reply = await self._reply(dialogue, prompt)
                 if self._capture and reply.prompt_ids and reply.ids and not dialogue.needs_prompt:
                     await asyncio.to_thread(self._capture, reply.prompt_ids + reply.ids, dialogue.last_ids)
                 dialogue.take(reply)
@@ -94,18 +101,18 @@ class RemoteModel:
             dialogue.abandon()
         return dialogue
 
-    async def _reply(self, dialogue: Dialogue) -> Reply:
-        chat, sampling = self._chat, self._samplings.prompts if dialogue.needs_prompt else self._samplings.answers
+    async def _reply(self, dialogue: Dialogue, prompt: list[int]) -> Reply:
+        sampling = self._samplings.prompts if dialogue.needs_prompt else self._samplings.answers
         body = {"model": self._model, "seed": dialogue.request_seed, "return_token_ids": True}
         body |= request_fields(sampling)
-        if dialogue.needs_prompt:
-            body["prompt"] = chat.user_opening()
-        elif chat.is_plain(dialogue.messages, dialogue.given):
-            body["prompt"] = chat.request(dialogue.messages, dialogue.given)
+        body["max_tokens"] = min(sampling.max_new_tokens, self._limits.context - len(prompt))
+        if dialogue.needs_prompt or self._chat.is_plain(dialogue.messages, dialogue.given):
+            path, body["prompt"] = "completions", prompt
         else:
-            body |= self._chat_fields(dialogue)
-        path = "completions" if "prompt" in body else "chat/completions"
+            path, body = "chat/completions", body | self._chat_fields(dialogue)
+        started = time.monotonic()
         reply = await self._client.post(path, body, lambda response: self._read(response, body), dialogue.index)
+        self._window.note(time.monotonic() - started, self._client.retried)
         if not ((reply.prompt_ids and reply.ids) or dialogue.needs_prompt or self._lack_of_ids_told):
             self._lack_of_ids_told = True
             logger.warning(_NO_IDS)
@@ -125,7 +132,8 @@ class RemoteModel:
     def _read(self, response: Any, body: dict[str, Any]) -> Reply:
         choice = response["choices"][0]
         message = _answer(choice["message"]) if "messages" in body else {"role": "assistant", "content": choice["text"]}
-        prompt_ids, ids = body.get("prompt") or response.get("prompt_token_ids"), choice.get("token_ids")
+        prompt_ids = body.get("prompt") or response.get("prompt_token_ids") or choice.get("prompt_token_ids")
+        ids = choice.get("token_ids") or choice.get("response_token_ids")  # SGLang's name, in a chat.
         reason, are_ids = choice["finish_reason"], all(type(i) is int for i in [*(prompt_ids or []), *(ids or [])])
         if not (isinstance(message["content"], str | None) and are_ids) or reason in ("abort", "error"):
             raise ValueError("an aborted or malformed answer")

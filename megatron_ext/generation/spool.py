@@ -14,6 +14,7 @@ from megatron_ext.files import (
     digest,
     read_sealed,
     remove,
+    require_version,
     sealed_line,
     staging,
     unsealed_line,
@@ -21,8 +22,8 @@ from megatron_ext.files import (
 )
 from megatron_ext.generation.dialogue import Dialogue
 
-FORMAT_VERSION = 1
-"""Part of the folder's name."""
+FORMAT_VERSION = 2
+"""A line of version 1 doesn't say where its prompt came from."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Spool:
     @classmethod
     def of(cls, parent: Path, key: str, read: Callable[[], Iterable[Dialogue]]) -> "Spool":
         """`key` names all that shapes the prompts. Only if there is no such spool yet are they `read`."""
-        folder = parent / f"prompts-{digest([FORMAT_VERSION, key])}"
+        folder = parent / f"prompts-{digest([1, key])}"
         if not folder.exists():
             with staging(folder) as staged:
                 _write(staged, read())
@@ -45,6 +46,7 @@ class Spool:
                 remove(other)
         try:
             manifest = read_sealed(folder / "manifest.json")
+            require_version(manifest["version"], FORMAT_VERSION, folder)
             return cls(folder, manifest["count"], manifest["digest"])
         except (FileNotFoundError, ValueError, LookupError) as error:
             raise _damaged(folder) from error
@@ -54,10 +56,19 @@ class Spool:
             for index in indices:
                 places.seek(8 * index)
                 lines.seek(min(int.from_bytes(places.read(8), "little"), 1 << 40))
-                found, needs_prompt, given = json.loads(unsealed_line(lines.readline()) or "[null, null, null]")
+                found, needs_prompt, given, *where = json.loads(unsealed_line(lines.readline()) or "[null, null, null]")
                 if found != index:
                     raise _damaged(self.folder)
-                yield Dialogue(index, seed, Conversation(**given), needs_prompt)
+                yield Dialogue(index, seed, Conversation(**given), needs_prompt, *where)
+
+    def lengths(self, measure: Callable[[Dialogue], int]) -> np.ndarray:
+        """[count]: the tokens in each one's first prompt. They are measured once."""
+        path = self.folder / "lengths.json"
+        if not path.exists():
+            write_sealed(
+                path, {"version": FORMAT_VERSION, "tokens": list(map(measure, self.dialogues(range(self.count), 0)))}
+            )
+        return np.array(read_sealed(path)["tokens"], np.int64)
 
 
 def _write(folder: Path, dialogues: Iterable[Dialogue]) -> None:
@@ -67,7 +78,8 @@ def _write(folder: Path, dialogues: Iterable[Dialogue]) -> None:
         for index, dialogue in enumerate(dialogues):
             places.append(lines.tell())
             asked = digest([asked, dialogue.messages, dialogue.script, dialogue.request_fields])
-            lines.write(sealed_line(f"{json.dumps([index, dialogue.needs_prompt, vars(dialogue.given)])}\n".encode()))
+            line = json.dumps([index, dialogue.needs_prompt, vars(dialogue.given), dialogue.where])
+            lines.write(sealed_line(f"{line}\n".encode()))
     np.asarray(places, "<i8").tofile(folder / "places")
     write_sealed(folder / "manifest.json", {"version": FORMAT_VERSION, "count": len(places), "digest": asked})
 

@@ -1,6 +1,7 @@
 """Decoding with the target: batched, with a KV cache that can take back rejected tokens."""
 
-from collections.abc import Callable, Collection, Sequence
+import sys
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -176,26 +177,45 @@ def seeded(seeds: Sequence[int]) -> list[torch.Generator]:
     return [torch.Generator().manual_seed(seed) for seed in seeds]
 
 
+@dataclass(frozen=True)
+class Completion:
+    """The answer to the prompt `index` of a batch, its stop token included."""
+
+    index: int
+    tokens: list[int]
+    states: States | None = None
+    """Of all its prompt and answer, on the host."""
+
+
 def complete(
+    target: Target, prompts: Sequence[Sequence[int]], sampling: Sampling, seeds: Sequence[int]
+) -> list[list[int]]:
+    """The target's answer to each prompt, its stop token included."""
+    answers = {done.index: done.tokens for done in completions(target, prompts, sampling, seeds)}
+    return [answers[index] for index in range(len(prompts))]
+
+
+def completions(
     target: Target,
     prompts: Sequence[Sequence[int]],
     sampling: Sampling,
     seeds: Sequence[int],
-    keep: Callable[[int, States], None] | None = None,
-) -> list[list[int]]:
-    """The target's answer to each prompt, its stop token included. Finished rows leave the batch.
+    context: int = sys.maxsize,
+    with_states: bool = False,
+) -> Iterator[Completion]:
+    """Yields each answer as it ends, which it also does on filling the `context`. Finished rows leave the batch.
 
-    As each finishes, `keep` gets its index, and the states of all its prompt and answer on the host. The last token's
-    states cost the row one more step.
+    `with_states`, a row stays for one more step, which gives its last token's.
     """
     rows, generators = TargetDecoder(target, len(prompts)), seeded(seeds)
     answers: list[list[int]] = [[] for _ in prompts]
     active, ended = list(range(len(prompts))), set[int]()
-    states, recorder = rows.start(prompts), _Recorder([len(prompt) for prompt in prompts], keep) if keep else None
+    states = rows.start(prompts)
+    recorder = _Recorder([len(prompt) for prompt in prompts]) if with_states else None
     seen = _tokens_in(prompts, len(target.head.weight), target.device) if sampling.repetition_penalty != 1 else None
     while True:
         if recorder:
-            recorder.add(active, states, ended)
+            yield from (Completion(index, answers[index], kept) for index, kept in recorder.add(active, states, ended))
         tokens = sampling.choose(target.head.logits(states.final[:, -1:]), [generators[i] for i in active], seen)
         if seen is not None:
             seen.scatter_(2, tokens[..., None], True)
@@ -203,14 +223,18 @@ def complete(
         for row, (index, token) in enumerate(zip(active, tokens[:, 0].tolist(), strict=True)):
             if index in ended:
                 continue
-            answers[index].append(token)
-            if sampling.answer_length(answers[index], checked=len(answers[index]) - 1):
+            answer = answers[index]
+            answer.append(token)
+            if sampling.answer_length(answer, checked=len(answer) - 1) or len(prompts[index]) + len(answer) >= context:
                 ended.add(index)
             if recorder or index not in ended:
                 going.append(row)
+            else:
+                yield Completion(index, answer)
         if not going:
-            return answers
-        if len(going) <= _FULLNESS * len(active):
+            return
+        is_full = rows.slots >= context  # An idle row would run past the last position.
+        if len(going) <= _FULLNESS * len(active) or is_full:
             kept = torch.tensor(going, device=target.device)
             rows.keep(kept)
             tokens, active = tokens[kept], [active[row] for row in going]
@@ -221,19 +245,19 @@ def complete(
 class _Recorder:
     """Each row's states so far, on the host."""
 
-    def __init__(self, prompt_lengths: list[int], keep: Callable[[int, States], None]) -> None:
-        self._prompt_lengths, self._keep = prompt_lengths, keep
+    def __init__(self, prompt_lengths: list[int]) -> None:
+        self._prompt_lengths = prompt_lengths
         self._pieces: dict[int, list[tuple[Tensor, Tensor]]] = {index: [] for index in range(len(prompt_lengths))}
 
-    def add(self, active: list[int], states: States, ended: set[int]) -> None:
-        """Takes a step's states, which are the last of the rows that had `ended` before it."""
+    def add(self, active: list[int], states: States, ended: set[int]) -> Iterator[tuple[int, States]]:
+        """Takes a step's states. They are the last of the rows that had `ended` before it, which it yields."""
         for index, taps, final in zip(active, states.taps.cpu(), states.final.cpu(), strict=True):
             if index not in self._pieces:
                 continue
             real = slice(None) if self._pieces[index] else slice(-self._prompt_lengths[index], None)
             self._pieces[index].append((taps[real], final[real]))
             if index in ended:
-                self._keep(index, States(*map(torch.cat, zip(*self._pieces.pop(index), strict=True))))
+                yield index, States(*map(torch.cat, zip(*self._pieces.pop(index), strict=True)))
 
 
 def _tokens_in(prompts: Sequence[Sequence[int]], vocab_size: int, device: torch.device) -> Tensor:

@@ -18,6 +18,8 @@ from tests.support.runs import recipe, started, train, wait_until
 from tests.support.server import FAULTS, KEY, faulty_server
 from tests.support.targets import byte_tokenizer, save_target, write_lines
 
+KEYED = "generate.api_key_env=OPENAI_API_KEY"
+
 
 @pytest.fixture
 def server(monkeypatch):
@@ -81,7 +83,7 @@ def test_a_model_name_alone_is_enough_for_a_draft(tiny_run, tmp_path):
 
 def test_every_fault_is_retried_with_bounded_concurrency(asking, server, log):
     prompts = [*FAULTS, "one|two", "long|never asked", *map(str, range(20))]
-    found = generate(*asking(*prompts), server.setting, "generate.concurrency=3", "generate.timeout_s=2")
+    found = generate(*asking(*prompts), server.setting, KEYED, "generate.concurrency=3", "generate.timeout_s=2")
     *retried, turns, long = found[: len(FAULTS) + 2]
     assert [texts(row) for row in retried] == [[fault, f"re: {fault}"] for fault in FAULTS]
     assert (texts(turns), turns["finish_reason"]) == (["one", "re: one", "two", "re: two"], "stop")
@@ -103,7 +105,7 @@ def test_retries_are_bounded_and_a_refusal_is_not_retried(asking, server):
     with pytest.raises(api.UserError, match="prompt 1: HTTP 500"):
         generate(*asking("500"), server.setting, "generate.retries=1")
     server.key = "another"
-    output = recipe("generate", *asking("a"), server.setting, succeeds=False, env={"OPENAI_API_KEY": KEY})
+    output = recipe("generate", *asking("a"), server.setting, KEYED, succeeds=False, env={"OPENAI_API_KEY": KEY})
     assert "HTTP 401" in output
     assert KEY not in output
     assert server.asked == {"500": 2, "a": 1}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from megatron_ext.errors import UserError
-from megatron_ext.target.decoding import Sampling, complete
+from megatron_ext.target.decoding import Sampling, complete, completions
 from tests.support.targets import load_target, save_target
 
 
@@ -52,15 +52,16 @@ def test_the_repetition_penalty_counts_the_prompt_and_the_answer_of_each_row(tar
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_kept_states_are_those_of_a_second_pass_and_change_no_answer(target, temperature):
-    prompts, kept = [[5, 9, 9, 200], [7], list(range(100, 130))], []
+    prompts = [[5, 9, 9, 200], [7], list(range(100, 130))]
     free = complete(target, prompts, Sampling(9, set(), temperature), range(3))
     sampling = Sampling(9, {free[0][0], free[2][3]}, temperature)
-    answers = complete(target, prompts, sampling, range(3), lambda *row: kept.append(row))
+    kept = {done.index: done for done in completions(target, prompts, sampling, range(3), with_states=True)}
+    answers = [kept[index].tokens for index in range(3)]
     assert answers == [answer[: sampling.answer_length(answer)] for answer in free]
-    assert [index for index, _ in kept] == sorted(range(3), key=lambda index: len(answers[index]))
-    for index, states in kept:
+    assert list(kept) == sorted(range(3), key=lambda index: len(answers[index]))
+    for index, done in kept.items():
         tokens = torch.tensor(prompts[index] + answers[index])
-        torch.testing.assert_close(vars(states), vars(target.read(tokens, [len(tokens)])), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(vars(done.states), vars(target.read(tokens, [len(tokens)])), atol=1e-4, rtol=1e-4)
 
 
 def test_a_model_that_ignores_its_cache_is_refused(target):
