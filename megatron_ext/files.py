@@ -61,12 +61,20 @@ def publish(staged: Path, final: Path) -> None:
 
 @contextmanager
 def staging(final: Path) -> Iterator[Path]:
-    """Yields a path to write a file or folder at. It becomes `final` only if the block succeeds."""
+    """Yields a path to write a file or folder at. It becomes `final` only if the block succeeds. A link stays one."""
+    final = final.resolve() if final.is_symlink() else final
+    with scratch_beside(final) as staged:
+        yield staged
+        publish(staged, final)
+
+
+@contextmanager
+def scratch_beside(final: Path) -> Iterator[Path]:
+    """Yields a free path, which is cleared after the block or, after a kill, by `clear_abandoned`."""
     final.parent.mkdir(parents=True, exist_ok=True)
     staged = final.with_name(f".{final.name}.{_host()}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
     try:
         yield staged
-        publish(staged, final)
     except OSError as error:  # A failed write, as on a full disk, names no file.
         if error.errno and error.filename is None:
             error.filename = str(final)
@@ -102,8 +110,12 @@ def write_text(path: Path, text: str) -> None:
         staged.write_text(text, encoding="utf-8", errors="surrogateescape")
 
 
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=2) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
+    write_text(path, json_text(value))
 
 
 def read_json(path: Path) -> Any:
@@ -117,12 +129,14 @@ def write_sealed(path: Path, value: dict[str, Any]) -> None:
     write_json(path, {**value, "checksum": digest(value)})
 
 
-def read_sealed(path: Path) -> dict[str, Any]:
-    """What `write_sealed` wrote. An earlier release's file may have no checksum."""
+def read_sealed(path: Path, sealed_since: int = 1) -> dict[str, Any]:
+    """What `write_sealed` wrote. Only a version of the format before `sealed_since` may lack its checksum."""
     value = read_json(path)
-    if not isinstance(value, dict) or ("checksum" in value and value.pop("checksum") != digest(value)):
-        raise DamagedFile(f"{path} is damaged: it fails its checksum. Restore or delete it.")
-    return value
+    if isinstance(value, dict):
+        checksum = value.pop("checksum", None)
+        if checksum == digest(value) or (checksum is None and value.get("version") in range(1, sealed_since)):
+            return value
+    raise DamagedFile(f"{path} is damaged: it fails its checksum. Restore or delete it.")
 
 
 def sealed_line(text: bytes) -> bytes:

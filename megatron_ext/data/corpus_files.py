@@ -49,7 +49,7 @@ class Manifest:
         path = folder / "manifest.json"
         if not path.exists():
             return cls()
-        stored = read_sealed(path)
+        stored = read_sealed(path, sealed_since=3)
         require_version(stored["version"], FORMAT_VERSION, folder)
         return cls(**stored)
 

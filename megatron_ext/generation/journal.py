@@ -154,7 +154,7 @@ class Journal:
 
     def _read_claim(self) -> _Claim:
         try:
-            stored = read_sealed(self._claim_file)
+            stored = read_sealed(self._claim_file, sealed_since=3)
             require_version(stored["version"], FORMAT_VERSION, self._claim_file)
             return _Claim(**stored)
         except (ValueError, LookupError, TypeError) as error:
