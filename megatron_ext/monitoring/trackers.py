@@ -73,8 +73,18 @@ class _WeightsAndBiases:
         import wandb
 
         identity = digest(str(folder.resolve()))
+        # Left alone, it uploads the log, which quotes the data, and the command line, paths and git remote.
+        discreet = wandb.Settings(
+            console="off", x_disable_meta=True, x_disable_machine_info=True, disable_git=True, save_code=False
+        )
         self._run = wandb.init(
-            project=project, name=folder.name, id=identity, resume="allow", dir=folder, config=settings
+            project=project,
+            name=folder.name,
+            id=identity,
+            resume="allow",
+            dir=folder,
+            config=settings,
+            settings=discreet,
         )
         self._run.define_metric("*", step_metric="step")  # Its own step can't go back, as a resumed run's does.
 
