@@ -1,0 +1,1 @@
+"""What the commands share: the session, the run's folder, and the record of what was trained."""
