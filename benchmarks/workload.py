@@ -27,6 +27,7 @@ from megatron_ext.stages.corpus import training_corpus
 from megatron_ext.stages.drafts import draft_spec, initial_draft, select_kernels
 from megatron_ext.stages.evaluate import eval_prompts
 from megatron_ext.stages.held_out import HeldOut
+from megatron_ext.stages.seen import choose_prompts, trained_in_run
 from megatron_ext.stages.session import Session, open_session
 from megatron_ext.training.feed import feed
 from megatron_ext.training.preemption import StopRequest
@@ -81,7 +82,10 @@ class Workload:
     def scoring(self) -> list[Transcript]:
         """The target's answers to `data.eval`, on which nothing is tuned."""
         require(self.session.config.data.eval, "Set data.eval to the prompts to score on.")
-        return list(HeldOut(self.session, eval_prompts(self.session), self.spec).transcripts())
+        session = self.session
+        selection = choose_prompts(session, eval_prompts(session), trained_in_run(session, self.corpus))
+        selection.require_some()
+        return list(HeldOut(session, selection, self.spec).transcripts())
 
     def rounds(self, draft: Drafter, answers: Sequence[Transcript], chains: Sequence[int]) -> dict[int, Rounds]:
         replayed = [replay(draft, self.session.embedding_and_head, answer, chains) for answer in answers]

@@ -129,11 +129,25 @@ class Config:
             "or generate.prompts to train on the target's.",
         )
 
+    def inputs(self, recipe: str) -> list[tuple[str, Path]]:
+        """The files and data folders here that `recipe` reads, each after its key. Raises if data is missing."""
+        stage, sources = stage_of(recipe), {}
+        if stage in ("train", "prepare_data", "generate", "cache_features"):
+            sources["generate.prompts" if self.generate.prompts else "data.train"] = self.given_sources()
+        if stage in ("train", "prepare_data", "evaluate", "measure_speedup"):
+            sources["data.eval"] = self.data.eval_sources()
+        inputs = [
+            (key, path)
+            for key, listed in sources.items()
+            for source in listed
+            for path in [Path(source.path).expanduser(), *files_of(source)]
+        ]
+        models = {"target.name": self.target.name, "draft.path": self.draft.path, "eval.baseline": self.eval.baseline}
+        for key, name in models.items():
+            inputs += [(key, Path(name).expanduser() / file) for file in ("config.json", "model.safetensors") if name]
+        if self.data.chat_template:
+            inputs.append(("data.chat_template", Path(self.data.chat_template).expanduser()))
+        return inputs
+
     def require_data_files(self, recipe: str) -> None:
-        stage = stage_of(recipe)
-        training = self.given_sources() if stage in ("train", "prepare_data", "generate", "cache_features") else []
-        evaluation = (
-            self.data.eval_sources() if stage in ("train", "prepare_data", "evaluate", "measure_speedup") else []
-        )
-        for source in [*training, *evaluation]:
-            files_of(source)
+        self.inputs(recipe)

@@ -1,10 +1,12 @@
 import gc
 import logging
 import os
+import shutil
 
 import pytest
 import torch
 
+from tests.support.runs import train
 from tests.support.targets import conversations, save_target, write_lines
 
 torch.set_num_threads(1)  # The tensors are tiny, and several ranks share the cores.
@@ -73,3 +75,18 @@ def tiny_settings(tiny_target, tiny_data):
 @pytest.fixture
 def tiny_run(tiny_settings, tmp_path):
     return [*tiny_settings, f"output_dir={tmp_path / 'run'}"]
+
+
+@pytest.fixture(scope="session")
+def _evaluated_run(tiny_settings, tiny_data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("evaluated")
+    settings = [*tiny_settings, f"data.eval={tiny_data[1]}", "train.max_steps=2", "eval.max_new_tokens=6"]
+    train(*settings, f"output_dir={folder}")
+    return folder, settings
+
+
+@pytest.fixture
+def evaluated_run(_evaluated_run, tmp_path):
+    """A copy of a finished run of two steps, and its settings."""
+    folder, settings = _evaluated_run
+    return shutil.copytree(folder, tmp_path / "run"), [*settings, f"output_dir={tmp_path / 'run'}"]

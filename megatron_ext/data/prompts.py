@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from megatron_ext.data import omissions
 from megatron_ext.data.config import DataConfig, Source
@@ -10,18 +9,8 @@ from megatron_ext.data.messages import Conversation
 from megatron_ext.data.records import BadRecord
 from megatron_ext.data.shapes import parse, refusal
 from megatron_ext.data.sources import read_sources, require_most_usable
-from megatron_ext.data.templating import ChatFormat
-from megatron_ext.errors import require
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """An evaluation prompt, and the group that it is reported under."""
-
-    tokens: list[int]
-    group: str | None = None
 
 
 def read_conversations[T](
@@ -57,23 +46,3 @@ def read_located[T](
     for line in omissions.describe(left_out, sources):
         logger.warning("%s", line)
     require_most_usable(skipped, total, first)
-
-
-def read_eval_prompts(chat: ChatFormat, config: DataConfig, limit: int | None) -> list[Prompt]:
-    """Each conversation of `data.eval` up to an answer. Of more than `limit`, an evenly spaced sample."""
-
-    def convert(conversation: Conversation) -> Prompt:
-        tokens = chat.prompt(conversation)
-        if not tokens:
-            raise BadRecord("the prompt is empty")
-        return Prompt(tokens, conversation.group)
-
-    found = list(read_conversations(config.eval_sources(), config, convert))
-    prompts = [prompt for prompt in found if len(prompt.tokens) < config.max_length]
-    require(prompts, f"data.eval has {len(found)} prompts, and none shorter than data.max_length={config.max_length}.")
-    if len(prompts) < len(found):
-        logger.warning("Left out %d evaluation prompts that fill data.max_length.", len(found) - len(prompts))
-    if limit is not None and len(prompts) > limit:
-        logger.info("Evaluating on %d of %d prompts (eval.max_prompts).", limit, len(prompts))
-        prompts = [prompts[index * len(prompts) // limit] for index in range(limit)]
-    return prompts

@@ -9,8 +9,6 @@ import numpy as np
 from megatron_ext.data.config import Source
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.omissions import describe
-from megatron_ext.data.prompts import Prompt
-from megatron_ext.data.shares import ALONE, Ranks
 from megatron_ext.data.templating import Example
 from megatron_ext.errors import printable
 
@@ -59,12 +57,3 @@ def mark_supervised(example: Example, tokenizer: Any, span_chars: int | None = N
             text = f"{text[: span_chars // 2]} ... {text[-span_chars // 2 :]}"
         spans.append(f"[[{text}]]" if supervised else text)
     return "".join(spans)
-
-
-def count_seen(prompts: Sequence[Prompt], corpus: Corpus, ranks: Ranks = ALONE) -> int:
-    """How many of the prompts open a training conversation. The token where prompt and answer meet may differ."""
-    wanted = [np.array(prompt.tokens, np.int32) for prompt in prompts]
-    openings = [{tokens.tobytes(), tokens[:-1].tobytes()} for tokens in wanted]
-    examples = (corpus[index] for index in corpus.share(ranks))
-    seen = set().union(*openings).intersection(one.tokens[: one.mask.argmax()].tobytes() for one in examples)
-    return int(np.count_nonzero(ranks.total(np.array([len(opening & seen) for opening in openings]))))

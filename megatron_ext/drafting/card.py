@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.drafting.protocols import Method
-from megatron_ext.drafting.report import describe
 from megatron_ext.drafting.served import MERGED, ServedTarget, looks_public
 from megatron_ext.drafting.spec import Spec
-from megatron_ext.drafting.speedup import describe_speedup
 
 _SPEEDUP, _SERVING = "## Measured speed-up", "## Serving"
+_NOT_MEASURED = "Not measured. `megatron-eagle evaluate` does that, and `export` then quotes it here."
 
 
 @dataclass(frozen=True)
@@ -23,10 +22,10 @@ class ModelCard:
     about: dict[str, Any]
     """The names of the `data`, and the numbers of `conversations` and `steps`."""
     num_draft_tokens: int
-    report: dict[str, Any] | None = None
-    """As in `eval.json`."""
-    speedup: dict[str, Any] | None = None
-    """As in `speedup.json`."""
+    acceptance: str | None = None
+    speedup: str | None = None
+    gains: bool = True
+    """False if no chain length is estimated to be faster than no draft."""
 
     def text(self, draft: str = "/path/to/draft") -> str:
         """`draft` is what the launch lines call it."""
@@ -38,7 +37,7 @@ class ModelCard:
             "Trained with megatron-eagle, for speculative decoding. It changes none of its target's output.",
             _verbatim(self._facts()),
             "## Acceptance",
-            self._acceptance(),
+            _verbatim(self.acceptance) if self.acceptance else _NOT_MEASURED,
             *([_speedup_section(self.speedup)] if self.speedup else []),
             _SERVING,
             *map(_verbatim, [*self.caveats(), *lines]),
@@ -54,13 +53,13 @@ class ModelCard:
             )
         if self.target.is_adapter:
             caveats.append(f"# The target is a LoRA adapter. Merge it into its base, and save that in {MERGED}.")
-        if self.report and not any(best["num_draft_tokens"] for best in self.report["recommended"]):
+        if not self.gains:
             caveats.append("# No chain length is estimated to gain, so serving this draft is not recommended.")
         return caveats
 
     def _facts(self) -> str:
         spec, target, about = self.spec, self.target, self.about
-        data = ", ".join(map(_without_folders, about["data"]))
+        data = ", ".join(map(public_name, about["data"]))
         name = target.name if target.on_hub else Path(target.name).name
         facts = [
             f"target: {name}" + (f", revision {target.revision}" if target.revision else ""),
@@ -70,26 +69,20 @@ class ModelCard:
         ]
         return "\n".join(facts)
 
-    def _acceptance(self) -> str:
-        if self.report is None:
-            return "Not measured. `megatron-eagle evaluate` does that, and `export` then quotes it here."
-        baseline = self.report["baseline"]
-        baseline = baseline and baseline | {"draft": _without_folders(baseline["draft"])}
-        return _verbatim(describe(self.report | {"baseline": baseline}))
 
-
-def with_speedup(card: str, speedup: dict[str, Any]) -> str:
-    """A card's text with this measurement in place of any earlier one. The rest stays, the user's edits too."""
+def with_speedup(card: str, speedup: str) -> str:
+    """A card's text with this measurement in place of any earlier one."""
     before, serving, after = card.partition(f"\n{_SERVING}\n")
     kept = before.partition(f"\n{_SPEEDUP}\n")[0]
     return f"{kept}\n{_speedup_section(speedup)}\n{serving}{after}"
 
 
-def _speedup_section(speedup: dict[str, Any]) -> str:
-    return f"{_SPEEDUP}\n\n{_verbatim(describe_speedup(speedup))}"
+def _speedup_section(speedup: str) -> str:
+    return f"{_SPEEDUP}\n\n{_verbatim(speedup)}"
 
 
-def _without_folders(name: str) -> str:
+def public_name(name: str) -> str:
+    """A hub id as it is, and a path without its folders."""
     return name if looks_public(name) else Path(name).name
 
 

@@ -95,13 +95,13 @@ def _rising_from_one(taps: list[int]) -> bool:
 class EvalConfig:
     """The `eval` keys."""
 
-    num_draft_tokens: int = 3
+    num_draft_tokens: int | None = None
     max_new_tokens: int = 128
     max_prompts: int | None = 256
     batch_size: int = 16
     every: int | None = 1000
     temperatures: list[float] = field(default_factory=list)
-    longest_chain: int = 7
+    longest_chain: int | None = None
     baseline: str | None = None
     seen: bool = False
     sample: bool = False

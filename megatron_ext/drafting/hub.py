@@ -1,42 +1,105 @@
-"""Uploads an exported draft to the Hugging Face hub."""
+"""Uploads an exported draft to the Hugging Face hub, over nothing but an unchanged draft of ours.
 
+A pushed card ends with a seal over its own text and the draft's other files. Any run can check that, on any machine.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
 
 from megatron_ext.errors import UserError, one_line, require
+from megatron_ext.files import digest, file_digest
+
+_CARD, _SEALED_FILES = "README.md", ("config.json", "model.safetensors")
+_SEAL = "\n<!-- megatron-eagle seal 1: "
 
 
-def require_token() -> None:
-    require(
-        get_token(),
-        "export.push_to needs a token that may write to the hub. Run `hf auth login`, or set HF_TOKEN.",
-    )
+@dataclass(frozen=True)
+class Repository:
+    """A repository that a push may write to, as it was when that was checked."""
 
+    name: str
+    private: bool
+    commit: str | None
 
-def push(folder: Path, repository: str, private: bool, message: str) -> str:
-    """Returns the repository's address."""
-    api = HfApi()
-    try:
-        address = api.create_repo(repository, private=private, exist_ok=True)
-        found = api.model_info(repository)
+    @classmethod
+    def checked(cls, name: str, private: bool) -> "Repository":
         require(
-            found.private or not private,
-            f"{repository} is public. Set export.private=false to push there, or name another repository.",
+            get_token(), "export.push_to needs a token that may write to the hub. Run `hf auth login`, or set HF_TOKEN."
         )
-        names = {file.rfilename for file in found.siblings or []}
-        other = sorted(name for name in names if _is_of_a_model(name) and not (folder / name).exists())
-        require(not other, f"{repository} holds another model ({other[:3]}), which this would spoil. Name a new one.")
-        api.upload_folder(repo_id=repository, folder_path=folder, commit_message=message)
+        api = HfApi()
+        with _explaining(f"{name} can't be read"):
+            try:
+                found = api.model_info(name, files_metadata=True)
+            except HfHubHTTPError as error:
+                if error.response.status_code == 404:
+                    return cls(name, private, None)
+                raise
+            require(
+                found.private or not private,
+                f"{name} is public. Set export.private=false to push there, or name another repository.",
+            )
+            digests = {file.rfilename: file.lfs and file.lfs.sha256 for file in found.siblings or []}
+            in_the_way = sorted(filter(_is_of_a_model, digests))
+            is_ours = in_the_way == [_CARD, *_SEALED_FILES] and _is_sealed(api, name, found.sha, digests)
+        require(
+            is_ours or not in_the_way,
+            f"{name} holds another model, or a draft that has been changed since it was pushed ({in_the_way[:3]}). "
+            "Name a new repository, or delete those files there.",
+        )
+        return cls(name, private, found.sha)
+
+    def push(self, folder: Path, message: str) -> str:
+        """Uploads the draft's own three files and no others. Returns the repository's address."""
+        api = HfApi()
+        with _explaining(f"The draft is whole in {folder}, but the push to {self.name} failed"):
+            files = [CommitOperationAdd(name, folder / name) for name in (_CARD, *_SEALED_FILES)]
+            address = api.create_repo(self.name, private=self.private, exist_ok=self.commit is not None)
+            api.create_commit(self.name, files, commit_message=message, parent_commit=self.commit)
+        return str(address)
+
+
+def sealed(card: str, folder: Path) -> str:
+    """The card for the draft in `folder`, as it is pushed."""
+    return _with_seal(card, [file_digest(folder / name) for name in _SEALED_FILES])
+
+
+def _with_seal(card: str, digests: list[str]) -> str:
+    return f"{card}{_SEAL}{digest([card, digests])} -->\n"
+
+
+def _is_sealed(api: HfApi, repository: str, commit: str | None, digests: dict[str, str | None]) -> bool:
+    """The hub knows a large file's SHA-256. A small one is downloaded."""
+    with TemporaryDirectory() as scratch:
+
+        def download(name: str) -> Path:
+            return Path(api.hf_hub_download(repository, name, revision=commit, cache_dir=scratch))
+
+        card = download(_CARD).read_bytes().decode(errors="replace")
+        if _SEAL not in card:
+            return False
+        found = [digests[name] or file_digest(download(name)) for name in _SEALED_FILES]
+    return card == _with_seal(card.rpartition(_SEAL)[0], found)
+
+
+def _is_of_a_model(name: str) -> bool:
+    is_weights = name.endswith((".safetensors", ".bin", ".gguf", ".pt", ".pth", ".onnx"))
+    return is_weights or name.startswith("tokenizer") or name in (_CARD, *_SEALED_FILES)
+
+
+@contextmanager
+def _explaining(what: str) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except Exception as error:  # The library's HTTP client and its Xet uploader raise errors with no narrower base.
         raise UserError(
-            f"The draft is whole in {folder}, but the push to {repository} failed: {one_line(error)} "
-            "Check the connection, and that the token may write there. The same command tries again."
+            f"{what}: {one_line(error)} Check the connection, and that the token may write there. "
+            "The same command tries again."
         ) from error
-    return str(address)
-
-
-def _is_of_a_model(name: str) -> bool:
-    return name.endswith((".safetensors", ".bin")) or name.startswith("tokenizer")

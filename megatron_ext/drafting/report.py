@@ -18,17 +18,19 @@ _VERDICTS = {
 }
 
 
-def describe(report: dict[str, Any]) -> str:
-    lines = [f"Acceptance length {_figure(report)}, greedy"]
+def describe(report: dict[str, Any], with_groups: bool = True) -> str:
+    """The groups' names come from the data, so a card goes without them."""
+    memorised = ", on prompts that it was trained on" if report.get("seen_included") else ""
+    lines = [f"Acceptance length {_figure(report)}, greedy{memorised}", describe_subject(report)]
     rates = " ".join(f"{count / max(report['rounds'], 1):.1%}" for count in report["accepted_per_position"])
     lines.append(f"accepted by position: {rates}")
-    lines += [f"{_quoted(name)}: {_figure(part)}" for name, part in report["by_group"].items()]
+    lines += [f"{_quoted(name)}: {_figure(part)}" for name, part in report["by_group"].items() if with_groups]
     lines += [f"after {span} tokens of context: {_figure(part)}" for span, part in report["by_context"].items()]
     if baseline := report["baseline"]:
         lines += [
             f"the baseline {_quoted(baseline['draft'])}: {_figure(baseline)}",
             f"{_VERDICTS[baseline['verdict']]}: {_difference(baseline)}",
-            *(f"  {_quoted(name)}: {_difference(part)}" for name, part in baseline["by_group"].items()),
+            *(f"  {_quoted(name)}: {_difference(part)}" for name, part in baseline["by_group"].items() if with_groups),
         ]
     for best in report["recommended"]:
         rows = [row for row in report["by_chain_length"] if row["temperature"] == best["temperature"]]
@@ -41,6 +43,26 @@ def describe(report: dict[str, Any]) -> str:
             "  speed-up     " + "".join(f"{row['estimated_speed_up']:>6.2f}x" for row in rows),
         ]
     return "\n  ".join([*lines, SPEED_UP_ASSUMES, "eval.temperatures=[0.7,1] measures sampling too."])
+
+
+def describe_subject(measurement: dict[str, Any]) -> str:
+    return f"Measured with {measurement.get('target', 'its target')}. {describe_prompts(measurement)}"
+
+
+def describe_prompts(facts: dict[str, Any]) -> str:
+    """Whether the prompts were unseen. A measurement of version 1 doesn't say."""
+    sentences = []
+    if count := facts.get("seen_included"):
+        sentences.append(f"A check of memorising (eval.seen=true): {count} prompts are also in the training data.")
+    if count := facts.get("seen_left_out"):
+        sentences.append(f"Left out {count} prompts that are also in the training data.")
+    if not facts.get("training_data_known"):
+        sentences.append("The draft's training data is unknown, in whole or in part, so it may have seen some prompts.")
+    elif not facts["seen_included"]:
+        sentences.append("The draft was trained on none of the prompts.")
+    if count := facts.get("repeats_left_out"):
+        sentences.append(f"Left out {count} repeats.")
+    return " ".join(sentences)
 
 
 def _quoted(name: str) -> str:

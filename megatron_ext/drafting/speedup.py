@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from megatron_ext.drafting.report import describe_subject
+
 
 def recommend(rows: Sequence[dict[str, Any]]) -> list[dict[str, int | None]]:
     """For each concurrency, the fastest chain whose slowest repeat beat the target's fastest, or None."""
@@ -22,6 +24,7 @@ def recommend(rows: Sequence[dict[str, Any]]) -> list[dict[str, int | None]]:
 def describe_speedup(report: dict[str, Any]) -> str:
     lines = [
         f"Measured in vLLM on {report['device']}, greedy: the median and range of {report['repeats']} repeats",
+        describe_subject(report),
         "requests  draft tokens  tokens/s                    ratio  acceptance  same text",
     ]
     for row in report["rows"]:

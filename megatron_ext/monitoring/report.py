@@ -1,22 +1,15 @@
 """A run's report: one page, with no script and nothing to fetch."""
 
-import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from megatron_ext.files import read_json, write_text
-from megatron_ext.monitoring.trackers import read_metrics
-
-logger = logging.getLogger(__name__)
-
 _TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
 _MOST_POINTS = 400
-_MEASUREMENTS = ("eval.json", "speedup.json")
 _SECTIONS = ("data", "target", "draft", "optimizer", "waiting")
 
 Series = list[tuple[float, float]]
@@ -32,11 +25,17 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def write_report(folder: Path) -> None:
-    rows = list(read_metrics(folder / "metrics.jsonl")) if (folder / "metrics.jsonl").exists() else []
-    evaluation, speedup = (read_json(path) if path.exists() else None for path in map(folder.joinpath, _MEASUREMENTS))
-    page = _TEMPLATES.get_template("report.html.jinja").render(
-        name=folder.absolute().name,
+def render_report(
+    name: str,
+    rows: Sequence[dict[str, Any]],
+    evaluation: dict[str, Any] | None,
+    speedup: dict[str, Any] | None,
+    caveats: Callable[[dict[str, Any]], str],
+) -> str:
+    """`rows` are those of `metrics.jsonl`. `caveats` says what a measurement's prompts were."""
+    return _TEMPLATES.get_template("report.html.jinja").render(
+        name=name,
+        caveats=caveats,
         last=rows[-1] if rows else None,
         evaluation=evaluation,
         charts=[_chart(title, lines) for title, lines in _plots(rows, evaluation).items() if any(lines.values())],
@@ -44,8 +43,6 @@ def write_report(folder: Path) -> None:
         speedup_chart=speedup and _chart("Speed-up, by draft tokens", _ratios(speedup["rows"])),
         ranks=_rank_times(rows),
     )
-    write_text(folder / "report.html", page)
-    logger.info("Wrote %s.", folder / "report.html")
 
 
 def _plots(rows: Sequence[dict[str, Any]], evaluation: dict[str, Any] | None) -> dict[str, dict[str, Series]]:
@@ -58,13 +55,15 @@ def _plots(rows: Sequence[dict[str, Any]], evaluation: dict[str, Any] | None) ->
             if accuracy is not None:
                 by_depth.setdefault(f"depth {depth}", []).append((step, accuracy))
     count = evaluation["num_draft_tokens"] if evaluation else next((n for _, n in series("eval_num_draft_tokens")), 0)
+    has_seen = any(seen for _, seen in series("eval_seen_included")) or (evaluation or {}).get("seen_included")
+    memorised = ", on prompts that were trained on" if has_seen else ""
     final = (
         [(rows[-1]["step"], evaluation["acceptance_length"])] if rows and evaluation and evaluation["rounds"] else []
     )
     return {
         "Loss": {"loss": series("loss")},
         "Accuracy by depth": by_depth,
-        f"Acceptance length, {count} draft tokens": {
+        f"Acceptance length, {count} draft tokens{memorised}": {
             "in training": series("eval_acceptance_length"),
             "exported": final,
         },

@@ -46,5 +46,5 @@ def _clear_after_kills(config: Config) -> None:
     """Checkpoints and features are cleared by whoever holds their lock."""
     output = config.generated_file
     folders = {config.folder, config.cache_folder, output.parent, output.with_name(f"{output.name}.parts")}
-    for folder in {*folders, config.folder / "draft", *config.cache_folder.glob("*/")}:
+    for folder in {*folders, config.folder / "draft", config.folder / "earlier", *config.cache_folder.glob("*/")}:
         clear_abandoned(folder)

@@ -56,6 +56,6 @@ def _warn_of_foreign_answers(batches: Iterable[Batch]) -> None:
     if same < _LEAST_AGREEMENT * total:
         logger.warning(
             "The answers are far from what the target would say: it would choose %.0f%% of a sample's tokens. "
-            "A draft is better on the target's own, so pass the file as generate.prompts and not as data.train.",
+            "A draft is better on the target's own, so pass the file as generate.prompts, in a new output_dir.",
             100 * same / total,
         )

@@ -77,7 +77,7 @@ def reason_not_to_cache(session: Session, epochs: float) -> str | None:
 
 def _cache(session: Session, corpus: Corpus, spec: Spec) -> FeatureCache:
     config, dtype = session.config, session.files.dtype(session.world.device.type)
-    target = session.target_fingerprint
+    target = session.states_digest
     return FeatureCache(
         config.features_folder, corpus, target, spec.taps, spec.hidden_size, dtype, config.features.shard_tokens
     )

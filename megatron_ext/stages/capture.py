@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 def captured_for(session: Session, taps: Sequence[int]) -> Captured:
     config, dtype = session.config, session.files.dtype(session.world.device.type)
-    name = digest([session.target_fingerprint, list(taps), str(dtype), config.data.max_length])
+    name = digest([session.states_digest, list(taps), str(dtype), config.data.max_length])
     return Captured(config.features_folder / f"captured-{name}", config.data.max_length)
 
 

@@ -1,123 +1,111 @@
 """The tokenised conversations that training and feature caching start from."""
 
 import logging
-import re
-from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
+from dataclasses import asdict
 from pathlib import Path
 
-from megatron_ext.config import Config
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.corpus_files import Manifest, read_checked
-from megatron_ext.data.prepare import corpus_folder, prepare_corpus, version_1_folder
-from megatron_ext.errors import UserError
-from megatron_ext.files import DamagedFile, read_json
+from megatron_ext.data.prepare import corpus_folders, prepare_corpus
+from megatron_ext.data.records import source_digest
+from megatron_ext.errors import UserError, require
+from megatron_ext.files import DamagedFile, digest
+from megatron_ext.generation.sampling import FROM_THE_MODEL
 from megatron_ext.locks import locked
 from megatron_ext.parallel.world import Poll
+from megatron_ext.run.record import RunRecord
 from megatron_ext.stages.generate import generate
-from megatron_ext.stages.run_folder import DATA_KEY, way_on_from_draft
 from megatron_ext.stages.session import Session
 
 logger = logging.getLogger(__name__)
 
+_SHAPE_ANSWERS = ("num_prompts", "max_new_tokens", "max_prompt_tokens", "temperature", "top_p", *FROM_THE_MODEL)
+
 
 def training_corpus(session: Session, cached_next: bool = False) -> Corpus:
     """With no `data.train`, the target writes it first. `cached_next` says that its features will be cached."""
-    return _corpus(session, partial(generate, session, cached_next) if session.config.trains_on_generated else None)
+    if kept := _corpus_without_its_file(session):
+        return kept
+    if session.config.trains_on_generated:
+        logger.info("With no data.train of yours, the target writes the conversations (see the generate keys).")
+        generate(session, cached_next)
+    return tokenised(session)
 
 
 def tokenised(session: Session) -> Corpus:
-    """As `training_corpus`, but the target writes nothing, so its weights aren't needed."""
-    return _corpus(session, generating=None)
-
-
-def _corpus(session: Session, generating: Callable[[], Path] | None) -> Corpus:
     """A run that has begun goes on with the tokens that it was trained on, even if this release would make others."""
-    config, world, _ = session.config, session.world, session.chat
-    begun = world.by_leader(lambda _: _trained_on(config.folder))
-    stored = world.by_leader(lambda _: _stored(config.cache_folder, begun)) if begun else {}
-    if orphaned := world.by_leader(lambda _: _whole(stored) if _lost_its_generated_file(config) else None):
-        return _keep(session, orphaned, f"{config.generated_file} is gone.")
-    kept = world.by_leader(lambda _: _whole(_of_version_1(session, stored)))
-    try:
-        corpus = _prepared(session, generating)
-    except UserError as error:
-        if kept:
-            return _keep(session, kept, f"Its data would now be refused: {error}")
-        if begun and not stored:
-            gone = f"The tokens that the run began with are gone from {config.cache_folder}."
-            raise UserError(f"{error} {gone} {way_on_from_draft(config.folder)}") from error
-        raise
-    if kept and corpus.manifest.fingerprint != begun:
-        return _keep(session, kept, "Its data would now give other tokens: those that a server reads and writes.")
-    return corpus
-
-
-def _prepared(session: Session, generating: Callable[[], Path] | None) -> Corpus:
-    config, chat, world = session.config, session.chat, session.world
-    if generating:
-        logger.info("With no data.train of yours, the target writes the conversations (see the generate keys).")
-        generating()
-    sources = config.training_sources()
-
-    def prepare(poll: Poll) -> Path:
-        with locked(config.cache_folder / "lock", wait=poll):
-            return prepare_corpus(sources, chat, config.data, config.cache_folder, poll)
-
-    folder = world.by_leader(lambda _: corpus_folder(sources, chat, config.data, config.cache_folder))
-    if world.by_leader(lambda _: _is_finished(folder)):  # Then no lock is taken, so the cache may be read-only.
+    config, chat, world, begun = session.config, session.chat, session.world, session.begun
+    sources, cache = config.training_sources(), config.cache_folder
+    folder, *by_older_rules = world.by_leader(lambda _: corpus_folders(sources, chat, config.data, cache))
+    if begun and (kept := _kept(session, by_older_rules, begun, "An earlier release made them")):
+        return kept
+    if world.by_leader(lambda _: _fingerprint(folder)):  # Then no lock is taken, so the cache may be read-only.
         with suppress(DamagedFile):  # Preparing it names the damage, and mends it.
             return Corpus(folder, world)
+
+    def prepare(poll: Poll) -> Path:
+        try:
+            with locked(cache / "lock", wait=poll):
+                return prepare_corpus(sources, chat, config.data, cache, poll)
+        except UserError as error:
+            if begun and not stored_corpus(cache, begun):
+                gone = f"The tokens that the run began with are gone from {cache}."
+                raise UserError(f"{error} {gone} {session.folder.way_on_from_draft()}") from error
+            raise
+
     return Corpus(world.by_leader(prepare), world)
 
 
-def _is_finished(folder: Path) -> bool:
-    with suppress(ValueError, LookupError, TypeError):
-        return Manifest.read(folder).fingerprint is not None
-    return False
-
-
-def _trained_on(run: Path) -> str | None:
-    """The fingerprint of the corpus that the run's checkpoints name."""
-    for path in sorted(run.glob("checkpoints/step-*/manifest.json"), reverse=True):
-        with suppress(ValueError, LookupError, TypeError):  # Resuming names a damaged checkpoint, and passes it by.
-            return re.findall(r"\((\w+)\)", read_json(path)["identity"][DATA_KEY])[-1]
-    return None
-
-
-def _stored(cache: Path, fingerprint: str) -> dict[Path, int]:
-    """The corpora that have the fingerprint, and their format's version."""
-    found = {}
-    for folder in sorted(cache.glob("corpus-*")):
-        with suppress(ValueError, LookupError, TypeError):  # If it is this run's, preparing it names the damage.
-            if (manifest := Manifest.read(folder)).fingerprint == fingerprint:
-                found[folder] = manifest.version
-    return found
-
-
-def _whole(folders: Iterable[Path]) -> Path | None:
-    return next((folder for folder in folders if read_checked(folder).fingerprint), None)
-
-
-def _lost_its_generated_file(config: Config) -> bool:
-    return config.trains_on_generated and not config.generated_file.exists()
-
-
-def _of_version_1(session: Session, stored: dict[Path, int]) -> list[Path]:
-    """The one, if any, that was made by version 1's rules from the very data and settings that the run has now."""
+def generation_digest(session: Session) -> str | None:
+    """Names the prompts and the settings from which the run's tokens are generated, if they are."""
     config = session.config
-    if 1 not in stored.values() or _lost_its_generated_file(config):
-        return []
-    folder = version_1_folder(config.training_sources(), session.chat, config.data, config.cache_folder)
-    return [folder] if folder in stored else []
+    if not config.trains_on_generated:
+        return None
+    prompts = [source_digest(source, config.cache_folder / "digests") for source in config.given_sources()]
+    settings = {key: value for key, value in asdict(config.generate).items() if key in _SHAPE_ANSWERS}
+    return digest([prompts, settings, session.chat.fingerprint, config.data.max_length])
 
 
-def _keep(session: Session, folder: Path, why: str) -> Corpus:
-    logger.warning(
-        "The run keeps the tokens that it began with, in %s, and can't resume without them. %s A new output_dir "
-        "starts afresh, or from this run's draft with draft.path.",
-        folder,
-        why,
+def stored_corpus(cache: Path, record: RunRecord) -> Path | None:
+    return next(
+        (folder for folder in sorted(cache.glob("corpus-*")) if _fingerprint(folder) == record.data.digest), None
     )
+
+
+def _corpus_without_its_file(session: Session) -> Corpus | None:
+    """A run whose generated file was deleted goes on from its tokens, if it would generate the same again."""
+    config, world, begun, _ = session.config, session.world, session.begun, session.chat
+    if not (begun and config.trains_on_generated) or world.by_leader(lambda _: config.generated_file.exists()):
+        return None
+    if begun.origin:
+        is_same = begun.origin.generation_digest == world.by_leader(lambda _: generation_digest(session))
+    else:
+        is_same = begun.data.names == [config.generated_file.name]
+    require(
+        is_same,
+        f"{session.folder.checkpoints} is from another run: it trained on {', '.join(begun.data.names)}, and not on "
+        "the answers that these prompts and settings give. Choose a new output_dir.",
+    )
+    folders = world.by_leader(lambda _: sorted(config.cache_folder.glob("corpus-*")))
+    return _kept(session, folders, begun, f"{config.generated_file} is gone")
+
+
+def _kept(session: Session, folders: list[Path], begun: RunRecord, why: str) -> Corpus | None:
+    """The one of these corpora that the run was trained on, if it is whole."""
+
+    def is_it(folder: Path) -> bool:
+        return _fingerprint(folder) == begun.data.digest and read_checked(folder).fingerprint is not None
+
+    folder = session.world.by_leader(lambda _: next(filter(is_it, folders), None))
+    if folder is None:
+        return None
+    logger.warning("The run keeps the tokens that it began with, in %s. %s, so don't delete them.", folder, why)
     return Corpus(folder, session.world)
+
+
+def _fingerprint(folder: Path) -> str | None:
+    """None if the corpus isn't finished. Preparing a damaged one names the damage."""
+    with suppress(ValueError, LookupError, TypeError):
+        return Manifest.read(folder).fingerprint
+    return None

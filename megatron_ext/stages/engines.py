@@ -176,7 +176,7 @@ class Engines:
     def _longest_sequence(self) -> int:
         """vLLM doesn't start if it has no memory for one of these."""
         config = self._config
-        evaluated = config.eval.max_new_tokens + max(config.eval.longest_chain, config.eval.num_draft_tokens)
+        evaluated = config.eval.max_new_tokens + config.eval.chain_lengths[-1]
         return min(config.data.max_length + max(config.generate.max_new_tokens, evaluated), self._abilities.context)
 
     def _held_at_once(self, room: Room) -> int:

@@ -1,47 +1,53 @@
 """Turns a checkpoint into a draft that the engines load. Needs one process, and no target."""
 
 import logging
+import shutil
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from megatron_ext.config import Config
 from megatron_ext.drafting.card import ModelCard
-from megatron_ext.drafting.hub import push, require_token
+from megatron_ext.drafting.hub import Repository, sealed
+from megatron_ext.drafting.report import describe
 from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.drafting.spec import require_fits
+from megatron_ext.drafting.speedup import describe_speedup
 from megatron_ext.errors import UserError, require
-from megatron_ext.files import write_text
-from megatron_ext.methods import method_of_checkpoint
-from megatron_ext.stages.drafts import draft_from
-from megatron_ext.stages.measurements import draft_digest, measurements_of, set_aside_stale
+from megatron_ext.evaluation.measurements import Subject, draft_digest, measurements_of, write_report
+from megatron_ext.evaluation.trained_prompts import TrainedPrompts
+from megatron_ext.files import scratch_beside
+from megatron_ext.run.folder import CARD, DRAFT_CONFIG, EVALUATION, SPEEDUP, TRAINED_PROMPTS, WEIGHTS, RunFolder
+from megatron_ext.run.record import RunRecord
+from megatron_ext.stages.drafts import draft_from, fill_open_settings
 from megatron_ext.stages.session import Session
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
+from megatron_ext.training.trainer import Position
 
 logger = logging.getLogger(__name__)
 
 
 def export(session: Session) -> Path:
     """Writes `output_dir/draft`, pushes it if asked to, and returns it."""
-    config = session.config
+    config, folder = session.config, session.folder
 
-    def work(_: object) -> Path:
-        if config.export.push_to:
-            require_token()
-        checkpoint = _choose(Checkpoints(config.folder / "checkpoints"), config.checkpoint.path)
-        target = _served_target(checkpoint, config.target)
-        folder = export_checkpoint(checkpoint, config.folder / "draft", target)
-        report = measurements_of(folder).get("eval.json")
-        card = write_model_card(checkpoint, folder, config.eval.num_draft_tokens, report, target=target)
-        if repository := config.export.push_to:
-            write_text(folder / "README.md", card.text(draft=repository))
-            message = f"Export step {checkpoint.manifest['step']}"
-            logger.info("Pushed it to %s.", push(folder, repository, config.export.private, message))
-        return folder
+    def work(_: object) -> None:
+        checkpoint = _choose(Checkpoints(folder.checkpoints), config.checkpoint.path)
+        folder.claim_export()
+        name = config.export.push_to
+        repository = Repository.checked(name, config.export.private) if name else None
+        record = _with_target(RunRecord.of(checkpoint), config.target)
+        subject = export_checkpoint(checkpoint, record, folder)
+        card = write_card_and_report(config, checkpoint, record, subject)
+        if repository:
+            folder.write(CARD, sealed(card.text(draft=repository.name), folder.draft))
+            logger.info("Pushed it to %s.", repository.push(folder.draft, f"Export step {checkpoint.step}"))
 
-    return session.world.by_leader(work)
+    session.world.by_leader(work)
+    return folder.draft
 
 
 def _choose(checkpoints: Checkpoints, path: str | None) -> Checkpoint:
@@ -56,51 +62,52 @@ def _choose(checkpoints: Checkpoints, path: str | None) -> Checkpoint:
     return checkpoint.verified() if path else checkpoints.to_export(checkpoint)
 
 
-def _served_target(checkpoint: Checkpoint, settings: TargetConfig) -> ServedTarget:
-    """For a checkpoint that doesn't describe its target, `target.name` does, if it is given and can be read."""
-    manifest = checkpoint.manifest
-    if "served" not in manifest and settings.name:
-        spec = method_of_checkpoint(manifest).stored_spec(manifest["spec"])
-        try:
-            files = TargetFiles(settings)
-            require_fits(spec, files)
-            return ServedTarget.of(files)
-        except UserError as error:
-            logger.warning("Exporting without the target's config. %s", error)
-    return ServedTarget.stored(manifest)
+def _with_target(record: RunRecord, settings: TargetConfig) -> RunRecord:
+    """The first release's checkpoints don't describe their target. `target.name` does, if it is given."""
+    if record.served.layers is None and settings.name:
+        files = TargetFiles(settings)
+        require_fits(record.draft_spec, files)
+        return replace(record, served=ServedTarget.of(files))
+    return record
 
 
-def export_checkpoint(checkpoint: Checkpoint, folder: Path, target: ServedTarget | None = None) -> Path:
-    manifest, method = checkpoint.manifest, method_of_checkpoint(checkpoint.manifest)
-    require(
-        manifest["position"]["skipped"] < manifest["step"],
-        f"All {manifest['step']} steps up to {checkpoint.folder} were skipped as not finite, so its draft is untrained "
-        "and was not exported. Lower optimizer.lr, or widen precision or target.dtype, in a new output_dir.",
+def export_checkpoint(checkpoint: Checkpoint, record: RunRecord, folder: RunFolder) -> Subject:
+    """Writes the draft's config and weights. Other files in its folder stay."""
+    Position(**checkpoint.manifest["position"]).require_trained(checkpoint.folder)
+    method = record.drafting_method
+    draft = draft_from(method, record.draft_spec, checkpoint.read("vocabulary"), checkpoint.weights())
+    with scratch_beside(folder.draft) as exported:
+        method.export(draft, exported, getattr(torch, record.dtype), record.served)
+        subject = Subject(draft_digest(exported), record.target_digest)
+        if trained := TrainedPrompts.in_checkpoint(checkpoint):
+            with folder.writing(TRAINED_PROMPTS) as staged:
+                trained.save(staged, subject.draft_digest)
+        folder.withdraw(CARD)  # Its figures may be another draft's.
+        for name in (DRAFT_CONFIG, WEIGHTS):
+            with folder.writing(name) as staged:
+                shutil.move(exported / Path(name).name, staged)
+    logger.info("Exported step %d to %s. Reloaded, it decodes as it was trained.", checkpoint.step, folder.draft)
+    return subject
+
+
+def write_card_and_report(config: Config, checkpoint: Checkpoint, record: RunRecord, subject: Subject) -> ModelCard:
+    """Both quote what was measured on this draft and target. Also logs how to serve the draft."""
+    folder, method, spec = RunFolder(config.folder), record.drafting_method, record.draft_spec
+    measured = measurements_of(subject, folder)
+    evaluation, speedup = measured.get(EVALUATION), measured.get(SPEEDUP)
+    card = ModelCard(
+        method,
+        spec,
+        record.served,
+        about={"data": record.data.names, "conversations": record.data.conversations, "steps": checkpoint.step},
+        num_draft_tokens=fill_open_settings(config, spec).eval.guesses,
+        acceptance=evaluation and describe(evaluation, with_groups=False),
+        speedup=speedup and describe_speedup(speedup),
+        gains=not evaluation or any(best["num_draft_tokens"] for best in evaluation["recommended"]),
     )
-    draft = draft_from(
-        method, method.stored_spec(manifest["spec"]), checkpoint.read("vocabulary"), checkpoint.weights()
-    )
-    replaced = draft_digest(folder)
-    method.export(draft, folder, getattr(torch, manifest["dtype"]), target or ServedTarget.stored(manifest))
-    set_aside_stale(folder, replaced)
-    logger.info("Exported step %d to %s. Reloaded, it decodes as it was trained.", manifest["step"], folder)
-    return folder
-
-
-def write_model_card(
-    checkpoint: Checkpoint,
-    folder: Path,
-    count: int,
-    report: dict[str, Any] | None,
-    target: ServedTarget | None = None,
-) -> ModelCard:
-    """Also logs how to serve the draft."""
-    manifest, method = checkpoint.manifest, method_of_checkpoint(checkpoint.manifest)
-    spec, about = method.stored_spec(manifest["spec"]), {**manifest["about"], "steps": manifest["step"]}
-    target = target or ServedTarget.stored(manifest)
-    card = ModelCard(method, spec, target, about, count, report, measurements_of(folder).get("speedup.json"))
-    write_text(folder / "README.md", card.text())
-    lines = method.serve_commands(spec, target, str(folder.absolute()), count)
+    folder.write(CARD, card.text())
+    write_report(folder, measured)
+    lines = method.serve_commands(spec, record.served, str(folder.draft.absolute()), card.num_draft_tokens)
     if command := next((line for line in lines if not line.startswith("#")), None):
         logger.info("Serve it with:\n%s", "\n".join([*card.caveats(), command]))
     else:

@@ -5,17 +5,17 @@ replaying them gives the acceptance length of the moment without the target's la
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from megatron_ext.data.prompts import Prompt
 from megatron_ext.drafting.acceptance import replay, tally
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.drafting.speculation import Transcript
+from megatron_ext.evaluation.prompts import Selection
 from megatron_ext.features.checked import load_checked, save_checked
 from megatron_ext.files import DamagedFile, digest
 from megatron_ext.stages.evaluate import my_batches
@@ -33,18 +33,19 @@ SCORE = "eval_acceptance_length"
 class HeldOut:
     """The target's greedy answers to the evaluation prompts, on disk."""
 
-    def __init__(self, session: Session, prompts: Sequence[Prompt], spec: Spec) -> None:
-        self._session, self._prompts = session, prompts
+    def __init__(self, session: Session, selection: Selection, spec: Spec) -> None:
+        prompts = selection.prompts
+        self._session, self._prompts, self._seen = session, prompts, selection.seen_included
         config, world = session.config, session.world
         model = [
-            session.target_fingerprint,
+            session.states_digest,
             spec.taps,
             str(session.embedding_and_head.embedding.dtype),
             sorted(session.stop_ids),
         ]
         key = digest([FORMAT_VERSION, model, [prompt.tokens for prompt in prompts], config.eval.max_new_tokens])
         self._folder = config.cache_folder / f"held-out-{key}"
-        self.scored_by = digest([key, config.eval.num_draft_tokens])
+        self.scored_by = digest([key, config.eval.guesses])
         """Names all but the draft that a score depends on."""
         lacking = [index for index in range(world.rank, len(prompts), world.size) if not self._is_whole(index)]
         missing = {index for share in world.gather(lacking) for index in share}
@@ -54,11 +55,11 @@ class HeldOut:
     def measure(self, draft: Drafter) -> dict[str, Any]:
         """On every rank, with the same draft."""
         session, world = self._session, self._session.world
-        count, rounds = session.config.eval.num_draft_tokens, []
+        count, rounds = session.config.eval.guesses, []
         for transcript in self.transcripts():
             rounds += replay(draft, session.embedding_and_head, transcript, [count])[count]
         counted = tally((accepted for share in world.gather(rounds) for accepted in share), count)
-        return {f"eval_{key}": value for key, value in counted.items()}
+        return {f"eval_{key}": value for key, value in counted.items()} | {"eval_seen_included": self._seen}
 
     def transcripts(self) -> Iterator[Transcript]:
         """This rank's share."""

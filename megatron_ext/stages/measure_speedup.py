@@ -13,21 +13,19 @@ import torch
 from megatron_ext.drafting.card import with_speedup
 from megatron_ext.drafting.speedup import describe_speedup, recommend
 from megatron_ext.errors import require
-from megatron_ext.files import write_json, write_text
+from megatron_ext.evaluation.measurements import Subject, measurements_of, store, write_report
 from megatron_ext.generation.sampling import request_fields
 from megatron_ext.methods import method_of_folder
-from megatron_ext.monitoring.report import write_report
 from megatron_ext.parallel.world import Poll
+from megatron_ext.run.folder import CARD, REPORT, SPEEDUP, RunFolder
+from megatron_ext.run.record import newest_record
 from megatron_ext.serving.clock import Timing, time_answers
 from megatron_ext.stages.drafts import draft_folder
-from megatron_ext.stages.evaluate import eval_prompts
-from megatron_ext.stages.measurements import draft_digest
+from megatron_ext.stages.evaluate import header, unseen_prompts
 from megatron_ext.stages.session import Session
 from megatron_ext.target.decoding import Sampling
 
 logger = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
 
 
 def measure_speedup(session: Session) -> dict[str, Any]:
@@ -37,8 +35,10 @@ def measure_speedup(session: Session) -> dict[str, Any]:
         world.size in (1, config.engine.tensor_parallel),
         f"measure_speedup times one engine, and {world.size} ranks would start several. Run it as one process.",
     )
-    name = config.draft.path or str(config.folder / "draft")
-    folder, prompts = draft_folder(session, name), [prompt.tokens for prompt in eval_prompts(session)]
+    session.claim("measure_speedup", SPEEDUP, REPORT)
+    name = config.draft.path or str(session.folder.draft)
+    folder, selection = draft_folder(session, name), unseen_prompts(session, name)
+    prompts, about = [prompt.tokens for prompt in selection.prompts], header(session, name, selection)
     speculation = {"method": method_of_folder(folder).name, "model": str(folder.absolute())}
     # A repeat would find its prompt in the prefix cache, which a new request doesn't.
     flags = ["--no-enable-prefix-caching", f"--max-num-seqs={max(config.speedup.concurrencies)}"]
@@ -54,28 +54,28 @@ def measure_speedup(session: Session) -> dict[str, Any]:
         for count, runs in ((count, found[concurrency]) for count, found in timings.items())
     ]
     report = {
-        "version": FORMAT_VERSION,
-        "target": session.files.name,
-        "draft": name,
-        "draft_digest": draft_digest(folder),
+        **about,
         "device": _device_name(session),
         "max_new_tokens": config.eval.max_new_tokens,
         "repeats": config.speedup.repeats,
         "rows": rows,
         "recommended": recommend(rows),
     }
-    world.by_leader(lambda _: _publish(report, config.folder, folder))
+    world.by_leader(lambda _: _publish(report, session.folder, folder))
     logger.info("%s", describe_speedup(report))
     return report
 
 
-def _publish(report: dict[str, Any], run: Path, draft: Path) -> None:
-    """Another run's draft, or one from the hub, keeps its card."""
-    write_json(run / "speedup.json", report)
-    write_report(run)
-    card = run / "draft" / "README.md"
-    if card.exists() and card.parent.samefile(draft):
-        write_text(card, with_speedup(card.read_text(encoding="utf-8"), report))
+def _publish(measured: dict[str, Any], folder: RunFolder, draft: Path) -> None:
+    """Another run's draft keeps its card, and so does one whose card has been edited."""
+    store(folder, SPEEDUP, measured)
+    write_report(folder, measurements_of(Subject(measured["draft_digest"], measured["target_digest"]), folder))
+    record = newest_record(folder)
+    is_runs_own = (
+        record and record.target_digest == measured["target_digest"] and folder.draft.resolve() == draft.resolve()
+    )
+    if is_runs_own and folder.wrote(CARD):
+        folder.write(CARD, with_speedup((folder / CARD).read_text(encoding="utf-8"), describe_speedup(measured)))
 
 
 def _time_engine(session: Session, url: str, prompts: Sequence[list[int]], poll: Poll) -> dict[int, list[Timing]]:

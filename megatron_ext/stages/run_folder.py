@@ -1,9 +1,7 @@
-"""What ties a run's folder to its data, target and draft, and what the folder records about it."""
+"""Records what a run is: in its checkpoints, in `config.yaml`, and for trackers."""
 
 import functools
-import logging
 import platform
-import shlex
 from dataclasses import asdict
 from importlib.metadata import distributions
 from pathlib import Path
@@ -11,92 +9,108 @@ from typing import Any
 
 import yaml
 
+from megatron_ext.config import Config
 from megatron_ext.data.corpus import Corpus
+from megatron_ext.drafting.card import public_name
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.served import ServedTarget
-from megatron_ext.drafting.spec import Spec
-from megatron_ext.errors import require
-from megatron_ext.files import differences, digest, write_json, write_text
-from megatron_ext.methods import method_of_checkpoint
+from megatron_ext.evaluation.measurements import draft_digest
+from megatron_ext.files import digest, json_text
+from megatron_ext.run.folder import CONFIG, VERSIONS
+from megatron_ext.run.record import FIXED_KEYS, DataRecord, Origin, RunRecord
+from megatron_ext.stages.corpus import generation_digest
+from megatron_ext.stages.drafts import draft_folder
 from megatron_ext.stages.session import Session
-from megatron_ext.training.checkpoint import Checkpoint
 
-logger = logging.getLogger(__name__)
+_OBJECTIVE_KEYS = (
+    "draft.depth_decay",
+    "draft.chain_top_k",
+    "draft.loss",
+    "draft.loss_vocab_size",
+    "draft.anchor_fraction",
+    "draft.block.anchors",
+    "precision.exp_avg_dtype",
+    "precision.exp_avg_sq_dtype",
+)
+_SECTIONS_OF_CHOICES = ("draft", "optimizer", "parallel", "precision")
+"""Whose texts, but for `draft.path`, are one of a few words of ours."""
 
-DATA_KEY = "the data (data.train, tokenised)"
 
-
-def describe_run(session: Session, corpus: Corpus, draft: Drafter, total_steps: int) -> dict[str, Any]:
-    """Goes into each checkpoint. `identity` must be the same on a resume, and a change in `course` is logged."""
-    config, sources = session.config, session.config.training_sources()
-    dtype = config.precision.dtype_name(session.world.device.type)
-    objective = ("depth", "depth_decay", "chain_top_k", "loss", "loss_vocab_size", "anchor_fraction")
+def shaping_settings(session: Session) -> dict[str, Any]:
+    """Those that the weights depend on, besides the draft's spec and the run's length."""
+    config = session.config
+    keys = [*FIXED_KEYS, *_OBJECTIVE_KEYS, *(f"optimizer.{key}" for key in vars(config.optimizer))]
     return {
-        "identity": {
-            DATA_KEY: f"{len(corpus)} conversations of {corpus.manifest.tokens} tokens ({corpus.manifest.fingerprint})",
-            "the weights in data.train": [float(source.weight) for source in sources],
-            "the target (target.name, by its files)": session.target_fingerprint,
-            **_draft_identity(config.draft.method, draft.spec),
-            "the draft's vocabulary": digest(draft.vocabulary.tolist()),
-            "draft.freeze_head": config.draft.freeze_head,
-            "train.seed": config.train.seed,
-            "train.global_batch_size": config.train.global_batch_size,
-            "optimizer": config.optimizer.name,
-        },
-        "course": {
-            "the number of steps": total_steps,
-            "the precision": dtype,
-            **{f"draft.{key}": getattr(config.draft, key) for key in objective},
-            "draft.block.anchors": config.draft.block.anchors,
-            **{f"optimizer.{key}": value for key, value in asdict(config.optimizer).items()},
-        },
-        "about": {
-            "target": session.files.name,
-            "data": [Path(source.path).name if Path(source.path).exists() else source.path for source in sources],
-            "conversations": len(corpus),
-        },
-        "served": asdict(ServedTarget.of(session.files)),
-        "method": config.draft.method,
-        "spec": asdict(draft.spec),
-        "dtype": dtype,
+        **{key: functools.reduce(getattr, key.split("."), config) for key in keys},
+        "draft.depth": config.draft.guesses,
+        "precision": config.precision.dtype_name(session.world.device.type),
+        **session.computation,
     }
 
 
-def _draft_identity(method: str, spec: Spec) -> dict[str, Any]:
-    return {"draft.method": method, **{f"draft.{key}": value for key, value in asdict(spec).items()}}
+def origin_of(session: Session) -> Origin:
+    name, by_leader = session.config.draft.path, session.world.by_leader
+    generation = by_leader(lambda _: generation_digest(session))
+    if name is None:
+        return Origin(None, None, generation)
+    folder = draft_folder(session, name)
+    is_local = Path(name).expanduser().is_dir()
+    return Origin(str(folder.absolute()) if is_local else name, by_leader(lambda _: draft_digest(folder)), generation)
 
 
-def require_same_run(checkpoint: Checkpoint, run: dict[str, Any]) -> None:
-    """A spec's field that is newer than the checkpoint had its default then. Other new entries can't be compared."""
-    manifest, method = checkpoint.manifest, method_of_checkpoint(checkpoint.manifest)
-    identity = manifest["identity"] | _draft_identity(method.name, method.stored_spec(manifest["spec"]))
-    changed = _changes(identity, run["identity"])
-    retokenised = (
-        "If the data and its settings are as they were, an earlier release tokenised it otherwise, and the run can't "
-        "resume because its stored tokens are gone. "
+def describe_run(session: Session, origin: Origin, corpus: Corpus, draft: Drafter, total_steps: int) -> RunRecord:
+    config, sources = session.config, session.config.training_sources()
+    data = DataRecord(
+        names=[public_name(source.path) for source in sources],
+        weights=[float(source.weight) for source in sources],
+        conversations=len(corpus),
+        tokens=corpus.manifest.tokens,
+        digest=str(corpus.manifest.fingerprint),
     )
-    require(
-        not changed,
-        f"{checkpoint.folder} is from another run: {changed}. Restore those, or choose a new output_dir. "
-        f"{retokenised if DATA_KEY in changed else ''}{way_on_from_draft(checkpoint.folder.parents[1])}",
+    return RunRecord(
+        method=config.draft.method,
+        spec=asdict(draft.spec),
+        dtype=config.precision.dtype_name(session.world.device.type),
+        vocabulary_digest=digest(draft.vocabulary.tolist()),
+        served=ServedTarget.of(session.files),
+        target_digest=session.target_fingerprint,
+        data=data,
+        settings=shaping_settings(session) | {"train.max_steps": total_steps},
+        origin=origin,
     )
-    if changed := _changes(manifest["course"], run["course"]):
-        logger.warning("The run goes on with other settings: %s.", changed)
 
 
-def _changes(stored: dict[str, Any], now: dict[str, Any]) -> str:
-    return differences(stored, {key: now.get(key) for key in stored})
+def write_settings(session: Session, record: RunRecord) -> None:
+    """`config.yaml` opens with what earlier steps did otherwise. If it may hold a secret, it is kept private."""
+    config, folder = session.config, session.folder
+    history = [
+        f"# Up to step {change.last_step}, {key} was {value!r}.\n"
+        for change in record.changes
+        for key, value in change.settings.items()
+    ]
+    text = "".join(history) + yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+    free_text = [config.engine.args, config.slurm.setup, config.slurm.options, config.slurm.container_image]
+    folder.write(CONFIG, text, private=any([*free_text, config.data.template_args]))
+    folder.write(VERSIONS, json_text({"python": platform.python_version(), **_package_versions()}))
 
 
-def way_on_from_draft(folder: Path) -> str:
-    run, draft = shlex.quote(f"output_dir={folder}"), shlex.quote(f"draft.path={folder / 'draft'}")
-    return f"To go on from its draft, run `megatron-eagle export {run}`, and train with {draft} and a new output_dir."
+def tracked_settings(config: Config) -> dict[str, Any]:
+    """What a tracker is told: numbers, flags and choices, and no text of the user's but the target's public name."""
 
+    def is_public(key: str, value: Any) -> bool:
+        if isinstance(value, str):
+            return key != "draft.path" and key.partition(".")[0] in _SECTIONS_OF_CHOICES
+        numbers = value if isinstance(value, list) else [value]
+        return all(isinstance(number, int | float | None) for number in numbers)
 
-def record_settings(session: Session) -> None:
-    folder = session.config.folder
-    write_text(folder / "config.yaml", yaml.safe_dump(asdict(session.config), sort_keys=False, allow_unicode=True))
-    write_json(folder / "versions.json", {"python": platform.python_version(), **_package_versions()})
+    tracked = {
+        name: {key: value for key, value in section.items() if is_public(f"{name}.{key}", value)}
+        for name, section in asdict(config).items()
+        if isinstance(section, dict)
+    }
+    tracked["target"]["name"] = public_name(str(config.target.name))
+    tracked["draft"]["block"] = asdict(config.draft.block)
+    return tracked
 
 
 @functools.cache

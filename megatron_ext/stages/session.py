@@ -16,12 +16,16 @@ from transformers.utils.logging import disable_progress_bar
 from megatron_ext.config import Config
 from megatron_ext.data.templating import ChatFormat
 from megatron_ext.errors import UserError
+from megatron_ext.files import digest
 from megatron_ext.kernels.launch import INTERPRETED
 from megatron_ext.locks import locked
 from megatron_ext.parallel.world import World, join_world
+from megatron_ext.run.folder import RunFolder
+from megatron_ext.run.record import RunRecord, newest_record
 from megatron_ext.slurm.config import exit_margin
 from megatron_ext.slurm.environment import find_placement, job_deadline
 from megatron_ext.stages.chat import chat_format
+from megatron_ext.stages.computation import computation
 from megatron_ext.stages.engines import Engines
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
@@ -43,6 +47,7 @@ class Session:
 
     def __init__(self, config: Config, world: World, stack: ExitStack) -> None:
         self.config, self.world, self.stack = config, world, stack
+        self.folder = RunFolder(config.folder)
         self._target: Target | None = None
         self.kernels = config.draft.kernels
         """A stage that has a draft settles `auto` by a trial. Until then the target takes the torch path."""
@@ -65,6 +70,24 @@ class Session:
     def target_fingerprint(self) -> str:
         files = self.files
         return self.world.by_leader(lambda _: files.fingerprint(self.config.cache_folder / "digests"))
+
+    @cached_property
+    def computation(self) -> dict[str, str]:
+        return computation(self.config, self.files, self.world.device.type)
+
+    @cached_property
+    def states_digest(self) -> str:
+        """Names what the hidden states depend on, besides the tokens and the dtype. Your server may be quantised."""
+        how = "features.server" if self.config.features.server else self.computation["engine.args"]
+        return digest([self.target_fingerprint, how]) if how else self.target_fingerprint
+
+    @cached_property
+    def begun(self) -> RunRecord | None:
+        """That of the run in the folder, if it has a checkpoint."""
+        return self.world.by_leader(lambda _: newest_record(self.folder))
+
+    def claim(self, recipe: str, *outputs: str) -> None:
+        self.world.by_leader(lambda _: self.folder.claim(outputs, self.config.inputs(recipe)))
 
     @cached_property
     def embedding_and_head(self) -> EmbeddingAndHead:

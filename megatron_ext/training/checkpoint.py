@@ -16,11 +16,11 @@ from torch import Tensor
 
 from megatron_ext.errors import UserError, require
 from megatron_ext.files import (
+    DamagedFile,
     clear_leftovers,
-    digest,
     file_digest,
     publish,
-    read_json,
+    read_sealed,
     remove,
     require_version,
     write_sealed,
@@ -29,9 +29,10 @@ from megatron_ext.parallel.world import World
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BYTES_PER_PARAMETER = 12  # A master and two moments.
 _NAME = re.compile(r"step-\d+")
+_OURS = re.compile(r"manifest\.json|rank-\d+\.safetensors")
 
 
 class Damaged(UserError):
@@ -44,15 +45,16 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
+    @property
+    def step(self) -> int:
+        return self.manifest["step"]
+
     @cached_property
     def manifest(self) -> dict[str, Any]:
         try:
-            manifest = read_json(self.folder / "manifest.json")
-            checksum = manifest.pop("checksum")
-        except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError) as error:
+            manifest = read_sealed(self.folder / "manifest.json")
+        except (FileNotFoundError, DamagedFile) as error:
             raise Damaged(f"The checkpoint {self.folder} is damaged: its manifest can't be read.") from error
-        if checksum != digest(manifest):
-            raise Damaged(f"The checkpoint {self.folder} is damaged: its manifest fails its checksum.")
         require_version(manifest["version"], FORMAT_VERSION, self.folder)
         return manifest
 
@@ -156,7 +158,8 @@ class Checkpoints:
         publish(self.staged(step), final)
         best = self.best()
         for old in self.all()[: -self._keep]:
-            if best is None or old.folder != best.folder:
+            has_users_files = not all(_OURS.fullmatch(path.name) for path in old.folder.iterdir())
+            if not (has_users_files or old.folder.is_symlink() or (best and old.folder == best.folder)):
                 remove(old.folder.rename(self.folder / f".{old.folder.name}.old"))  # Never half of one under its name.
         return final
 

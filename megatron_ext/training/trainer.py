@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.order import GlobalBatch
+from megatron_ext.errors import UserError
 from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.engine import Engine, Update
 from megatron_ext.parallel.world import SharedError
@@ -32,11 +34,31 @@ class Position:
     step: int = 0
     """Steps done. With the seed, this is the position in the data."""
     skipped: int = 0
+    idle: int = 0
+    """Steps that were applied with a gradient of zero."""
+    overflowed: int = 0
+    """Of the skipped steps, those in which fp16's loss scale was still falling."""
     suspects: list[list[int]] = field(default_factory=list)
     """For each non-finite step in a row up to now, the conversations to blame."""
     scores: list[float] = field(default_factory=list)
     """The best evaluation so far, and those after it."""
     scored_by: str = ""
+
+    def require_trained(self, checkpoint: Path) -> None:
+        """Refuses a run that learnt nothing, or nothing from most of its data."""
+        wasted = self.skipped + self.idle
+        if wasted < self.step and 2 * (wasted - self.overflowed) <= self.step:
+            return
+        if self.idle > self.skipped:
+            cause = f"{self.idle} had nothing to learn from"
+            mend = "A draft guesses from an answer's second token on, so train on longer answers"
+        else:
+            cause = f"{self.skipped} were skipped as not finite"
+            mend = "Lower optimizer.lr, or widen precision or target.dtype"
+        raise UserError(
+            f"Of the {self.step} steps up to {checkpoint}, {cause}, so its draft is untrained and was not exported. "
+            f"{mend}, in a new output_dir."
+        )
 
     def note_score(self, score: float | None, scored_by: str) -> None:
         if score is not None:
@@ -101,6 +123,7 @@ class Trainer:
         self.position.step = item.global_batch.step
         if update.applied:
             self.position.suspects = []
+            self.position.idle += update.grad_norm == 0
         else:
             self._skip(
                 item.global_batch,
@@ -116,6 +139,7 @@ class Trainer:
         position.skipped += 1
         blamed = [index for indices in self.engine.world.gather(with_bad_loss) for index in indices]
         if update.scale_can_fall and not blamed:
+            position.overflowed += 1
             logger.info("Step %d overflowed at loss scale %g, and was skipped.", global_batch.step, update.loss_scale)
             return
         position.suspects.append(blamed or global_batch.conversations)

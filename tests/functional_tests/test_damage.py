@@ -105,7 +105,8 @@ def test_version_2_of_the_features_and_held_out_answers_still_opens(tmp_path, lo
     first, run = ROOT / "tests" / "stored" / "v1", tmp_path / "run"
     shutil.copytree(first.with_name("v2_features"), run)
     stored, data = json.loads((first / "settings.json").read_text()), first / "train.jsonl"
-    evaluation = [f"data.eval={data}", "eval.every=1", "eval.max_new_tokens=4", "eval.max_prompts=1"]
+    (tmp_path / "first.jsonl").write_text(data.read_text().splitlines()[0])
+    evaluation = [f"data.eval={tmp_path / 'first.jsonl'}", "eval.seen=true", "eval.every=1", "eval.max_new_tokens=4"]
     train(
         *stored["overrides"], *evaluation, f"target.name={first / 'target'}", f"data.train={data}", f"output_dir={run}"
     )

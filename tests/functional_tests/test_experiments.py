@@ -28,7 +28,13 @@ from tests.support.targets import byte_tokenizer, conversations, save_target, wr
 )
 def test_an_experiment_submits_and_runs_on_a_shrunken_target(tmp_path, experiment, family, template, nodes):
     data = write_lines(tmp_path / "data.jsonl", conversations(4))
-    settings = [f"experiment={experiment}", f"data.train={data}", f"data.eval={data}", f"output_dir={tmp_path}"]
+    settings = [
+        f"experiment={experiment}",
+        f"data.train={data}",
+        f"data.eval={data}",
+        "eval.seen=true",
+        f"output_dir={tmp_path}",
+    ]
     assert f'--nodes="{nodes}"' in recipe("submit", *settings, "dry_run=true")
     target = save_target(tmp_path / "target", family, template)
     on_ranks(

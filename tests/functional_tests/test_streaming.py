@@ -17,11 +17,11 @@ from benchmarks.gauges import LiveBytes
 from megatron_ext import api
 from megatron_ext.drafting.speedup import describe_speedup, recommend
 from megatron_ext.errors import UserError
+from megatron_ext.evaluation.measurements import draft_digest
 from megatron_ext.features.remote import RemoteTarget
 from megatron_ext.serving.config import EngineConfig
 from megatron_ext.serving.process import EngineProcess, Launch
 from megatron_ext.serving.states import StatesClient
-from megatron_ext.stages.measurements import draft_digest
 from megatron_ext.training.checkpoint import Checkpoints
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, column, draft_difference, train, wait_until

@@ -24,6 +24,14 @@ def train(*overrides):
     return api.train(api.load_config(overrides))
 
 
+def evaluate(*overrides):
+    return api.evaluate(api.load_config(overrides))
+
+
+def export(*overrides):
+    return api.export(api.load_config(overrides))
+
+
 def train_on_rank(_, overrides):
     train(*overrides)
 
@@ -124,3 +132,9 @@ def draft_difference(first, second):
     found, expected = (load_file(Path(folder) / "draft" / "model.safetensors") for folder in (first, second))
     assert found.keys() == expected.keys()
     return max(relative_error(found[name], expected[name]) for name in expected)
+
+
+def contents(folder):
+    """Every file's bytes, by its path in the folder. A lock is rewritten by whoever takes it."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and not path.name.endswith("lock"))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}

@@ -1,6 +1,7 @@
 """`export` on the first release's stored run, with a stand-in for the hub on loopback."""
 
 import base64
+import hashlib
 import json
 import shutil
 import threading
@@ -11,8 +12,8 @@ from huggingface_hub import constants
 
 from megatron_ext import api
 from megatron_ext.drafting.acceptance import tally_prompts
+from megatron_ext.evaluation.measurements import draft_digest
 from megatron_ext.files import digest, read_json, write_json
-from megatron_ext.stages.measurements import draft_digest
 from tests.support.runs import ROOT
 
 
@@ -20,9 +21,26 @@ class Hub(BaseHTTPRequestHandler):
     """The one repository me/draft."""
 
     def do_GET(self):
-        files = [{"rfilename": name} for name in self.server.files]
-        private = self.server.private
-        self.reply({"id": "me/draft", "private": private, "siblings": files}, 404 if private is None else 200)
+        hub = self.server
+        if "/resolve/" in self.path:
+            self.wfile.write(self.do_HEAD())
+            return
+        files = [{"rfilename": name} for name in hub.files]
+        for file in files:
+            if file["rfilename"].endswith(".safetensors"):
+                sha256 = hashlib.sha256(hub.files[file["rfilename"]]).hexdigest()
+                file["lfs"] = {"size": 1, "sha256": sha256, "pointerSize": 1}
+        found = {"id": "me/draft", "private": hub.private, "siblings": files, "sha": "0" * 40}
+        self.reply(found, 404 if hub.private is None else 200)
+
+    def do_HEAD(self):
+        content = self.server.files[self.path.rpartition("/")[2]]
+        self.send_response(200)
+        headers = {"X-Repo-Commit": "0" * 40, "ETag": hashlib.sha256(content).hexdigest()}
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        return content
 
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
@@ -55,6 +73,7 @@ def hub(monkeypatch, tmp_path):
         server.url, server.private, server.files = f"http://127.0.0.1:{server.server_port}", None, {}
         # The library reads HF_ENDPOINT and the like into these when it is imported.
         settings = {"ENDPOINT": server.url, "HF_TOKEN_PATH": str(tmp_path / "no token"), "HF_HUB_OFFLINE": False}
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         for name, value in (settings | {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}).items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("HF_TOKEN", "writes")
@@ -88,15 +107,12 @@ def test_an_export_keeps_and_quotes_its_own_evaluation_and_sets_another_drafts_a
     assert [read_json(path) for path in run.glob("earlier/speedup-*.json")] == [{"draft_digest": "another's"}]
 
 
-def test_an_evaluation_with_no_digest_stays_only_while_the_draft_does(run):
+def test_an_evaluation_that_names_no_draft_is_kept_aside_and_not_quoted(run):
     (run / "report.html").write_text("9.999 acceptance length")
     write_json(run / "eval.json", {"acceptance_length": 9.999})
     export(run)
-    assert (run / "eval.json").exists()
-    (run / "draft" / "model.safetensors").write_bytes(b"another checkpoint's")
-    export(run)
     assert not (run / "eval.json").exists()
-    assert [read_json(path) for path in run.glob("earlier/*")] == [{"acceptance_length": 9.999}]
+    assert [read_json(path) for path in run.glob("earlier/eval-*")] == [{"acceptance_length": 9.999}]
     assert "9.999" not in (run / "report.html").read_text()
 
 
@@ -113,11 +129,24 @@ def test_a_checkpoint_with_no_finite_step_is_not_exported(run):
 
 
 def test_a_push_makes_a_private_repository_with_the_very_files(hub, run):
-    for _ in range(2):
-        folder = export(run, "export.push_to=me/draft")
+    (run / "draft" / "notes.txt").write_text("private")
+    for folder in (run, run.with_name("next week")):
+        step = f"checkpoint.path={run / 'checkpoints' / 'step-00000001'}"
+        draft = export(folder, step, "export.push_to=me/draft")
         assert hub.private is True
-        assert hub.files == {path.name: path.read_bytes() for path in folder.iterdir()}
+        assert hub.files == {path.name: path.read_bytes() for path in draft.iterdir() if path.name != "notes.txt"}
     assert b'"model": "me/draft"' in hub.files["README.md"]
+
+
+@pytest.mark.parametrize("name", ["README.md", "config.json", "model.safetensors"])
+def test_a_draft_that_was_changed_on_the_hub_is_not_replaced(hub, run, name):
+    hub.files["LICENSE"], hub.private = b"mine", True
+    export(run, "export.push_to=me/draft")
+    hub.files[name] = b" " + hub.files[name]
+    before = dict(hub.files)
+    with pytest.raises(api.UserError, match="has been changed since it was pushed"):
+        export(run, "export.push_to=me/draft")
+    assert (hub.files, before["LICENSE"]) == (before, b"mine")
 
 
 def test_a_public_repository_must_be_asked_for(hub, run):
@@ -135,11 +164,13 @@ def test_a_public_repository_must_be_asked_for(hub, run):
         ("", {}, "needs a token"),
         ("reads", {}, "draft is whole in .* may not write"),
         ("writes", {"tokenizer.json": b"", "config.json": b""}, "holds another model"),
+        ("writes", {"model.safetensors": b"a", "config.json": b"b", "README.md": b"c"}, "holds another model"),
+        ("writes", {"README.md": b"mine"}, "holds another model"),
     ],
 )
 def test_a_push_that_cannot_work_says_why_and_changes_nothing(hub, run, monkeypatch, token, files, cause):
     monkeypatch.setenv("HF_TOKEN", token)
-    hub.files = dict(files)
+    hub.files, hub.private = dict(files), True if files else None
     with pytest.raises(api.UserError, match=cause):
         export(run, "export.push_to=me/draft")
     assert hub.files == files

@@ -23,7 +23,7 @@ class Page(HTMLParser):
 
 def test_the_page_is_whole_and_self_contained_and_data_stays_text(tiny_run, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": MARKUP, "source": MARKUP}])
-    train(*tiny_run, f"data.eval={prompts}")
+    train(*tiny_run, f"data.eval={prompts}", "eval.sample=true")
     page = Page((tmp_path / "run" / "report.html").read_text())
     assert page.tags.count("svg") == 8
     assert not {"script", "img", "link"} & set(page.tags)

@@ -1,0 +1,98 @@
+"""`eval.json` and `speedup.json`. Each names the draft and the target that it was measured on, by their digests."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.drafting.card import public_name
+from megatron_ext.drafting.report import describe_prompts
+from megatron_ext.evaluation.prompts import public_group_names
+from megatron_ext.files import digest, file_digest, json_text, read_json, require_version
+from megatron_ext.monitoring.report import render_report
+from megatron_ext.monitoring.trackers import read_metrics
+from megatron_ext.run.folder import EVALUATION, METRICS, REPORT, SPEEDUP, RunFolder
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+type Measurement = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The draft and the target that a measurement is of."""
+
+    draft_digest: str
+    target_digest: str
+
+    def is_measured_by(self, measurement: Measurement) -> bool:
+        """Version 1 knew its target only by name, which the card then gives beside the figure."""
+        same_target = measurement.get("target_digest", self.target_digest) == self.target_digest
+        return same_target and measurement.get("draft_digest") == self.draft_digest
+
+    def header(self, draft: str, target: str) -> Measurement:
+        names = {"draft": public_name(draft), "target": public_name(target)}
+        return {"version": FORMAT_VERSION, **names, **vars(self)}
+
+
+def draft_digest(folder: Path) -> str:
+    """A short name for an exported draft's tensors."""
+    return digest([file_digest(path) for path in sorted(folder.glob("model*.safetensors"))])
+
+
+def store(folder: RunFolder, name: str, measurement: Measurement) -> None:
+    """A measurement of another draft or target is kept in `earlier`."""
+    _set_aside_unless_of(Subject(measurement["draft_digest"], measurement["target_digest"]), folder, name)
+    folder.write(name, json_text(measurement))
+
+
+def measurements_of(subject: Subject, folder: RunFolder) -> dict[str, Measurement]:
+    """By file name. Afterwards those files hold no other subject's, and this one's even if they had been set aside."""
+    found = {}
+    for name in (EVALUATION, SPEEDUP):
+        _set_aside_unless_of(subject, folder, name)
+        earlier = sorted(folder.earlier.glob(f"{Path(name).stem}-*.json"), key=lambda path: -path.stat().st_mtime)
+        places = [folder / name] if (folder / name).exists() else earlier
+        if place := next((path for path in places if subject.is_measured_by(_read(path))), None):
+            found[name] = _shareable(_read(place))
+            if place != folder / name:
+                folder.write(name, json_text(found[name]))
+    return found
+
+
+def write_report(folder: RunFolder, measured: dict[str, Measurement]) -> None:
+    rows = list(read_metrics(folder / METRICS)) if (folder / METRICS).exists() else []
+    evaluation, speedup = measured.get(EVALUATION), measured.get(SPEEDUP)
+    folder.write(REPORT, render_report(folder.path.absolute().name, rows, evaluation, speedup, describe_prompts))
+    logger.info("Wrote %s.", folder / REPORT)
+
+
+def _set_aside_unless_of(subject: Subject, folder: RunFolder, name: str) -> None:
+    if (folder / name).exists() and not subject.is_measured_by(_read(folder / name)):
+        folder.set_aside(name, "is of another draft or target")
+
+
+def _read(path: Path) -> Measurement:
+    """A damaged file is of no subject."""
+    try:
+        measurement = dict(read_json(path))
+    except (ValueError, TypeError):
+        logger.warning("%s is damaged.", path)
+        return {}
+    require_version(measurement.get("version", 1), FORMAT_VERSION, path)
+    return measurement
+
+
+def _shareable(measurement: Measurement) -> Measurement:
+    """Version 1 held paths and text from the data, and kept prompts that had been trained on."""
+    if measurement.get("version", 1) > 1:
+        return measurement
+    public = measurement | {key: public_name(measurement[key]) for key in ("draft", "target") if key in measurement}
+    if "by_group" in public:
+        names = public_group_names(list(public["by_group"]))
+        public["by_group"] = {names[group]: figures for group, figures in public["by_group"].items()}
+        public["sample"] = None
+    if public.get("baseline"):
+        public["baseline"] = _shareable(public["baseline"])
+    return public

@@ -1,0 +1,100 @@
+"""Chooses the prompts that a draft is measured on: unseen ones, each once, and a fair sample of many."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_ext.data.config import DataConfig
+from megatron_ext.data.messages import Conversation
+from megatron_ext.data.prompts import read_conversations
+from megatron_ext.data.records import BadRecord
+from megatron_ext.data.templating import ChatFormat
+from megatron_ext.drafting.config import EvalConfig
+from megatron_ext.errors import require
+from megatron_ext.evaluation.trained_prompts import TrainedPrompts
+from megatron_ext.files import digest
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """An evaluation prompt, and the group that it is reported under."""
+
+    tokens: list[int]
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The prompts to measure on, and what a reader of the figures must know about them."""
+
+    prompts: list[Prompt]
+    repeats_left_out: int
+    seen_left_out: int
+    seen_included: int
+    """Only with `eval.seen=true`."""
+    training_data_known: bool
+
+    def facts(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "prompts"}
+
+    def require_some(self) -> None:
+        require(
+            self.prompts,
+            f"All {self.seen_left_out} prompts of data.eval are also in the training data, and would flatter the "
+            "draft. Give data.eval other prompts. For a check of memorising, set eval.seen=true.",
+        )
+
+
+def read_eval_prompts(chat: ChatFormat, config: DataConfig) -> list[Prompt]:
+    """Each conversation of `data.eval` up to an answer."""
+
+    def convert(conversation: Conversation) -> Prompt:
+        tokens = chat.prompt(conversation)
+        if not tokens:
+            raise BadRecord("the prompt is empty")
+        return Prompt(tokens, conversation.group)
+
+    found = list(read_conversations(config.eval_sources(), config, convert))
+    prompts = [prompt for prompt in found if len(prompt.tokens) < config.max_length]
+    require(prompts, f"data.eval has {len(found)} prompts, and none shorter than data.max_length={config.max_length}.")
+    if len(prompts) < len(found):
+        logger.warning("Left out %d evaluation prompts that fill data.max_length.", len(found) - len(prompts))
+    return prompts
+
+
+def select(prompts: Sequence[Prompt], trained: TrainedPrompts, chat_digest: str, config: EvalConfig) -> Selection:
+    distinct: dict[tuple[int, ...], Prompt] = {}
+    for prompt in prompts:
+        distinct.setdefault(tuple(prompt.tokens), prompt)
+    allowed = [prompt for prompt in distinct.values() if config.seen or prompt.tokens not in trained]
+    chosen = _sample(allowed, config.max_prompts or len(allowed))
+    return Selection(
+        prompts=chosen,
+        repeats_left_out=len(prompts) - len(distinct),
+        seen_left_out=len(distinct) - len(allowed),
+        seen_included=sum(prompt.tokens in trained for prompt in chosen),
+        training_data_known=trained.chat_digest == chat_digest,
+    )
+
+
+def _sample(prompts: list[Prompt], size: int) -> list[Prompt]:
+    """Even steps through the groups, each shuffled by a hash, give every group its share to within one prompt."""
+    if len(prompts) <= size:
+        return prompts
+    logger.info("Evaluating on a sample of %d of %d prompts (eval.max_prompts).", size, len(prompts))
+    shuffled = sorted(range(len(prompts)), key=lambda index: (str(prompts[index].group), digest(prompts[index].tokens)))
+    drawn = (shuffled[(2 * step + 1) * len(prompts) // (2 * size)] for step in range(size))
+    return [prompts[index] for index in sorted(drawn)]
+
+
+def public_group_names(groups: Sequence[str]) -> dict[str, str]:
+    """A label such as `gsm8k` stays. Anything that could be a path, an address, a key or a sentence gets a number."""
+
+    def is_label(group: str) -> bool:
+        return bool(re.fullmatch(r"[A-Za-z][\w-]{0,23}", group, re.ASCII)) and sum(map(str.isdigit, group)) <= 3
+
+    return {group: group if is_label(group) else f"group {number}" for number, group in enumerate(groups, 1)}

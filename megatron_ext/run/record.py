@@ -1,0 +1,174 @@
+"""What a checkpoint records of its run, and what a resume may change of that."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Self
+
+from megatron_ext.drafting.served import ServedTarget
+from megatron_ext.errors import require
+from megatron_ext.files import differences
+from megatron_ext.methods import AnyMethod, method_of_checkpoint
+from megatron_ext.run.folder import RunFolder
+from megatron_ext.training.checkpoint import Checkpoint, Checkpoints, Damaged
+
+FIXED_KEYS = (
+    "draft.method",
+    "draft.head_init",
+    "draft.attention_init",
+    "draft.freeze_head",
+    "train.seed",
+    "train.global_batch_size",
+    "optimizer.name",
+)
+"""A run keeps these to its end. It can change its other settings for the steps that are still to come."""
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    """The corpus that a run trains on."""
+
+    names: list[str]
+    """Of its sources, without their folders."""
+    weights: list[float]
+    conversations: int
+    tokens: int
+    digest: str
+    """The corpus's fingerprint."""
+
+    def __str__(self) -> str:
+        return f"{self.conversations} conversations of {self.tokens} tokens ({self.digest})"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a run's first weights and its answers come from."""
+
+    draft: str | None
+    """`draft.path`, made absolute if it is a folder."""
+    draft_digest: str | None
+    generation_digest: str | None
+    """Names the prompts and settings, if the target wrote the data."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """Settings that a resume changed."""
+
+    last_step: int
+    settings: dict[str, Any]
+    """Their values up to that step."""
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """All that shapes a run's weights. Its fields stand at the top of each checkpoint's manifest."""
+
+    method: str
+    spec: dict[str, Any]
+    dtype: str
+    """That the run computes in."""
+    vocabulary_digest: str
+    served: ServedTarget
+    target_digest: str
+    data: DataRecord
+    settings: dict[str, Any]
+    """By config key. `train.max_steps` is the run's length, whichever key set it."""
+    origin: Origin | None
+    """Version 1 of the format lacks it."""
+    changes: list[Change] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        manifest = checkpoint.manifest
+        stored = _from_version_1(manifest) if manifest["version"] == 1 else manifest
+        parts = {
+            "served": ServedTarget.stored(manifest),
+            "data": DataRecord(**stored["data"]),
+            "origin": stored["origin"] and Origin(**stored["origin"]),
+            "changes": [Change(**change) for change in stored["changes"]],
+        }
+        return cls(**{one.name: stored.get(one.name) for one in fields(cls)} | parts)
+
+    @property
+    def drafting_method(self) -> AnyMethod:
+        return method_of_checkpoint({"method": self.method})
+
+    @property
+    def draft_spec(self) -> Any:
+        """A field that is newer than the record has its default."""
+        return self.drafting_method.stored_spec(self.spec)
+
+    def require_same_start(self, settings: dict[str, Any], origin: Origin, folder: RunFolder) -> None:
+        """Refuses another run in this one's folder, as far as that is known before there is a corpus."""
+        fixed = [key for key in FIXED_KEYS if key in self.settings]
+        _require_no(differences(*({key: side[key] for key in fixed} for side in (self.settings, settings))), folder)
+        if begun := self.origin:
+            # The draft may have moved, or have been trained further where it was. Its weights aren't read again.
+            is_same_start = begun.draft == origin.draft or begun.draft_digest == origin.draft_digest
+            _require_no("" if is_same_start else f"draft.path was {begun.draft} and is now {origin.draft}", folder)
+
+    def continued_as(self, now: "RunRecord", step: int, is_over: bool, folder: RunFolder) -> "RunRecord":
+        """The record for the steps after `step`. If training `is_over`, no setting can have any effect."""
+        retokenised = (
+            " If the data and its settings are as they were, an earlier release tokenised it otherwise, and the run "
+            "can't resume because its stored tokens are gone."
+        )
+        hint = retokenised if self.data.digest != now.data.digest else ""
+        _require_no(differences(self._identity(), now._identity()), folder, hint)
+        before = {key: value for key, value in self.settings.items() if now.settings.get(key, value) != value}
+        changed = differences(before, {key: now.settings[key] for key in before})
+        require(
+            not (changed and is_over),
+            f"The run in {folder.path} has trained its {step} steps, so this would have no effect: {changed}. Restore "
+            f"that, raise train.epochs or train.max_steps, or choose a new output_dir. {folder.way_on_from_draft()}",
+        )
+        changes = [*self.changes, Change(step, before)] if before else self.changes
+        return replace(now, origin=self.origin or now.origin, changes=changes)
+
+    def _identity(self) -> dict[str, Any]:
+        """In words for a message."""
+        return {
+            "the data (data.train, tokenised)": str(self.data),
+            "the weights in data.train": self.data.weights,
+            "the target (target.name, by its files)": self.target_digest,
+            **{f"draft.{key}": value for key, value in asdict(self.draft_spec).items()},
+            "the draft's vocabulary": self.vocabulary_digest,
+        }
+
+
+def newest_record(folder: RunFolder) -> RunRecord | None:
+    for checkpoint in reversed(Checkpoints(folder.checkpoints).all()):
+        with suppress(Damaged):  # Resuming names it, and passes it by.
+            return RunRecord.of(checkpoint)
+    return None
+
+
+def _require_no(difference: str, folder: RunFolder, hint: str = "") -> None:
+    require(
+        not difference,
+        f"{folder.checkpoints} is from another run: {difference}. Restore that, or choose a new output_dir.{hint} "
+        f"{folder.way_on_from_draft()}",
+    )
+
+
+def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Its keys were the words of a message. The first release's had no method but EAGLE-3, and didn't name it."""
+    identity, course, about = manifest["identity"], dict(manifest["course"]), manifest["about"]
+    conversations, _, _, tokens, _, fingerprint = identity["the data (data.train, tokenised)"].split()
+    weights = identity["the weights in data.train"]
+    method = manifest.get("method", "eagle3")
+    settings = {key: identity[key] for key in FIXED_KEYS if key in identity}
+    settings |= {"draft.method": method, "optimizer.name": identity["optimizer"]}
+    settings |= {"train.max_steps": course.pop("the number of steps"), "precision": course.pop("the precision")}
+    data = DataRecord(about["data"], weights, int(conversations), int(tokens), fingerprint.strip("()"))
+    return {
+        "method": method,
+        "spec": manifest["spec"],
+        "dtype": manifest["dtype"],
+        "vocabulary_digest": identity["the draft's vocabulary"],
+        "target_digest": identity["the target (target.name, by its files)"],
+        "data": asdict(data),
+        "settings": settings | course,
+        "origin": None,
+        "changes": [],
+    }
