@@ -39,16 +39,15 @@ class UserConfigs(FileConfigSource):
             header = self._get_header_dict("".join(_PACKAGE.findall(file.read())[:1]))
             file.seek(0)
             document = yaml.compose(file, yaml.SafeLoader)
-        _quote_text(document, {key.rpartition(".")[2] for key in text_keys()}, set())
+        _quote_text(document, {key.rpartition(".")[2] for key in text_keys()})
         config = OmegaConf.create(yaml.serialize(document) if document else {})
         return ConfigResult(self.provider, self.full_path(), config, header)
 
 
-def _quote_text(node: yaml.Node, names: Collection[str], seen: set[int], all_text: bool = False) -> None:
+def _quote_text(node: yaml.Node, names: Collection[str], all_text: bool = False) -> None:
     """YAML reads 4:00:00 as 14400, 0123 as 83 and 1.10 as 1.1, so a text's value is quoted before it is read."""
-    if not isinstance(node, yaml.MappingNode) or id(node) in seen:  # An alias can lead back to its anchor.
+    if not isinstance(node, yaml.MappingNode):
         return
-    seen.add(id(node))
     for key, value in node.value:
         name = str(key.value)
         if isinstance(value, yaml.ScalarNode):
@@ -56,4 +55,4 @@ def _quote_text(node: yaml.Node, names: Collection[str], seen: set[int], all_tex
             if (all_text or name in names) and value.tag != f"{_TAG}null" and not is_flag:
                 value.tag, value.style = f"{_TAG}str", '"'
         elif name != "template_args":
-            _quote_text(value, names, seen, name in _MAPPINGS_OF_TEXT)
+            _quote_text(value, names, name in _MAPPINGS_OF_TEXT)

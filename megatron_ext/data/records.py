@@ -1,7 +1,6 @@
 """Turns files and hub datasets into records, each with the place it came from."""
 
 import io
-import itertools
 import json
 import math
 import re
@@ -13,7 +12,7 @@ from typing import Any, TextIO
 from megatron_ext.data.config import Source
 from megatron_ext.data.fields import Names
 from megatron_ext.data.folders import COMPRESSIONS, files_of, format_of
-from megatron_ext.data.spreadsheets import read_rows
+from megatron_ext.data.spreadsheets import read_sheet
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import content_digest, digest
 
@@ -22,7 +21,8 @@ _BLANK = " \t\r\n\ufeff"
 _BETWEEN_RECORDS = re.compile(f"[,{_BLANK}]*")
 _OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
 _JSON = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
-_PIECE = 1 << 23
+_MOST_READ = 1 << 27
+"""`read` sets aside as much memory as it is asked for, however short the file is."""
 _DEEPEST = 100
 _TOO_DEEP = f"lists and objects nest more than {_DEEPEST} levels deep"
 _SHEETS = "Save it as CSV in UTF-8"
@@ -73,7 +73,7 @@ def _nests_too_deep(value: Any) -> bool:
 
 def read_records(source: Source, max_chars: int) -> Iterator[Record]:
     files = [_file(path, source.fields, max_chars) for path in files_of(source)]
-    for records in files or [_rows(source.path, _hub_dataset(source), max_chars)]:
+    for records in files or [_table(source.path, _hub_dataset(source), max_chars)]:
         for index, record in enumerate(records):
             yield replace(record, names=source.fields, first=index == 0)
 
@@ -103,8 +103,12 @@ def _file(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
     kind = format_of(path)
     require(kind not in _UNREAD, f"{path} is a {kind} file, which can't be read as it is. {_UNREAD.get(kind)}.")
     try:
-        if kind in (".parquet", ".arrow"):
-            yield from _rows(str(path), _parquet(path) if kind == ".parquet" else _arrow(path), max_chars)
+        if kind == ".parquet":
+            yield from _table(str(path), _parquet(path), max_chars)
+        elif kind == ".arrow":
+            import datasets
+
+            yield from _table(str(path), datasets.Dataset.from_file(str(path)), max_chars)
         else:
             yield from _text(path, names, max_chars)
     except (OSError, ValueError) as error:
@@ -119,18 +123,9 @@ def _parquet(path: Path) -> Iterator[dict[str, Any]]:
             yield from batch.to_pylist()
 
 
-def _arrow(path: Path) -> Iterator[dict[str, Any]]:
-    import datasets
-
-    yield from datasets.Dataset.from_file(str(path))
-
-
-def _rows(name: str, rows: Iterable[dict[str, Any]], max_chars: int) -> Iterator[Record]:
-    for number, row in enumerate(rows, 1):
-        if _nests_too_deep(row):
-            value: Any = BadRecord(_TOO_DEEP)
-        else:
-            value = dict.fromkeys(row) | _without_gaps(row) if len(str(row)) <= max_chars else _too_big(max_chars)
+def _table(name: str, table: Iterable[dict[str, Any]], max_chars: int) -> Iterator[Record]:
+    for number, cells in enumerate(table, 1):
+        value = dict.fromkeys(cells) | _without_gaps(cells) if len(str(cells)) <= max_chars else _too_big(max_chars)
         yield Record(f"{name}, row {number}", value)
 
 
@@ -161,18 +156,14 @@ def _text(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
     require("\0" not in head[:8], f"{path} is not UTF-8 text (UTF-16, or compressed?). Save it as UTF-8.")
     kind = ".json" if _OPENS_JSON.match(head) else format_of(path)
     with _open(path) as text:
-        if kind in (".csv", ".tsv"):
-            yield from _spreadsheet(path, text, names, max_chars)
+        if kind in (".csv", ".tsv") and head:
+            values = _sheet_values(path, text, names, max_chars)
         elif kind != ".txt" and head.startswith(("[", "{\n")):
-            yield from _json_values(path, text, max_chars)
+            values = _json_values(path, text, max_chars)
         else:
-            for number, line in enumerate(_lines(text, max_chars), 1):
-                if line is None:
-                    yield Record(f"{path}, line {number}", _too_big(max_chars))
-                elif line := line.strip(_BLANK):
-                    yield Record(
-                        f"{path}, line {number}", {"prompt": line} if kind == ".txt" else _json_line(line, kind)
-                    )
+            values = _line_values(text, kind, max_chars)
+        for line, value in values:
+            yield Record(f"{path}, line {line}", value)
 
 
 def _lines(text: TextIO, max_chars: int) -> Iterator[str | None]:
@@ -184,17 +175,26 @@ def _lines(text: TextIO, max_chars: int) -> Iterator[str | None]:
             line = text.readline(max_chars)
 
 
-def _spreadsheet(path: Path, text: TextIO, names: Names, max_chars: int) -> Iterator[Record]:
+def _line_values(text: TextIO, kind: str, max_chars: int) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(_lines(text, max_chars), 1):
+        if line is None:
+            yield number, _too_big(max_chars)
+        elif line := line.strip(_BLANK):
+            yield number, {"prompt": line} if kind == ".txt" else _json_line(line, kind)
+
+
+def _sheet_values(path: Path, text: TextIO, names: Names, max_chars: int) -> Iterator[tuple[int, Any]]:
     def lines() -> Iterator[str]:
         for number, line in enumerate(_lines(text, max_chars), 1):
             if line is None:  # It may have opened a quote, so nothing marks where the next row begins.
                 raise UserError(f"{path}, line {number}: {_too_big(max_chars)}. Raise that, or remove the row.")
             yield line
 
-    for row in read_rows(path, lines(), names, max_chars):
-        fits = sum(len(cell or "") for cell in row.cells.values()) <= max_chars
-        value = BadRecord(row.problem) if row.problem else row.cells if fits else _too_big(max_chars)
-        yield Record(f"{path}, line {row.line}", value, notes=row.notes)
+    for line, cells in read_sheet(path, lines(), names):
+        if isinstance(cells, str):
+            yield line, BadRecord(cells)
+        else:
+            yield line, cells if sum(len(cell or "") for cell in cells.values()) <= max_chars else _too_big(max_chars)
 
 
 def _json_line(line: str, kind: str) -> Any:
@@ -207,17 +207,11 @@ def _json_line(line: str, kind: str) -> Any:
         return BadRecord(f"the line is not valid JSON ({getattr(error, 'msg', error)}){hint}")
 
 
-def _read(text: TextIO, chars: int) -> str:
-    """In pieces, since `read` sets aside as much memory as it is asked for, however short the file is."""
-    pieces = (text.read(min(chars, _PIECE)) for _ in range(0, chars, _PIECE))
-    return "".join(itertools.takewhile(bool, pieces))
-
-
-def _json_values(path: Path, text: TextIO, max_chars: int) -> Iterator[Record]:
+def _json_values(path: Path, text: TextIO, max_chars: int) -> Iterator[tuple[int, Any]]:
     """Streams a JSON array, or indented objects that follow one another."""
     buffer, start, line, in_array = "", 0, 1, False
     while True:
-        if len(buffer) - start <= max_chars and (more := _read(text, 2 * max_chars)):
+        if len(buffer) - start <= max_chars and (more := text.read(min(2 * max_chars, _MOST_READ))):
             buffer, start = buffer[start:] + more, 0
         if start == len(buffer):
             require(not in_array, f"{path}, line {line}: the JSON array is never closed. Is the file cut short?")
@@ -237,5 +231,5 @@ def _json_values(path: Path, text: TextIO, max_chars: int) -> Iterator[Record]:
                     f"longer than data.max_record_chars={max_chars}. Mend it; only JSON Lines can skip one."
                 ) from error
             value = BadRecord(_TOO_DEEP) if _nests_too_deep(value) else value
-            yield Record(f"{path}, line {line}", value if end - start <= max_chars else _too_big(max_chars))
+            yield line, value if end - start <= max_chars else _too_big(max_chars)
         line, start = line + buffer.count("\n", start, end), end

@@ -3,7 +3,6 @@
 import csv
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatron_ext.data.fields import IN_RECORD, REQUESTS, SHAPES, Names, plain
@@ -12,76 +11,56 @@ from megatron_ext.errors import UserError, require
 
 _TITLE_LINES = 20
 _NO_DELIMITER = "\x1f"  # With one column, a comma is text.
-_NAN = ("nan", "NaN")
+_EMPTY = ("", "nan", "NaN")
+_LONGEST_CELL = 2**31 - 1
 
 
-@dataclass(frozen=True)
-class Row:
-    """One row of a spreadsheet."""
-
-    line: int
-    cells: dict[str, str | None] = field(default_factory=dict)
-    """By column. An empty one is None."""
-    notes: tuple[str, ...] = ()
-    problem: str = ""
-
-
-def read_rows(path: Path, lines: Iterator[str], names: Names, max_chars: int) -> Iterator[Row]:
+def read_sheet(path: Path, lines: Iterator[str], names: Names) -> Iterator[tuple[int, dict[str, str | None] | str]]:
+    """Gives each record's line, and its cells by column or else what is wrong with it."""
+    csv.field_size_limit(_LONGEST_CELL)
     head = list(itertools.islice(lines, _TITLE_LINES + 1))
-    if not "".join(head).strip():
-        return
-    csv.field_size_limit(max(csv.field_size_limit(), min(max_chars, 2**31 - 1)))
     above, delimiter = _find_header(path, head, names)
-    reader = csv.reader(
-        itertools.chain(head[above:], lines),
-        delimiter=delimiter,
-        skipinitialspace=f"{delimiter} " in head[above],
-        strict=True,
-    )
+    spaced = f"{delimiter} " in head[above]
+    reader = csv.reader(itertools.chain(head[above:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header = [name.strip() for name in next(reader)]
-    columns = [
-        f"{name or 'column'} {n + 1}" if not name or name in header[:n] else name for n, name in enumerate(header)
-    ]
-    titled = any(line.strip(f"{delimiter} \n") and not line.startswith("sep=") for line in head[:above])
-    notes = [f"the lines above the header of {path}"] if titled else []
+    title = "".join(line for line in head[:above] if line.strip(f"{delimiter} \n") and not line.startswith("sep="))
+    unread = {"the lines above the header": title}
     while True:
-        line = above + reader.line_num + 1
+        first = above + reader.line_num + 1
         try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            problem = f"a quote in lines {line} to {above + reader.line_num} is not closed or not doubled ({error})"
-            # Nothing says how many rows it has taken in, so it can't be skipped as one record.
-            require(above + reader.line_num == line, f"{path}, line {line}: {problem}. Mend it.")
-            yield Row(line, problem=problem)
-            continue
-        if cells is None:
+            cells = next(reader)
+            if format_of(path) == ".tsv" and any(map(_holds_records, cells)):
+                raise csv.Error("they look like records of their own; if they are one, name the file .csv")
+        except StopIteration:
             return
-        require(
-            format_of(path) != ".tsv" or not any(map(_holds_rows, cells)),
-            f"{path}, line {line}: a quote makes one row of lines {line} to {above + reader.line_num}, which look like "
-            "rows of their own. Remove the quote. If they are one row, name the file .csv, which may have tabs too.",
-        )
+        except csv.Error as error:
+            last = above + reader.line_num
+            problem = f"a quote in lines {first} to {last} is not closed or not doubled ({error})"
+            require(first == last, f"{path}, line {first}: {problem}. Mend it.")  # It may hold any number of records.
+            yield first, problem
+            continue
         # Files that were joined repeat their header, and one that was copied from a page ends in a code fence.
-        if _filled(cells) and [cell.strip(" \ufeff") for cell in cells] not in (header, ["```"]):
-            yield _row(line, columns, cells, notes)
-            notes = []
+        is_no_record = [cell.strip(" \ufeff") for cell in cells] in (header, ["```"])
+        if _filled(cells[len(header) :]):
+            yield first, f"the row has {len(cells)} cells for {len(header)} columns; quote a cell's delimiters"
+        elif _filled(cells) and not is_no_record:
+            yield first, _by_column(header, cells) | unread
+            unread = {}
 
 
-def _holds_rows(cell: str) -> bool:
-    """Some programs quote a TSV's cells, and others write a quote as it is, which then takes in the next rows."""
+def _holds_records(cell: str) -> bool:
+    """Some programs quote a TSV's cells, and others write a quote as it is, which then takes in the next records."""
     lines = [line.lstrip() for line in cell.split("\n") if line.strip()]
     return len(lines) > 1 and sum("\t" in line for line in lines) >= len(lines) - 1
 
 
-def _row(line: int, columns: list[str], cells: list[str], notes: list[str]) -> Row:
-    if _filled(cells[len(columns) :]):
-        return Row(
-            line, problem=f"the row has {len(cells)} cells for {len(columns)} columns; quote a cell's delimiters"
-        )
-    if any(cell in _NAN for cell in cells):
-        notes = [*notes, "a cell that says NaN"]
-    values = [cell if cell.strip() and cell not in _NAN else None for cell in cells[: len(columns)]]
-    return Row(line, dict(itertools.zip_longest(columns, values)), tuple(notes))
+def _by_column(header: list[str], cells: list[str]) -> dict[str, str | None]:
+    """Of two columns with one name, the second gets its number too."""
+    columns: dict[str, str | None] = {}
+    for number, (name, cell) in enumerate(itertools.zip_longest(header, cells, fillvalue=""), 1):
+        key = name if name and name not in columns else f"{name or 'column'} {number}"
+        columns[key] = None if cell.strip() in _EMPTY else cell
+    return columns
 
 
 def _find_header(path: Path, head: list[str], names: Names) -> tuple[int, str]:
@@ -103,7 +82,7 @@ def _find_header(path: Path, head: list[str], names: Names) -> tuple[int, str]:
 
 
 def _names(line: str, delimiter: str) -> list[str]:
-    return [plain(cell) for cell in next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))]
+    return [plain(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
 
 def _filled(cells: Iterable[str]) -> int:
