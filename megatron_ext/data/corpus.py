@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_ext.data.corpus_files import FILES, ROW, Manifest
+from megatron_ext.data.corpus_files import FILES, INDEX_ENTRY, Manifest
 from megatron_ext.data.rows import Example
 from megatron_ext.data.shares import ALONE, Ranks, carried
 from megatron_ext.files import DamagedFile
@@ -45,10 +45,10 @@ class Corpus:
         self.folder, self.manifest = folder, Manifest.read(folder)
         for name, size in zip(FILES, self.manifest.sizes, strict=True):
             self._require((folder / name).is_file() and (folder / name).stat().st_size == size, name)
-        self._rows = np.fromfile(folder / "rows.bin", ROW)
+        self._index = np.fromfile(folder / "rows.bin", INDEX_ENTRY)
         is_checked = self.manifest.version > 1
-        self._require(not is_checked or zlib.crc32(self._rows.data) == self.manifest.checksums[2], "rows.bin")
-        self.lengths, self.sources = self._rows["length"].astype(np.int64), self._rows["source"]
+        self._require(not is_checked or zlib.crc32(self._index.data) == self.manifest.checksums[2], "rows.bin")
+        self.lengths, self.sources = self._index["length"].astype(np.int64), self._index["source"]
         self.starts = np.concatenate([[0], self.lengths.cumsum()])
         self._descriptors = [os.open(folder / name, os.O_RDONLY) for name in FILES[:2]]
         for descriptor in self._descriptors:
@@ -61,7 +61,7 @@ class Corpus:
         self.supervised, self._sums = np.concatenate(sums, axis=1)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._index)
 
     def __getitem__(self, index: int) -> Example:
         tokens = self._read(0, *self.starts[index : index + 2]).view("<i4")
@@ -82,8 +82,8 @@ class Corpus:
 
     def where(self, index: int) -> str:
         """The file and line that a conversation came from."""
-        row = self._rows[index]
-        return f"{self.manifest.files[row['file']]} {row['number']}"
+        entry = self._index[index]
+        return f"{self.manifest.files[entry['file']]} {entry['number']}"
 
     def share(self, ranks: Ranks) -> range:
         """This rank's rows, which have about as many tokens as any other's."""

@@ -15,7 +15,8 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3
 """It also rises when some input would give other tokens, so that a new run never takes those of older rules."""
-ROW = np.dtype([("length", "<i4"), ("source", "<i4"), ("file", "<i4"), ("number", "<i8")])
+INDEX_ENTRY = np.dtype([("length", "<i4"), ("source", "<i4"), ("file", "<i4"), ("number", "<i8")])
+"""What rows.bin says of each row."""
 FILES = ("tokens.bin", "mask.bin", "rows.bin")
 
 
@@ -56,7 +57,7 @@ class Manifest:
     @property
     def sizes(self) -> tuple[int, ...]:
         """The bytes of each file that are written for good."""
-        return 4 * self.tokens, self.tokens, ROW.itemsize * self.conversations
+        return 4 * self.tokens, self.tokens, INDEX_ENTRY.itemsize * self.conversations
 
 
 def read_checked(folder: Path) -> Manifest:
@@ -93,7 +94,7 @@ def _checksum(path: Path, size: int) -> int:
 
 
 def _fingerprint(folder: Path) -> str:
-    lengths = np.fromfile(folder / "rows.bin", ROW)["length"].tolist()
+    lengths = np.fromfile(folder / "rows.bin", INDEX_ENTRY)["length"].tolist()
     return digest([lengths, *(file_digest(folder / name) for name in FILES[:2])])
 
 
@@ -112,9 +113,9 @@ class CorpusWriter:
     def append(self, example: Example, source: int, where: str) -> None:
         name, _, number = where.rpartition(" ")
         file = self._file_numbers.setdefault(name, len(self._file_numbers))
-        row = np.array((len(example.tokens), source, file, int(number)), ROW)
+        entry = np.array((len(example.tokens), source, file, int(number)), INDEX_ENTRY)
         checksums = self.manifest.checksums
-        for index, array in enumerate((example.tokens.astype("<i4"), example.mask, row)):
+        for index, array in enumerate((example.tokens.astype("<i4"), example.mask, entry)):
             self._outputs[index].write(data := array.tobytes())
             checksums[index] = zlib.crc32(data, checksums[index])
         self.manifest.conversations += 1

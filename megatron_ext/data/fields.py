@@ -16,6 +16,8 @@ IN_RECORD |= {"loss_mask", "labels", "attention_mask", "model"}
 IN_MESSAGE = ("role", "content", "reasoning_content", "tool_calls", "weight")
 ROLES = ("user", "assistant", "tool")
 
+Fields = dict[str, Any]
+"""A record's. Whatever reads an optional one removes it, so that the rest can be named as ignored."""
 Names = Mapping[str, str | None]
 """`data.fields`: for each of our names, the file's. None leaves a field of that name unread."""
 
@@ -26,20 +28,20 @@ def plain(name: str) -> str:
 
 def renamed(given: dict[str, Any], names: Names, notes: set[str]) -> dict[str, Any]:
     """The record under our names. A field that is null stays, as None."""
-    row = dict(given)
-    mapped = {ours: _take(row, theirs) for ours, theirs in names.items() if theirs and ours in IN_RECORD}
-    has_shape = any(name in row for name in SHAPES)
-    for name in [name for name in row if name not in IN_RECORD]:
+    fields = dict(given)
+    mapped = {ours: _take(fields, theirs) for ours, theirs in names.items() if theirs and ours in IN_RECORD}
+    has_shape = any(name in fields for name in SHAPES)
+    for name in [name for name in fields if name not in IN_RECORD]:
         ours = plain(name)
-        if ours in IN_RECORD and ours not in row and not (has_shape and ours in SHAPES):
-            row[ours] = row.pop(name)
+        if ours in IN_RECORD and ours not in fields and not (has_shape and ours in SHAPES):
+            fields[ours] = fields.pop(name)
     mapped = {ours: value for ours, value in mapped.items() if value is not None}
     unread = [ours for ours, theirs in names.items() if theirs is None] + list(mapped)
     for rivals in (SHAPES, ANSWERS):  # The user's choice beats our order.
         if any(name in mapped for name in rivals if name != "input"):
             unread += [name for name in rivals if name != "input"]
-    note_ignored({name: row.pop(name) for name in unread if name in row}, notes)
-    return row | mapped
+    note_ignored({name: fields.pop(name) for name in unread if name in fields}, notes)
+    return fields | mapped
 
 
 def renamed_message(given: dict[str, Any], names: Names) -> dict[str, Any]:
@@ -54,16 +56,16 @@ def renamed_message(given: dict[str, Any], names: Names) -> dict[str, Any]:
     return message
 
 
-def _take(row: dict[str, Any], path: str) -> Any:
+def _take(fields: dict[str, Any], path: str) -> Any:
     """Removes a field, or follows a path such as `answers.text.0` into one. Its neighbours there stay."""
-    if path in row:
-        return row.pop(path)
+    if path in fields:
+        return fields.pop(path)
     name, _, rest = path.partition(".")
-    inner = row.get(name)
+    inner = fields.get(name)
     if not isinstance(inner, dict | list):
         return None
-    row[name] = dict(inner) if isinstance(inner, dict) else {str(index): item for index, item in enumerate(inner)}
-    return _take(row[name], rest)
+    fields[name] = dict(inner) if isinstance(inner, dict) else {str(index): item for index, item in enumerate(inner)}
+    return _take(fields[name], rest)
 
 
 # What an API or a logger adds to say which call it was. It is no part of what was said.

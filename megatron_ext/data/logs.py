@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from megatron_ext.data.fields import CHATS, REQUESTS, RESPONSES, SHAPES, note_ignored
+from megatron_ext.data.fields import CHATS, REQUESTS, RESPONSES, SHAPES, Fields, note_ignored
 from megatron_ext.data.messages import expect, filled, first
 from megatron_ext.data.records import decode_json
 from megatron_ext.data.streams import assembled
@@ -26,53 +26,53 @@ class Reply:
     model: Any = None
 
 
-def lift_request(row: dict[str, Any]) -> bool:
-    """Moves the fields of a request object, if there is one, up into the row."""
-    stands_alone = any(name in row for name in SHAPES if name not in REQUESTS)
-    if stands_alone and not _object(row.get("response")):
+def lift_request(fields: Fields) -> bool:
+    """Moves the fields of a request object, if there is one, up among the record's."""
+    stands_alone = any(name in fields for name in SHAPES if name not in REQUESTS)
+    if stands_alone and not _object(fields.get("response")):
         return False
     for name in REQUESTS:
-        request = _object(row.get(name))
+        request = _object(fields.get(name))
         if request is not None and "body" in request:
             request = _object(request["body"])
         if request is not None and any(key in request for key in (*CHATS, "input", "prompt")):
-            del row[name]
-            row |= filled(request)
+            del fields[name]
+            fields |= filled(request)
             return True
     return False
 
 
-def lift_settings(row: dict[str, Any]) -> None:
+def lift_settings(fields: Fields) -> None:
     """Gives a request's settings the names that they have in a record."""
-    if isinstance(row.get("extra_body"), dict):  # Where OpenAI's client takes vLLM's own settings.
-        row |= filled(row.pop("extra_body"))
+    if isinstance(fields.get("extra_body"), dict):  # Where OpenAI's client takes vLLM's own settings.
+        fields |= filled(fields.pop("extra_body"))
     for name in ("reasoning", "output_config"):
-        if isinstance(row.get(name), dict) and row[name].get("effort"):
-            row.setdefault("reasoning_effort", row.pop(name)["effort"])
-    if isinstance(row.get("text"), dict):  # The Responses API's output format.
-        del row["text"]
-    if "functions" in row and "tools" not in row:
-        row["tools"] = row.pop("functions")
+        if isinstance(fields.get(name), dict) and fields[name].get("effort"):
+            fields.setdefault("reasoning_effort", fields.pop(name)["effort"])
+    if isinstance(fields.get("text"), dict):  # The Responses API's output format.
+        del fields["text"]
+    if "functions" in fields and "tools" not in fields:
+        fields["tools"] = fields.pop("functions")
     expect(
-        not row.get("previous_response_id"),
+        not fields.get("previous_response_id"),
         "the request continues previous_response_id, so the log lacks the turns that the model read before it",
     )
 
 
-def take_reply(row: dict[str, Any], quoted: bool, notes: set[str]) -> Reply | None:
-    """Removes a server's response from the row. With `quoted`, a string may be one, and not the answer itself."""
-    if _is_error(first(row, "status_code", "status")):
+def take_reply(fields: Fields, quoted: bool, notes: set[str]) -> Reply | None:
+    """Removes a server's response from the record. With `quoted`, a string may be one, and not the answer itself."""
+    if _is_error(first(fields, "status_code", "status")):
         for name in (*RESPONSES, "error"):
-            row.pop(name, None)
+            fields.pop(name, None)
         return Reply()
-    given = first(row, *RESPONSES)
+    given = first(fields, *RESPONSES)
     response = assembled(given) or (_object(given) if quoted or not isinstance(given, str) else None)
     if response is not None and (reply := _reply(response, notes)):
-        del row[next(name for name in RESPONSES if name in row)]
+        del fields[next(name for name in RESPONSES if name in fields)]
         return reply
     for name in ("choices", "output"):  # The response's fields stand beside the request's.
-        if _lists(row.get(name), "message" if name == "choices" else "type"):
-            return _reply({name: row.pop(name), "status": row.get("status")}, notes)
+        if _lists(fields.get(name), "message" if name == "choices" else "type"):
+            return _reply({name: fields.pop(name), "status": fields.get("status")}, notes)
     return None
 
 

@@ -11,7 +11,7 @@ Message = dict[str, Any]
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MESSAGE_FIELDS = {"role", "from", "content", "value", "name", "tool_call_id", "tool_calls", "function_call", "weight"}
 MESSAGE_FIELDS |= {*_REASONING_FIELDS, "finish_reason", "token_ids", "prompt_token_ids", "prompt_shared", "regenerated"}
-ROW_FIELDS = {"tools", "source", "category", "finish_reason", "chat_template_kwargs", "reasoning_effort"}
+RECORD_FIELDS = {"tools", "source", "category", "finish_reason", "chat_template_kwargs", "reasoning_effort"}
 CUT_OFF = ("length", "repetition", "content_filter", "abort", "error")
 """The finish reasons of an answer that has no stop token."""
 
@@ -45,18 +45,19 @@ class Conversation:
     """The user's messages are turns, each to be answered before the next, as in MT-Bench."""
 
 
-def conversation_of(messages: list[Message], row: dict[str, Any]) -> Conversation:
-    """Parsed messages, with the `ROW_FIELDS` of their record, which holds no nulls."""
-    arguments = unquoted(row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+def conversation_of(messages: list[Message], fields: dict[str, Any]) -> Conversation:
+    """Parsed messages, with the `RECORD_FIELDS` of their record, which holds no nulls."""
+    arguments = unquoted(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     expect(isinstance(arguments, dict), "chat_template_kwargs must be an object")
     expect("chat_template" not in arguments, "a record can't bring its own template; give it in data.chat_template")
-    effort, group, turns = row.get("reasoning_effort") or None, first(row, "source", "category"), row.get("turns")
+    effort = fields.get("reasoning_effort") or None
+    group, turns = first(fields, "source", "category"), fields.get("turns")
     expect(isinstance(effort, str | None), "reasoning_effort must be a word, such as low or high")
     return Conversation(
         messages,
-        parse_tools(row.get("tools")) if messages else None,
+        parse_tools(fields.get("tools")) if messages else None,
         group=None if group is None else str(group).strip(),
-        cut_off=row.get("finish_reason") in CUT_OFF,
+        cut_off=fields.get("finish_reason") in CUT_OFF,
         chat_template_kwargs=filled(arguments),
         reasoning_effort=effort,
         separate_turns=isinstance(turns, list) and not any(isinstance(turn, dict) for turn in turns),
@@ -74,12 +75,12 @@ def expect(condition: object, problem: str) -> None:
 
 
 def filled(mapping: dict[str, Any]) -> dict[str, Any]:
-    """JSON that was saved from a table has null in the columns that a row doesn't use."""
+    """JSON that was saved from a table has null in the columns that a record doesn't use."""
     return {key: value for key, value in mapping.items() if value is not None}
 
 
-def first(row: dict[str, Any], *keys: str) -> Any:
-    return next((row[key] for key in keys if key in row), None)
+def first(fields: dict[str, Any], *keys: str) -> Any:
+    return next((fields[key] for key in keys if key in fields), None)
 
 
 def turn_of(role: str, content: Any) -> Message:

@@ -46,13 +46,13 @@ class Order:
 
 def balance_ranks(conversations: Sequence[int], cost: Callable[[int], float], ranks: int) -> list[list[int]]:
     """Gives each conversation, dearest first, to the rank that has least so far."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
+    assignments: list[list[int]] = [[] for _ in range(ranks)]
     loads = np.zeros(ranks)
     for price, conversation in sorted(((cost(index), index) for index in conversations), reverse=True):
         rank = loads.argmin()
-        shares[rank].append(conversation)
+        assignments[rank].append(conversation)
         loads[rank] += price
-    return shares
+    return assignments
 
 
 def pack(conversations: Sequence[int], lengths: np.ndarray, capacity: int) -> list[list[int]]:
@@ -69,8 +69,8 @@ def pack(conversations: Sequence[int], lengths: np.ndarray, capacity: int) -> li
     return packs
 
 
-def micro_batches(shares: Sequence[Sequence[int]], lengths: np.ndarray, capacity: int) -> list[list[list[int]]]:
-    """Packs each rank's share, and evens the counts out with empty packs, since collectives need every rank."""
-    packed = [pack(share, lengths, capacity) for share in shares]
+def micro_batches(assignments: Sequence[Sequence[int]], lengths: np.ndarray, capacity: int) -> list[list[list[int]]]:
+    """Packs each rank's assignment, and evens the counts out with empty packs, since collectives need every rank."""
+    packed = [pack(assignment, lengths, capacity) for assignment in assignments]
     count = max(map(len, packed))
     return [packs + [[] for _ in range(count - len(packs))] for packs in packed]

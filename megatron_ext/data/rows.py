@@ -1,6 +1,6 @@
 """Lays a conversation's answers out in training rows, each answer once and after the prompt that a server feeds for it.
 
-Answers share a row for as long as each prompt begins with the row so far.
+Answers stay in one row for as long as each prompt begins with the row so far.
 """
 
 import itertools
@@ -12,7 +12,7 @@ import numpy as np
 
 from megatron_ext.data.messages import Conversation, Message, is_answer, text_of
 from megatron_ext.data.records import BadRecord
-from megatron_ext.data.tokenising import Row, Tokeniser
+from megatron_ext.data.tokenising import RowBuilder, Tokeniser
 
 FOREIGN_IDS = (
     "the stored token ids don't spell the answer's text, so the text is tokenised instead. Another tokenizer wrote "
@@ -160,13 +160,13 @@ class LoggedTurns:
             rows.add(row.tokens, row.mask)
             done += taken
 
-    def _new_row(self, number: int) -> Row:
-        return Row(self._tokeniser, self._prompt(self._first, self._turns[number].index))
+    def _new_row(self, number: int) -> RowBuilder:
+        return RowBuilder(self._tokeniser, self._prompt(self._first, self._turns[number].index))
 
     def _follows_user(self, index: int) -> bool:
         return self._messages[index - 1]["role"] == "user"
 
-    def _fill(self, row: Row, number: int, max_length: int, abridge: bool) -> int:
+    def _fill(self, row: RowBuilder, number: int, max_length: int, abridge: bool) -> int:
         """Adds turns from `number` on, while they fit. Returns how many, or 0 if abridging misled it."""
         turn = self._turns[number]
         prompt = self._prompt(self._first, turn.index)

@@ -13,8 +13,8 @@ from megatron_ext.data.records import BadRecord, Record, read_records
 from megatron_ext.errors import UserError, require
 
 _SCHEMA = """
-create table requests (source integer, scope integer, custom_id text, place text, row text);
-create table results (source integer, scope integer, custom_id text, place text, row text, failed integer);
+create table requests (source integer, scope integer, custom_id text, place text, half text);
+create table results (source integer, scope integer, custom_id text, place text, half text, failed integer);
 """
 # A source that has both halves is a batch of its own, so several may use the same ids. The rest are one batch.
 _INDEX = """
@@ -67,17 +67,17 @@ def require_most_usable(skipped: int, total: int, first: Sequence[str]) -> None:
 def _set_aside(halves: sqlite3.Connection, source: int, record: Record) -> bool:
     if not isinstance(record.value, dict) or not ("custom_id" in record.value or record.names.get("custom_id")):
         return False
-    row = {name: value for name, value in renamed(record.value, record.names, set()).items() if value is not None}
-    asks = any(name in row for name in (*REQUESTS, *SHAPES))
-    answers = any(name in row for name in (*RESPONSES, "error"))
-    if "custom_id" not in row or asks == answers or (asks and not any(name in row for name in REQUESTS)):
+    half = {name: value for name, value in renamed(record.value, record.names, set()).items() if value is not None}
+    asks = any(name in half for name in (*REQUESTS, *SHAPES))
+    answers = any(name in half for name in (*RESPONSES, "error"))
+    if "custom_id" not in half or asks == answers or (asks and not any(name in half for name in REQUESTS)):
         return False
     # As JSON, since SQLite takes no text that isn't valid UTF-8.
-    values = [source, json.dumps(str(row["custom_id"])), json.dumps(record.where), json.dumps(row, default=str)]
+    values = [source, json.dumps(str(half["custom_id"])), json.dumps(record.where), json.dumps(half, default=str)]
     if asks:
         halves.execute("insert into requests values (?, -1, ?, ?, ?)", values)
     else:
-        halves.execute("insert into results values (?, -1, ?, ?, ?, ?)", [*values, _failed(row)])
+        halves.execute("insert into results values (?, -1, ?, ?, ?, ?)", [*values, _failed(half)])
     return True
 
 
@@ -92,8 +92,8 @@ def _failed(result: dict[str, Any]) -> bool:
 def _joined(halves: sqlite3.Connection, sources: Sequence[Source]) -> Iterator[tuple[int, Record]]:
     answered = {scope for (scope,) in halves.execute("select distinct scope from results")}
     first = True
-    for number, source, scope, custom_id, place, row in halves.execute("select rowid, * from requests"):
-        value, notes = _join(halves, number, (scope, custom_id), row) if scope in answered else (json.loads(row), ())
+    for number, source, scope, custom_id, place, half in halves.execute("select rowid, * from requests"):
+        value, notes = _join(halves, number, (scope, custom_id), half) if scope in answered else (json.loads(half), ())
         if value is not None:
             yield source, Record(json.loads(place), value, _in_messages(sources[source]), notes, first)
             first = False
@@ -102,28 +102,28 @@ def _joined(halves: sqlite3.Connection, sources: Sequence[Source]) -> Iterator[t
         yield source, Record(json.loads(place), BadRecord(problem), first=first)
 
 
-def _join(halves: sqlite3.Connection, number: int, key: tuple[int, str], row: str) -> tuple[Any, tuple[str, ...]]:
+def _join(halves: sqlite3.Connection, number: int, key: tuple[int, str], half: str) -> tuple[Any, tuple[str, ...]]:
     """The request with its result, or a `BadRecord`, or None for a request that was sent again; and any notes."""
     same_id = "where scope = ? and custom_id = ?"
-    earliest, place, earliest_row = halves.execute(
-        f"select rowid, place, row from requests {same_id} order by rowid limit 1", key
+    earliest, place, earliest_half = halves.execute(
+        f"select rowid, place, half from requests {same_id} order by rowid limit 1", key
     ).fetchone()
     if number == earliest:
-        rival = halves.execute(f"select place from requests {same_id} and row != ? limit 1", [*key, row]).fetchone()
-    elif row == earliest_row:
+        rival = halves.execute(f"select place from requests {same_id} and half != ? limit 1", [*key, half]).fetchone()
+    elif half == earliest_half:
         return None, ()
     else:
         rival = [place]
     if rival:
         return BadRecord(f"another request, at {json.loads(rival[0])}, has its custom_id {key[1]}; {_ONE_A_SOURCE}"), ()
     results = halves.execute(
-        f"select distinct failed, row from results {same_id} order by failed limit 2", key
+        f"select distinct failed, half from results {same_id} order by failed limit 2", key
     ).fetchall()
     if not results:
-        return json.loads(row), ("a batch request that has no result",)
+        return json.loads(half), ("a batch request that has no result",)
     if [failed for failed, _ in results] == [False, False]:
         return BadRecord(f"two different results have its custom_id {key[1]}; {_ONE_A_SOURCE}"), ()
-    return json.loads(row) | json.loads(results[0][1]), ()
+    return json.loads(half) | json.loads(results[0][1]), ()
 
 
 def _in_messages(source: Source) -> dict[str, str | None]:

@@ -12,7 +12,7 @@ from megatron_ext.data.config import DataConfig
 from megatron_ext.data.messages import Conversation, Message, expect, is_answer, text_of
 from megatron_ext.data.rendering import Options, Renderer
 from megatron_ext.data.rows import Example, LoggedTurns, Rows, Turn, add_stored_turns, turns_of
-from megatron_ext.data.tokenising import Row, Tokeniser
+from megatron_ext.data.tokenising import RowBuilder, Tokeniser
 from megatron_ext.errors import require
 from megatron_ext.files import digest, file_digest
 
@@ -146,7 +146,7 @@ class ChatFormat:
 
     def _add_completion(self, rows: Rows, conversation: Conversation, turns: Sequence[Turn]) -> None:
         prompt, turn = self._plain_prompt(conversation.messages), turns[0]
-        row = Row(self.tokeniser, prompt, self.tokeniser.encode_document(prompt)[0])
+        row = RowBuilder(self.tokeniser, prompt, self.tokeniser.encode_document(prompt)[0])
         if self.template and self._answers.is_rendered(prompt):
             options = self._options(conversation)
             row.add_answer(self._answers.written(turn.answer, prompt, options, turn.cut_off, rows.notes))

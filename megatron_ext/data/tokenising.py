@@ -37,7 +37,7 @@ class Tokeniser:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
-class Row:
+class RowBuilder:
     """A prompt's tokens, to which answers and what the server puts between them are added."""
 
     def __init__(self, tokeniser: Tokeniser, prompt: str, tokens: list[int] | None = None) -> None:
