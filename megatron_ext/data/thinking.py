@@ -11,6 +11,7 @@ from megatron_ext.data.rendering import ANSWER, ASKED, CONTENT, REASONING, USER,
 # For a template that never shows a think block. The spacing is what models write, and logs trim.
 _USUAL_BLOCKS = [("<think>\n", "\n</think>\n\n"), ("[THINK]", "[/THINK]"), ("<|channel>thought\n", "\n<channel|>")]
 _BRACKETED = r"<[^<>\s]+>|\[[^\[\]\s]+\]|[^\w\s]{1,2}\w+[^\w\s]"
+_SLASHED = r"[^\w\s]/[\w:]+[^\w\s]"
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
 TAIL = 200
 """Enough characters of a prompt's end to hold its think tags, or of an answer's to hold its stop token."""
@@ -22,7 +23,8 @@ class ThinkTags:
     def __init__(self, renderer: Renderer, added: re.Pattern[str], options: Options) -> None:
         self._renderer, self._added = renderer, added
         self._tag = re.compile(f"{added.pattern}|{_BRACKETED}")
-        self._own = self._learn(options) or self._learn(Options(arguments=options.arguments | _THINKING_ON))
+        thinking = Options(arguments=options.arguments | _THINKING_ON)
+        self._own = self._learn(options) or self._learn(thinking) or self._block_cut_from_history(options)
         blocks = [*_USUAL_BLOCKS, self._own] if self._own else _USUAL_BLOCKS
         self._opens = "|".join(re.escape(opening.strip()) for opening, _ in blocks)
         self.closes = "|".join(re.escape(closing.strip()) for _, closing in blocks)
@@ -36,8 +38,10 @@ class ThinkTags:
             if opening.strip() in source or closing.strip() in source:
                 is_unspaced = opening.strip() in source and opening not in source
                 return (opening.strip(), closing.strip()) if is_unspaced else (opening, closing)
-        in_vocabulary = (block for block in _USUAL_BLOCKS if self._added.match(block[1].strip()))
-        return self._own or next(in_vocabulary, None)
+        if self._own:
+            opening, closing = self._own
+            return opening, f"\n{closing}\n\n" if opening.endswith("\n") else closing
+        return next((block for block in _USUAL_BLOCKS if self._added.match(block[1].strip())), None)
 
     def at_end(self, prompt: str) -> str:
         """A prompt may end by opening a think block, or with an empty one."""
@@ -84,8 +88,17 @@ class ThinkTags:
         slashed = _slashed(tag)
         if not closing and (slashed in self._renderer.source() or self._added.fullmatch(slashed)):
             closing = slashed
-        closing = closing or in_plain
+        closing = closing or in_plain or (slashed if slashed.startswith("</") else "")
         return (opening.partition(closing)[0] or opening, closing) if closing else None
+
+    def _block_cut_from_history(self, options: Options) -> tuple[str, str] | None:
+        """A template that never writes a think block may still cut one from an earlier answer, at its closing tag."""
+        for closing in dict.fromkeys(re.findall(_SLASHED, self._renderer.source())):
+            answer = ANSWER | {"content": REASONING + closing + CONTENT}
+            with suppress(BadRecord):
+                if REASONING not in self._renderer.render([USER, answer, USER, ANSWER], options):
+                    return closing.replace("/", "", 1) + "\n", closing
+        return None
 
     def _first_tag(self, text: str) -> str:
         found = self._tag.match(text.lstrip())

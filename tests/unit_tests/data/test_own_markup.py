@@ -8,7 +8,19 @@ from transformers import AutoTokenizer
 from megatron_ext.data.config import DataConfig
 from megatron_ext.data.records import BadRecord
 from megatron_ext.data.templating import ChatFormat
-from tests.support.real_templates import answers_in, assistant, encode, user
+from tests.support.real_templates import (
+    FOLDER,
+    NAMES,
+    answers_in,
+    assistant,
+    cases,
+    chat_for,
+    encode,
+    family_of,
+    found_answers,
+    tokenizer_for,
+    user,
+)
 from tests.support.targets import byte_tokenizer
 from tests.support.templates import CHATML
 
@@ -41,6 +53,30 @@ def test_a_thought_is_trained_on_as_it_was_written_whatever_its_tags(style, open
         assert answers(chat, user("Odd?"), answer, user("And 6?"), answer) == [written + END] * 2
     for answer in (assistant("Try 3"), assistant(None, "Try 3")):
         assert answers(chat, user("Odd?"), answer, finish_reason="length") == ["Try 3"]
+
+
+def renamed(text):
+    return text.replace("<think>", "<mm:idea>").replace("</think>", "</mm:idea>")
+
+
+def tokenizer_with_other_tags(name):
+    real = tokenizer_for(name)
+    tokenizer = byte_tokenizer(renamed(real.chat_template))
+    tokenizer.add_tokens([renamed(token) for token in real.get_added_vocab()])
+    tokenizer.bos_token, tokenizer.eos_token = real.bos_token, real.eos_token
+    return tokenizer
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "think>" in (FOLDER / f"{name}.jinja").read_text("utf-8")])
+def test_renaming_a_real_templates_tags_changes_nothing_else(name):
+    def texts(chat, record):
+        found = found_answers(chat, record)
+        return found and [renamed(text) for _, text in found[0]]
+
+    real, other = chat_for(name), ChatFormat(tokenizer_with_other_tags(name), DataConfig())
+    for case, record in cases(family_of(name)).items():
+        if len(record["messages"]) < 5:
+            assert texts(other, json.loads(renamed(json.dumps(record)))) == texts(real, record), case
 
 
 def test_a_call_that_is_written_by_its_id():
