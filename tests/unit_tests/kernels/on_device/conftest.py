@@ -1,8 +1,12 @@
 """Tests that run Triton kernels: on a GPU, or with TRITON_INTERPRET=1, as `test_interpreter.py` runs them."""
 
+import functools
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime import interpreter
 
 from megatron_ext.kernels.launch import INTERPRETED
 
@@ -16,16 +20,25 @@ def device(request):
 
 @pytest.fixture(autouse=True, scope="session")
 def quick_interpreter():
-    """The interpreter patches all of triton.language again at each call within a kernel, which is most of its time."""
-    with pytest.MonkeyPatch.context() as patch:
-        if INTERPRETED:
-            call, patched = InterpretedFunction.__call__, set()
+    """Most of the interpreter's time goes on work that it repeats or throws away."""
+    if not INTERPRETED:
+        return
+    # It patches all of triton.language at each launch, and at each call within a kernel.
+    interpreter._patch_lang = functools.cache(interpreter._patch_lang)
+    interpreter._LangPatchScope.restore = lambda _: None
+    # It does all integer arithmetic again in 64 bits, for an assertion that it then skips.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    # It builds a table of all types for each conversion.
+    convert, known = interpreter._get_np_dtype, functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: convert(kind) if kind.scalar.is_ptr() else known(kind.scalar)
+    # It converts between bf16 and fp32 bit by bit, where a shift gives the same, and gets subnormals right.
+    interpreter._convert_float = functools.partial(convert_float, interpreter._convert_float)
 
-            def call_patching_once(self, *args, **kwargs):
-                if self in patched:
-                    return self.rewrite()(*args, **kwargs)
-                patched.add(self)
-                return call(self, *args, **kwargs)
 
-            patch.setattr(InterpretedFunction, "__call__", call_patching_once)
-        yield
+def convert_float(convert, data, source, target, rounding):
+    if rounding is None and source.is_bf16() and target.is_fp32():
+        return data.view(np.uint16).astype(np.uint32) << 16
+    if rounding is None and source.is_fp32() and target.is_bf16():
+        return (data.view(np.uint32) >> 16).astype(np.uint16)
+    return convert(data, source, target, rounding)
