@@ -11,6 +11,7 @@ for name in (
     "megatron_ext.recipes.launch",
     "tests.support.runs",
     "megatron.core.models.mimo",  # megatron-core imports it for any optimizer, and most of itself with it.
+    "megatron.core.models.gpt.experimental_attention_variant_module_specs",  # And this for any TransformerConfig.
     "numpy.ma",
     "pytest",
     "transformers.models.auto.modeling_auto",
