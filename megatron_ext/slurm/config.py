@@ -50,6 +50,10 @@ class SlurmConfig:
             require("," not in mount, f"slurm.container_mounts: {mount!r} has a comma. Give one mount per item.")
         require(self.container_image or not self.container_mounts, "slurm.container_mounts needs a container_image.")
 
+    @property
+    def tasks_per_node(self) -> int:
+        return max(self.gpus_per_node, 1)
+
     def without_gpus(self, cpus: int | None) -> "SlurmConfig":
         """For a job of one task that needs only CPUs: `cpus` of them, or else `cpus_per_task`."""
         options = {name: value for name, value in self.options.items() if not _FOR_GPUS.fullmatch(name)}

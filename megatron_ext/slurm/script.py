@@ -57,7 +57,7 @@ def job_script(config: SlurmConfig, recipe: str, command: Sequence[str], folder:
         f"cd {shlex.quote(str(Path.cwd()))}",
         *config.setup,
         # Where Slurm binds no task to cores of its own, each rank would start a thread for every core of the node.
-        'export OMP_NUM_THREADS="${OMP_NUM_THREADS:-$((SLURM_CPUS_ON_NODE / SLURM_NTASKS_PER_NODE))}"',
+        f'export OMP_NUM_THREADS="${{OMP_NUM_THREADS:-$((SLURM_CPUS_ON_NODE / {config.tasks_per_node}))}}"',
         address,
         "export MASTER_ADDR PYTHONUNBUFFERED=1",
         f'export {REQUEUE_FILE}={shlex.quote(str(folder / "slurm" / "requeue-"))}"$SLURM_JOB_ID"',
@@ -72,7 +72,7 @@ def _directives(config: SlurmConfig, recipe: str, folder: Path, margin_s: float)
     options = {
         "job-name": config.job_name or recipe,
         "nodes": config.nodes,
-        "ntasks-per-node": max(config.gpus_per_node, 1),
+        "ntasks-per-node": config.tasks_per_node,
         "gpus-per-node": config.gpus_per_node or None,
         "cpus-per-task": config.cpus_per_task,
         "partition": config.partition,

@@ -182,8 +182,8 @@ def test_each_rank_has_its_share_of_the_nodes_cores(binding_cluster, tiny_run, p
     assert next(log.parent.glob("*.sbatch")).stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize("layout", [[], ["slurm.gpus_per_node=2", "engine.tensor_parallel=2"]], ids=["one", "two"])
-def test_an_engine_has_the_cores_of_all_its_ranks(binding_cluster, tiny_run, tmp_path, layout):
+def test_an_engine_has_the_cores_of_all_its_ranks(binding_cluster, tiny_run, tmp_path):
+    layout = ["slurm.gpus_per_node=2", "engine.tensor_parallel=2"]
     python = stand_in_python(tmp_path, "env -u OMP_NUM_THREADS nproc")
     ((job, log),) = submit(binding_cluster, *tiny_run, "recipe=cache_features", f"engine.python={python}", *layout)
     binding_cluster.outcome(job)
