@@ -116,7 +116,7 @@ def test_the_recipes_own_engine_answers_captures_and_evaluates(python, settings,
     target = save_target(tmp_path / "target", **WIDE, initializer_range=0.06)
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": f"{n} red fish"} for n in range(12)])
     settings = [*settings, f"target.name={target}", "data.train=null", f"generate.prompts={prompts}", "train.epochs=8"]
-    settings += [f"data.eval={prompts}", "generate.max_new_tokens=40", "eval.every=null"]
+    settings += [f"data.eval={prompts}", "generate.max_new_tokens=40", "eval.every=null", "eval.seen=true"]
     local = train(*settings, f"output_dir={tmp_path / 'local'}", "features.capture=false")
     log.clear()
     served = train(*settings, f"engine.python={python}")
