@@ -25,10 +25,11 @@ from megatron_ext.slurm.environment import Placement
 from megatron_ext.stages import generate
 from megatron_ext.stages.session import Session
 
-RANKS, PROMPTS, SLOTS, BATCH = 4, 10_000, 16, 16
+RANKS, PROMPTS, SLOTS, BATCH = 4, 10_000, 16, 64
 LENGTHS = np.random.default_rng(0).lognormal(5.3, 0.8, PROMPTS).clip(1, 1024)
 """Of the answers. The median is 200 tokens."""
-SECONDS_PER_TOKEN = 3e-4
+SECONDS_PER_TOKEN = 1e-3
+"""Some 20 times a GPU's speed, which magnifies every delay on the host. Run it on a quiet machine."""
 SLOWNESS = (1.0, 1.0, 1.0, 1.1)
 """Of each rank's device."""
 ANSWER = Reply({"role": "assistant", "content": "."}, cut_off=False)
@@ -84,10 +85,10 @@ def idle_share(world: World, served: bool, dealt: bool, in_step: bool) -> float:
 
 def run_rank(rank: int, port: int) -> None:
     config = api.load_config(["parallel.device=cpu"]).parallel
-    ways = {"fixed shares, waiting at each vote": (False, True), "fixed shares": (False, False), "ours": (True, False)}
+    ways = {"ours": (True, False), "fixed shares": (False, False), "fixed shares, waiting at each vote": (False, True)}
     with join_world(Placement(rank=rank, size=RANKS, address="127.0.0.1", port=port), config) as world:
-        for served in (True, False):
-            for name, way in ways.items():
+        for name, way in ways.items():
+            for served in (True, False):
                 idle = idle_share(world, served, *way)
                 if world.leads:
                     print(f"{'engines' if served else 'local decoders':<16}{name:<38}{idle:6.1%} idle", flush=True)

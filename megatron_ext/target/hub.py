@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from huggingface_hub import constants, get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
@@ -75,12 +76,13 @@ class _Repository:
         if folder is None:
             return False
         with suppress(CachedRepoTreeNotFoundError):
-            listed = (file.path for file in get_cached_repo_tree(self._name, revision=self._revision))
-            return all((folder / name).exists() for name in listed if self._wants(name))
+            listed = {file.path for file in get_cached_repo_tree(self._name, revision=self._revision)}
+            names = filter(self._wants, [*_EXTRAS, *_needed(folder)])
+            return all((folder / name).exists() for name in names if name in listed)
         return all(map(self._is_known, filter(self._wants, _needed(folder))))
 
     def download(self) -> None:
-        which = {"allow_patterns": self._patterns, "ignore_patterns": ["*/*"]}
+        which: dict[str, Any] = {"allow_patterns": self._patterns, "ignore_patterns": ["*/*"]}
         try:
             # Without this trial, a failure to list the files would pass for a finished download.
             snapshot_download(self._name, revision=self._revision, dry_run=True, **which)

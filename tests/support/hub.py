@@ -58,6 +58,7 @@ def mirror(cache, kind="whole"):
             "ENDPOINT": url,
             "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(cache),
+            "AGENT_HARNESSES_PATH": str(cache / "harnesses"),
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.integrations import hub_kernels, peft
@@ -85,6 +85,14 @@ def test_a_cache_that_has_only_the_config_is_filled(hub, base):
     hf_hub_download("me/base", "config.json")
     assert TargetFiles(TargetConfig("me/base")).tokenizer.chat_template
     assert torch.equal(final_states("me/base"), final_states(base))
+
+
+def test_a_cache_that_lacks_only_what_no_model_reads_is_whole(hub, base):
+    (base / "trainer_state.json").write_text("{}")
+    snapshot_download("me/base", ignore_patterns=["trainer_state.json"])
+    hub.asked.clear()
+    assert TargetFiles(TargetConfig("me/base")).weight_files
+    assert hub.asked == []
 
 
 @pytest.mark.parametrize("hub", KINDS, indirect=True)
