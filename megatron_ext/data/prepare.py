@@ -44,29 +44,25 @@ class _Outcome:
 _Block = Sequence[tuple[int, Record]]
 
 
-def corpus_folder(sources: Sequence[Source], chat: ChatFormat, config: DataConfig, cache: Path) -> Path:
-    """It is named for all that shapes the corpus."""
-    contents = [source_digest(source, cache / "digests") for source in sources]
-    settings = [min(config.max_length, chat.context_length), config.max_record_chars, config.on_bad_record]
-    key = digest([FORMAT_VERSION, contents, chat.fingerprint, settings, chat.circumstances, config.models()])
-    return cache / f"corpus-{key}"
-
-
 def corpus_folders(sources: Sequence[Source], chat: ChatFormat, config: DataConfig, cache: Path) -> list[Path]:
-    """Where each format version keeps the corpus of these sources and settings, newest first."""
-    newest = corpus_folder(sources, chat, config, cache)
-    if config.models():  # Earlier versions took every model's answers.
-        return [newest]
-    contents = [source_digest(source, cache / "digests") for source in sources]
-    version_2 = digest([2, contents, chat.fingerprint, _settings(config), chat.circumstances])
-    return [newest, cache / f"corpus-{version_2}", version_1_folder(sources, chat, config, cache)]
+    """Where each format version keeps this corpus, newest first. A folder is named for all that shapes the tokens."""
+    memo = cache / "digests"
+    contents = [source_digest(source, memo) for source in sources]
+    reading = [config.max_record_chars, config.on_bad_record]
+    settings = [min(config.max_length, chat.context_length), *reading]
+    keys = [[FORMAT_VERSION, contents, chat.fingerprint, settings, chat.circumstances, config.models()]]
+    if not config.models():  # Earlier versions took every model's answers.
+        settings = [config.max_length, *reading]
+        keys.append([2, contents, chat.fingerprint, settings, chat.circumstances])
+        keys.append([1, [_version_1_digest(source, memo) for source in sources], chat.fingerprint, settings])
+    return [cache / f"corpus-{digest(key)}" for key in keys]
 
 
 def prepare_corpus(
     sources: Sequence[Source], chat: ChatFormat, config: DataConfig, cache: Path, poll: Callable[[], None]
 ) -> Path:
     """Returns the folder of the corpus. `poll` is called whenever progress is safe."""
-    folder = corpus_folder(sources, chat, config, cache)
+    folder = corpus_folders(sources, chat, config, cache)[0]
     if read_checked(folder).fingerprint:
         return folder
 
@@ -88,21 +84,13 @@ def prepare_corpus(
     return folder
 
 
-def version_1_folder(sources: Sequence[Source], chat: ChatFormat, config: DataConfig, cache: Path) -> Path:
-    """Where the release that wrote version 1 would have put the corpus of these sources and settings."""
-
-    def contents(source: Source) -> str:
-        folder = Path(source.path).expanduser()
-        if not folder.is_dir() or source.fields:
-            return source_digest(source, cache / "digests")
-        files = [path for path in sorted(folder.iterdir()) if path.is_file() and not path.name.startswith(".")]
-        return content_digest([f for f in files if f.name.lower().endswith(_VERSION_1_SUFFIXES)], cache / "digests")
-
-    return cache / f"corpus-{digest([1, list(map(contents, sources)), chat.fingerprint, _settings(config)])}"
-
-
-def _settings(config: DataConfig) -> list[int | str]:
-    return [config.max_length, config.max_record_chars, config.on_bad_record]
+def _version_1_digest(source: Source, memo: Path) -> str:
+    """Version 1 read every file of a folder that had one of its suffixes, whatever the split."""
+    folder = Path(source.path).expanduser()
+    if not folder.is_dir() or source.fields:
+        return source_digest(source, memo)
+    files = [path for path in sorted(folder.iterdir()) if path.is_file() and not path.name.startswith(".")]
+    return content_digest([path for path in files if path.name.lower().endswith(_VERSION_1_SUFFIXES)], memo)
 
 
 def _blocks(records: Iterable[tuple[int, Record]]) -> Iterator[_Block]:

@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 import os
 import signal
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from megatron_ext.config import Config
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.corpus_files import Manifest
@@ -16,6 +18,9 @@ from megatron_ext.data.summary import summarise
 from megatron_ext.data.templating import ChatFormat
 from megatron_ext.data.workers import in_workers
 from megatron_ext.errors import Interrupted, UserError
+from megatron_ext.stages.chat import chat_format
+from megatron_ext.target.config import TargetConfig
+from megatron_ext.target.files import TargetFiles
 from tests.support.real_templates import answers_in
 from tests.support.runs import ROOT
 from tests.support.targets import VOCAB_SIZE, byte_tokenizer, conversations, write_lines
@@ -100,6 +105,12 @@ def test_no_row_is_longer_than_the_targets_context(tmp_path):
     assert [prepare(path, tmp_path, chat=chat).lengths.tolist() for chat in chats[:2]] == [[120], [50]]
     with pytest.raises(UserError, match="fills the target's context of 10 tokens"):
         prepare(path, tmp_path, chat=chats[2])
+
+
+def test_a_run_takes_the_context_from_its_target(tiny_target, tmp_path):
+    config = Config(output_dir=str(tmp_path), target=TargetConfig(str(tiny_target)))
+    path = write_lines(tmp_path / "data.jsonl", [{"prompt": "q", "completion": "a" * 999}])
+    assert prepare(path, tmp_path, chat=chat_format(config, TargetFiles(config.target))).lengths.tolist() == [512]
 
 
 def logged_by(model, text, asked="alias"):
@@ -202,6 +213,14 @@ def test_a_damaged_corpus_is_made_again(tmp_path, log, name, damage):
     assert prepare(path, tmp_path).manifest == manifest
     assert {file: file.read_bytes() for file in folder.iterdir()} == whole
     assert f"{name} is damaged" in log.text or (name, damage) == ("manifest.json", "gone")
+
+
+def test_a_manifest_that_has_lost_its_checksum_is_not_believed(tmp_path, log):
+    path = write_lines(tmp_path / "data.jsonl", conversations(5))
+    corpus = prepare(path, tmp_path)
+    (corpus.folder / "manifest.json").write_text(json.dumps(vars(corpus.manifest) | {"fingerprint": "another"}))
+    assert prepare(path, tmp_path).manifest == corpus.manifest
+    assert "manifest.json is damaged" in log.text
 
 
 def test_a_damaged_half_of_a_corpus_is_not_built_on(tmp_path):
