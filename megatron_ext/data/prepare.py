@@ -13,7 +13,7 @@ from megatron_ext.data.corpus_files import FORMAT_VERSION, CorpusWriter, Manifes
 from megatron_ext.data.records import BadRecord, Record, source_digest
 from megatron_ext.data.rows import Rows
 from megatron_ext.data.shapes import models_of, parse, refusal
-from megatron_ext.data.sources import read_sources
+from megatron_ext.data.sources import read_sources, require_most_usable
 from megatron_ext.data.templating import ChatFormat
 from megatron_ext.data.workers import in_workers
 from megatron_ext.errors import UserError, require
@@ -157,8 +157,10 @@ def _require_most_kept(manifest: Manifest, sources: Sequence[Source], max_length
     """Another model's records were never meant to be trained on, so they count neither way."""
     lost = {reason: count for reason, count in manifest.dropped.items() if reason != OTHER_MODEL}
     total = manifest.records - manifest.dropped.get(OTHER_MODEL, 0)
-    if manifest.conversations and 2 * sum(lost.values()) <= total:
-        return
+    if manifest.conversations:
+        require_most_usable(lost.get(BROKEN, 0), total, manifest.first_broken[:1])
+        if 2 * sum(lost.values()) <= total:
+            return
     too_long = f"data.max_length={max_length} (raise it, or remove them)"
     if context_length <= max_length:
         too_long = (

@@ -89,13 +89,13 @@ def test_no_supervised_tokens_is_an_error_that_says_why(tmp_path, rows, cause):
     [
         ({"prompt": "q" * 99, "completion": "a"}, r"fills data.max_length=40 \(raise it"),
         ({"prompt": "q"}, "no assistant's answer"),
-        ({"unknown": 1}, "are broken, beginning with .*line 6"),
+        ({"unknown": 1}, "beginning with .*line 6"),
     ],
 )
 def test_losing_most_records_is_refused_each_time_with_the_cause(tmp_path, lost, cause):
     path = write_lines(tmp_path / "data.jsonl", [{"prompt": "q", "completion": "a"}] * 5 + [lost] * 95)
     for _ in range(2):
-        with pytest.raises(UserError, match=f"Most of the data would be lost.*95 of 100 records .*{cause}"):
+        with pytest.raises(UserError, match=f"95 of 100 records.*{cause}"):
             prepare(path, tmp_path, max_length=40, on_bad_record="skip")
 
 
