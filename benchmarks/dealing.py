@@ -21,9 +21,8 @@ from megatron_ext.generation.dialogue import Dialogue, Reply
 from megatron_ext.generation.limits import Window
 from megatron_ext.generation.server import RemoteModel
 from megatron_ext.parallel.world import World, join_world
+from megatron_ext.run.session import Session
 from megatron_ext.slurm.environment import Placement
-from megatron_ext.stages import generate
-from megatron_ext.stages.session import Session
 
 RANKS, PROMPTS, SLOTS, BATCH = 4, 10_000, 16, 64
 LENGTHS = np.random.default_rng(0).lognormal(5.3, 0.8, PROMPTS).clip(1, 1024)
@@ -69,7 +68,7 @@ def idle_share(world: World, served: bool, dealt: bool, in_step: bool) -> float:
     keys = ["target.name=none", f"generate.batch_size={BATCH}", *(["engine.python=none"] if served else [])]
     session = Session(api.load_config(keys), world, ExitStack())
     model = (Engine if served else Decoder)(session.config.generate, SLOWNESS[world.rank])
-    mine = generate.my_batches(session, np.arange(PROMPTS), np.zeros(PROMPTS))
+    mine = session.backend.writer.my_batches(np.arange(PROMPTS), np.zeros(PROMPTS))
     if not dealt:
         share, size = np.arange(PROMPTS)[world.rank :: world.size], 1 if served else BATCH
         mine = np.split(share, range(size, len(share), size))

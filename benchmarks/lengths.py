@@ -13,7 +13,7 @@ from megatron_ext.data.templating import Example
 from megatron_ext.drafting.protocols import Seeded
 from megatron_ext.features.live import LiveFeatures
 from megatron_ext.methods import METHODS
-from megatron_ext.stages.estimate import estimate
+from megatron_ext.run.estimate import estimate
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.loading import random_target
 

@@ -15,7 +15,7 @@ from megatron_ext.eagle3.spec import spec_for
 from megatron_ext.features.checked import checksum
 from megatron_ext.files import read_journal, write_text
 from megatron_ext.gpu_report.cases import seconds
-from megatron_ext.stages.estimate import estimate
+from megatron_ext.run.estimate import estimate
 from megatron_ext.target.files import TargetFiles
 
 FRESH = multiprocessing.get_context("spawn")

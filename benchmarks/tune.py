@@ -10,8 +10,8 @@ import time
 import numpy as np
 
 from benchmarks.workload import open_workload
-from megatron_ext.drafting.acceptance import tally_prompts
-from megatron_ext.drafting.intervals import Rounds, paired_difference
+from megatron_ext.evaluation.acceptance import tally_prompts
+from megatron_ext.evaluation.intervals import Rounds, paired_difference
 
 
 def main() -> None:

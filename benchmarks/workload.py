@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 import numpy as np
@@ -15,20 +15,21 @@ from megatron_ext.recipes.overrides import load_config
 
 from megatron_ext.data.corpus import TokenCounts
 from megatron_ext.data.order import Order
-from megatron_ext.drafting.acceptance import replay, tally
-from megatron_ext.drafting.intervals import Rounds
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
 from megatron_ext.errors import require
+from megatron_ext.evaluation.acceptance import replay, tally
+from megatron_ext.evaluation.held_out import HeldOut
+from megatron_ext.evaluation.intervals import Rounds
+from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, trained_in_run
 from megatron_ext.features.cache import FeatureCache
-from megatron_ext.stages.assembly import build_trainer
-from megatron_ext.stages.cache_features import feature_source
-from megatron_ext.stages.corpus import training_corpus
-from megatron_ext.stages.drafts import draft_spec, initial_draft, select_kernels
-from megatron_ext.stages.evaluate import eval_prompts
-from megatron_ext.stages.held_out import HeldOut
-from megatron_ext.stages.seen import choose_prompts, trained_in_run
-from megatron_ext.stages.session import Session, open_session
+from megatron_ext.run.assembly import build_trainer
+from megatron_ext.run.corpus import training_corpus
+from megatron_ext.run.drafts import initial_draft
+from megatron_ext.run.features import feature_source
+from megatron_ext.run.resolve import resolve, select_kernels
+from megatron_ext.run.session import Session, open_session
+from megatron_ext.stages.generate import generate
 from megatron_ext.training.feed import feed
 from megatron_ext.training.preemption import StopRequest
 
@@ -53,8 +54,10 @@ class Workload:
     """
 
     def __init__(self, session: Session) -> None:
-        self.session, self.spec = session, draft_spec(session)
-        self.kernels, self.corpus = select_kernels(session, self.spec), training_corpus(session, cached_next=True)
+        self.session, self.spec = session, resolve(session)
+        select_kernels(session, self.spec)
+        self.kernels = session.config.draft.kernels
+        self.corpus = training_corpus(session, partial(generate, session, cached_next=True))
         self.held_out = np.arange(len(self.corpus)) % _VALIDATION_EVERY == 0
         self.members = np.flatnonzero(~self.held_out)
         """The conversations to train on."""

@@ -1,8 +1,10 @@
 """The whole config. Every recipe reads the same one, so a chain of jobs shares its overrides."""
 
-from dataclasses import dataclass, field, is_dataclass
+import copy
+import functools
+from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.folders import files_of
@@ -18,12 +20,22 @@ from megatron_ext.slurm.config import SlurmConfig
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.training.config import CheckpointConfig, TrainConfig
 
-_OTHER_NAMES = {"train_eagle3": "train"}
+METHOD_KEYS = ("draft.loss", "draft.depth_decay", "draft.vocab_size", "draft.freeze_head")
+"""Their defaults depend on `draft.method`."""
+OPEN_KEYS = ("output_dir", *METHOD_KEYS)
+"""These are open until the user sets them, as is any key that is null."""
 
 
-def stage_of(recipe: str) -> str:
-    """The module of `stages` that a recipe runs."""
-    return _OTHER_NAMES.get(recipe, recipe)
+class Filled(NamedTuple):
+    """An open setting's value, and where that came from."""
+
+    value: Any
+    source: str
+
+
+def _plain_defaults() -> dict[str, Filled]:
+    draft = {key: getattr(DraftConfig, key.removeprefix("draft.")) for key in METHOD_KEYS}
+    return {key: Filled(value, "the default") for key, value in {"output_dir": Config.output_dir, **draft}.items()}
 
 
 @dataclass
@@ -32,7 +44,7 @@ class Config:
 
     output_dir: str = "outputs/eagle3"
     dry_run: bool = False
-    recipe: Any = "train_eagle3"
+    recipe: Any = "train"
     target: TargetConfig = field(default_factory=TargetConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -49,12 +61,37 @@ class Config:
     speedup: SpeedupConfig = field(default_factory=SpeedupConfig)
     log: LogConfig = field(default_factory=LogConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
+    filled: dict[str, Filled] = field(default_factory=_plain_defaults, metadata={"omegaconf_ignore": True})
+    """No setting, but a record of those that the user left open."""
 
     def __post_init__(self) -> None:
         require(self.output_dir, "output_dir is empty. Name a folder for the run.")
         require_choice("draft.method", self.draft.method, list(METHODS))
         require_compatible(self.parallel, self.precision, self.optimizer)
         self.prompt_sources()
+
+    def get(self, key: str) -> Any:
+        return functools.reduce(getattr, key.split("."), self)
+
+    def is_open(self, key: str) -> bool:
+        """A script that changes a filled value has set it."""
+        if key in self.filled:
+            return self.filled[key].value == self.get(key)
+        return key not in OPEN_KEYS and self.get(key) is None
+
+    def fill(self, values: dict[str, Any], source: str, overrule: bool = False) -> "Config":
+        """A copy in which those of these keys that are open have these values."""
+        config = copy.deepcopy(self)
+        for key, value in values.items():
+            if overrule or self.is_open(key):
+                section, _, name = key.rpartition(".")
+                setattr(config.get(section) if section else config, name, value)
+                config.filled[key] = Filled(value, source)
+        config.draft.__post_init__()
+        return config
+
+    def as_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "filled"}
 
     @property
     def folder(self) -> Path:
@@ -65,17 +102,16 @@ class Config:
         return Path(self.data.cache_dir or self.folder / "cache").expanduser()
 
     @property
+    def digests_folder(self) -> Path:
+        return self.cache_folder / "digests"
+
+    @property
     def features_folder(self) -> Path:
         return Path(self.features.dir or self.folder / "features").expanduser()
 
     @property
     def generated_file(self) -> Path:
         return Path(self.generate.output or self.folder / "conversations.jsonl").expanduser()
-
-    @property
-    def serves_target(self) -> bool:
-        """Whether vLLM runs the target's layers, so that the ranks never load them."""
-        return bool(self.engine.python or self.features.server)
 
     def prompt_sources(self) -> list[Source]:
         return self.data.sources("generate.prompts", self.generate.prompts, self.data.split)
@@ -96,45 +132,44 @@ class Config:
         for section in (*vars(self).values(), self):  # A script may have changed them since they were built.
             if is_dataclass(section):
                 section.__post_init__()  # type: ignore[union-attr]
-        stage = stage_of(recipe)
         require(
-            self.target.name or stage in ("export", "preflight"),
+            self.target.name or recipe in ("export", "preflight"),
             "target.name is not set. Give a hub id or a folder, as in target.name=Qwen/Qwen3-8B.",
         )
         require(
-            not self.dry_run or stage == "train",
+            not self.dry_run or recipe == "train",
             f"{recipe} has no dry run. Remove dry_run=true, which is for train and submit.",
         )
         require(
-            stage not in ("evaluate", "measure_speedup") or self.data.eval,
+            recipe not in ("evaluate", "measure_speedup") or self.data.eval,
             "data.eval is not set. Give the prompts to evaluate on, as in data.eval=bundled:eval.",
         )
         require(
-            stage != "measure_speedup" or self.engine.python,
+            recipe != "measure_speedup" or self.engine.python,
             "engine.python is not set. Name the Python of an install of vLLM, which is what is timed.",
         )
         require(
-            stage != "train" or not self.train.patience or (self.data.eval and self.eval.every),
+            recipe != "train" or not self.train.patience or (self.data.eval and self.eval.every),
             "train.patience counts evaluations during training. Set data.eval and eval.every, or train.patience=null.",
         )
         require(
-            not (self.serves_target and self.target.shard),
+            not (self.target.shard and (self.engine.python or self.features.server)),
             "target.shard=true splits a target that the ranks load, and here vLLM runs it. Set target.shard=false.",
         )
         require(
             self.trains_on_generated
             or not self.generate.prompts
-            or stage not in ("train", "prepare_data", "cache_features"),
+            or recipe not in ("train", "prepare_data", "cache_features"),
             "Both data.train and generate.prompts are set. Keep data.train to train on its answers as they are, "
             "or generate.prompts to train on the target's.",
         )
 
     def inputs(self, recipe: str) -> list[tuple[str, Path]]:
         """The files and data folders here that `recipe` reads, each after its key. Raises if data is missing."""
-        stage, sources = stage_of(recipe), {}
-        if stage in ("train", "prepare_data", "generate", "cache_features"):
+        sources = {}
+        if recipe in ("train", "prepare_data", "generate", "cache_features"):
             sources["generate.prompts" if self.generate.prompts else "data.train"] = self.given_sources()
-        if stage in ("train", "prepare_data", "evaluate", "measure_speedup"):
+        if recipe in ("train", "prepare_data", "evaluate", "measure_speedup"):
             sources["data.eval"] = self.data.eval_sources()
         inputs = [
             (key, path)
@@ -148,6 +183,3 @@ class Config:
         if self.data.chat_template:
             inputs.append(("data.chat_template", Path(self.data.chat_template).expanduser()))
         return inputs
-
-    def require_data_files(self, recipe: str) -> None:
-        self.inputs(recipe)

@@ -1,5 +1,6 @@
 """The drafting methods, by their value of `draft.method`. Each is imported on first use, since that needs torch."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,10 +32,16 @@ def _dflash() -> AnyMethod:
 
 
 METHODS: dict[str, Callable[[], AnyMethod]] = {"eagle3": _eagle3, "dspark": _dspark, "dflash": _dflash}
+# DeepSpec's settings. With the target's own head, whole and frozen, both engines serve the draft.
+_OF_A_BLOCK_DRAFTER = {"draft.depth_decay": math.exp(-1 / 4), "draft.vocab_size": None, "draft.freeze_head": True}
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "dspark": {"draft.loss": "dspark", **_OF_A_BLOCK_DRAFTER},
+    "dflash": {"draft.loss": "hard_cross_entropy", **_OF_A_BLOCK_DRAFTER},
+}
+"""Where a method's defaults differ from `DraftConfig`'s, which are EAGLE-3's."""
 
 
-def method_of_checkpoint(manifest: dict[str, Any]) -> AnyMethod:
-    name = manifest.get("method", "eagle3")  # The first release had no other, and didn't name it.
+def method_named(name: str) -> AnyMethod:
     require(name in METHODS, f"The checkpoint is of a {name} draft, which this release lacks. Upgrade to open it.")
     return METHODS[name]()
 

@@ -8,7 +8,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
@@ -26,12 +25,12 @@ logger = logging.getLogger("megatron_ext")
 def launch(name: str, description: str | None) -> None:
     """Runs the stage `megatron_ext.stages.NAME.NAME`. torch is imported only once the config is known to be good."""
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # A second warning, during the exit, must not kill the process.
-    with reporting(), StopRequest().listening() as stop:
+    with logged_exit(), StopRequest().listening() as stop:
         arguments = parse_arguments(name, description)
         require(not arguments.multirun, "A sweep runs through Slurm. Use the submit recipe with --multirun.")
         config = load_config(arguments.overrides, arguments.config_dir)
         if arguments.cfg:
-            print(yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True), end="")
+            print(yaml.safe_dump(config.as_dict(), sort_keys=False, allow_unicode=True), end="")
             return
         run(name, config, stop)
 
@@ -62,7 +61,7 @@ def _groups() -> list[Path]:
 
 
 @contextmanager
-def reporting() -> Iterator[None]:
+def logged_exit() -> Iterator[None]:
     handler = logging.StreamHandler()
     handler.setFormatter(_Format("%(asctime)s %(message)s", "%H:%M:%S"))
     logger.addHandler(handler)

@@ -4,7 +4,6 @@ import difflib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, cast
@@ -18,16 +17,20 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from megatron_ext.recipes.user_configs import UserConfigs, text_keys
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megatron_ext.config import Config
+from megatron_ext.config import OPEN_KEYS, Config
 from megatron_ext.errors import UserError, one_line, require
+from megatron_ext.run.defaults import with_method_defaults
 
 CONF = Path(str(files("megatron_ext.conf")))
 _DEEPEST = 20
 _SCHEMA, _PARSER = OmegaConf.structured(Config), OverridesParser.create()
-ConfigStore.instance().store("schema", _SCHEMA)
+_WITH_OPEN_KEYS = OmegaConf.merge(_SCHEMA)
+for _key in OPEN_KEYS:  # Those that are still missing after composing were left open.
+    OmegaConf.update(_WITH_OPEN_KEYS, _key, MISSING)
+ConfigStore.instance().store("schema", _WITH_OPEN_KEYS)
 Plugins.instance().register(UserConfigs)
 
 
@@ -41,7 +44,10 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = N
         with initialize_config_dir(str(CONF), version_base="1.3"):
             composed = compose("config", overrides)
         # Merging into the schema again refuses what `+key=value` added to it.
-        return cast(Config, OmegaConf.to_object(OmegaConf.merge(_SCHEMA, OmegaConf.to_container(composed))))
+        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(_SCHEMA, OmegaConf.to_container(composed))))
+        for key in set(OPEN_KEYS) - OmegaConf.missing_keys(composed):
+            del config.filled[key]
+        return with_method_defaults(config)
     except RecursionError as error:
         raise UserError("A setting nests too deep, or holds itself. Flatten it.") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
@@ -59,7 +65,7 @@ def expand_sweep(overrides: Sequence[str]) -> tuple[list[str], list[list[str]]]:
 
 def settings(values: dict[str, Any] | None = None, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every key, with its default."""
-    for key, value in (asdict(Config()) if values is None else values).items():
+    for key, value in (Config().as_dict() if values is None else values).items():
         if isinstance(value, dict) and value:
             yield from settings(value, f"{prefix}{key}.")
         else:

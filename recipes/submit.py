@@ -3,15 +3,17 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from megatron_ext.recipes.cli import RECIPES
-from megatron_ext.recipes.launch import parse_arguments, reporting
+from megatron_ext.recipes.launch import logged_exit, parse_arguments
 from megatron_ext.recipes.overrides import expand_sweep, key_of, literal, load_config
 from megatron_ext.recipes.sweeps import folder_name, shared_corpus
 
 from megatron_ext.config import Config
 from megatron_ext.errors import require, require_choice
+from megatron_ext.run.folder import RunFolder
 from megatron_ext.slurm.submission import Job, submit
 
 
@@ -25,13 +27,19 @@ def main() -> None:
     runs = [plan(shared, swept, arguments.config_dir) for swept in sweep]
     generating: dict[Path, str] = {}
     for config, common, jobs in runs:
-        queue, after = _show if config.dry_run else submit, config.slurm.after
+        queue, after = _show if config.dry_run else partial(submit, save=_save), config.slurm.after
         if common:
             if common.folder not in generating:
                 generating[common.folder] = queue(common, after)
             after = generating[common.folder]
         for job in jobs:
             after = queue(job, after)
+
+
+def _save(job: Job) -> Path:
+    folder, name = RunFolder(job.folder), f"slurm/{job.recipe}.sbatch"
+    folder.write(name, job.script, private=True)  # slurm.setup and the overrides may hold a token.
+    return folder / name
 
 
 def _show(job: Job, after: str | None) -> str:
@@ -74,9 +82,10 @@ def _checked_recipes(config: Config) -> list[str]:
     require(recipes, "recipe=[] names nothing to submit.")
     for recipe in recipes:
         require_choice("recipe", recipe, [name for name in RECIPES if name != "submit"])
-        config.check(recipe)
+        stage = recipe.removesuffix("_eagle3")
+        config.check(stage)
         if not (config.slurm.container_image or config.slurm.after):  # Its files may be there only when it starts.
-            config.require_data_files(recipe)
+            config.inputs(stage)
     require(
         "generate" not in recipes[:-1] or config.trains_on_generated,
         "The later jobs would train on data.train, and not on what generate writes. Pass it as generate.prompts.",
@@ -85,5 +94,5 @@ def _checked_recipes(config: Config) -> list[str]:
 
 
 if __name__ == "__main__":
-    with reporting():
+    with logged_exit():
         main()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron_ext.recipes.overrides import key_of
 
-from megatron_ext.config import Config, stage_of
+from megatron_ext.config import Config
 from megatron_ext.files import digest
 
 # Any other key may change what the target writes.
@@ -35,7 +35,7 @@ def folder_name(swept: list[str]) -> str:
 
 def shared_corpus(config: Config, recipes: list[str], swept: list[str]) -> SharedCorpus | None:
     """None if the run generates nothing, or has begun a corpus of its own, or no other run could use its corpus."""
-    if not config.trains_on_generated or not {"train", "cache_features"} & set(map(stage_of, recipes)):
+    if not config.trains_on_generated or not {"train", "train_eagle3", "cache_features"} & set(recipes):
         return None
     samples = config.generate.temperature != 0 or not config.given_sources()
     seeds = [override for override in swept if key_of(override) == "train.seed"]

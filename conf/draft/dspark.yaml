@@ -1,7 +1,1 @@
-# DeepSpec's settings.
-defaults:
-  - dflash
-  - _self_
-
 method: dspark
-loss: dspark

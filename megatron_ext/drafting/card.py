@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.drafting.protocols import Method
-from megatron_ext.drafting.served import MERGED, ServedTarget, looks_public
+from megatron_ext.drafting.served import MERGED, ServedTarget
 from megatron_ext.drafting.spec import Spec
+from megatron_ext.names import public_name
 
 _SPEEDUP, _SERVING = "## Measured speed-up", "## Serving"
 _NOT_MEASURED = "Not measured. `megatron-eagle evaluate` does that, and `export` then quotes it here."
@@ -79,11 +80,6 @@ def with_speedup(card: str, speedup: str) -> str:
 
 def _speedup_section(speedup: str) -> str:
     return f"{_SPEEDUP}\n\n{_verbatim(speedup)}"
-
-
-def public_name(name: str) -> str:
-    """A hub id as it is, and a path without its folders."""
-    return name if looks_public(name) else Path(name).name
 
 
 def _verbatim(text: str) -> str:

@@ -1,10 +1,10 @@
 """Settings for the draft, its evaluation and its export."""
 
-import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from megatron_ext.errors import require, require_at_least, require_at_most, require_choice, require_positive
+from megatron_ext.names import is_hub_id
 
 _LONGEST_CHAIN, _MOST_LAYERS, _HIGHEST_RANK = 1024, 128, 16_384
 USUAL_DEPTH, USUAL_DRAFT_TOKENS = 7, 3
@@ -138,7 +138,3 @@ class ExportConfig:
             self.push_to is None or is_hub_id(self.push_to),
             f"export.push_to={self.push_to} is no repository on the hub. Name one as OWNER/NAME.",
         )
-
-
-def is_hub_id(name: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*/[\w.-]+", name, re.ASCII) is not None

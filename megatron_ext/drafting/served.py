@@ -2,11 +2,10 @@
 
 import json
 import shlex
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from megatron_ext.drafting.config import is_hub_id
 from megatron_ext.errors import printable
 from megatron_ext.serving.families import engines_for, gives_last_layer
 from megatron_ext.target.files import TargetFiles
@@ -46,14 +45,6 @@ class ServedTarget:
             layers=files.layer_count,
         )
 
-    @classmethod
-    def stored(cls, manifest: dict[str, Any]) -> Self:
-        """The first release's checkpoints have only the target's name."""
-        if stored := manifest.get("served"):
-            return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
-        name = manifest["about"]["target"]
-        return cls(name, on_hub=looks_public(name))
-
     def public(self) -> Self:
         """With no path of this machine."""
         return self if self.on_hub else replace(self, name="/path/to/target")
@@ -63,10 +54,6 @@ def context_factor(rope: dict[str, Any]) -> float:
     """What SGLang multiplies a config's `max_position_embeddings` by, to get its context length."""
     counted = "original_max_position_embeddings" in rope or rope.get("rope_type") == "llama3"
     return 1 if counted else rope.get("factor") or 1
-
-
-def looks_public(name: str) -> bool:
-    return is_hub_id(name) and not Path(name).exists()
 
 
 def no_line(engine: str, reason: str) -> str:

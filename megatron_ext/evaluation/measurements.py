@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.drafting.card import public_name
-from megatron_ext.drafting.report import describe_prompts
 from megatron_ext.evaluation.prompts import public_group_names
-from megatron_ext.files import digest, file_digest, json_text, read_json, require_version
+from megatron_ext.evaluation.wording import describe_prompts
+from megatron_ext.files import json_text, read_json, require_version
 from megatron_ext.monitoring.report import render_report
 from megatron_ext.monitoring.trackers import read_metrics
+from megatron_ext.names import public_name
 from megatron_ext.run.folder import EVALUATION, METRICS, REPORT, SPEEDUP, RunFolder
 
 logger = logging.getLogger(__name__)
@@ -34,11 +34,6 @@ class Subject:
     def header(self, draft: str, target: str) -> Measurement:
         names = {"draft": public_name(draft), "target": public_name(target)}
         return {"version": FORMAT_VERSION, **names, **vars(self)}
-
-
-def draft_digest(folder: Path) -> str:
-    """A short name for an exported draft's tensors."""
-    return digest([file_digest(path) for path in sorted(folder.glob("model*.safetensors"))])
 
 
 def store(folder: RunFolder, name: str, measurement: Measurement) -> None:

@@ -20,7 +20,7 @@ from megatron_ext.gpu_report.contestants import Contestant, Ours
 from megatron_ext.gpu_report.part import Journal, at_most
 from megatron_ext.gpu_report.peers import PEERS
 from megatron_ext.gpu_report.summary import LONG, SHORT
-from megatron_ext.stages.session import open_session
+from megatron_ext.run.session import open_session
 from megatron_ext.target.loading import random_target
 from megatron_ext.target.model import Target
 

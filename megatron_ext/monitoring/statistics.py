@@ -71,6 +71,7 @@ def _square(chunk: Tensor) -> Tensor:
 def _chunks(tensor: Tensor) -> Iterator[Tensor]:
     """Views, so that even a strided tensor is never copied whole."""
     limit = _CHUNK_ELEMENTS.get(tensor.device.type, _CHUNK_ELEMENTS["cuda"])
+    tensor = tensor.permute(tensor.dim_order()) if tensor.numel() > limit else tensor  # In the order of its memory.
     if tensor.numel() <= limit:
         yield tensor.detach()
     elif len(tensor) == 1:

@@ -98,8 +98,8 @@ class _WeightsAndBiases:
 class Trackers:
     """The destinations of metrics. A tracker that fails is reported and dropped. The run and `metrics.jsonl` go on."""
 
-    def __init__(self, config: LogConfig, folder: Path, step: int, settings: dict[str, Any]) -> None:
-        self._file = MetricsFile(folder / "metrics.jsonl", step)
+    def __init__(self, config: LogConfig, metrics: Path, step: int, settings: dict[str, Any]) -> None:
+        self._file, folder = MetricsFile(metrics, step), metrics.parent
         self._trackers: dict[str, Any] = {}
         if config.tensorboard:
             self._open("TensorBoard", lambda: _TensorBoard(folder, step))

@@ -110,7 +110,7 @@ class TinyRun:
         if saved := checkpoints.newest(self.world):
             trainer.load(saved)
         rows: list[dict[str, Any]] = []
-        evaluation = Evaluation(4, lambda: {"score": len(dict(trainer.engine.whole_weights()))}, "score")
+        evaluation = Evaluation(4, lambda _: {"score": len(dict(trainer.engine.whole_weights()))}, "score")
         train, saving = replace(self.train, exit_after_steps=stop_at), Saving(checkpoints, every=100)
         Loop(trainer, self.order, train, LogConfig(every=1), rows.append, saving, folder, evaluation).run()
         return Outcome(rows, dict(trainer.engine.whole_weights()))

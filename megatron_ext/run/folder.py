@@ -36,10 +36,15 @@ class RunFolder:
         self.cache = path / "cache"
         self.earlier = path / "earlier"
         self.traces = path / "traces"
+        self.engine_logs = path / "engines"
         self.lock = path / ".lock"
 
     def __truediv__(self, name: str) -> Path:
         return self.path / name
+
+    def has_run_of(self, method: str) -> bool:
+        named = f'"method": "{method}"'.encode()
+        return any(named in path.read_bytes() for path in self.checkpoints.glob("step-*/manifest.json"))
 
     def claim(self, names: Iterable[str], inputs: Iterable[tuple[str, Path]] = ()) -> None:
         """Refuses if one of these outputs is somebody else's file, or is one of the `inputs`, each after its key."""

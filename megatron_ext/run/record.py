@@ -7,7 +7,7 @@ from typing import Any, Self
 from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.errors import require
 from megatron_ext.files import differences
-from megatron_ext.methods import AnyMethod, method_of_checkpoint
+from megatron_ext.methods import AnyMethod, method_named
 from megatron_ext.run.folder import RunFolder
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints, Damaged
 
@@ -79,19 +79,18 @@ class RunRecord:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
-        manifest = checkpoint.manifest
-        stored = _from_version_1(manifest) if manifest["version"] == 1 else manifest
+        stored = checkpoint.manifest
         parts = {
-            "served": ServedTarget.stored(manifest),
+            "served": ServedTarget(**stored["served"]),
             "data": DataRecord(**stored["data"]),
             "origin": stored["origin"] and Origin(**stored["origin"]),
             "changes": [Change(**change) for change in stored["changes"]],
         }
-        return cls(**{one.name: stored.get(one.name) for one in fields(cls)} | parts)
+        return cls(**{one.name: stored[one.name] for one in fields(cls)} | parts)
 
     @property
     def drafting_method(self) -> AnyMethod:
-        return method_of_checkpoint({"method": self.method})
+        return method_named(self.method)
 
     @property
     def draft_spec(self) -> Any:
@@ -149,26 +148,3 @@ def _require_no(difference: str, folder: RunFolder, hint: str = "") -> None:
         f"{folder.checkpoints} is from another run: {difference}. Restore that, or choose a new output_dir.{hint} "
         f"{folder.way_on_from_draft()}",
     )
-
-
-def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Its keys were the words of a message. The first release's had no method but EAGLE-3, and didn't name it."""
-    identity, course, about = manifest["identity"], dict(manifest["course"]), manifest["about"]
-    conversations, _, _, tokens, _, fingerprint = identity["the data (data.train, tokenised)"].split()
-    weights = identity["the weights in data.train"]
-    method = manifest.get("method", "eagle3")
-    settings = {key: identity[key] for key in FIXED_KEYS if key in identity}
-    settings |= {"draft.method": method, "optimizer.name": identity["optimizer"]}
-    settings |= {"train.max_steps": course.pop("the number of steps"), "precision": course.pop("the precision")}
-    data = DataRecord(about["data"], weights, int(conversations), int(tokens), fingerprint.strip("()"))
-    return {
-        "method": method,
-        "spec": manifest["spec"],
-        "dtype": manifest["dtype"],
-        "vocabulary_digest": identity["the draft's vocabulary"],
-        "target_digest": identity["the target (target.name, by its files)"],
-        "data": asdict(data),
-        "settings": settings | course,
-        "origin": None,
-        "changes": [],
-    }

@@ -2,11 +2,10 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from megatron_ext.files import staging
 from megatron_ext.slurm.config import SlurmConfig
 from megatron_ext.slurm.cores import cores_per_task
 from megatron_ext.slurm.environment import slurm_command
@@ -37,18 +36,14 @@ class Job:
         self.script = job_script(self.slurm, self.recipe, self.command, self.folder, self.margin_s)
 
 
-def submit(job: Job, after: str | None) -> str:
+def submit(job: Job, after: str | None, save: Callable[[Job], Path]) -> str:
     """Returns the job's id. It starts once the job `after` has succeeded, and is cancelled if that fails."""
     env = _environment(job, os.environ)
     if job.slurm.cpus_per_task is None and (cores := cores_per_task(job.slurm, env)):
         cores = cores if job.uses_gpus else min(cores, _CORES_TO_PREPARE)
         job = replace(job, slurm=replace(job.slurm, cpus_per_task=cores))
-    path = job.folder / "slurm" / f"{job.recipe}.sbatch"
-    with staging(path) as staged:
-        staged.touch(0o600)  # slurm.setup and the overrides may hold a token.
-        staged.write_text(job.script, encoding="utf-8")
     waits = [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"] if after else []
-    said = slurm_command("sbatch", "--parsable", *waits, str(path), env=env)
+    said = slurm_command("sbatch", "--parsable", *waits, str(save(job)), env=env)
     number = said.split()[-1].partition(";")[0]
     print(f"Submitted job {number} ({job.recipe}). Log: {log_path(job.folder, job.recipe, number)}", flush=True)
     return number

@@ -1,4 +1,4 @@
-"""What the recipes do. A recipe runs the function of its name in the module of its name; other modules serve those."""
+"""What the recipes do. A recipe runs the function of its name in the module of its name."""
 
 import importlib
 import os
@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.config import Config, stage_of
+from megatron_ext.config import Config
 from megatron_ext.files import clear_abandoned
+from megatron_ext.run.defaults import with_method_defaults
+from megatron_ext.run.folder import RunFolder
 from megatron_ext.training.preemption import StopRequest
 
 
@@ -24,27 +26,25 @@ class Result:
 def run(recipe: str, config: Config, stop: StopRequest | None = None) -> Any:
     """Runs a recipe's stage, and returns its result."""
     config.check(recipe)
-    config.require_data_files(recipe)
+    config = with_method_defaults(config)
+    config.inputs(recipe)  # A missing file is named before torch is imported.
     if recipe == "prepare_data":  # It takes no GPU, whatever the job that it prepares will use.
         config = replace(config, parallel=replace(config.parallel, device="cpu"))
     if "OMP_WAIT_POLICY" not in os.environ:  # By default a waiting thread spins on a core that its partner may need.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     # Late, so that --help and a bad setting don't wait for torch.
-    from megatron_ext.stages.session import open_session
+    from megatron_ext.run.session import open_session
 
-    name = stage_of(recipe)
-    stage = getattr(importlib.import_module(f"{__name__}.{name}"), name)
+    stage = getattr(importlib.import_module(f"{__name__}.{recipe}"), recipe)
     with open_session(config, stop) as session:
         if not config.dry_run:
             session.world.by_leader(lambda _: _clear_after_kills(config))
-        if config.engine.python and not config.dry_run and name not in ("export", "preflight", "prepare_data"):
-            session.engines.check(name not in ("generate", "measure_speedup") and not config.features.server)
         return stage(session)
 
 
 def _clear_after_kills(config: Config) -> None:
     """Checkpoints and features are cleared by whoever holds their lock."""
-    output = config.generated_file
-    folders = {config.folder, config.cache_folder, output.parent, output.with_name(f"{output.name}.parts")}
-    for folder in {*folders, config.folder / "draft", config.folder / "earlier", *config.cache_folder.glob("*/")}:
+    output, own, cache = config.generated_file, RunFolder(config.folder), config.cache_folder
+    generated = [output.parent, output.with_name(f"{output.name}.parts")]
+    for folder in {own.path, own.draft, own.earlier, *generated, cache, *cache.glob("*/")}:
         clear_abandoned(folder)

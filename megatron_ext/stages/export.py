@@ -10,18 +10,19 @@ import torch
 from megatron_ext.config import Config
 from megatron_ext.drafting.card import ModelCard
 from megatron_ext.drafting.hub import Repository, sealed
-from megatron_ext.drafting.report import describe
 from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.drafting.spec import require_fits
-from megatron_ext.drafting.speedup import describe_speedup
 from megatron_ext.errors import UserError, require
-from megatron_ext.evaluation.measurements import Subject, draft_digest, measurements_of, write_report
+from megatron_ext.evaluation.measurements import Subject, measurements_of, write_report
+from megatron_ext.evaluation.speedup import describe_speedup
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
+from megatron_ext.evaluation.wording import describe
 from megatron_ext.files import scratch_beside
+from megatron_ext.run.drafts import draft_digest, draft_from
 from megatron_ext.run.folder import CARD, DRAFT_CONFIG, EVALUATION, SPEEDUP, TRAINED_PROMPTS, WEIGHTS, RunFolder
 from megatron_ext.run.record import RunRecord
-from megatron_ext.stages.drafts import draft_from, fill_open_settings
-from megatron_ext.stages.session import Session
+from megatron_ext.run.resolve import with_chain_lengths
+from megatron_ext.run.session import Session
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
@@ -100,7 +101,7 @@ def write_card_and_report(config: Config, checkpoint: Checkpoint, record: RunRec
         spec,
         record.served,
         about={"data": record.data.names, "conversations": record.data.conversations, "steps": checkpoint.step},
-        num_draft_tokens=fill_open_settings(config, spec).eval.guesses,
+        num_draft_tokens=with_chain_lengths(config, spec).eval.guesses,
         acceptance=evaluation and describe(evaluation, with_groups=False),
         speedup=speedup and describe_speedup(speedup),
         gains=not evaluation or any(best["num_draft_tokens"] for best in evaluation["recommended"]),

@@ -10,19 +10,20 @@ from typing import Any
 
 import torch
 
+from megatron_ext.backends.engines import Engines
 from megatron_ext.drafting.card import with_speedup
-from megatron_ext.drafting.speedup import describe_speedup, recommend
 from megatron_ext.errors import require
 from megatron_ext.evaluation.measurements import Subject, measurements_of, store, write_report
+from megatron_ext.evaluation.speedup import describe_speedup, recommend
+from megatron_ext.evaluation.unseen import header, unseen_prompts
 from megatron_ext.generation.sampling import request_fields
 from megatron_ext.methods import method_of_folder
 from megatron_ext.parallel.world import Poll
+from megatron_ext.run.drafts import draft_folder
 from megatron_ext.run.folder import CARD, REPORT, SPEEDUP, RunFolder
 from megatron_ext.run.record import newest_record
+from megatron_ext.run.session import Session
 from megatron_ext.serving.clock import Timing, time_answers
-from megatron_ext.stages.drafts import draft_folder
-from megatron_ext.stages.evaluate import header, unseen_prompts
-from megatron_ext.stages.session import Session
 from megatron_ext.target.decoding import Sampling
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,8 @@ def measure_speedup(session: Session) -> dict[str, Any]:
         f"measure_speedup times one engine, and {world.size} ranks would start several. Run it as one process.",
     )
     session.claim("measure_speedup", SPEEDUP, REPORT)
+    engines = Engines(session)
+    engines.check(needs_states=False)
     name = config.draft.path or str(session.folder.draft)
     folder, selection = draft_folder(session, name), unseen_prompts(session, name)
     prompts, about = [prompt.tokens for prompt in selection.prompts], header(session, name, selection)
@@ -46,14 +49,14 @@ def measure_speedup(session: Session) -> dict[str, Any]:
     for count in dict.fromkeys([0, *config.speedup.chain_lengths]):
         logger.info("Timing %s.", f"{count} draft tokens" if count else "the target alone")
         settings = speculation | {"num_speculative_tokens": count} if count else None
-        with session.engines.started(speculation=settings, flags=flags) as url:
+        with engines.started(speculation=settings, flags=flags) as url:
             timings[count] = world.by_leader(partial(_time_engine, session, url, prompts))
     rows = [
         _row(concurrency, count, runs, timings[0][concurrency])
         for concurrency in timings[0]
         for count, runs in ((count, found[concurrency]) for count, found in timings.items())
     ]
-    report = {
+    speedup = {
         **about,
         "device": _device_name(session),
         "max_new_tokens": config.eval.max_new_tokens,
@@ -61,9 +64,9 @@ def measure_speedup(session: Session) -> dict[str, Any]:
         "rows": rows,
         "recommended": recommend(rows),
     }
-    world.by_leader(lambda _: _publish(report, session.folder, folder))
-    logger.info("%s", describe_speedup(report))
-    return report
+    world.by_leader(lambda _: _publish(speedup, session.folder, folder))
+    logger.info("%s", describe_speedup(speedup))
+    return speedup
 
 
 def _publish(measured: dict[str, Any], folder: RunFolder, draft: Path) -> None:

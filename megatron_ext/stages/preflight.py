@@ -7,13 +7,14 @@ from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from megatron_ext.backends.transformers import TransformersBackend
 from megatron_ext.errors import UserError, require
 from megatron_ext.kernels.trial import TOLERANCES, Trial
 from megatron_ext.parallel.layouts import Layout
 from megatron_ext.preflight.checks import Finding, run_checks
 from megatron_ext.preflight.tiny_run import SPEC, TinyRun
-from megatron_ext.stages.drafts import draft_spec, select_kernels
-from megatron_ext.stages.session import Session
+from megatron_ext.run.resolve import resolve, select_kernels
+from megatron_ext.run.session import Session
 from megatron_ext.target.loading import pass_error
 
 logger = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ def _check_layout(session: Session, layout: Layout) -> Iterator[Finding]:
 def _check_kernels_and_target(session: Session, layout: Layout) -> Iterator[Finding]:
     """As training would choose and load them. With no target, the kernels get the tiny run's sizes."""
     world, has_target = session.world, _finds_target(session)
-    spec, dtype = draft_spec(session) if has_target else SPEC, layout.dtype(world.device)
+    spec, dtype = resolve(session) if has_target else SPEC, layout.dtype(world.device)
     own: list[Trial] = []
 
     def gather(trial: Trial) -> list[Trial]:
@@ -72,7 +73,7 @@ def _check_kernels_and_target(session: Session, layout: Layout) -> Iterator[Find
     for trial in own:  # There is none if the run wouldn't consider Triton.
         yield Finding(_KERNELS, math.inf if trial.fault else trial.error, TOLERANCES[dtype])
     if has_target:
-        yield Finding(_PACKED_PASS, *pass_error(session.target(spec.taps)))
+        yield Finding(_PACKED_PASS, *pass_error(TransformersBackend(session).target(spec.taps)))
 
 
 def _finds_target(session: Session) -> bool:

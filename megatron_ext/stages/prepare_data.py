@@ -6,15 +6,14 @@ from pathlib import Path
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.prompts import read_conversations
 from megatron_ext.data.summary import sample_rows, summarise
-from megatron_ext.drafting.report import describe_prompts
 from megatron_ext.drafting.vocabulary import most_frequent
 from megatron_ext.errors import printable, require
+from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, trained_in_run
+from megatron_ext.evaluation.wording import describe_prompts
 from megatron_ext.parallel.world import Poll
+from megatron_ext.run.corpus import tokenised
 from megatron_ext.run.folder import DATA_SAMPLE
-from megatron_ext.stages.corpus import tokenised
-from megatron_ext.stages.evaluate import eval_prompts
-from megatron_ext.stages.seen import choose_prompts, trained_in_run
-from megatron_ext.stages.session import Session
+from megatron_ext.run.session import Session
 
 logger = logging.getLogger(__name__)
 

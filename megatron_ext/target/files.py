@@ -153,6 +153,9 @@ class TargetFiles:
             return torch.bfloat16 if device_type == "cuda" else torch.float32
         return getattr(torch, self.settings.dtype)
 
+    def dtype_name(self, device_type: str) -> str:
+        return str(self.dtype(device_type)).removeprefix("torch.")
+
     def stop_ids(self) -> set[int]:
         """The tokens at which a server ends an answer."""
         path = self.folder / "generation_config.json"

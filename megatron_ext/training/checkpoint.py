@@ -26,6 +26,7 @@ from megatron_ext.files import (
     write_sealed,
 )
 from megatron_ext.parallel.world import World
+from megatron_ext.training.manifest_v1 import from_version_1
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class Checkpoint:
         except (FileNotFoundError, DamagedFile) as error:
             raise Damaged(f"The checkpoint {self.folder} is damaged: its manifest can't be read.") from error
         require_version(manifest["version"], FORMAT_VERSION, self.folder)
-        return manifest
+        return from_version_1(manifest) if manifest["version"] == 1 else manifest
 
     def verified(self) -> "Checkpoint":
         if damage := self.damage():
@@ -130,14 +131,14 @@ class Checkpoints:
                     scored.append(checkpoint)
             except Damaged as damage:
                 logger.warning("%s It can't count as the best.", damage)
-        present = scored[-1].manifest.get("scored_by") if scored else None
+        present = scored[-1].manifest["scored_by"] if scored else None
         # The first release didn't say how it scored, and is given the benefit of the doubt.
-        alike = [checkpoint for checkpoint in scored if checkpoint.manifest.get("scored_by", present) == present]
+        alike = [checkpoint for checkpoint in scored if checkpoint.manifest["scored_by"] in (None, present)]
         return max(reversed(alike), key=lambda checkpoint: checkpoint.manifest["score"], default=None)
 
     def to_export(self, newest: Checkpoint) -> Checkpoint:
         """The best, if the run ended because it had stopped gaining."""
-        best = self.best() if newest.manifest.get("stalled") else None
+        best = self.best() if newest.manifest["stalled"] else None
         return best.verified() if best else newest
 
     def tidy(self, step: int) -> None:

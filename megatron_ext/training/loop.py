@@ -41,7 +41,7 @@ class Evaluation:
     """When and how a loop evaluates."""
 
     every: int
-    run: Callable[[], dict[str, Any]]
+    run: Callable[[Trainer], dict[str, Any]]
     """Called on every rank. Gives metrics for the step's row."""
     score: str
     """The metric by which the best checkpoint is kept."""
@@ -116,7 +116,7 @@ class Loop:
             logger.warning("%s", straggler)
         if evaluation:
             with trainer.detector.paused():
-                row |= evaluation.run()
+                row |= evaluation.run(trainer)
             trainer.position.note_score(row[evaluation.score], evaluation.scored_by)
         self.write(row)
         bar.advance(note=_line(row, evaluation.score if evaluation else None))
@@ -132,7 +132,8 @@ class Loop:
         trainer, saving = self.trainer, self.saving
         slices, state = trainer.state()
         slices += [(key, 0, tensor) for key, tensor in saving.tensors.items() if trainer.engine.world.leads]
-        contents = {**saving.contents, **state, "score": score, "stalled": self._has_stalled()}
+        scored_by = self.evaluation.scored_by if self.evaluation else None
+        contents = {**saving.contents, **state, "score": score, "scored_by": scored_by, "stalled": self._has_stalled()}
         saver.begin(trainer.position.step, slices, contents)
 
 

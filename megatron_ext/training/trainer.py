@@ -161,12 +161,12 @@ class Trainer:
     def state(self) -> tuple[list[tuple[str, int, Tensor]], dict[str, Any]]:
         """This rank's slices, and the rest."""
         generators = [(key, 0, generator.get_state()) for key, generator in self._generators().items()]
-        rest = {"position": asdict(self.position), "engine": self.engine.state(), "shapes": self.engine.shapes}
+        rest = {"position": asdict(self.position), "updater": self.engine.state(), "shapes": self.engine.shapes}
         return [*self.engine.slices(), *generators], rest
 
     def load(self, checkpoint: Checkpoint) -> None:
         self.position = Position(**checkpoint.manifest["position"])
-        self.engine.load(checkpoint.read, checkpoint.manifest["engine"])
+        self.engine.load(checkpoint.read, checkpoint.manifest["updater"])
         for key, generator in self._generators().items():
             if checkpoint.has(key):  # A rank that the saved run didn't have keeps its fresh one.
                 generator.set_state(checkpoint.read(key))

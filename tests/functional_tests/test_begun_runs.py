@@ -94,7 +94,7 @@ def test_version_3_goes_on_from_its_prompts_and_answers_as_they_are_stored(tmp_p
     shutil.copytree(STORED / "v3_generating", "third")
     (part,) = Path("third").glob("*.parts/*.answers")
     before = [json.loads(line[9:]) for line in part.read_bytes().splitlines()]
-    monkeypatch.delattr("megatron_ext.stages.generate._read_prompts")
+    monkeypatch.delattr("megatron_ext.run.prompts._read_prompts")
     found = generated_rows(*GENERATING, "output_dir=third")
     assert (len(before), len(found)) == (2, 4)
     assert all(row in found for row in before)

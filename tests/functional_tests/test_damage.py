@@ -65,7 +65,7 @@ def test_a_damaged_held_out_answer_is_made_again_and_a_damaged_row_is_named(tiny
 def test_the_best_checkpoint_is_the_best_by_the_present_settings(tiny_run, tiny_data, tmp_path, monkeypatch):
     scores = iter([3.0, 2.9, 1.5, 1.9, 1.4])
     monkeypatch.setattr(
-        "megatron_ext.stages.held_out.HeldOut.measure", lambda *_: {"eval_acceptance_length": next(scores)}
+        "megatron_ext.evaluation.held_out.HeldOut.measure", lambda *_: {"eval_acceptance_length": next(scores)}
     )
     settings = [*tiny_run, f"data.eval={tiny_data[1]}", "eval.every=1", "checkpoint.keep=5"]
     train(*settings, "eval.num_draft_tokens=7", "train.exit_after_steps=2")

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from megatron_ext import api
-from megatron_ext.stages import chat
+from megatron_ext.run import chat
 from tests.support.memorised import generated_rows, letter_by_letter, save_memorising_target, trained_answers
 from tests.support.real_templates import (
     DEEPSEEK_END,

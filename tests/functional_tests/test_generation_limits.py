@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from megatron_ext import api
+from megatron_ext.backends.flags import telling_flags
 from megatron_ext.errors import Interrupted
 from megatron_ext.generation.config import GenerateConfig
 from megatron_ext.generation.limits import Window
-from megatron_ext.stages.computation import telling_flags
 from megatron_ext.target.model import Target
 from megatron_ext.training.preemption import StopRequest
 from tests.functional_tests.test_generate import asking, generate, server, texts  # noqa: F401

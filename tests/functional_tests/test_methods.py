@@ -88,7 +88,7 @@ def test_replay_alone_gives_the_figures_of_speculative_decoding(tiny_run, tiny_d
     settings = [*tiny_run, f"data.eval={tiny_data[1]}", "train.epochs=3"]
     decoded = train(*settings).evaluation
     monkeypatch.setattr(Eagle3Draft, "decoder", lambda *_: None)
-    monkeypatch.delattr("megatron_ext.stages.evaluate.speculate")
+    monkeypatch.delattr("megatron_ext.backends.transformers.speculate")
     assert decoded["accepted_per_position"][0] > 0
     replayed = api.evaluate(api.load_config(settings))
     for key in ("rounds", "accepted_per_position", "by_group", "by_context", "sample"):

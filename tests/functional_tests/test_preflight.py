@@ -5,7 +5,8 @@ import re
 import pytest
 
 from megatron_ext import api
-from megatron_ext.stages import drafts, run
+from megatron_ext.run import drafts
+from megatron_ext.stages import run
 from megatron_ext.target.model import Target
 from tests.support.runs import recipe
 

@@ -166,7 +166,7 @@ def test_a_hung_rank_ends_the_job_and_the_log_shows_where(tiny_run, tmp_path):
 def test_the_best_checkpoint_is_kept_beside_the_last(tiny_run, tiny_data, tmp_path, monkeypatch):
     scores = iter([1.1, 1.9, 1.2, 1.3, 1.4])
     monkeypatch.setattr(
-        "megatron_ext.stages.held_out.HeldOut.measure", lambda *_: {"eval_acceptance_length": next(scores)}
+        "megatron_ext.evaluation.held_out.HeldOut.measure", lambda *_: {"eval_acceptance_length": next(scores)}
     )
     train(*tiny_run, f"data.eval={tiny_data[1]}", "eval.every=1")
     assert saved_steps(tmp_path / "run") == [2, 4, 5]
@@ -209,7 +209,7 @@ def test_version_1_of_each_stored_format_still_opens(tmp_path):
 def test_patience_ends_a_run_across_a_resume_and_the_best_is_exported(tiny_run, tiny_data, tmp_path, monkeypatch):
     scores = iter([1.1, 1.0, 1.9, 1.2, 1.8, 2.5])
     monkeypatch.setattr(
-        "megatron_ext.stages.held_out.HeldOut.measure", lambda *_: {"eval_acceptance_length": next(scores)}
+        "megatron_ext.evaluation.held_out.HeldOut.measure", lambda *_: {"eval_acceptance_length": next(scores)}
     )
     settings = [*tiny_run, f"data.eval={tiny_data[1]}", "eval.every=1", "train.patience=2", "train.epochs=4"]
     assert train(*settings, "train.exit_after_steps=4").draft is None

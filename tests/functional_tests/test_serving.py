@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from megatron_ext import api
-from megatron_ext.stages.evaluate import eval_prompts
-from megatron_ext.stages.session import open_session
+from megatron_ext.evaluation.unseen import eval_prompts
+from megatron_ext.run.session import open_session
 from tests.support.runs import ROOT, recipe
 
 pytestmark = pytest.mark.serving

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megatron_ext import api
-from megatron_ext.stages.drafts import load_draft
-from megatron_ext.stages.evaluate import eval_prompts
-from megatron_ext.stages.session import open_session
+from megatron_ext.evaluation.unseen import eval_prompts
+from megatron_ext.run.drafts import load_draft
+from megatron_ext.run.session import open_session
 from tests.support.runs import ROOT, train
 from tests.support.targets import greedy_rows, save_target, write_lines
 
@@ -52,7 +52,7 @@ def job_for(config):
 def our_proposals(config, texts):
     with open_session(config) as session:
         draft = load_draft(session, str(config.folder / "draft"))
-        target, found = session.target(draft.spec.taps), []
+        target, found = session.backend.reader.target(draft.spec.taps), []
         for text in texts:
             tokens, frozen = torch.tensor(text), session.embedding_and_head
             taps = target.read(tokens, [len(text)]).taps

@@ -15,10 +15,10 @@ from transformers import AutoConfig
 
 from benchmarks.gauges import LiveBytes
 from megatron_ext import api
-from megatron_ext.drafting.speedup import describe_speedup, recommend
 from megatron_ext.errors import UserError
-from megatron_ext.evaluation.measurements import draft_digest
+from megatron_ext.evaluation.speedup import describe_speedup, recommend
 from megatron_ext.features.remote import RemoteTarget
+from megatron_ext.run.drafts import draft_digest
 from megatron_ext.serving.config import EngineConfig
 from megatron_ext.serving.process import EngineProcess, Launch
 from megatron_ext.serving.states import StatesClient

@@ -22,7 +22,7 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(tiny_run, tmp_path):
     expected = {'#SBATCH --nodes="2"', '#SBATCH --ntasks-per-node="8"', '#SBATCH --account="a"', "#SBATCH --exclusive"}
     assert expected | {"module load x"} <= set(script.splitlines())
     assert "'--container-mounts=/a b:/a b,/c:/c'" in script
-    assert recipe_words(script)[0] == "megatron_ext.recipes.train_eagle3"
+    assert recipe_words(script)[0] == "megatron_ext.recipes.train"
     assert load_config(recipe_words(script)[1:]) == load_config([*tiny_run, *slurm, *container])
     assert not list(tmp_path.iterdir())
 

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from megatron_ext import api
-from megatron_ext.stages.corpus import tokenised
-from megatron_ext.stages.session import open_session
+from megatron_ext.run.corpus import tokenised
+from megatron_ext.run.session import open_session
 from tests.support.real_templates import SPECIAL, answers_in, tokenizer_for
 
 HIDDEN_SIZE = 256

@@ -6,7 +6,7 @@ import importlib
 gc.disable()  # Imports leave little garbage, and looking for it is slow.
 for name in (
     "megatron_ext.parallel.engine",
-    "megatron_ext.stages.session",
+    "megatron_ext.run.session",
     "megatron_ext.stages.train",
     "megatron_ext.recipes.launch",
     "tests.support.runs",

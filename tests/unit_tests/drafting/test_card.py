@@ -18,7 +18,7 @@ def test_the_card_names_no_local_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained("secret/model")  # It looks like a hub id.
     target = ServedTarget.of(TargetFiles(TargetConfig("secret/model")))
-    assert ServedTarget.stored({"served": json.loads(json.dumps(asdict(target)))}) == target
+    assert ServedTarget(**json.loads(json.dumps(asdict(target)))) == target
     assert shlex.split(Eagle3().serve_commands(SPEC, target, "draft", 3)[0])[2] == str(tmp_path / "secret" / "model")
     about, speedup = ABOUT | {"data": ["/secret/*.jsonl", "someone/chats"]}, "on CPU\n# 1, greedy"
     card = ModelCard(Eagle3(), SPEC, target, about, 3, "1.5", speedup, gains=False).text()
@@ -38,5 +38,5 @@ def test_an_adapter_is_served_merged(tmp_path):
 
 
 def test_the_card_of_a_first_release_checkpoint_says_that_its_lines_are_unchecked():
-    card = ModelCard(Eagle3(), SPEC, ServedTarget.stored({"about": {"target": "Qwen/Qwen3-8B"}}), ABOUT, 3).text()
+    card = ModelCard(Eagle3(), SPEC, ServedTarget("Qwen/Qwen3-8B"), ABOUT, 3).text()
     assert all(part in card for part in ("base_model: Qwen/Qwen3-8B", "vllm serve Qwen/Qwen3-8B", "unchecked"))

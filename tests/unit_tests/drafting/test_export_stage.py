@@ -11,9 +11,9 @@ import pytest
 from huggingface_hub import constants
 
 from megatron_ext import api
-from megatron_ext.drafting.acceptance import tally_prompts
-from megatron_ext.evaluation.measurements import draft_digest
+from megatron_ext.evaluation.acceptance import tally_prompts
 from megatron_ext.files import digest, read_json, write_json
+from megatron_ext.run.drafts import draft_digest
 from tests.support.runs import ROOT
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from megatron_ext.drafting import intervals
-from megatron_ext.drafting.acceptance import best_chains, tally_prompts
-from megatron_ext.drafting.intervals import acceptance_interval, paired_difference
+from megatron_ext.evaluation import intervals
+from megatron_ext.evaluation.acceptance import best_chains, tally_prompts
+from megatron_ext.evaluation.intervals import acceptance_interval, paired_difference
 
 TRIALS = 400
 # Three standard errors of a 95% rate over that many trials.

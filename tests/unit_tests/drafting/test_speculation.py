@@ -3,10 +3,10 @@ from collections import Counter
 import pytest
 import torch
 
-from megatron_ext.drafting.acceptance import by_context, replay, tally
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.speculation import speculate
 from megatron_ext.eagle3.spec import spec_for
+from megatron_ext.evaluation.acceptance import by_context, replay, tally
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.decoding import Sampling
 from megatron_ext.target.files import TargetFiles

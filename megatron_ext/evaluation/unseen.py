@@ -4,15 +4,34 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_ext.data.corpus import Corpus
-from megatron_ext.evaluation.measurements import draft_digest
-from megatron_ext.evaluation.prompts import Prompt, Selection, select
+from megatron_ext.evaluation.measurements import Measurement, Subject
+from megatron_ext.evaluation.prompts import Prompt, Selection, read_eval_prompts, select
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.files import digest
+from megatron_ext.run.corpus import stored_corpus
+from megatron_ext.run.drafts import draft_digest, draft_folder
 from megatron_ext.run.folder import TRAINED_PROMPTS, RunFolder
 from megatron_ext.run.record import newest_record
-from megatron_ext.stages.corpus import stored_corpus
-from megatron_ext.stages.drafts import draft_folder
-from megatron_ext.stages.session import Session
+from megatron_ext.run.session import Session
+
+
+def eval_prompts(session: Session) -> list[Prompt]:
+    """All that `data.eval` has."""
+    config, chat = session.config, session.chat
+    return session.world.by_leader(lambda _: read_eval_prompts(chat, config.data)) if config.data.eval else []
+
+
+def unseen_prompts(session: Session, draft: str) -> Selection:
+    selection = choose_prompts(session, eval_prompts(session), trained_before(session, draft))
+    selection.require_some()
+    return selection
+
+
+def header(session: Session, draft: str, selection: Selection) -> Measurement:
+    """What every measurement begins with: its draft, its target and its prompts."""
+    folder = draft_folder(session, draft)
+    subject = Subject(session.world.by_leader(lambda _: draft_digest(folder)), session.target_digest)
+    return subject.header(draft, session.files.name) | selection.facts()
 
 
 def trained_in_run(session: Session, corpus: Corpus) -> TrainedPrompts:

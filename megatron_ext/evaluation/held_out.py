@@ -11,23 +11,40 @@ from typing import Any
 
 import torch
 
-from megatron_ext.drafting.acceptance import replay, tally
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.drafting.speculation import Transcript
+from megatron_ext.evaluation.acceptance import replay, tally
+from megatron_ext.evaluation.answers import my_batches
 from megatron_ext.evaluation.prompts import Selection
 from megatron_ext.features.checked import load_checked, save_checked
 from megatron_ext.files import DamagedFile, digest
-from megatron_ext.stages.evaluate import my_batches
-from megatron_ext.stages.session import Session
-from megatron_ext.stages.teacher import transcriber
+from megatron_ext.run.drafts import draft_from, training_method
+from megatron_ext.run.session import Session
 from megatron_ext.target.decoding import Sampling
+from megatron_ext.training.loop import Evaluation
+from megatron_ext.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 """Part of the folder's name. Version 1 had no checksums, and such answers are made again."""
-SCORE = "eval_acceptance_length"
+
+
+def evaluation_in_training(session: Session, selection: Selection, draft: Drafter, steps: int) -> Evaluation | None:
+    every = session.config.eval.every
+    if not selection.prompts or every is None or every > steps:
+        if session.config.train.patience:
+            logger.warning("train.patience has no effect, as nothing is evaluated within the %d steps.", steps)
+        return None
+    held_out = HeldOut(session, selection, draft.spec)
+
+    def run(trainer: Trainer) -> dict[str, Any]:
+        dtype = session.embedding_and_head.embedding.dtype
+        weights = {name: weight.to(dtype) for name, weight in trainer.engine.whole_weights()}
+        return held_out.measure(draft_from(training_method(session), draft.spec, draft.vocabulary, weights))
+
+    return Evaluation(every, run, "eval_acceptance_length", held_out.scored_by)
 
 
 class HeldOut:
@@ -68,14 +85,14 @@ class HeldOut:
             yield Transcript(len(self._prompts[index].tokens), stored["tokens"].tolist(), [stored["taps"]])
 
     def _answer(self, spec: Spec, missing: set[int]) -> None:
-        session, world, transcribe = self._session, self._session.world, transcriber(self._session, spec.taps)
-        sampling = Sampling(session.config.eval.max_new_tokens, session.stop_ids)
-        with world.together() as poll:
+        session, world, reader = self._session, self._session.world, self._session.backend.reader
+        transcribe = reader.transcriber(spec.taps, Sampling(session.config.eval.max_new_tokens, session.stop_ids))
+        with world.together(reader.in_step) as poll:
             for batch in filter(missing.intersection, my_batches(session, self._prompts)):
                 with world.watchdog():
-                    found = transcribe([self._prompts[index].tokens for index in batch], sampling, batch)
+                    found = transcribe([self._prompts[index].tokens for index in batch], batch, poll)
                     for index, transcript in zip(batch, found, strict=True):
-                        if world.leads or not session.shards_target:
+                        if world.leads or not reader.in_step:
                             self._store(index, transcript)
                 poll()
 

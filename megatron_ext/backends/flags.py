@@ -1,11 +1,9 @@
-"""Names how the target is run, so that what one run stored is used only by a run that would compute the same."""
+"""Tells the flags of vLLM that change its results from those that don't, for the names of stored answers and states."""
 
 import re
 from collections.abc import Sequence
 
-from megatron_ext.config import Config
 from megatron_ext.files import digest
-from megatron_ext.target.files import TargetFiles
 
 _CHANGE_NO_RESULT = re.compile(
     r"""api-key | hf-token | download-dir | .*-parallel(-size)? | distributed-executor-backend | [tpd]p
@@ -16,14 +14,6 @@ _CHANGE_NO_RESULT = re.compile(
 )
 """vLLM's flags for memory, scheduling, logs and credentials. Any other flag is taken to matter."""
 _PLAIN_VALUE = re.compile(r"[\w.]{0,16}")
-
-
-def computation(config: Config, files: TargetFiles, device_type: str) -> dict[str, str]:
-    """What shapes the target's answers and states, besides its files. It holds no secret and no path."""
-    return {
-        "target.dtype": str(files.dtype(device_type)).removeprefix("torch."),
-        "engine.args": telling_flags(config.engine.args) if config.engine.python else "",
-    }
 
 
 def telling_flags(words: Sequence[str]) -> str:

@@ -16,8 +16,9 @@ from megatron_ext.drafting.spec import Spec
 from megatron_ext.features.cache import bytes_per_token
 from megatron_ext.files import gigabytes
 from megatron_ext.methods import METHODS
-from megatron_ext.stages.drafts import draft_spec
-from megatron_ext.stages.session import Session
+from megatron_ext.run.drafts import warn_of_missing_lines
+from megatron_ext.run.resolve import resolve
+from megatron_ext.run.session import Session
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.memory import TargetMemory
 from megatron_ext.target.size import measure
@@ -51,7 +52,9 @@ class Estimate:
         return sum(self.held.values()) - self.held[_TARGET_LAYERS] + passing
 
 
-def estimate(config: Config, files: TargetFiles, spec: Spec, device_type: str, ranks: int) -> Estimate:
+def estimate(
+    config: Config, files: TargetFiles, spec: Spec, device_type: str, ranks: int, loads_layers: bool = True
+) -> Estimate:
     method = METHODS[config.draft.method]()
     size, target_item = measure(files), files.dtype(device_type).itemsize
     item = getattr(torch, config.precision.dtype_name(device_type)).itemsize
@@ -62,7 +65,7 @@ def estimate(config: Config, files: TargetFiles, spec: Spec, device_type: str, r
     layers = size.total - size.embedding_and_head
     if config.target.shard and ranks > 1:  # Its share, and what is gathered: two layers and its own two ends.
         layers = size.total // ranks + 2 * layers // size.layers + size.embedding_and_head
-    if config.serves_target:
+    if not loads_layers:
         layers = 0
     frozen = head if config.draft.freeze_head else 0
     state = round((parameters - frozen) * _state_bytes(config, item, ranks)) + 2 * frozen * item
@@ -77,7 +80,7 @@ def estimate(config: Config, files: TargetFiles, spec: Spec, device_type: str, r
         _TARGET_ACTIVATIONS: TargetMemory(files, device_type).reading(tokens, config.data.max_length, len(spec.taps)),
         "draft's activations": method.activation_bytes(spec, config.draft, tokens, item, device_type),
     }
-    if config.serves_target:
+    if not loads_layers:
         del in_turn[_TARGET_ACTIVATIONS]
     if device_type == "cpu":  # A save is staged in host memory, while training goes on.
         held["a save"] = BYTES_PER_PARAMETER * parameters // _state_sharers(config, ranks)
@@ -103,9 +106,10 @@ def dry_run(session: Session) -> None:
     if world.size == 1 and config.parallel.device != "cpu":
         gpus = config.slurm.gpus_per_node
         device_type, ranks = "cuda" if gpus else "cpu", config.slurm.nodes * max(gpus, 1)
-    spec = draft_spec(session)
-    config = session.config  # The draft may have settled some keys.
-    found = estimate(config, files, spec, device_type, ranks)
+    spec = resolve(session)
+    warn_of_missing_lines(session, spec)
+    config, loads_layers = session.config, session.backend.reader.loads_layers
+    found = estimate(config, files, spec, device_type, ranks, loads_layers)
     per_token = bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(device_type))
     lines = [
         f"Dry run for {ranks} x {device_type} (slurm.nodes, slurm.gpus_per_node and parallel.device change that)",
@@ -116,16 +120,16 @@ def dry_run(session: Session) -> None:
         *(f"  {part}: {gigabytes(size)}" for part, size in found.held.items()),
         "  and the largest of",
         *(f"    {part}: {gigabytes(size)}" for part, size in found.in_turn.items()),
-        *([_IN_VLLM] if config.serves_target else _decoding(config, TargetMemory(files, device_type), len(spec.taps))),
+        *(_decoding(session, TargetMemory(files, device_type), len(spec.taps)) if loads_layers else [_IN_VLLM]),
         "These are tensors only. Leave about 3 GB more for the runtime and its allocator.",
     ]
     logger.info("%s", "\n  ".join(lines))
 
 
-def _decoding(config: Config, memory: TargetMemory, taps: int) -> Iterator[str]:
+def _decoding(session: Session, memory: TargetMemory, taps: int) -> Iterator[str]:
     """What a batch holds besides the weights. Every row is as long as the longest."""
-    stages = []
-    if config.trains_on_generated and not config.generate.server:
+    config, stages = session.config, []
+    if config.trains_on_generated and session.backend.writer.loads_layers:
         stages.append(("generation", config.generate.batch_size, config.generate.max_new_tokens, 0))
     if config.data.eval:
         stages.append(("evaluation", config.eval.batch_size, config.eval.max_new_tokens, taps))

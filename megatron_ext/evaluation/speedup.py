@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from megatron_ext.drafting.report import describe_subject
+from megatron_ext.evaluation.wording import describe_subject
 
 
 def recommend(rows: Sequence[dict[str, Any]]) -> list[dict[str, int | None]]:
@@ -21,20 +21,20 @@ def recommend(rows: Sequence[dict[str, Any]]) -> list[dict[str, int | None]]:
     return recommended
 
 
-def describe_speedup(report: dict[str, Any]) -> str:
+def describe_speedup(speedup: dict[str, Any]) -> str:
     lines = [
-        f"Measured in vLLM on {report['device']}, greedy: the median and range of {report['repeats']} repeats",
-        describe_subject(report),
+        f"Measured in vLLM on {speedup['device']}, greedy: the median and range of {speedup['repeats']} repeats",
+        describe_subject(speedup),
         "requests  draft tokens  tokens/s                    ratio  acceptance  same text",
     ]
-    for row in report["rows"]:
+    for row in speedup["rows"]:
         rate = "{:,.1f} ({:,.1f} to {:,.1f})".format(row["tokens_per_s"], *row["tokens_per_s_range"])
         line = f"{row['concurrency']:>8}  {row['num_draft_tokens'] or 'none':>12}  {rate:<26}"
         if row["num_draft_tokens"]:
             line += f"  {row['ratio']:.2f}x  {row['acceptance_length'] or 1:>10.3f}"
             line += f"  {row['same_answers']} of {row['prompts']}"
         lines.append(line.rstrip())
-    for choice in report["recommended"]:
+    for choice in speedup["recommended"]:
         count = choice["num_draft_tokens"]
         verdict = (
             f"serve num_speculative_tokens={count}" if count else "no chain gains beyond the spread; serve no draft"

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from megatron_ext.drafting.intervals import Rounds, acceptance_interval, paired_difference
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
+from megatron_ext.evaluation.intervals import Rounds, acceptance_interval, paired_difference
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 
 

@@ -1,82 +1,25 @@
 """The draft to train or evaluate: its method, shape, vocabulary and first weights."""
 
 import logging
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from megatron_ext.config import Config
 from megatron_ext.data.corpus import TokenCounts
-from megatron_ext.drafting.config import USUAL_DEPTH, USUAL_DRAFT_TOKENS
 from megatron_ext.drafting.config_keys import require_known_keys
 from megatron_ext.drafting.protocols import Drafter
-from megatron_ext.drafting.spec import Spec, as_in_loss, block_of, require_fits, require_window_holds
+from megatron_ext.drafting.spec import Spec, as_in_loss, require_fits, require_window_holds
 from megatron_ext.drafting.vocabulary import most_frequent
-from megatron_ext.errors import require
-from megatron_ext.kernels.selection import choose_kernels
-from megatron_ext.kernels.trial import Trial
+from megatron_ext.files import digest, file_digest
 from megatron_ext.methods import METHODS, AnyMethod, method_of_folder
-from megatron_ext.stages.session import Session
+from megatron_ext.run.session import Session
 from megatron_ext.target.files import locate
-from megatron_ext.training.checkpoint import Checkpoints, Damaged
 
 logger = logging.getLogger(__name__)
 
 
 def training_method(session: Session) -> AnyMethod:
     return METHODS[session.config.draft.method]()
-
-
-def draft_spec(session: Session) -> Spec:
-    """That of the draft to train. It needs no weights, and fills the open settings of `session.config`."""
-    config, method = session.config.draft, training_method(session)
-    spec = method.new_spec(session.files, config) if config.path is None else _warm_spec(session, config.path)
-    require_fits(spec, session.files)
-    session.config = fill_open_settings(session.config, spec)
-    require_window_holds(spec, session.config.draft.guesses, "draft.depth")
-    if session.config.data.eval:
-        require_chains_fit(session, spec)
-    return spec
-
-
-def fill_open_settings(config: Config, spec: Spec) -> Config:
-    """A copy, in which what the user left null follows the draft. A block drafter goes as far as its block."""
-    draft, evaluation, block = config.draft, config.eval, block_of(spec)
-    draft = replace(draft, depth=draft.depth or block or USUAL_DEPTH)
-    evaluation = replace(
-        evaluation,
-        num_draft_tokens=evaluation.num_draft_tokens or block or USUAL_DRAFT_TOKENS,
-        longest_chain=evaluation.longest_chain or max(block or 0, USUAL_DEPTH),
-    )
-    return replace(config, draft=draft, eval=evaluation)
-
-
-def _warm_spec(session: Session, name: str) -> Spec:
-    config, method = session.config.draft, training_method(session)
-    folder = draft_folder(session, name, with_weights=False)
-    kind = method_of_folder(folder).name
-    require(kind == method.name, f"{name} is no {method.title} draft. Set draft.method={kind}, or draft={kind}.")
-    # An earlier release may have read this draft otherwise, and a run goes on as it began.
-    if begun := session.world.by_leader(lambda _: _spec_so_far(session)):
-        spec = method.read_spec(folder, session.files.layer_count)
-        spec = replace(spec, **{key: begun[key] for key in ("taps", "depth") if key in begun and hasattr(spec, key)})
-    else:
-        spec = published_spec(session, name)
-    for key in ("taps", "layers", "window", "intermediate_size"):
-        asked, found = getattr(config, key), getattr(spec, key, None)
-        require(asked in (None, found), f"draft.{key}={asked}, but {name} has {found}. Set draft.{key}=null.")
-    return method.warm_spec(spec, config)
-
-
-def _spec_so_far(session: Session) -> dict[str, Any] | None:
-    for checkpoint in Checkpoints(session.config.folder / "checkpoints").all():
-        with suppress(Damaged):  # Resuming names it.
-            return checkpoint.manifest["spec"]
-    return None
 
 
 def published_spec(session: Session, name: str, key: str = "draft.path") -> Spec:
@@ -92,17 +35,6 @@ def published_spec(session: Session, name: str, key: str = "draft.path") -> Spec
 def require_chains_fit(session: Session, spec: Spec) -> None:
     require_window_holds(spec, session.config.eval.guesses, "eval.num_draft_tokens")
     require_window_holds(spec, session.config.eval.chain_lengths[-1], "eval.longest_chain")
-
-
-def select_kernels(session: Session, spec: Spec, gather: Callable[[Trial], list[Trial]] | None = None) -> str:
-    """Settles `draft.kernels` by a trial at this draft's sizes. The target takes the same path."""
-    config, world, sizes = session.config, session.world, as_in_loss(spec, session.config.draft)
-    dtype = getattr(torch, config.precision.dtype_name(world.device.type))
-    gather = gather or world.gather
-    with world.watchdog():
-        kernels = choose_kernels(config.draft.kernels, sizes, config.draft.loss, dtype, world.device, gather)
-    session.kernels = kernels
-    return kernels
 
 
 def load_draft(session: Session, name: str) -> Drafter:
@@ -157,6 +89,11 @@ def draft_from(method: AnyMethod, spec: Spec, vocabulary: torch.Tensor, weights:
     """`weights` has the names that they have in the `Objective`, and so in a checkpoint."""
     own = {name.removeprefix("draft."): weight for name, weight in weights.items() if name.startswith("draft.")}
     return method.draft_type.from_weights(spec, vocabulary, own)
+
+
+def draft_digest(folder: Path) -> str:
+    """A short name for an exported draft's tensors."""
+    return digest([file_digest(path) for path in sorted(folder.glob("model*.safetensors"))])
 
 
 def draft_folder(session: Session, name: str, key: str = "draft.path", with_weights: bool = True) -> Path:

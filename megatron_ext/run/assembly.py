@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 
 from megatron_ext.data.corpus import Corpus
@@ -13,10 +12,10 @@ from megatron_ext.features.source import sample
 from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.engine import Engine
 from megatron_ext.parallel.layouts import Layout
-from megatron_ext.stages.cache_features import feature_source
-from megatron_ext.stages.drafts import training_method
-from megatron_ext.stages.session import Session
-from megatron_ext.training.checkpoint import BYTES_PER_PARAMETER
+from megatron_ext.run.drafts import training_method
+from megatron_ext.run.features import feature_source
+from megatron_ext.run.session import Session
+from megatron_ext.training.checkpoint import BYTES_PER_PARAMETER, Checkpoint
 from megatron_ext.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -24,27 +23,35 @@ logger = logging.getLogger(__name__)
 _LEAST_AGREEMENT = 0.7
 
 
-def build_trainer(session: Session, corpus: Corpus, draft: Drafter, total_steps: int, epochs: float) -> Trainer:
+def build_trainer(
+    session: Session, corpus: Corpus, draft: Drafter, total_steps: int, epochs: float, resumed: Checkpoint | None = None
+) -> Trainer:
     """After `select_kernels`."""
     config, world, method = session.config, session.world, training_method(session)
-    settings = replace(config.draft, kernels=session.kernels)
+    if resumed and draft.lm_head and config.draft.freeze_head:  # No optimizer holds it, and its source may change.
+        draft.lm_head.weight.data.view(-1).copy_(resumed.read("weight/draft.lm_head.weight"))
     checkpoint_bytes = BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in draft.parameters())
     features = feature_source(session, corpus, draft.spec, epochs, (config.checkpoint.keep + 3) * checkpoint_bytes)
     sampler = partial(sample, features, corpus, world.device)
     _warn_of_foreign_answers(sampler(2048))
     if config.draft.path is None:
-        method.initialise(draft, session.embedding_and_head, sampler, settings)
+        method.initialise(draft, session.embedding_and_head, sampler, config.draft)
     if draft.lm_head:
         draft.lm_head.requires_grad_(not config.draft.freeze_head)
-    objective = method.objective(draft, session.embedding_and_head, settings)
+    objective = method.objective(draft, session.embedding_and_head, config.draft)
     task = DraftingTask(objective, corpus, features, world.device, config.train.seed)
     layout = Layout(config.parallel, config.precision, config.optimizer)
     engine = Engine(objective, layout, world, total_steps, head=draft.heads())
-    collective = ["optimizer", *(["target"] if session.shards_target else [])]
+    collective = ["optimizer", *(["target"] if session.backend.reader.in_step else [])]
     detector = StragglerDetector(
         world.device, world.hosts, config.log.straggler_threshold, config.log.straggler_patience, collective
     )
-    return Trainer(engine, task, corpus, detector, config.train.max_skipped_steps)
+    trainer = Trainer(engine, task, corpus, detector, config.train.max_skipped_steps)
+    if resumed:
+        with world.together():
+            trainer.load(resumed)
+        logger.info("Resumed from %s.", resumed.folder)
+    return trainer
 
 
 def _warn_of_foreign_answers(batches: Iterable[Batch]) -> None:

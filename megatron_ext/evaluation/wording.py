@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from megatron_ext.drafting.intervals import CONFIDENCE
+from megatron_ext.evaluation.intervals import CONFIDENCE
 
 SPEED_UP_ASSUMES = (
     "The speed-up is an estimate: acceptance / (1 + draft passes x cost), where a draft pass costs its share of the "
@@ -18,22 +18,22 @@ _VERDICTS = {
 }
 
 
-def describe(report: dict[str, Any], with_groups: bool = True) -> str:
+def describe(evaluation: dict[str, Any], with_groups: bool = True) -> str:
     """The groups' names come from the data, so a card goes without them."""
-    memorised = ", on prompts that it was trained on" if report.get("seen_included") else ""
-    lines = [f"Acceptance length {_figure(report)}, greedy{memorised}", describe_subject(report)]
-    rates = " ".join(f"{count / max(report['rounds'], 1):.1%}" for count in report["accepted_per_position"])
+    memorised = ", on prompts that it was trained on" if evaluation.get("seen_included") else ""
+    lines = [f"Acceptance length {_figure(evaluation)}, greedy{memorised}", describe_subject(evaluation)]
+    rates = " ".join(f"{count / max(evaluation['rounds'], 1):.1%}" for count in evaluation["accepted_per_position"])
     lines.append(f"accepted by position: {rates}")
-    lines += [f"{_quoted(name)}: {_figure(part)}" for name, part in report["by_group"].items() if with_groups]
-    lines += [f"after {span} tokens of context: {_figure(part)}" for span, part in report["by_context"].items()]
-    if baseline := report["baseline"]:
+    lines += [f"{_quoted(name)}: {_figure(part)}" for name, part in evaluation["by_group"].items() if with_groups]
+    lines += [f"after {span} tokens of context: {_figure(part)}" for span, part in evaluation["by_context"].items()]
+    if baseline := evaluation["baseline"]:
         lines += [
             f"the baseline {_quoted(baseline['draft'])}: {_figure(baseline)}",
             f"{_VERDICTS[baseline['verdict']]}: {_difference(baseline)}",
             *(f"  {_quoted(name)}: {_difference(part)}" for name, part in baseline["by_group"].items() if with_groups),
         ]
-    for best in report["recommended"]:
-        rows = [row for row in report["by_chain_length"] if row["temperature"] == best["temperature"]]
+    for best in evaluation["recommended"]:
+        rows = [row for row in evaluation["by_chain_length"] if row["temperature"] == best["temperature"]]
         count = best["num_draft_tokens"]
         advice = f"serve num_speculative_tokens={count}" if count else "no chain length gains, so none is recommended"
         lines += [

@@ -11,16 +11,15 @@ import yaml
 
 from megatron_ext.config import Config
 from megatron_ext.data.corpus import Corpus
-from megatron_ext.drafting.card import public_name
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.served import ServedTarget
-from megatron_ext.evaluation.measurements import draft_digest
 from megatron_ext.files import digest, json_text
+from megatron_ext.names import public_name
+from megatron_ext.run.corpus import generation_digest
+from megatron_ext.run.drafts import draft_digest, draft_folder
 from megatron_ext.run.folder import CONFIG, VERSIONS
 from megatron_ext.run.record import FIXED_KEYS, DataRecord, Origin, RunRecord
-from megatron_ext.stages.corpus import generation_digest
-from megatron_ext.stages.drafts import draft_folder
-from megatron_ext.stages.session import Session
+from megatron_ext.run.session import Session
 
 _OBJECTIVE_KEYS = (
     "draft.depth_decay",
@@ -36,19 +35,28 @@ _SECTIONS_OF_CHOICES = ("draft", "optimizer", "parallel", "precision")
 """Whose texts, but for `draft.path`, are one of a few words of ours."""
 
 
-def shaping_settings(session: Session) -> dict[str, Any]:
+def _shaping_settings(session: Session) -> dict[str, Any]:
     """Those that the weights depend on, besides the draft's spec and the run's length."""
     config = session.config
     keys = [*FIXED_KEYS, *_OBJECTIVE_KEYS, *(f"optimizer.{key}" for key in vars(config.optimizer))]
     return {
-        **{key: functools.reduce(getattr, key.split("."), config) for key in keys},
+        **{key: config.get(key) for key in keys},
         "draft.depth": config.draft.guesses,
         "precision": config.precision.dtype_name(session.world.device.type),
-        **session.computation,
+        "target.dtype": session.files.dtype_name(session.world.device.type),
+        "engine.args": session.backend.reader.flags,
     }
 
 
-def origin_of(session: Session) -> Origin:
+def checked_origin(session: Session) -> Origin:
+    """Refuses a folder that holds another run, as far as that is known before there is a corpus."""
+    origin = _origin(session)
+    if session.begun:
+        session.begun.require_same_start(_shaping_settings(session), origin, session.folder)
+    return origin
+
+
+def _origin(session: Session) -> Origin:
     name, by_leader = session.config.draft.path, session.world.by_leader
     generation = by_leader(lambda _: generation_digest(session))
     if name is None:
@@ -73,9 +81,9 @@ def describe_run(session: Session, origin: Origin, corpus: Corpus, draft: Drafte
         dtype=config.precision.dtype_name(session.world.device.type),
         vocabulary_digest=digest(draft.vocabulary.tolist()),
         served=ServedTarget.of(session.files),
-        target_digest=session.target_fingerprint,
+        target_digest=session.target_digest,
         data=data,
-        settings=shaping_settings(session) | {"train.max_steps": total_steps},
+        settings=_shaping_settings(session) | {"train.max_steps": total_steps},
         origin=origin,
     )
 
@@ -88,7 +96,8 @@ def write_settings(session: Session, record: RunRecord) -> None:
         for change in record.changes
         for key, value in change.settings.items()
     ]
-    text = "".join(history) + yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+    sources = [f"# {key} is from {filled.source}.\n" for key, filled in config.filled.items()]
+    text = "".join([*history, yaml.safe_dump(config.as_dict(), sort_keys=False, allow_unicode=True), *sources])
     free_text = [config.engine.args, config.slurm.setup, config.slurm.options, config.slurm.container_image]
     folder.write(CONFIG, text, private=any([*free_text, config.data.template_args]))
     folder.write(VERSIONS, json_text({"python": platform.python_version(), **_package_versions()}))
@@ -105,7 +114,7 @@ def tracked_settings(config: Config) -> dict[str, Any]:
 
     tracked = {
         name: {key: value for key, value in section.items() if is_public(f"{name}.{key}", value)}
-        for name, section in asdict(config).items()
+        for name, section in config.as_dict().items()
         if isinstance(section, dict)
     }
     tracked["target"]["name"] = public_name(str(config.target.name))

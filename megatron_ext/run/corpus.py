@@ -1,6 +1,7 @@
 """The tokenised conversations that training and feature caching start from."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -15,21 +16,20 @@ from megatron_ext.generation.sampling import FROM_THE_MODEL
 from megatron_ext.locks import locked
 from megatron_ext.parallel.world import Poll
 from megatron_ext.run.record import RunRecord
-from megatron_ext.stages.generate import generate
-from megatron_ext.stages.session import Session
+from megatron_ext.run.session import Session
 
 logger = logging.getLogger(__name__)
 
 _SHAPE_ANSWERS = ("num_prompts", "max_new_tokens", "max_prompt_tokens", "temperature", "top_p", *FROM_THE_MODEL)
 
 
-def training_corpus(session: Session, cached_next: bool = False) -> Corpus:
-    """With no `data.train`, the target writes it first. `cached_next` says that its features will be cached."""
+def training_corpus(session: Session, generate: Callable[[], Path]) -> Corpus:
+    """With no `data.train`, the target writes it first."""
     if kept := _corpus_without_its_file(session):
         return kept
     if session.config.trains_on_generated:
         logger.info("With no data.train of yours, the target writes the conversations (see the generate keys).")
-        generate(session, cached_next)
+        generate()
     return tokenised(session)
 
 
@@ -62,7 +62,7 @@ def generation_digest(session: Session) -> str | None:
     config = session.config
     if not config.trains_on_generated:
         return None
-    prompts = [source_digest(source, config.cache_folder / "digests") for source in config.given_sources()]
+    prompts = [source_digest(source, config.digests_folder) for source in config.given_sources()]
     settings = {key: value for key, value in asdict(config.generate).items() if key in _SHAPE_ANSWERS}
     return digest([prompts, settings, session.chat.fingerprint, config.data.max_length])
 

@@ -6,6 +6,7 @@ from megatron_ext.config import Config
 from megatron_ext.data.templating import ChatFormat, chat_template
 from megatron_ext.errors import UserError
 from megatron_ext.files import read_json, require_version, write_json
+from megatron_ext.run.folder import DATE, RunFolder
 from megatron_ext.target.files import TargetFiles
 
 FORMAT_VERSION = 1
@@ -21,7 +22,7 @@ def chat_format(config: Config, files: TargetFiles) -> ChatFormat:
 
 def _first_day(config: Config) -> date:
     """The day on which the run began. A later one would change every prompt, and so end the run's resuming."""
-    path = config.folder / "date.json"
+    path = RunFolder(config.folder) / DATE
     if not path.exists():
         if config.dry_run:
             return date.today()

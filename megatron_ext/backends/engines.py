@@ -2,10 +2,9 @@
 
 import logging
 import os
-import shlex
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,18 +12,16 @@ from typing import Any
 
 import torch
 
-from megatron_ext.config import Config
+from megatron_ext.backends.base import Host
 from megatron_ext.errors import require
-from megatron_ext.features.remote import RemoteTarget
-from megatron_ext.parallel.world import World
-from megatron_ext.serving.process import Abilities, EngineProcess, Launch, Room, ask_abilities, states_flags
-from megatron_ext.serving.states import IN_FLIGHT, StatesClient
-from megatron_ext.target.embedding_and_head import EmbeddingAndHead
+from megatron_ext.run.folder import RunFolder
+from megatron_ext.serving.process import Abilities, EngineProcess, Launch, Room, ask_abilities
+from megatron_ext.serving.states import IN_FLIGHT
 from megatron_ext.target.files import TargetFiles, is_hybrid
 
 logger = logging.getLogger(__name__)
 
-_SPARE_BYTES = 4 << 30  # For the head's logits, and for what vLLM takes beyond its share.
+_SPARE_BYTES = 4 << 30  # For the head's logits, and for what vLLM takes beyond its part.
 # Sequences at once, for each device. vLLM's own 1,024 take memory from the cache, and a hybrid model that lacks room
 # for the recurrent state of each does not start. On a CPU, more would only make each answer outlast its timeout.
 _SEQUENCES, _SEQUENCES_OF_A_HYBRID, _SEQUENCES_ON_A_CPU = 256, 64, 32
@@ -45,7 +42,7 @@ class _Seat:
 
     host: str
     gpu: str
-    free_share: float
+    free_fraction: float
     cores: set[int]
 
 
@@ -55,12 +52,12 @@ class Engines:
     On each node, every `engine.tensor_parallel` ranks share one engine on their devices, which the first starts.
     """
 
-    def __init__(self, config: Config, world: World, files: TargetFiles) -> None:
-        self._config, self._world, self._files = config, world, files
-        self._running = ExitStack()
+    def __init__(self, host: Host) -> None:
+        self._host, self._world, self._files = host, host.world, host.files
+        self.logs = RunFolder(host.config.folder).engine_logs
+        self._running = host.stack.enter_context(ExitStack())
         self._role: _Role | None = None
         self._url = ""
-        self._served: RemoteTarget | None = None
         self.capacity = 0
         """The sequences that the running engine holds at once. Of ranks that share it, this one's part."""
         self.context = 0
@@ -77,45 +74,18 @@ class Engines:
 
     def url(self, taps: Sequence[int] = (), beside_training: bool = False) -> str:
         """Of this rank's engine. With `taps`, it can give them and the last layer's output."""
-        role = _Role(self._layers(taps), beside_training)
+        role = _Role(state_layers(self._files, taps), beside_training)
         if role != self._role:
             self.release()
             self._url = self._running.enter_context(self.started(role.layers, beside_training=beside_training))
             self._role = role
         return self._url
 
-    def served(self, taps: Sequence[int], frozen: EmbeddingAndHead, beside_training: bool = False) -> RemoteTarget:
-        """From `features.server` if that is set, and from this rank's engine if not."""
-        features, world = self._config.features, self._world
-        require(frozen.final_norm, f"The final norm of {self._files.name} can't be told apart, so vLLM can't stand in.")
-        urls = features.servers or [self.url(taps, beside_training)]
-        if self._served is None or self._served.tap_count != len(taps):
-            advice = f"See {self._log}."
-            if features.servers:
-                advice = f"Serve the target with: {shlex.join(states_flags(self._layers(taps), 'SHARED_FOLDER'))}"
-            generate, shape = self._config.generate, (len(self._layers(taps)), frozen.embedding.shape[1])
-            # With no generate.server, that section's key can only have been named for these servers.
-            key_env = features.api_key_env or (None if generate.server else generate.api_key_env)
-            with world.together():
-                client = StatesClient(urls, *shape, features.timeout_s, advice, key_env if features.servers else None)
-            served = RemoteTarget(self._running.enter_context(closing(client)), frozen, len(taps))
-            prompt = self._files.tokenizer.encode("Name three rivers, and say where each of them flows.")
-            with world.together():
-                # Every server is checked, and so is every rank's view of the shared folder.
-                for url in urls if world.leads else [urls[world.rank % len(urls)]]:
-                    served.require_same_model(url, prompt)
-            self._served = served
-        return self._served
-
     def release(self) -> None:
         """Returns once every rank's engine has given its memory back."""
-        self.stop()
-        self._world.gather(None)
-
-    def stop(self) -> None:
-        """Waits for no other rank, so it is safe after an error."""
         self._running.close()
-        self._role, self._served = None, None
+        self._role = None
+        self._world.gather(None)
 
     @contextmanager
     def started(
@@ -132,7 +102,7 @@ class Engines:
             torch.cuda.empty_cache()
         world.by_leader(lambda _: self._files.weight_files)  # One download, however long.
         seats = world.gather(
-            _Seat(socket.gethostname(), _gpu_name(device), _free_share(device), os.sched_getaffinity(0))
+            _Seat(socket.gethostname(), _gpu_name(device), _free_fraction(device), os.sched_getaffinity(0))
         )
         with ExitStack() as stack:
             with world.together() as poll:
@@ -155,19 +125,12 @@ class Engines:
             f"{files.name} is a LoRA adapter, and vLLM would run its base. Merge it, or remove engine.python.",
         )
         flags = [f"--model={files.folder.absolute()}", *self._model_flags]
-        return self._world.by_leader(lambda _: ask_abilities(self._config.engine, flags))
-
-    @property
-    def _log(self) -> Path:
-        return self._config.folder / "engines"
-
-    def _layers(self, taps: Sequence[int]) -> tuple[int, ...]:
-        return tuple(dict.fromkeys([*taps, self._files.layer_count])) if taps else ()
+        return self._world.by_leader(lambda _: ask_abilities(self._host.config.engine, flags))
 
     def _start(self, launch: Launch, stack: ExitStack, poll: Callable[[], None]) -> tuple[str, Room]:
-        log = self._log / f"rank-{self._world.rank}.log"
+        log = self.logs / f"rank-{self._world.rank}.log"
         logger.info("Starting vLLM %s for %s. Its log is %s.", self._abilities.version, self._files.name, log)
-        engine = EngineProcess(self._config.engine, launch, log)
+        engine = EngineProcess(self._host.config.engine, launch, log)
         stack.callback(engine.stop)
         engine.wait_until_ready(poll)
         return engine.url, engine.room()
@@ -175,19 +138,19 @@ class Engines:
     @property
     def _longest_sequence(self) -> int:
         """vLLM doesn't start if it has no memory for one of these."""
-        config = self._config
+        config = self._host.config
         evaluated = config.eval.max_new_tokens + config.eval.chain_lengths[-1]
         return min(config.data.max_length + max(config.generate.max_new_tokens, evaluated), self._abilities.context)
 
     def _held_at_once(self, room: Room) -> int:
         """With more requests than its cache holds, vLLM drops some of them halfway and computes those again."""
-        generate = self._config.generate
+        generate = self._host.config.generate
         length = min(generate.max_prompt_tokens + generate.max_new_tokens, room.context)
         return min(room.sequences, room.cached_tokens // length) if room.cached_tokens else room.sequences
 
     def _group(self, hosts: Sequence[str]) -> list[int]:
         """The ranks that share this one's engine. A lone process gives its engine as many devices as it needs."""
-        size, rank = self._config.engine.tensor_parallel, self._world.rank
+        size, rank = self._host.config.engine.tensor_parallel, self._world.rank
         if len(hosts) == 1:
             return [rank]
         local = [other for other, host in enumerate(hosts) if host == hosts[rank]]
@@ -211,18 +174,18 @@ class Engines:
 
     @property
     def _model_flags(self) -> list[str]:
-        dtype = str(self._files.dtype(self._world.device.type)).removeprefix("torch.")
+        dtype = self._files.dtype_name(self._world.device.type)
         return [f"--dtype={dtype}", *(["--trust-remote-code"] if self._files.settings.trust_remote_code else [])]
 
     def _flags(self, seats: Sequence[_Seat], beside_training: bool) -> list[str]:
         flags = [str(self._files.folder.absolute()), *self._model_flags]
         flags += [f"--max-model-len={self._longest_sequence}", f"--max-num-seqs={self._sequences(beside_training)}"]
         flags += ["--no-enable-log-requests", "--disable-uvicorn-access-log"]
-        if template := self._config.data.chat_template:
+        if template := self._host.config.data.chat_template:
             flags.append(f"--chat-template={Path(template).expanduser().absolute()}")
         if self._world.device.type != "cuda":
             return [*flags, "--enforce-eager"]
-        memory = min(seat.free_share for seat in seats) * (0.5 if beside_training else 1.0)
+        memory = min(seat.free_fraction for seat in seats) * (0.5 if beside_training else 1.0)
         return [*flags, f"--gpu-memory-utilization={memory:.2f}"]
 
     def _sequences(self, beside_training: bool) -> int:
@@ -232,7 +195,12 @@ class Engines:
             each = _SEQUENCES_ON_A_CPU
         else:
             each = _SEQUENCES_OF_A_HYBRID if is_hybrid(self._files.model_config) else _SEQUENCES
-        return min(each * self._config.engine.tensor_parallel, _MOST_SEQUENCES)
+        return min(each * self._host.config.engine.tensor_parallel, _MOST_SEQUENCES)
+
+
+def state_layers(files: TargetFiles, taps: Sequence[int]) -> tuple[int, ...]:
+    """The layers whose inputs an engine gives: the taps, and the last layer's output."""
+    return tuple(dict.fromkeys([*taps, files.layer_count])) if taps else ()
 
 
 def _gpu_name(device: torch.device) -> str:
@@ -241,7 +209,7 @@ def _gpu_name(device: torch.device) -> str:
     return visible.split(",")[device.index] if device.type == "cuda" and visible else str(device.index)
 
 
-def _free_share(device: torch.device) -> float:
+def _free_fraction(device: torch.device) -> float:
     if device.type != "cuda":
         return 1.0
     free, total = torch.cuda.mem_get_info(device)

@@ -1,0 +1,144 @@
+"""What a back end does with the target: it reads its hidden states, and has it write answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from megatron_ext.config import Config
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.templating import ChatFormat
+from megatron_ext.drafting.protocols import Drafter
+from megatron_ext.drafting.speculation import Transcript
+from megatron_ext.features.captured import Captured
+from megatron_ext.features.source import FeatureSource
+from megatron_ext.generation.dialogue import Dialogue
+from megatron_ext.generation.journal import WEIGHTS, WRITER
+from megatron_ext.generation.limits import Limits
+from megatron_ext.generation.sampling import Samplings
+from megatron_ext.parallel.world import Poll, World
+from megatron_ext.target.decoding import Sampling
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead
+from megatron_ext.target.files import TargetFiles
+
+
+class Host(Protocol):
+    """What a back end needs of its session."""
+
+    config: Config
+    world: World
+    stack: ExitStack
+
+    @property
+    def files(self) -> TargetFiles: ...
+
+    @property
+    def chat(self) -> ChatFormat: ...
+
+    @property
+    def embedding_and_head(self) -> EmbeddingAndHead: ...
+
+    @property
+    def target_digest(self) -> str: ...
+
+
+class Transcriber(Protocol):
+    """Answers a batch of prompts, and keeps their hidden states."""
+
+    def __call__(self, prompts: Sequence[list[int]], seeds: Sequence[int], poll: Poll) -> list[Transcript]: ...
+
+
+class Answerer(Protocol):
+    """Yields each dialogue once the target has answered all its turns."""
+
+    def finish(self, batches: Iterable[list[Dialogue]], poll: Poll) -> Generator[Dialogue]: ...
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One call of `generate`."""
+
+    samplings: Samplings
+    limits: Limits
+    pending: int
+    """The prompts still to answer."""
+    taps: list[int]
+    captured: Captured | None
+    """Keeps those taps' states, if any are wanted."""
+
+
+class Part:
+    """What readers and writers have in common. Every rank makes the same calls."""
+
+    loads_layers = False
+    """Whether the ranks hold the target's layers."""
+    in_step = False
+    """Whether they hold one copy between them, so that all must take part in each pass."""
+    flags = ""
+    """Those of `engine.args` that may change a result."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+
+    def check(self, reads_states: bool) -> None:
+        """Refuses what can't work, before any weights are read."""
+
+    def release(self) -> None:
+        """Gives the devices' memory back."""
+
+
+class Reader(Part, ABC):
+    """Gives hidden states, for training and for evaluation."""
+
+    is_users = False
+    """Whether the states come from servers that we didn't start, whose settings we can't know."""
+
+    @abstractmethod
+    def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool) -> FeatureSource: ...
+
+    @abstractmethod
+    def transcriber(
+        self, taps: Sequence[int], sampling: Sampling, beyond: int = 0, draft: Drafter | None = None
+    ) -> Transcriber:
+        """It goes `beyond` an answer to judge the last guesses. Where it can, it really speculates with the `draft`."""
+
+
+class Writer(Part, ABC):
+    """Answers the prompts of `generate`."""
+
+    may_refuse = True
+    """Whether it may turn down a prompt, and answer it another time."""
+
+    @property
+    def ranks_at_work(self) -> int:
+        """The first this many ranks each get answers of their own."""
+        return 1 if self.in_step else self.host.world.size
+
+    def description(self) -> dict[str, Any]:
+        """What the answers depend on, besides their prompts and the sampling."""
+        dtype = self.host.files.dtype_name(self.host.world.device.type)
+        computation = {"target.dtype": dtype, "engine.args": self.flags}
+        return {WRITER: "the run itself", **computation, WEIGHTS: self.host.target_digest}
+
+    def can_capture(self, answers: Sampling, writes_prompts: bool) -> bool:
+        """Whether it can keep the states that it computes."""
+        return False
+
+    def my_batches(self, pending: np.ndarray, lengths: np.ndarray) -> Iterable[np.ndarray]:
+        """Of the `pending` prompts. A rank takes its next when it is ready, and no batch depends on the ranks."""
+        one_each: Any = pending[:, None]
+        return self.host.world.deal(one_each)
+
+    @abstractmethod
+    def answerer(self, generation: Generation) -> Answerer: ...
+
+
+@dataclass(frozen=True)
+class TargetBackend:
+    """Who reads the target and who writes its answers. Unless the user has servers, that is one object."""
+
+    reader: Reader
+    writer: Writer

@@ -1,0 +1,193 @@
+"""The target in servers: the vLLM that a run starts, or the user's own. The ranks hold only its embedding and head."""
+
+import logging
+import math
+import shlex
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_ext.backends.base import Generation, Host, Reader, Transcriber, Writer
+from megatron_ext.backends.engines import Engines, state_layers
+from megatron_ext.backends.flags import telling_flags
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.drafting.protocols import Drafter
+from megatron_ext.drafting.speculation import Transcript
+from megatron_ext.errors import require
+from megatron_ext.features.remote import RemoteFeatures, RemoteTarget
+from megatron_ext.generation.config import GenerateConfig
+from megatron_ext.generation.journal import A_SERVER, WEIGHTS, WRITER
+from megatron_ext.generation.limits import Window
+from megatron_ext.generation.sampling import request_fields
+from megatron_ext.generation.server import RemoteModel
+from megatron_ext.parallel.world import Poll
+from megatron_ext.serving.process import MODEL_NAME, states_flags
+from megatron_ext.serving.states import StatesClient
+from megatron_ext.target.decoding import Sampling
+
+logger = logging.getLogger(__name__)
+
+
+class _RemoteReader(Reader):
+    _connected: tuple[Any, RemoteTarget] | None = None
+
+    @abstractmethod
+    def target(self, taps: Sequence[int], beside_training: bool = False) -> RemoteTarget: ...
+
+    def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool) -> RemoteFeatures:
+        return RemoteFeatures(self.target(taps, beside_training), corpus)
+
+    def transcriber(
+        self, taps: Sequence[int], sampling: Sampling, beyond: int = 0, draft: Drafter | None = None
+    ) -> Transcriber:
+        require(
+            sampling.temperature == 0 or self._samples_rightly,
+            "While it gives hidden states, vLLM's CPU build samples from the wrong distribution. Remove "
+            "eval.temperatures, or evaluate without vLLM.",
+        )
+        target = self.target(taps)
+
+        def answer(prompts: Sequence[list[int]], seeds: Sequence[int], poll: Poll) -> list[Transcript]:
+            settings = [request_fields(sampling) | {"seed": seed} for seed in seeds]
+            completions = target.client.complete(prompts, settings)
+            lengths = [len(completion.answer) for completion in completions]
+            texts = [prompt + completion.answer for prompt, completion in zip(prompts, completions, strict=True)]
+            if beyond:
+                onwards = {"max_tokens": beyond, "ignore_eos": True, "stop_token_ids": []}
+                completions = target.client.complete(texts, [fields | onwards for fields in settings])
+                texts = [text + completion.answer for text, completion in zip(texts, completions, strict=True)]
+            return [
+                Transcript(len(prompt), text, [target.taps_of(completion.states)], length)
+                for prompt, text, completion, length in zip(prompts, texts, completions, lengths, strict=True)
+            ]
+
+        return answer
+
+    @property
+    def _samples_rightly(self) -> bool:
+        """While it gives hidden states. vLLM's CPU build is taken to be the one beside a CPU's run."""
+        return self.host.world.device.type != "cpu"
+
+    def _connect(self, urls: list[str], taps: Sequence[int], advice: str, key_env: str | None = None) -> RemoteTarget:
+        """Checks every server, and every rank's view of the shared folder. `advice` ends each error."""
+        files, world, frozen = self.host.files, self.host.world, self.host.embedding_and_head
+        if self._connected is None or self._connected[0] != (urls, list(taps)):
+            require(frozen.final_norm, f"The final norm of {files.name} can't be told apart, so vLLM can't stand in.")
+            shape = len(state_layers(files, taps)), frozen.embedding.shape[1]
+            with world.together():
+                client = StatesClient(urls, *shape, self.host.config.features.timeout_s, advice, key_env)
+            target = RemoteTarget(self.host.stack.enter_context(closing(client)), frozen, len(taps))
+            prompt = files.tokenizer.encode("Name three rivers, and say where each of them flows.")
+            with world.together():
+                for url in urls if world.leads else [urls[world.rank % len(urls)]]:
+                    target.require_same_model(url, prompt)
+            self._connected = (urls, list(taps)), target
+        return self._connected[1]
+
+
+class VllmBackend(_RemoteReader, Writer):
+    """Engines that the run starts on its own devices, from `engine.python`."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self.engines = Engines(host)
+        self.flags = telling_flags(host.config.engine.args)
+
+    def check(self, reads_states: bool) -> None:
+        self.engines.check(reads_states)
+
+    def release(self) -> None:
+        self._connected = None
+        self.engines.release()
+
+    def target(self, taps: Sequence[int], beside_training: bool = False) -> RemoteTarget:
+        return self._connect([self.engines.url(taps, beside_training)], taps, f"See {self.engines.logs}.")
+
+    def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool) -> RemoteFeatures:
+        source = super().features(corpus, taps, beside_training)
+        longest, most = int(corpus.lengths.max()), self.engines.context - 1  # It must answer one token.
+        require(
+            longest <= most,
+            f"A conversation has {longest} tokens, and vLLM reads at most {most} with this target. "
+            f"Set data.max_length={most}.",
+        )
+        return source
+
+    def can_capture(self, answers: Sampling, writes_prompts: bool) -> bool:
+        samples = answers.temperature > 0 or writes_prompts
+        if samples and (answers.min_p > 0 or not self._samples_rightly):
+            logger.info("No features are captured: vLLM would then ignore min_p, and on a CPU sample wrongly.")
+            return False
+        return True
+
+    def answerer(self, generation: Generation) -> RemoteModel:
+        config, captured = self.host.config, generation.captured
+        ours = replace(config.generate, server=self.engines.url(generation.taps), api_key_env=None)
+        share = math.ceil(generation.pending / self.host.world.size)  # Or one rank might take all of a few prompts.
+        window = Window.for_server(ours, min(self.engines.capacity, share))
+        target = self.target(generation.taps) if captured else None
+
+        def capture(tokens: list[int], earlier: list[int]) -> None:
+            """vLLM computes no state for an answer's last token. Asked again, it has the rest in its prefix cache."""
+            if captured and target and captured.has_room:
+                captured.add(tokens, target.read(tokens[: config.data.max_length]), earlier)
+
+        return _remote_model(self.host, MODEL_NAME, generation, ours, window, capture if captured else None)
+
+
+class UsersStates(_RemoteReader):
+    """The running vLLM servers of `features.server`."""
+
+    is_users = True
+
+    def target(self, taps: Sequence[int], beside_training: bool = False) -> RemoteTarget:
+        features, generate = self.host.config.features, self.host.config.generate
+        flags = states_flags(state_layers(self.host.files, taps), "SHARED_FOLDER")
+        # With no generate.server, that section's key can only have been named for these servers.
+        key_env = features.api_key_env or (None if generate.server else generate.api_key_env)
+        return self._connect(features.servers, taps, f"Serve the target with: {shlex.join(flags)}", key_env)
+
+
+class UsersAnswers(Writer):
+    """The OpenAI-compatible server of `generate.server`. One rank can keep it busy."""
+
+    @property
+    def ranks_at_work(self) -> int:
+        return 1
+
+    @property
+    def _model(self) -> str:
+        return self.host.config.generate.model or self.host.files.name
+
+    def description(self) -> dict[str, Any]:
+        """The weights are read only if they are here already."""
+        folder = Path(self.host.files.name).expanduser()
+        has_weights = self.host.world.by_leader(lambda _: any(folder.glob("model*.safetensors")))
+        weights = {WEIGHTS: self.host.target_digest} if has_weights else {}
+        return {WRITER: A_SERVER, "generate.model": self._model, **weights}
+
+    def my_batches(self, pending: np.ndarray, lengths: np.ndarray) -> Iterable[np.ndarray]:
+        return pending[:, None] if self.host.world.leads else []
+
+    def answerer(self, generation: Generation) -> RemoteModel:
+        config = self.host.config.generate
+        return _remote_model(self.host, self._model, generation, config, Window.for_server(config), None)
+
+
+def _remote_model(
+    host: Host,
+    name: str,
+    generation: Generation,
+    config: GenerateConfig,
+    window: Window,
+    capture: Callable[[list[int], list[int]], None] | None,
+) -> RemoteModel:
+    skips, harmony = host.config.data.on_bad_record == "skip", host.files.model_config.model_type == "gpt_oss"
+    return RemoteModel(
+        name, host.chat, generation.samplings, generation.limits, config, window, skips, harmony, capture
+    )

@@ -1,0 +1,60 @@
+"""Has the target answer the evaluation prompts, and counts what a draft gets right in each answer."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from megatron_ext.drafting.protocols import Drafter
+from megatron_ext.evaluation.acceptance import replay
+from megatron_ext.evaluation.prompts import Prompt
+from megatron_ext.monitoring.progress import progress
+from megatron_ext.run.session import Session
+from megatron_ext.target.decoding import Sampling
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The target's answer to one prompt, and the guesses that stood in each of its rounds."""
+
+    prompt: Prompt
+    tokens: list[int]
+    accepted: list[int]
+    replayed: dict[int, list[int]]
+    """What `accepted` would be, by the number of draft tokens."""
+
+
+def answer_prompts(session: Session, draft: Drafter, prompts: Sequence[Prompt], temperature: float) -> list[Answer]:
+    """Every prompt's answer, in order, on every rank."""
+    config, world, reader = session.config.eval, session.world, session.backend.reader
+    sampling = Sampling(config.max_new_tokens, session.stop_ids, temperature)
+    transcribe, mine = reader.transcriber(draft.spec.taps, sampling, config.chain_lengths[-1], draft), {}
+    title = f"evaluating at temperature {temperature:g}, prompt"
+    with world.together(reader.in_step) as poll, progress(title, len(prompts)) as bar:
+        for batch in my_batches(session, prompts):
+            poll()
+            seeds = [(session.config.train.seed * len(prompts) + index) % 2**63 for index in batch]
+            with world.watchdog():
+                transcripts = transcribe([prompts[index].tokens for index in batch], seeds, poll)
+            for index, transcript in zip(batch, transcripts, strict=True):
+                replayed = replay(draft, session.embedding_and_head, transcript, config.chain_lengths)
+                accepted = transcript.accepted or replayed[config.guesses]  # The first, if it really speculated.
+                mine[index] = Answer(prompts[index], transcript.answer, accepted, replayed)
+            bar.advance(len(batch) * (1 if reader.in_step else world.size))
+    everyone = {index: answer for share in world.gather(mine) for index, answer in share.items()}
+    return [everyone[index] for index in range(len(prompts))]
+
+
+def my_batches(session: Session, prompts: Sequence[Prompt]) -> Iterator[tuple[int, ...]]:
+    """Indices of prompts of like length. With a sharded target, every rank must go through them all."""
+    world = session.world
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].tokens))
+    mine = order if session.backend.reader.in_step else order[world.rank :: world.size]
+    return itertools.batched(mine, session.config.eval.batch_size)
+
+
+def by_group(answers: Sequence[Answer]) -> dict[str, list[list[int]]]:
+    groups: dict[str, list[list[int]]] = {}
+    for answer in answers:
+        if answer.prompt.group is not None:
+            groups.setdefault(answer.prompt.group, []).append(answer.accepted)
+    return dict(sorted(groups.items()))

@@ -1,0 +1,16 @@
+"""The first step of resolving a config: what follows from `draft.method` alone. It needs no torch."""
+
+from pathlib import Path
+
+from megatron_ext.config import METHOD_KEYS, Config
+from megatron_ext.methods import DEFAULTS
+from megatron_ext.run.folder import RunFolder
+
+
+def with_method_defaults(config: Config) -> Config:
+    method, plain = config.draft.method, Config()
+    values = {key: plain.get(key) for key in METHOD_KEYS} | DEFAULTS.get(method, {})
+    # Every method's runs once went to EAGLE-3's folder.
+    is_begun_there = config.is_open("output_dir") and RunFolder(plain.folder).has_run_of(method)
+    values["output_dir"] = plain.output_dir if is_begun_there else str(Path(plain.output_dir).with_name(method))
+    return config.fill(values, f"the default for {method}")

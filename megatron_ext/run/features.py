@@ -1,0 +1,136 @@
+"""Chooses where a run's features come from, and fills their cache."""
+
+import itertools
+import logging
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.drafting.spec import Spec
+from megatron_ext.errors import require
+from megatron_ext.features.cache import FeatureCache
+from megatron_ext.features.captured import Captured
+from megatron_ext.features.source import FeatureSource
+from megatron_ext.files import clear_leftovers, digest, gigabytes
+from megatron_ext.locks import locked
+from megatron_ext.monitoring.progress import progress
+from megatron_ext.parallel.world import World
+from megatron_ext.run.resolve import resolve
+from megatron_ext.run.session import Session
+from megatron_ext.target.decoding import Sampling
+
+logger = logging.getLogger(__name__)
+
+
+def feature_source(session: Session, corpus: Corpus, spec: Spec, epochs: float, reserve: int) -> FeatureSource:
+    """`reserve` is the bytes of disk that the rest of the run needs."""
+    reason = _reason_to_stay_live(session, corpus, spec, epochs, reserve)
+    if reason:
+        logger.info("Computing features live: %s.", reason)
+        if session.config.features.cache == "auto" and session.config.features.dir is None:  # Nothing will want them.
+            captured = captured_for(session, spec.taps)
+            session.world.by_leader(lambda _: captured.clear())
+        return session.backend.reader.features(corpus, spec.taps, beside_training=True)
+    cache = filled_cache(session, corpus, spec)
+    session.backend.reader.release()
+    return cache
+
+
+def captured_for(session: Session, taps: Sequence[int]) -> Captured:
+    config, dtype = session.config, session.files.dtype(session.world.device.type)
+    name = digest([session.states_digest, list(taps), str(dtype), config.data.max_length])
+    return Captured(config.features_folder / f"captured-{name}", config.data.max_length)
+
+
+def taps_to_capture(session: Session, answers: Sampling, cached_next: bool) -> list[int]:
+    """The draft's, if generation can keep the states that the cache would otherwise have computed again."""
+    config, backend = session.config, session.backend
+    is_wanted = config.features.capture and (cached_next or config.features.cache == "always")
+    if not is_wanted or backend.writer is not backend.reader:
+        return []
+    return resolve(session).taps if backend.writer.can_capture(answers, not config.given_sources()) else []
+
+
+def _reason_to_stay_live(session: Session, corpus: Corpus, spec: Spec, epochs: float, reserve: int) -> str | None:
+    if session.config.features.cache != "auto":
+        return reason_not_to_cache(session, epochs)
+    cache, captured = _cache(session, corpus, spec), captured_for(session, spec.taps)
+    _, needed, free = _survey(session.world, cache, captured)
+    if not needed:
+        return None
+    if reason := reason_not_to_cache(session, epochs):
+        return f"{reason}. features.cache=always stores them, in {gigabytes(needed)}"
+    return None if needed + reserve < free else f"a cache needs {gigabytes(needed)}, and {gigabytes(free)} is free"
+
+
+def reason_not_to_cache(session: Session, epochs: float) -> str | None:
+    """As far as that is known before there is data."""
+    features = session.config.features
+    if features.cache != "auto":
+        return "features.cache=never" if features.cache == "never" else None
+    if epochs <= 1:
+        return "each is used once"
+    if session.backend.reader.is_users:
+        return "features.server gives them"
+    # A disk needs about 4 GB/s a node to win there, and free space may ignore quotas.
+    return "GPUs outrun most disks" if session.world.device.type == "cuda" else None
+
+
+def _cache(session: Session, corpus: Corpus, spec: Spec) -> FeatureCache:
+    config, dtype = session.config, session.files.dtype(session.world.device.type)
+    target = session.states_digest
+    return FeatureCache(
+        config.features_folder, corpus, target, spec.taps, spec.hidden_size, dtype, config.features.shard_tokens
+    )
+
+
+def _survey(world: World, cache: FeatureCache, captured: Captured) -> tuple[list[int], int, int]:
+    """The missing shards, the bytes that they need, and the bytes that are free or will be freed."""
+    missing, folder = cache.missing(world), cache.folder.absolute()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    free = world.by_leader(lambda _: shutil.disk_usage(existing).free + captured.size())
+    return missing, sum(map(cache.size, missing)), free
+
+
+def filled_cache(session: Session, corpus: Corpus, spec: Spec) -> FeatureCache:
+    world, cache, captured = session.world, _cache(session, corpus, spec), captured_for(session, spec.taps)
+    with ExitStack() as held:
+        missing, needed, free = _survey(world, cache, captured)
+        if missing:  # The runs of a sweep wait for the first to fill it.
+            world.by_leader(lambda poll: held.enter_context(locked(cache.folder / "lock", wait=poll)))
+            missing, needed, free = _survey(world, cache, captured)
+        if not missing:
+            logger.info("Using the cached features in %s.", cache.folder)
+            return cache
+        logger.info("Caching features in %s: %s more, with %s free.", cache.folder, gigabytes(needed), gigabytes(free))
+        require(
+            needed < free,
+            f"The features need {gigabytes(needed)}, and only {gigabytes(free)} is free at {cache.folder}. "
+            "Point features.dir at a bigger disk, or train with features.cache=never.",
+        )
+        world.by_leader(lambda _: clear_leftovers(cache.folder))
+        _write_shards(session, cache, corpus, spec, missing)
+        world.by_leader(lambda _: captured.clear())
+    logger.info("Cached the features of %d conversations.", len(corpus))
+    return cache
+
+
+def _write_shards(session: Session, cache: FeatureCache, corpus: Corpus, spec: Spec, missing: list[int]) -> None:
+    world, captured = session.world, captured_for(session, spec.taps)
+    wanted = (corpus[index].tokens for shard in missing for index in cache.conversations(shard))
+    all_captured, repeated = world.by_leader(lambda _: captured.survey(wanted))
+    if all_captured:
+        logger.info("Generation captured them all, so the target reads nothing again.")
+    target = None if all_captured else session.backend.reader.features(corpus, spec.taps, beside_training=False)
+    head = session.embedding_and_head.head
+    with world.together() as poll, progress("caching shard", len(cache), len(cache) - len(missing)) as bar:
+        for shards in itertools.batched(missing, world.size):
+            # A rank with no shard left still reads one token, since a sharded target needs every rank.
+            mine = cache.conversations(shards[world.rank]) if world.rank < len(shards) else range(0)
+            with world.watchdog():
+                if features := captured.features(corpus, mine, head, target):
+                    cache.write(shards[world.rank], features)
+            captured.discard((corpus[index].tokens for index in mine), but=repeated)
+            bar.advance(len(shards))
+            poll()

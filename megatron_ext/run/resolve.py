@@ -1,0 +1,88 @@
+"""Fills every setting that the user left open. `config.yaml` then says where each value came from.
+
+The method's defaults come first (`defaults.py`). A stored run's values replace those, so that a default can change
+without breaking it. The rest follows from the target, or from the draft that the run starts from.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from megatron_ext.config import METHOD_KEYS, Config
+from megatron_ext.drafting.config import USUAL_DEPTH, USUAL_DRAFT_TOKENS
+from megatron_ext.drafting.spec import Spec, as_in_loss, block_of, require_fits, require_window_holds
+from megatron_ext.errors import require
+from megatron_ext.kernels.selection import choose_kernels
+from megatron_ext.kernels.trial import Trial
+from megatron_ext.methods import method_of_folder
+from megatron_ext.run.drafts import draft_folder, published_spec, require_chains_fit, training_method
+from megatron_ext.run.record import RunRecord
+from megatron_ext.run.session import Session
+
+_SHAPE = ("taps", "layers", "window", "intermediate_size")
+_KEPT_FROM_A_START = ("vocab_size", "fc_norm", "norm_output")
+
+
+def resolve(session: Session) -> Spec:
+    """Settles `session.config`, and returns the shape of the draft to train. It needs no weights."""
+    if session.begun and session.begun.method == session.config.draft.method:
+        session.config = session.config.fill(_stored_values(session.begun), "the run's checkpoint")
+    config, start = session.config, session.config.draft.path
+    spec = _warm_spec(session, start) if start else training_method(session).new_spec(session.files, config.draft)
+    require_fits(spec, session.files)
+    shape = {f"draft.{key}": getattr(spec, key) for key in _SHAPE if hasattr(spec, key)}
+    config = config.fill(shape, "draft.path" if start else "the target's shape")
+    if start:
+        kept = {f"draft.{key}": getattr(spec, key) for key in _KEPT_FROM_A_START if hasattr(spec, key)}
+        config = config.fill(kept, "draft.path", overrule=True)
+    session.config = with_chain_lengths(config, spec)
+    require_window_holds(spec, session.config.draft.guesses, "draft.depth")
+    if config.data.eval:
+        require_chains_fit(session, spec)
+    return spec
+
+
+def with_chain_lengths(config: Config, spec: Spec) -> Config:
+    """A block drafter goes as far as its block."""
+    block = block_of(spec)
+    lengths = {
+        "draft.depth": block or USUAL_DEPTH,
+        "eval.num_draft_tokens": block or USUAL_DRAFT_TOKENS,
+        "eval.longest_chain": max(block or 0, USUAL_DEPTH),
+    }
+    unset = {key: length for key, length in lengths.items() if config.get(key) is None}
+    return config.fill(unset, "the draft's block" if block else "the default")
+
+
+def select_kernels(session: Session, spec: Spec, gather: Callable[[Trial], list[Trial]] | None = None) -> None:
+    """Settles `draft.kernels` by a trial at this draft's sizes. The target takes the same path."""
+    config, world = session.config, session.world
+    sizes, dtype = as_in_loss(spec, config.draft), getattr(torch, config.precision.dtype_name(world.device.type))
+    gather = gather or world.gather
+    with world.watchdog():
+        kernels = choose_kernels(config.draft.kernels, sizes, config.draft.loss, dtype, world.device, gather)
+    if kernels != config.draft.kernels:
+        session.config = config.fill({"draft.kernels": kernels}, "the device", overrule=True)
+
+
+def _stored_values(begun: RunRecord) -> dict[str, object]:
+    values = {key: begun.settings[key] for key in (*METHOD_KEYS, "draft.depth") if key in begun.settings}
+    size = begun.spec["vocab_size"]
+    return values | {"draft.vocab_size": None if size == begun.spec["target_vocab_size"] else size}
+
+
+def _warm_spec(session: Session, name: str) -> Spec:
+    config, method = session.config.draft, training_method(session)
+    folder = draft_folder(session, name, with_weights=False)
+    kind = method_of_folder(folder).name
+    require(kind == method.name, f"{name} is no {method.title} draft. Set draft.method={kind}, or draft={kind}.")
+    if session.begun:  # An earlier release may have read this draft otherwise, and a run goes on as it began.
+        spec, begun = method.read_spec(folder, session.files.layer_count), session.begun.spec
+        spec = replace(spec, **{key: begun[key] for key in ("taps", "depth") if key in begun and hasattr(spec, key)})
+    else:
+        spec = published_spec(session, name)
+    for key in _SHAPE:
+        asked, found = getattr(config, key), getattr(spec, key, None)
+        require(asked in (None, found), f"draft.{key}={asked}, but {name} has {found}. Set draft.{key}=null.")
+    return method.warm_spec(spec, config)
