@@ -13,12 +13,13 @@ from tests.support.runs import ENVIRONMENT, ROOT, train
 from tests.support.server import KEY, faulty_server
 from tests.support.targets import conversations, save_target, write_lines
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 TINY = ["eval.max_new_tokens=4", "generate.max_new_tokens=4", "precision=fp32", "parallel.device=cpu"]
 
 
 def blocks(language):
-    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+    pages = [page for page in PAGES if page.name != "tutorial.md"]  # test_tutorial.py runs that one.
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
 
 
 COMMANDS = [line for block in blocks("bash") for line in block.replace("\\\n", "").splitlines()]
