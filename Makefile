@@ -14,15 +14,18 @@ EXTRA_LIST := $(subst $(COMMA), ,$(EXTRAS))
 WORKERS := --numprocesses=logical --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 GPUS = $(shell $(BIN)/python -c "import torch; print(max(torch.cuda.device_count(), 1))")
 
-.PHONY: run install test test-gpu test-compile test-oldest test-serving test-slurm test-wheel gpu-report lint bench lock
+.PHONY: run install test test-slow test-gpu test-compile test-oldest test-serving test-slurm test-wheel gpu-report lint bench lock
 
 run: $(READY)
-	$(BIN)/python recipes/train_eagle3.py experiment=quickstart output_dir=outputs/quickstart $(ARGS)
+	$(BIN)/python recipes/train.py experiment=quickstart output_dir=outputs/quickstart $(ARGS)
 
 install: $(READY)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(WORKERS) tests/unit_tests tests/functional_tests $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) --quick $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest $(WORKERS) -m "slow and not (serving or sglang or slurm or wheel or compile)" $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=$(GPUS) recipes/preflight.py \

@@ -1,6 +1,8 @@
 """What all recipes share: the command line, the log's form, and the exit status."""
 
 import argparse
+import atexit
+import gc
 import json
 import logging
 import os
@@ -24,6 +26,7 @@ logger = logging.getLogger("megatron_ext")
 
 def launch(name: str, description: str | None) -> None:
     """Runs the stage `megatron_ext.stages.NAME.NAME`. torch is imported only once the config is known to be good."""
+    atexit.register(gc.freeze)  # Or the exit takes seconds to walk all that was imported.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # A second warning, during the exit, must not kill the process.
     with logged_exit(), StopRequest().listening() as stop:
         arguments = parse_arguments(name, description)

@@ -8,17 +8,28 @@ import torch
 
 from tests.support.runs import train
 from tests.support.targets import conversations, save_target, write_lines
+from tests.tiers import SLOW, place_in_slow_tier
 
 torch.set_num_threads(1)  # The tensors are tiny, and several ranks share the cores.
 # Every child inherits this. Gloo's threads then spin less when ranks outnumber the cores.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-# `make test` hands out whole files in this order, so that no worker is left alone with a long one.
-LONGEST = [f"test_{name}" for name in ("layouts", "interpreter", "train", "resume", "docs", "features", "experiments")]
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow tier, unless a path or -k is given")
 
 
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST))
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(config, items):
+    places = {item: place for item in items if (place := place_in_slow_tier(item)) is not None}
+    for item in places:
+        item.add_marker(pytest.mark.slow)
+    if config.option.quick and not (config.option.file_or_dir or config.option.keyword):
+        config.hook.pytest_deselected(items=list(places))
+        items[:] = [item for item in items if item not in places]
+    else:  # So that no worker is left alone with a long file.
+        first = {item.path: place for item, place in reversed(places.items())}
+        items.sort(key=lambda item: first.get(item.path, len(SLOW)))
 
 
 @pytest.fixture(autouse=True)

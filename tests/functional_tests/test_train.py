@@ -12,9 +12,10 @@ import torch
 import yaml
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.distributed import run as torchrun
 
 from megatron_ext import api
-from tests.support.runs import ENVIRONMENT, ROOT, column, command, draft_difference, recipe, rows, train
+from tests.support.runs import ENVIRONMENT, ROOT, Forked, column, command, draft_difference, recipe, rows, train
 from tests.support.targets import greedy_rows, save_target, write_lines
 
 GOLDEN = json.loads((ROOT / "tests" / "functional_tests" / "golden_losses.json").read_text())
@@ -90,17 +91,10 @@ def test_export_and_evaluate_alone_give_the_same_draft_and_figures(finished, tmp
 def test_torchrun_with_fsdp_and_a_sharded_target_gives_the_same_run(finished, tmp_path):
     folder, settings, _ = finished
     sharded = [f"output_dir={tmp_path}", "parallel=fsdp", "target.shard=true", "features.cache=never", "eval.every=4"]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    subprocess.run(
-        [*launcher, *command("train_eagle3", *settings, *sharded)[1:]], env=ENVIRONMENT, check=True, timeout=900
-    )
+    # The ranks are forked, and so spared the imports. test_docs.py starts them afresh.
+    launcher = [sys.executable, torchrun.__file__, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    launcher += ["--run-path", "--start-method=fork", *command("train_eagle3", *settings, *sharded)[1:]]
+    assert Forked(launcher, {}, tmp_path / "log").wait(900) == 0, (tmp_path / "log").read_text()
     for key in ("loss", "grad_norm", "param_norm", "tokens"):
         assert column(tmp_path, key) == pytest.approx(column(folder, key), rel=1e-5)
     assert draft_difference(tmp_path, folder) < 1e-4

@@ -8,6 +8,7 @@ import yaml
 
 from megatron_ext import api
 from megatron_ext.files import DamagedFile, read_sealed
+from megatron_ext.methods import DEFAULTS
 from tests.support.runs import ROOT, contents, draft_difference, train
 from tests.support.targets import write_lines
 
@@ -85,3 +86,16 @@ def test_only_a_version_from_before_checksums_may_lack_one(tmp_path):
     assert read_sealed(path, sealed_since=4) == stored
     with pytest.raises(DamagedFile, match="fails its checksum"):
         read_sealed(path, sealed_since=3)
+
+
+def test_an_open_setting_keeps_its_stored_value_and_names_its_source(tiny_run, tmp_path, monkeypatch):
+    settings = [*tiny_run, "draft.method=dspark", "draft.layers=1", "draft.taps=[1,2,3]", "train.max_steps=2"]
+    train(*settings, "train.exit_after_steps=1")
+    assert "# draft.loss is from the default for dspark." in (tmp_path / "run" / "config.yaml").read_text()
+    monkeypatch.setitem(DEFAULTS, "dspark", {"draft.loss": "lk_alpha"})
+    train(*settings)
+    text = (tmp_path / "run" / "config.yaml").read_text()
+    draft = yaml.safe_load(text)["draft"]
+    assert (draft["loss"], draft["freeze_head"], draft["intermediate_size"]) == ("dspark", True, 48)
+    assert "# draft.loss is from the run's checkpoint." in text
+    assert "Up to step" not in text

@@ -18,6 +18,7 @@ from tests.support.ranks import ENVIRONMENT, ROOT, fork, rank_environments
 
 # Any other variable may be one that Python or a library reads as it starts, which a fork has already done.
 READ_LATE = {"OPENAI_API_KEY", "MEGATRON_EAGLE_REQUEUE_FILE", *rank_environments(1)[0]}
+READ_LATE |= {"WANDB_MODE", "WANDB_ERROR_REPORTING"}
 
 
 def train(*overrides):

@@ -1,9 +1,12 @@
 import re
+import shutil
 
 import pytest
 from megatron_ext.recipes.overrides import CONF, expand_sweep, literal, settings
+from omegaconf import OmegaConf
 
 from megatron_ext.api import UserError, load_config
+from megatron_ext.run.defaults import with_method_defaults
 from tests.support.runs import ROOT
 
 
@@ -70,7 +73,35 @@ def test_a_sweep_is_every_combination():
     assert runs == [[f"train.seed={seed}", f"optimizer={name}"] for seed in "01" for name in ("adamw", "muon")]
 
 
-def test_the_manual_has_every_key_and_no_other():
+def test_the_manual_has_every_key_with_its_default_and_no_other():
     keys = (ROOT / "docs" / "configuration.md").read_text().partition("## Keys")[2]
-    table = re.findall(r"^\| (`.*?) \|", keys, re.MULTILINE)
-    assert {key for cell in table for key in re.findall(r"`([\w.]+)`", cell)} == {key for key, _ in settings()}
+    listed = {}
+    for row in re.findall(r"^\| (`.*?) \| (.*?) \|", keys, re.MULTILINE):
+        names, defaults = (re.findall(r"`(.*?)`", cell) for cell in row)
+        listed |= zip(names, (OmegaConf.from_dotlist([f"a={text}"]).a for text in defaults), strict=True)
+    assert listed == dict(settings())
+
+
+@pytest.mark.parametrize("method", ["dspark", "dflash"])
+def test_a_method_brings_its_defaults_however_it_is_chosen(method, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    by_group, by_script = load_config([f"draft={method}"]), load_config([])
+    by_script.draft.method = method
+    assert by_group == load_config([f"draft.method={method}"]) == with_method_defaults(by_script)
+    assert (by_group.draft.vocab_size, by_group.draft.freeze_head) == (None, True)
+    assert (by_group.output_dir, by_group.draft.loss != "cross_entropy") == (f"outputs/{method}", True)
+
+
+def test_the_users_value_wins_even_if_it_is_another_methods_default():
+    typed = load_config(["draft=dspark", "draft.loss=cross_entropy", "draft.vocab_size=32000"])
+    scripted = load_config(["draft=dspark"])
+    scripted.draft.loss, scripted.draft.vocab_size = "cross_entropy", 32_000
+    for config in map(with_method_defaults, (typed, scripted)):
+        assert (config.draft.loss, config.draft.vocab_size, config.draft.freeze_head) == ("cross_entropy", 32_000, True)
+
+
+def test_a_run_in_the_former_default_folder_stays_there(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "tests" / "stored" / "v1_dspark", "outputs/eagle3")
+    folders = [load_config([f"draft={method}"]).output_dir for method in ("dspark", "dflash")]
+    assert folders == ["outputs/eagle3", "outputs/dflash"]
