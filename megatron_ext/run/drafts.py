@@ -32,6 +32,14 @@ def published_spec(session: Session, name: str, key: str = "draft.path") -> Spec
     return spec
 
 
+def warn_of_missing_lines(session: Session, spec: Spec) -> None:
+    """Says now what the card will: which of the two engines can't serve this draft, and why."""
+    target, count = ServedTarget.of(session.files), session.config.eval.guesses
+    for line in training_method(session).serve_commands(spec, target, "draft", count):
+        if line.startswith((no_line(VLLM, ""), no_line(SGLANG, ""))):
+            logger.warning("This draft will have no launch line for %s", line.removeprefix("# "))
+
+
 def require_chains_fit(session: Session, spec: Spec) -> None:
     require_window_holds(spec, session.config.eval.guesses, "eval.num_draft_tokens")
     require_window_holds(spec, session.config.eval.chain_lengths[-1], "eval.longest_chain")

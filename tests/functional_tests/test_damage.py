@@ -174,5 +174,5 @@ def test_training_goes_on_while_a_checkpoint_is_written(tiny_run, tmp_path, monk
 def test_skipping_most_records_is_an_error(tiny_run, tmp_path):
     data = write_lines(tmp_path / "data.jsonl", [*conversations(2), *[{"unknown": 1}] * 3])
     for setting in ([f"data.train={data}"], ["data.train=null", f"generate.prompts={data}"]):
-        with pytest.raises(api.UserError, match=r"3 of 5 records are broken, beginning with .*line 3"):
+        with pytest.raises(api.UserError, match=r"would skip 3 of 5 records, beginning with .*line 3"):
             train(*tiny_run, *setting, "data.on_bad_record=skip")
