@@ -16,12 +16,12 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.workload import Workload
-from megatron_ext.data.templating import Example
+from megatron_ext.data.chat.templating import Example
 from megatron_ext.drafting.protocols import Drafter
-from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.errors import require
 from megatron_ext.methods import METHODS
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
+from megatron_ext.target.served import ServedTarget
 
 ROOT = Path(__file__).parents[1]
 PEERS = ("nemo-automodel", "speculators")

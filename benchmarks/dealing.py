@@ -16,7 +16,7 @@ from unittest.mock import Mock
 import numpy as np
 
 from megatron_ext import api
-from megatron_ext.data.messages import Conversation
+from megatron_ext.data.reading.messages import Conversation
 from megatron_ext.generation.dialogue import Dialogue, Reply
 from megatron_ext.generation.limits import Window
 from megatron_ext.generation.server import RemoteModel

@@ -75,7 +75,7 @@ def memory_estimate(overrides: list[str], scratch: Path, tiny: bool) -> None:
 
 
 def _peak(overrides: list[str]) -> tuple[int, int]:
-    import megatron_ext.parallel.engine  # noqa: F401  (What imports take is not part of the estimate.)
+    import megatron_ext.parallel.updater  # noqa: F401  (What imports take is not part of the estimate.)
 
     config = api.load_config(overrides)
     files, device = TargetFiles(config.target), "cuda" if torch.cuda.is_available() else "cpu"

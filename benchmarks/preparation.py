@@ -9,10 +9,10 @@ from pathlib import Path
 from benchmarks.gauges import resident_bytes
 from benchmarks.overheads import in_a_fresh_process
 from megatron_ext import api
-from megatron_ext.data.corpus_files import Manifest
-from megatron_ext.data.folders import files_of
-from megatron_ext.data.prepare import prepare_corpus
-from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.chat.templating import ChatFormat
+from megatron_ext.data.corpus.files import Manifest
+from megatron_ext.data.corpus.prepare import prepare_corpus
+from megatron_ext.data.reading.folders import files_of
 from megatron_ext.target.files import TargetFiles
 
 

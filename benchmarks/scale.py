@@ -16,6 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from benchmarks.gauges import resident_bytes
 from benchmarks.overheads import in_a_fresh_process
 from megatron_ext import api
+from megatron_ext.backends.transformers import TransformersBackend
 from megatron_ext.files import read_journal
 from megatron_ext.run.session import open_session
 from megatron_ext.stages.cache_features import cache_features
@@ -50,7 +51,7 @@ def measure(scratch: Path, tiny: bool) -> None:
 def _cache_in_batches(settings: list[str]) -> None:
     """Not timed. A CPU reads one conversation a call, at 3 ms each. These are equally long, so they can be a batch."""
     with open_session(api.load_config(settings)) as session:
-        target = session.backend.reader.target([_TAP])
+        target = TransformersBackend(session).target([_TAP])
 
         def read(tokens: Tensor, lengths: Sequence[int]) -> States:
             states = target.run(tokens.view(len(lengths), -1), position_ids=torch.arange(lengths[0])[None])

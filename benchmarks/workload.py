@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from megatron_ext.recipes.overrides import load_config
 
-from megatron_ext.data.corpus import TokenCounts
-from megatron_ext.data.order import Order
+from megatron_ext.data.corpus.order import Order
+from megatron_ext.data.corpus.stored import TokenCounts
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
 from megatron_ext.errors import require
@@ -116,7 +116,7 @@ class Workload:
         for look in range(1, looks + 1):
             while (done := spent / seconds if seconds else trainer.position.step / steps) < look / looks:
                 started = clock()
-                trainer.engine.seek(int(_SCHEDULE_TICKS * done))
+                trainer.updater.seek(int(_SCHEDULE_TICKS * done))
                 tokens += trainer.step(micro_batches).tokens
                 torch.get_device_module(world.device).synchronize()
                 spent += clock() - started

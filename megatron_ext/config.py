@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_ext.data.config import DataConfig, Source
-from megatron_ext.data.folders import files_of
+from megatron_ext.data.reading.folders import files_of
 from megatron_ext.drafting.config import DraftConfig, EvalConfig, ExportConfig
 from megatron_ext.errors import require, require_choice
 from megatron_ext.features.config import FeaturesConfig

@@ -48,7 +48,7 @@ def method_named(name: str) -> AnyMethod:
 
 def method_of_folder(folder: Path) -> AnyMethod:
     """That of an exported or published draft."""
-    from megatron_ext.drafting.folders import read_config
+    from megatron_ext.publishing.folders import read_config
 
     config, methods = read_config(folder), [load() for load in METHODS.values()]
     for method in reversed(methods):  # EAGLE-3's oldest configs say least, so it is asked last.

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from megatron_ext.config import Config
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.chat.templating import ChatFormat
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
 from megatron_ext.features.captured import Captured
@@ -31,6 +32,7 @@ class Host(Protocol):
     config: Config
     world: World
     stack: ExitStack
+    engine_logs: Path
 
     @property
     def files(self) -> TargetFiles: ...

@@ -14,7 +14,6 @@ import torch
 
 from megatron_ext.backends.base import Host
 from megatron_ext.errors import require
-from megatron_ext.run.folder import RunFolder
 from megatron_ext.serving.process import Abilities, EngineProcess, Launch, Room, ask_abilities
 from megatron_ext.serving.states import IN_FLIGHT
 from megatron_ext.target.files import TargetFiles, is_hybrid
@@ -54,7 +53,6 @@ class Engines:
 
     def __init__(self, host: Host) -> None:
         self._host, self._world, self._files = host, host.world, host.files
-        self.logs = RunFolder(host.config.folder).engine_logs
         self._running = host.stack.enter_context(ExitStack())
         self._role: _Role | None = None
         self._url = ""
@@ -128,7 +126,7 @@ class Engines:
         return self._world.by_leader(lambda _: ask_abilities(self._host.config.engine, flags))
 
     def _start(self, launch: Launch, stack: ExitStack, poll: Callable[[], None]) -> tuple[str, Room]:
-        log = self.logs / f"rank-{self._world.rank}.log"
+        log = self._host.engine_logs / f"rank-{self._world.rank}.log"
         logger.info("Starting vLLM %s for %s. Its log is %s.", self._abilities.version, self._files.name, log)
         engine = EngineProcess(self._host.config.engine, launch, log)
         stack.callback(engine.stop)

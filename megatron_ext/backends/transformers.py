@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from megatron_ext.backends.base import Generation, Host, Reader, Transcriber, Writer
-from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript, speculate, transcribe
 from megatron_ext.features.live import LiveFeatures

@@ -15,7 +15,7 @@ import numpy as np
 from megatron_ext.backends.base import Generation, Host, Reader, Transcriber, Writer
 from megatron_ext.backends.engines import Engines, state_layers
 from megatron_ext.backends.flags import telling_flags
-from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
 from megatron_ext.errors import require
@@ -106,7 +106,7 @@ class VllmBackend(_RemoteReader, Writer):
         self.engines.release()
 
     def target(self, taps: Sequence[int], beside_training: bool = False) -> RemoteTarget:
-        return self._connect([self.engines.url(taps, beside_training)], taps, f"See {self.engines.logs}.")
+        return self._connect([self.engines.url(taps, beside_training)], taps, f"See {self.host.engine_logs}.")
 
     def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool) -> RemoteFeatures:
         source = super().features(corpus, taps, beside_training)

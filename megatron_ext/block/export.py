@@ -11,10 +11,10 @@ from megatron_ext.block.objective import attention_within
 from megatron_ext.block.plan import plan_sights
 from megatron_ext.block.published import ARCHITECTURES, OWN_HEAD, read_draft
 from megatron_ext.block.spec import BlockSpec
-from megatron_ext.drafting.folders import as_exported, exporting, require_same_draft
-from megatron_ext.drafting.layer_config import FULL, SLIDING, layer_config, with_context
-from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.kernels.paths import TORCH
+from megatron_ext.publishing.folders import as_exported, exporting, require_same_draft
+from megatron_ext.publishing.layer_config import FULL, SLIDING, layer_config, with_context
+from megatron_ext.target.served import ServedTarget
 
 
 def export_draft(draft: BlockDraft, method: str, folder: Path, dtype: torch.dtype, target: ServedTarget) -> None:

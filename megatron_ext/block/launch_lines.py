@@ -1,8 +1,9 @@
 """Which engines can serve a block drafter for its target, and by what command."""
 
 from megatron_ext.block.spec import BlockSpec
-from megatron_ext.drafting.served import ServedTarget, cannot_tap, lacks_last_layer, no_line, sglang_line, vllm_line
-from megatron_ext.serving.families import BLOCKS_IN_SGLANG, SGLANG, VLLM
+from megatron_ext.publishing.families import BLOCKS_IN_SGLANG, SGLANG, VLLM
+from megatron_ext.publishing.launch_lines import cannot_tap, lacks_last_layer, no_line, sglang_line, vllm_line
+from megatron_ext.target.served import ServedTarget
 
 
 def launch_lines(spec: BlockSpec, method: str, target: ServedTarget, draft: str, count: int) -> list[str]:

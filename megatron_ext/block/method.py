@@ -17,10 +17,10 @@ from megatron_ext.block.objective import BlockObjective
 from megatron_ext.block.spec import BlockSpec, spec_for, unused_token
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Method
-from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.errors import require
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.served import ServedTarget
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from megatron_ext.block.model import BlockDraft
 from megatron_ext.block.spec import BlockSpec
-from megatron_ext.drafting.config_keys import key_names
-from megatron_ext.drafting.folders import assemble, brought, read_tensors, reading_config
-from megatron_ext.drafting.layer_config import SLIDING, layers_of, read_shape
 from megatron_ext.errors import require
+from megatron_ext.publishing.config_keys import key_names
+from megatron_ext.publishing.folders import assemble, brought, read_tensors, reading_config
+from megatron_ext.publishing.layer_config import SLIDING, layers_of, read_shape
 
 logger = logging.getLogger(__name__)
 

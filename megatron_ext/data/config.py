@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_ext.data.fields import IN_MESSAGE, IN_RECORD, ROLES, Names
+from megatron_ext.data.reading.fields import IN_MESSAGE, IN_RECORD, ROLES, Names
 from megatron_ext.errors import require, require_at_least, require_at_most, require_choice, require_positive
 
 

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from megatron_ext.data.templating import Example
+from megatron_ext.data.chat.templating import Example
 from megatron_ext.drafting.config import DraftConfig
-from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.errors import require
 from megatron_ext.features.batch import Batch
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.served import ServedTarget
 
 Sampler = Callable[[int], Iterator[Batch]]
 """Gives training conversations with their features, on the device, until they have that many tokens."""

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import torch
 
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.order import GlobalBatch
+from megatron_ext.data.corpus.order import GlobalBatch
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Objective, Outline, Seeded
 from megatron_ext.features.batch import Batch
 from megatron_ext.features.source import FeatureSource

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from megatron_ext.drafting.folders import as_exported, exporting, require_same_draft
-from megatron_ext.drafting.layer_config import layer_config, with_context
-from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.published import read_draft
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.eagle3.ttt import unrolled_logits
-from megatron_ext.serving.families import SGLANG_GUESSES_THE_NUMBERING
+from megatron_ext.publishing.families import SGLANG_GUESSES_THE_NUMBERING
+from megatron_ext.publishing.folders import as_exported, exporting, require_same_draft
+from megatron_ext.publishing.layer_config import layer_config, with_context
+from megatron_ext.target.served import ServedTarget
 
 _ANY_TARGET = ServedTarget("")
 

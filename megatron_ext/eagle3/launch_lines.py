@@ -1,7 +1,8 @@
 """Which engines can serve an EAGLE-3 draft for its target, and by what command."""
 
-from megatron_ext.drafting.served import (
-    ServedTarget,
+from megatron_ext.eagle3.spec import Eagle3Spec
+from megatron_ext.publishing.families import SGLANG, SGLANG_GUESSES_THE_NUMBERING, TENSORRT_LLM, VLLM
+from megatron_ext.publishing.launch_lines import (
     cannot_tap,
     lacks_last_layer,
     no_line,
@@ -9,8 +10,7 @@ from megatron_ext.drafting.served import (
     tensorrt_llm_line,
     vllm_line,
 )
-from megatron_ext.eagle3.spec import Eagle3Spec
-from megatron_ext.serving.families import SGLANG, SGLANG_GUESSES_THE_NUMBERING, TENSORRT_LLM, VLLM
+from megatron_ext.target.served import ServedTarget
 
 
 def launch_lines(spec: Eagle3Spec, target: ServedTarget, draft: str, count: int) -> list[str]:

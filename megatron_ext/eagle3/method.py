@@ -8,7 +8,6 @@ from torch import Tensor
 
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Method, Sampler
-from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.drafting.spec import as_in_loss
 from megatron_ext.eagle3 import cost, published
 from megatron_ext.eagle3.copying import SAMPLE_TOKENS_PER_WIDTH, start_copying
@@ -19,6 +18,7 @@ from megatron_ext.eagle3.objective import Eagle3Objective
 from megatron_ext.eagle3.spec import Eagle3Spec, spec_for
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.served import ServedTarget
 
 
 class Eagle3(Method[Eagle3Spec, Eagle3Draft]):

@@ -21,27 +21,29 @@ from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.training.task import LossSums
 
 
-def depth_shares(masks: Sequence[np.ndarray], config: DraftConfig) -> np.ndarray:
+def depth_weights(masks: Sequence[np.ndarray], config: DraftConfig) -> np.ndarray:
     """A row's share of the loss at each depth: the depth's, over the whole step's supervised tokens there."""
-    shares = config.depth_decay ** np.arange(config.guesses)
+    loss_weights = config.depth_decay ** np.arange(config.guesses)
     counts = np.sum([counted(mask, config.guesses).sum(1) for mask in masks], axis=0)
-    return shares / shares.sum() / np.maximum(counts, 1)
+    return loss_weights / loss_weights.sum() / np.maximum(counts, 1)
 
 
 def make_batch(
-    pack: Sequence[Seeded], shares: np.ndarray, config: DraftConfig, window: int | None = None
+    pack: Sequence[Seeded], loss_weights: np.ndarray, config: DraftConfig, window: int | None = None
 ) -> ChainBatch:
-    """`shares` is the step's `depth_shares`. Each conversation's seed decides which anchors are sampled."""
-    anchors, row_shares = [], []
+    """`loss_weights` is the step's `depth_weights`. Each conversation's seed decides which anchors are sampled."""
+    anchors, row_loss_weights = [], []
     for example, seed in pack:
         counts = counted(example.mask, config.guesses)
         starts = counts.any(0) if config.chain_top_k is None else counts[0]
         if config.anchor_fraction < 1:
             starts = starts & (np.random.default_rng(seed).random(len(starts)) < config.anchor_fraction)
         anchors.append(np.flatnonzero(starts))
-        row_shares.append(counts[:, starts] * shares[:, None] / config.anchor_fraction)
+        row_loss_weights.append(counts[:, starts] * loss_weights[:, None] / config.anchor_fraction)
     batch = lay_out([example for example, _ in pack])
-    return ChainBatch(**vars(batch), chunks=plan_chunks(anchors, row_shares, batch.lengths, config.chunk_rows, window))
+    return ChainBatch(
+        **vars(batch), chunks=plan_chunks(anchors, row_loss_weights, batch.lengths, config.chunk_rows, window)
+    )
 
 
 class Eagle3Objective(Objective):
@@ -72,8 +74,8 @@ class Eagle3Objective(Objective):
         return flops.context(length) + labels * flops.per_label + flops.depth(1, rows, rows * (length - labels / 2))
 
     def plan(self, step: Sequence[Outline], packs: Iterable[Sequence[Seeded]]) -> Iterator[ChainBatch]:
-        shares = depth_shares([mask for mask, _ in step], self.settings)
-        return (make_batch(pack, shares, self.settings, self.draft.spec.window) for pack in packs)
+        loss_weights = depth_weights([mask for mask, _ in step], self.settings)
+        return (make_batch(pack, loss_weights, self.settings, self.draft.spec.window) for pack in packs)
 
     def forward(self, batch: ChainBatch, loss_scale: Tensor | float = 1.0) -> LossSums:
         """The gradient is multiplied by `loss_scale`, and the loss is not."""
@@ -99,18 +101,18 @@ class Eagle3Objective(Objective):
         chains = Chains(unroll, chunk)
         outputs, grads, scored, flops = [], [], [], len(chunk.labelled) * self.flops.per_label
         for depth in range(settings.guesses):
-            (output, places), shares = chains.advance(), chains.chunk.shares[depth]
+            (output, places), loss_weights = chains.advance(), chains.chunk.loss_weights[depth]
             scores = sum(s.rows * (s.stop - s.start - (s.rows - 1) / 2) for s in chains.chunk.segments)
             flops += self.flops.depth(depth, len(places), scores)
             with torch.no_grad():
                 logits, top_k = output @ head.value.T, settings.chain_top_k or 1
                 losses, hit, near = self.kernels.score(settings.loss, logits, teacher, wanted, places, top_k)
-                grads.append(_head_backward(head, output, logits, shares * loss_scale))
+                grads.append(_head_backward(head, output, logits, loss_weights * loss_scale))
                 del logits
             outputs.append(output)
-            scored.append((losses, hit, shares))
+            scored.append((losses, hit, loss_weights))
             ends_early = settings.chain_top_k is not None and depth + 1 < settings.guesses
-            if ends_early and not chains.keep(near & (chains.chunk.shares[depth + 1] > 0)):
+            if ends_early and not chains.keep(near & (chains.chunk.loss_weights[depth + 1] > 0)):
                 break
         totals[:, : len(scored)].add_(_sums_by_depth(scored))
         chains.backward(outputs, grads)
@@ -118,16 +120,16 @@ class Eagle3Objective(Objective):
 
 
 def _sums_by_depth(scored: Sequence[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
-    """Each depth's (losses, hits, shares) -> [3, depths]: its part of the loss, its hits and its counted rows."""
-    losses, hit, shares = map(torch.cat, zip(*scored, strict=True))
-    rows = torch.stack([losses * shares, hit & (shares > 0), shares > 0])
+    """Each depth's (losses, hits, loss_weights) -> [3, depths]: its part of the loss, its hits and its counted rows."""
+    losses, hit, loss_weights = map(torch.cat, zip(*scored, strict=True))
+    rows = torch.stack([losses * loss_weights, hit & (loss_weights > 0), loss_weights > 0])
     return torch.stack([part.sum(1) for part in rows.split([len(depth[0]) for depth in scored], 1)], 1)
 
 
 def _head_backward(head: Matrix, inputs: Tensor, logit_grad: Tensor, scales: Tensor) -> Tensor:
     """Adds to the head's gradient and returns that of `inputs`, with each row's multiplied by its scale.
 
-    The scales stay in fp32, and meet the narrow side of each product. In fp16 a share alone would round to zero.
+    The scales stay in fp32, and meet the narrow side of each product. In fp16 a loss weight alone would round to zero.
     """
     head.accumulate(logit_grad, torch.mul(inputs, scales[:, None], out=torch.empty_like(inputs)))
     return (logit_grad @ head.value).mul_(scales[:, None])

@@ -22,7 +22,7 @@ class Chunk(Movable):
     """Every token that these chains read or are labelled at, once."""
     offsets: Tensor
     """[chains]: at depth k, a chain is at `labelled[offset + k]`."""
-    shares: Tensor
+    loss_weights: Tensor
     """[depth, chains]: each row's share of the step's loss, or 0 if it isn't counted."""
     segments: list[Segment]
 
@@ -40,18 +40,22 @@ def counted(mask: np.ndarray, depth: int) -> np.ndarray:
 
 
 def plan_chunks(
-    anchors: Sequence[np.ndarray], shares: Sequence[np.ndarray], lengths: Sequence[int], rows: int, window: int | None
+    anchors: Sequence[np.ndarray],
+    loss_weights: Sequence[np.ndarray],
+    lengths: Sequence[int],
+    rows: int,
+    window: int | None,
 ) -> list[Chunk]:
-    """Each conversation has its `anchors`, counted from its start, and their `shares`, [depth, anchors].
+    """Each conversation has its `anchors`, counted from its start, and their `loss_weights`, [depth, anchors].
 
     A chunk has about `rows` rows over all depths, which bounds the memory that chains hold.
     """
     if not sum(map(len, anchors)):
         return []
     starts = np.repeat(np.cumsum([0, *lengths[:-1]]), [len(own) for own in anchors])
-    places, all_shares = starts + np.concatenate(anchors), np.concatenate(shares, axis=1)
+    places, all_loss_weights = starts + np.concatenate(anchors), np.concatenate(loss_weights, axis=1)
     starts = np.maximum(starts, places - window + 1) if window else starts
-    depth, chunks = len(all_shares), []
+    depth, chunks = len(all_loss_weights), []
     for part in np.array_split(np.arange(len(places)), math.ceil(len(places) / max(rows // depth, 1))):
         labelled = np.unique(places[part, None] + np.arange(1, depth + 1))
         chunks.append(
@@ -59,7 +63,7 @@ def plan_chunks(
                 anchors=torch.from_numpy(places[part]),
                 labelled=torch.from_numpy(labelled.clip(max=sum(lengths) - 1)),  # What lies past the end isn't counted.
                 offsets=torch.from_numpy(np.searchsorted(labelled, places[part] + 1)),
-                shares=torch.from_numpy(np.ascontiguousarray(all_shares[:, part], np.float32)),
+                loss_weights=torch.from_numpy(np.ascontiguousarray(all_loss_weights[:, part], np.float32)),
                 segments=plan_segments(starts[part], places[part]),
             )
         )

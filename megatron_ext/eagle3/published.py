@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_ext.drafting.folders import assemble, read_config, read_tensors, reading_config
-from megatron_ext.drafting.layer_config import SLIDING, layers_of, read_shape
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.spec import Eagle3Spec, default_taps
 from megatron_ext.errors import require
+from megatron_ext.publishing.folders import assemble, read_config, read_tensors, reading_config
+from megatron_ext.publishing.layer_config import SLIDING, layers_of, read_shape
 
 logger = logging.getLogger(__name__)
 

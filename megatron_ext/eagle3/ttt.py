@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megatron_ext.data.templating import Example
+from megatron_ext.data.chat.templating import Example
 from megatron_ext.drafting.wgrad import Weights
 from megatron_ext.eagle3.plan import Chunk, plan_chunks
 from megatron_ext.eagle3.spec import Eagle3Spec
@@ -169,7 +169,9 @@ class Chains:
         segments = [
             replace(segment, rows=count) for segment, count in zip(chunk.segments, counts, strict=True) if count
         ]
-        self.chunk = Chunk(chunk.anchors[rows], chunk.labelled, chunk.offsets[rows], chunk.shares[:, rows], segments)
+        self.chunk = Chunk(
+            chunk.anchors[rows], chunk.labelled, chunk.offsets[rows], chunk.loss_weights[:, rows], segments
+        )
         self._locate()
         self._feature = self._feature.index_select(0, rows)
         self._own = [[tensor.index_select(1, rows) for tensor in pair] for pair in self._own]

@@ -41,7 +41,7 @@ def evaluation_in_training(session: Session, selection: Selection, draft: Drafte
 
     def run(trainer: Trainer) -> dict[str, Any]:
         dtype = session.embedding_and_head.embedding.dtype
-        weights = {name: weight.to(dtype) for name, weight in trainer.engine.whole_weights()}
+        weights = {name: weight.to(dtype) for name, weight in trainer.updater.whole_weights()}
         return held_out.measure(draft_from(training_method(session), draft.spec, draft.vocabulary, weights))
 
     return Evaluation(every, run, "eval_acceptance_length", held_out.scored_by)

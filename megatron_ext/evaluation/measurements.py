@@ -83,7 +83,9 @@ def _shareable(measurement: Measurement) -> Measurement:
     """Version 1 held paths and text from the data, and kept prompts that had been trained on."""
     if measurement.get("version", 1) > 1:
         return measurement
-    public = measurement | {key: public_name(measurement[key]) for key in ("draft", "target") if key in measurement}
+    public = dict(measurement)
+    for key in {"draft", "target"} & public.keys():
+        public[key] = public_name(public[key])
     if "by_group" in public:
         names = public_group_names(list(public["by_group"]))
         public["by_group"] = {names[group]: figures for group, figures in public["by_group"].items()}

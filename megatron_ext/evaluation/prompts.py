@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig
-from megatron_ext.data.messages import Conversation
-from megatron_ext.data.prompts import read_conversations
-from megatron_ext.data.records import BadRecord
-from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.reading.messages import Conversation
+from megatron_ext.data.reading.prompts import read_conversations
+from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.drafting.config import EvalConfig
 from megatron_ext.errors import require
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 import torch
 
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.shares import ALONE, Ranks
+from megatron_ext.data.corpus.shares import ALONE, Ranks
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.features.checked import load_checked, save_checked
 from megatron_ext.files import require_version
 from megatron_ext.training.checkpoint import Checkpoint

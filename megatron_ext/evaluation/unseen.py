@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.evaluation.measurements import Measurement, Subject
 from megatron_ext.evaluation.prompts import Prompt, Selection, read_eval_prompts, select
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts

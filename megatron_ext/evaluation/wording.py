@@ -8,7 +8,7 @@ from typing import Any
 from megatron_ext.evaluation.intervals import CONFIDENCE
 
 SPEED_UP_ASSUMES = (
-    "The speed-up is an estimate: acceptance / (1 + draft passes x cost), where a draft pass costs its share of the "
+    "The speed-up is an estimate: acceptance / (1 + draft passes x cost), where a draft pass costs its fraction of the "
     "weights read. It assumes one request at a time, bound by memory bandwidth, and no engine overhead. Expect less."
 )
 _VERDICTS = {

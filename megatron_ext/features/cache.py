@@ -10,8 +10,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save
 
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.shares import ALONE, Ranks
+from megatron_ext.data.corpus.shares import ALONE, Ranks
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.features.batch import Batch, Features
 from megatron_ext.features.checked import CHECKSUM_CHARS, checksum, reading, require_checksum
 from megatron_ext.files import digest, require_version, staging

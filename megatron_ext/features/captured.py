@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.errors import require
 from megatron_ext.features.batch import Features, lay_out
 from megatron_ext.features.checked import load_checked, save_checked

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.errors import require
 from megatron_ext.features.batch import Batch, Features
 from megatron_ext.serving.states import StatesClient

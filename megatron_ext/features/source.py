@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.features.batch import Batch, Features, lay_out
 
 

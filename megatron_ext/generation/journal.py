@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megatron_ext.data.messages import Message, text_of
+from megatron_ext.data.reading.messages import Message, text_of
 from megatron_ext.errors import UserError, require
 from megatron_ext.files import (
     content_digest,

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.generation.config import GenerateConfig
 from megatron_ext.generation.dialogue import Dialogue
 

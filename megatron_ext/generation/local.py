@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 
-from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.generation.dialogue import Dialogue, Reply
 from megatron_ext.generation.limits import Limits
 from megatron_ext.generation.sampling import Samplings

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.errors import UserError
 from megatron_ext.files import read_json
 from megatron_ext.generation.config import GenerateConfig

@@ -8,10 +8,10 @@ from collections.abc import Callable, Coroutine, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from megatron_ext.data.messages import CUT_OFF, Message, parse_message
-from megatron_ext.data.records import BadRecord
-from megatron_ext.data.rendering import served_tool
-from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.chat.rendering import openai_tool
+from megatron_ext.data.chat.templating import ChatFormat
+from megatron_ext.data.reading.messages import CUT_OFF, Message, parse_message
+from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.errors import UserError
 from megatron_ext.generation.client import Client, Refused
 from megatron_ext.generation.config import GenerateConfig
@@ -123,7 +123,7 @@ class RemoteModel:
         arguments = self._chat.arguments | given.chat_template_kwargs
         fields = {
             "messages": [_for_request(message) for message in self._chat.history(dialogue.messages)],
-            "tools": [tool if "function" in tool else served_tool(tool) for tool in given.tools or []],
+            "tools": [tool if "function" in tool else openai_tool(tool) for tool in given.tools or []],
             "chat_template_kwargs": arguments,
             "reasoning_effort": given.reasoning_effort or (self._harmony and arguments.get("reasoning_effort")),
         }

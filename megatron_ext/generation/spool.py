@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ext.data.messages import Conversation
+from megatron_ext.data.reading.messages import Conversation
 from megatron_ext.files import (
     DamagedFile,
     digest,

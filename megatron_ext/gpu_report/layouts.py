@@ -84,9 +84,9 @@ def check_layouts(world: World, names: Sequence[str], folder: Path) -> dict[str,
 
 def check_fused_adam(world: World, folder: Path) -> None:
     """With Transformer Engine, the precision-aware mode must use its optimizer."""
-    engine = str(tiny_run_for(world, "fsdp-bf16_moments", folder).trainer().engine)
-    if "FusedAdam from transformer_engine" not in engine:
-        raise AssertionError(f"The engine is {engine}.")
+    updater = str(tiny_run_for(world, "fsdp-bf16_moments", folder).trainer().updater)
+    if "FusedAdam from transformer_engine" not in updater:
+        raise AssertionError(f"The updater is {updater}.")
 
 
 def run_layouts(journal: Journal) -> None:

@@ -9,12 +9,12 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.eagle3.export import engine_config
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.gpu_report.cases import Case, Conversation
 from megatron_ext.target.embedding_and_head import Head
+from megatron_ext.target.served import ServedTarget
 
 LLAMA_8B = Eagle3Spec(
     hidden_size=4096,

@@ -37,14 +37,14 @@ class Part:
     name: str
     function: str
     """As `module:name`. It is called with a `Journal`."""
-    share: float
+    weight: float
     """Of the time budget."""
     needs: str | None = None
     """A package without which it is skipped."""
 
 
 PARTS = [
-    # Its share is for reading the libraries from a cold disk. What a part doesn't use goes to the later ones.
+    # Its weight is for reading the libraries from a cold disk. What a part doesn't use goes to the later ones.
     Part("device", "megatron_ext.gpu_report.checks:describe_device", 4),
     Part("checks", "megatron_ext.gpu_report.checks:run_gpu_tests", 4),
     Part("preflight", "megatron_ext.gpu_report.jobs:run_preflight", 2),
@@ -76,7 +76,7 @@ def write_report(path: Path, parts: Sequence[Part], seconds: float) -> dict[str,
                 env["TRITON_INTERPRET"] = "1"
             part = waiting.pop(0)
             # Most parts end well inside their shares, so a slow one may borrow against half of the later ones'.
-            limit = (deadline - time.monotonic()) * part.share / (part.share + sum(p.share for p in waiting) / 2)
+            limit = (deadline - time.monotonic()) * part.weight / (part.weight + sum(p.weight for p in waiting) / 2)
             logger.info("Running %s, for at most %.0f s.", part.name, limit)
             result = report["parts"][part.name] = run_part(part, Path(scratch), env, limit)
             logger.info("%s: %s after %.0f s.", part.name, result["status"], result["seconds"])

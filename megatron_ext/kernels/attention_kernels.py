@@ -70,10 +70,10 @@ def _scores(q: tensor, k: tensor, scale: tensor, SOFT_CAP: constexpr) -> tensor:
 
 @triton.jit
 def _absorb(scores: tensor, v: tensor, top: tensor, total: tensor, mixed: tensor) -> tuple[tensor, tensor, tensor]:
-    """One step of the online softmax: the largest score, the sum of shares and the mix of values, a tile later."""
+    """One step of the online softmax: the largest score, the sum of probs and the mix of values, a tile later."""
     new_top = tl.maximum(top, tl.max(scores, 1))
-    shares, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-    return new_top, total * shrink + tl.sum(shares, 1), dot(shares.to(v.dtype), v, mixed * shrink[:, None])
+    probs, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+    return new_top, total * shrink + tl.sum(probs, 1), dot(probs.to(v.dtype), v, mixed * shrink[:, None])
 
 
 @triton.jit(do_not_specialize=["firsts", "lasts", "rows", "sets"])
@@ -91,7 +91,7 @@ def attention_forward(
     head += kv_head * GROUP
     real, at = base + row < rows, tl.minimum(base + row, rows - 1).to(tl.int32)
     q = _load(query + base * Q_STRIDE, row * Q_STRIDE + head * DIM, real, DIM, WIDTH)
-    # `top` starts finite, so that a tile which a row can't see gives it shares of 0 and not NaN.
+    # `top` starts finite, so that a tile which a row can't see gives it probs of 0 and not NaN.
     top, total = tl.full([SLOTS], -1e30, tl.float32), tl.full([SLOTS], 0, tl.float32)
     mixed = tl.full([SLOTS, WIDTH], 0, tl.float32)
 
@@ -221,9 +221,9 @@ def attention_key_grad(
         if first_keys is not None:
             seen = (begin + index)[:, None] >= tl.load(first_keys + base + row, real, 0)[None, :]
             scores = tl.where(seen, scores, float("-inf"))
-        shares = tl.exp2(scores - tl.load(lse + origin + slot, real, 0.0)[None, :] * _LOG2_E)
-        v_total = dot(shares.to(grad.dtype), grad, v_total)
-        score_grad = shares * (dot(v, tl.trans(grad)) - tl.load(expectations + origin + slot, real, 0.0)[None, :])
+        probs = tl.exp2(scores - tl.load(lse + origin + slot, real, 0.0)[None, :] * _LOG2_E)
+        v_total = dot(probs.to(grad.dtype), grad, v_total)
+        score_grad = probs * (dot(v, tl.trans(grad)) - tl.load(expectations + origin + slot, real, 0.0)[None, :])
         k_total = dot(score_grad.to(q.dtype), q, k_total)
 
     origin, offsets = (place * KV_HEADS + kv_head) * DIM, index * (KV_HEADS * DIM)

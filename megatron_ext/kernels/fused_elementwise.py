@@ -76,7 +76,7 @@ def norm_backward(
     states_grad: tensor, weight_grads: tensor,
     rows: tensor, OFFSET: constexpr, WIDTH: constexpr, ROWS: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
-    """Each program writes its rows' share of the weight's gradient to its own row of `weight_grads`."""
+    """Each program writes its rows' partial_sum of the weight's gradient to its own row of `weight_grads`."""
     row, is_row = _rows(rows, ROWS)
     scale, along = _read(scales + row, is_row), tl.full([ROWS, 1], 0, tl.float32)
     for start in range(0, WIDTH, COLUMNS):
@@ -93,8 +93,8 @@ def norm_backward(
         if sum_grad is not None:
             result += _read(sum_grad + at, real)
         tl.store(states_grad + at, result, real)
-        share = tl.sum(grad * unit, 0, keep_dims=True)
-        tl.store(weight_grads + tl.program_id(0).to(tl.int64) * WIDTH + column, share, column < WIDTH)
+        partial_sum = tl.sum(grad * unit, 0, keep_dims=True)
+        tl.store(weight_grads + tl.program_id(0).to(tl.int64) * WIDTH + column, partial_sum, column < WIDTH)
 
 
 class _Norm(torch.autograd.Function):
@@ -125,8 +125,8 @@ class _Norm(torch.autograd.Function):
         columns = min(triton.next_power_of_2(width), 1024)
         tile = {"ROWS": rows_per_program(columns, min(8192 // columns, 64)), "COLUMNS": columns}
         grid = (triton.cdiv(rows, tile["ROWS"]),)
-        states_grad, shares = torch.empty_like(states), scales.new_empty(*grid, width)
-        grads = (grad.contiguous(), None if sum_grad is None else sum_grad.contiguous(), states_grad, shares)
+        states_grad, partial_sums = torch.empty_like(states), scales.new_empty(*grid, width)
+        grads = (grad.contiguous(), None if sum_grad is None else sum_grad.contiguous(), states_grad, partial_sums)
         launch(
             norm_backward,
             grid,
@@ -140,7 +140,7 @@ class _Norm(torch.autograd.Function):
             **tile,
             num_warps=8,
         )
-        return states_grad, states_grad if ctx.added else None, shares.sum(0), None, None
+        return states_grad, states_grad if ctx.added else None, partial_sums.sum(0), None, None
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -31,16 +31,16 @@ class _Attend(torch.autograd.Function):
         query, keys, values, own_keys, own_values, ctx.sums, ctx.spans, own = inputs
         parts = [_kernel_forward(*operands) for _, _, operands in _segments(query, keys, values, ctx.spans)]
         output, lse = (torch.cat([part[index].movedim(2, 0) for part in parts]) for index in (0, 1))
-        shares = None
+        probabilities = None
         if own:
             ctx.block = own.block
-            output, lse, shares = _merge_own(query, output, lse, own)
-        ctx.save_for_backward(query, keys, values, own_keys, own_values, output, lse, shares)
+            output, lse, probabilities = _merge_own(query, output, lse, own)
+        ctx.save_for_backward(query, keys, values, own_keys, own_values, output, lse, probabilities)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, keys, values, own_keys, own_values, output, lse, shares = ctx.saved_tensors
+        query, keys, values, own_keys, own_values, output, lse, probabilities = ctx.saved_tensors
         sums, query_grads = ctx.sums or Context.accumulating(keys, values).grads, []
         assert sums is not None
         for rows, seen, operands in _segments(query, keys, values, ctx.spans):
@@ -50,15 +50,15 @@ class _Attend(torch.autograd.Function):
             for total, part in zip(sums, context_grads, strict=True):
                 total[seen].add_(part.sum(1, dtype=lse.dtype).transpose(0, 1))
         query_grad, own_grads = torch.cat(query_grads), [None, None]
-        if shares is not None:
+        if probabilities is not None:
             own = OwnKeys(own_keys, own_values, ctx.block)
-            from_own, *own_grads = _own_backward(query, output, grad, shares, own)
+            from_own, *own_grads = _own_backward(query, output, grad, probabilities, own)
             query_grad += from_own
         return query_grad, *((None, None) if ctx.sums else sums), *own_grads, None, None, None
 
 
 def _merge_own(query: Tensor, output: Tensor, lse: Tensor, own: OwnKeys) -> tuple[Tensor, Tensor, Tensor]:
-    """The output and log-sum-exp with the own keys taken in, and those keys' shares of the softmax, by block."""
+    """The output and log-sum-exp with the own keys taken in, and those keys' probabilities of the softmax, by block."""
     (sets, _, _, dim), block, group = own.keys.shape, own.block, query.shape[2]
     query, output, lse = (_queries_by_block(tensor, block) for tensor in (query, output, lse))
     scores = (query @ _keys_by_block(own.keys, block).mT).to(lse.dtype) * dim**-0.5
@@ -67,19 +67,19 @@ def _merge_own(query: Tensor, output: Tensor, lse: Tensor, own: OwnKeys) -> tupl
         scores.masked_fill_(later.repeat_interleave(group, 0).repeat(1, sets), -torch.inf)
     scores = torch.cat([lse[None], scores.movedim(-1, 0)])
     lse = scores.logsumexp(0)
-    shares = (scores - lse).exp().to(query.dtype).movedim(0, -1)
-    output = torch.addcmul(shares[..., 1:] @ _keys_by_block(own.values, block), output, shares[..., :1])
-    return _queries_by_row(output, block), _queries_by_row(lse, block), shares[..., 1:]
+    probabilities = (scores - lse).exp().to(query.dtype).movedim(0, -1)
+    output = torch.addcmul(probabilities[..., 1:] @ _keys_by_block(own.values, block), output, probabilities[..., :1])
+    return _queries_by_row(output, block), _queries_by_row(lse, block), probabilities[..., 1:]
 
 
-def _own_backward(query: Tensor, output: Tensor, grad: Tensor, shares: Tensor, own: OwnKeys) -> list[Any]:
+def _own_backward(query: Tensor, output: Tensor, grad: Tensor, probabilities: Tensor, own: OwnKeys) -> list[Any]:
     """The own keys' part of the queries' gradient, and the gradients of those keys and of their values."""
     query, output, grad = (_queries_by_block(tensor, own.block) for tensor in (query, output, grad))
     expected = (grad * output).sum(-1, keepdim=True, dtype=torch.promote_types(grad.dtype, torch.float32))
-    score_grad = shares * (grad @ _keys_by_block(own.values, own.block).mT - expected) * query.shape[-1] ** -0.5
+    score_grad = probabilities * (grad @ _keys_by_block(own.values, own.block).mT - expected) * query.shape[-1] ** -0.5
     score_grad = score_grad.to(query.dtype)
     query_grad = _queries_by_row(score_grad @ _keys_by_block(own.keys, own.block), own.block)
-    return [query_grad, *(_keys_by_row(part, own.block) for part in (score_grad.mT @ query, shares.mT @ grad))]
+    return [query_grad, *(_keys_by_row(part, own.block) for part in (score_grad.mT @ query, probabilities.mT @ grad))]
 
 
 def _queries_by_block(tensor: Tensor, block: int) -> Tensor:

@@ -98,7 +98,7 @@ def build_optimizer(wrapped: Any, layout: Layout, device: torch.device) -> Any:
             adam_beta2=config.beta2,
             adam_eps=config.eps,
             weight_decay=config.weight_decay,
-            clip_grad=0.0,  # The engine clips, by the norm that it logs.
+            clip_grad=0.0,  # The updater clips, by the norm that it logs.
             use_distributed_optimizer=layout.parallel.name != "ddp",
             use_precision_aware_optimizer=precision.aware,
             exp_avg_dtype=_MOMENT_DTYPES[precision.exp_avg_dtype],

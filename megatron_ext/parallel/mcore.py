@@ -34,7 +34,7 @@ warnings.filterwarnings("ignore", "full scope is deprecated|MimoModelConfig is e
 warnings.filterwarnings(
     "ignore", "`torch.distributed.(reduce_scatter|all_gather_into)_tensor`"
 )  # megatron-core calls them.
-with warnings.catch_warnings(action="ignore"):  # A dozen say that TE is absent. The engine logs that once.
+with warnings.catch_warnings(action="ignore"):  # A dozen say that TE is absent. The updater logs that once.
     TRANSFORMER_ENGINE_FAULT = _transformer_engine_fault()
     # megatron-core 0.21 gives up on Muon unless it finds this module, which emerging-optimizers 0.3 doesn't have.
     sys.modules.setdefault("emerging_optimizers.legacy_soap", importlib.import_module("emerging_optimizers.soap"))

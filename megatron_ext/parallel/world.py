@@ -58,7 +58,7 @@ class World:
             dist.gather_object(value, values or None, group=self.hosts)
         return values
 
-    def share[T](self, value: T, source: int = 0) -> T:
+    def broadcast[T](self, value: T, source: int = 0) -> T:
         """The value that rank `source` gives, on every rank."""
         box = [value]
         if self.size > 1:
@@ -78,11 +78,11 @@ class World:
     def first_of(self, text: str | None) -> str | None:
         """The first rank's text, of those that have one, on every rank."""
         (holder,) = _Ballot(self, text is not None).first_ranks()
-        return None if holder is None else self.share(text, holder)
+        return None if holder is None else self.broadcast(text, holder)
 
     def deal[T](self, items: Sequence[T]) -> Iterator[T]:
         """Each item goes, in order, to whichever rank is first to ask for its next. Every rank must call this."""
-        store, key = self.hosts.get_group_store(), self.share(f"dealt/{uuid.uuid4()}")
+        store, key = self.hosts.get_group_store(), self.broadcast(f"dealt/{uuid.uuid4()}")
         places = iter(lambda: store.add(key, 1) - 1, None)
         return (items[place] for place in takewhile(lambda place: place < len(items), places))
 
@@ -107,7 +107,7 @@ class World:
         """Rank 0 does the work while the others wait, and all get its result."""
         with self.together() as poll:
             result: Any = work(poll) if self.leads else None
-        return self.share(result)
+        return self.broadcast(result)
 
 
 class SharedError(UserError):
@@ -163,9 +163,9 @@ class _Votes:
         self._open = None
         busy, failed, stopping = ballot.first_ranks()
         if failed is not None:
-            raise SharedError(self._world.share(self._problem, failed))
+            raise SharedError(self._world.broadcast(self._problem, failed))
         if stopping is not None and busy is not None:
-            raise Interrupted(self._world.share(self._reason, stopping))
+            raise Interrupted(self._world.broadcast(self._reason, stopping))
         return busy is None
 
 

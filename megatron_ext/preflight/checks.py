@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from megatron_ext.monitoring.statistics import l2_norm
-from megatron_ext.parallel.engine import Engine
+from megatron_ext.parallel.updater import Updater
 from megatron_ext.preflight.reference import reference_run
 from megatron_ext.preflight.tiny_run import EPOCHS, Outcome, TinyRun
 from megatron_ext.training.feed import feed
@@ -92,12 +92,12 @@ class _Probe(nn.Module):
 def _boundary_micro_batch(tiny: TinyRun) -> float:
     """A gradient that only the last micro-batch has must be in its own step, whole, and not in the next."""
     world, steps = tiny.world, [[0.0, 0.0, 1.0], [0.0, 0.0], [2.0], [0.5, 0.25, 0.0]]
-    engine, norms = Engine(_Probe(), tiny.layout, world, len(steps)), []
+    updater, norms = Updater(_Probe(), tiny.layout, world, len(steps)), []
     for gradients in steps:
-        engine.zero_grad()
+        updater.zero_grad()
         for number, gradient in enumerate(gradients, 1):
-            engine.accumulate(gradient, last=number == len(gradients))
-        norms.append(engine.update().grad_norm)
+            updater.accumulate(gradient, last=number == len(gradients))
+        norms.append(updater.update().grad_norm)
     return _error(norms, [sum(gradients) * world.size * 72**0.5 for gradients in steps])
 
 
@@ -108,7 +108,7 @@ def _gradient_source(tiny: TinyRun, found: Outcome, expected: Outcome) -> float:
     trainer, config, world = tiny.trainer(), tiny.layout.optimizer, tiny.world
     trainer.step(feed([tiny.order.global_batch(1)], trainer.task, tiny.corpus.lengths, 24, world))
     decays = {"exp_avg": config.beta1, "momentum_buffer": config.muon_momentum}
-    slices = [(key.partition("/")[0], tensor) for key, _, tensor in trainer.engine.slices()]
+    slices = [(key.partition("/")[0], tensor) for key, _, tensor in trainer.updater.slices()]
     square = sum(float(tensor.double().norm() / (1 - decays[kind])) ** 2 for kind, tensor in slices if kind in decays)
     clipped = min(config.clip_grad or math.inf, expected.rows[0]["grad_norm"])
     return max(by_module, _error([math.sqrt(sum(world.gather(square)))], [clipped]))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_ext.data.order import balance_ranks, micro_batches
+from megatron_ext.data.corpus.order import balance_ranks, micro_batches
 from megatron_ext.preflight.tiny_run import EPOCHS, Outcome, TinyRun
 
 

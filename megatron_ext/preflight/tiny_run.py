@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from megatron_ext.block.spec import BlockSpec
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.corpus_files import CorpusWriter
-from megatron_ext.data.order import Order
-from megatron_ext.data.templating import Example
+from megatron_ext.data.chat.templating import Example
+from megatron_ext.data.corpus.files import CorpusWriter
+from megatron_ext.data.corpus.order import Order
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Objective
 from megatron_ext.drafting.spec import DecoderSpec
@@ -24,8 +24,8 @@ from megatron_ext.features.cache import FeatureCache
 from megatron_ext.methods import METHODS
 from megatron_ext.monitoring.config import LogConfig
 from megatron_ext.monitoring.straggler import StragglerDetector
-from megatron_ext.parallel.engine import Engine
 from megatron_ext.parallel.layouts import Layout
+from megatron_ext.parallel.updater import Updater
 from megatron_ext.parallel.world import World
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from megatron_ext.training.checkpoint import Checkpoints
@@ -101,8 +101,10 @@ class TinyRun:
     def trainer(self) -> Trainer:
         objective, task = self.task()
         total = self.train.total_steps(self.order.steps_per_epoch)
-        engine = Engine(objective, self.layout, self.world, total, head=objective.draft.heads())
-        return Trainer(engine, task, self.corpus, StragglerDetector(self.world.device, self.world.hosts), max_skipped=1)
+        updater = Updater(objective, self.layout, self.world, total, head=objective.draft.heads())
+        return Trainer(
+            updater, task, self.corpus, StragglerDetector(self.world.device, self.world.hosts), max_skipped=1
+        )
 
     def run(self, folder: Path, stop_at: int | None = None) -> Outcome:
         """Goes on from the checkpoint in `folder`, which all ranks share, if it has one."""
@@ -110,10 +112,10 @@ class TinyRun:
         if saved := checkpoints.newest(self.world):
             trainer.load(saved)
         rows: list[dict[str, Any]] = []
-        evaluation = Evaluation(4, lambda _: {"score": len(dict(trainer.engine.whole_weights()))}, "score")
+        evaluation = Evaluation(4, lambda _: {"score": len(dict(trainer.updater.whole_weights()))}, "score")
         train, saving = replace(self.train, exit_after_steps=stop_at), Saving(checkpoints, every=100)
         Loop(trainer, self.order, train, LogConfig(every=1), rows.append, saving, folder, evaluation).run()
-        return Outcome(rows, dict(trainer.engine.whole_weights()))
+        return Outcome(rows, dict(trainer.updater.whole_weights()))
 
 
 def _corpus(folder: Path, count: int) -> Corpus:

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Iterable
 from functools import partial
 
-from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.task import DraftingTask
 from megatron_ext.features.batch import Batch
 from megatron_ext.features.source import sample
 from megatron_ext.monitoring.straggler import StragglerDetector
-from megatron_ext.parallel.engine import Engine
 from megatron_ext.parallel.layouts import Layout
+from megatron_ext.parallel.updater import Updater
 from megatron_ext.run.drafts import training_method
 from megatron_ext.run.features import feature_source
 from megatron_ext.run.session import Session
@@ -41,12 +41,12 @@ def build_trainer(
     objective = method.objective(draft, session.embedding_and_head, config.draft)
     task = DraftingTask(objective, corpus, features, world.device, config.train.seed)
     layout = Layout(config.parallel, config.precision, config.optimizer)
-    engine = Engine(objective, layout, world, total_steps, head=draft.heads())
+    updater = Updater(objective, layout, world, total_steps, head=draft.heads())
     collective = ["optimizer", *(["target"] if session.backend.reader.in_step else [])]
     detector = StragglerDetector(
         world.device, world.hosts, config.log.straggler_threshold, config.log.straggler_patience, collective
     )
-    trainer = Trainer(engine, task, corpus, detector, config.train.max_skipped_steps)
+    trainer = Trainer(updater, task, corpus, detector, config.train.max_skipped_steps)
     if resumed:
         with world.together():
             trainer.load(resumed)

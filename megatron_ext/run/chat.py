@@ -3,7 +3,7 @@
 from datetime import date
 
 from megatron_ext.config import Config
-from megatron_ext.data.templating import ChatFormat, chat_template
+from megatron_ext.data.chat.templating import ChatFormat, chat_template
 from megatron_ext.errors import UserError
 from megatron_ext.files import read_json, require_version, write_json
 from megatron_ext.run.folder import DATE, RunFolder

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.corpus_files import Manifest, read_checked
-from megatron_ext.data.prepare import corpus_folders, prepare_corpus
-from megatron_ext.data.records import source_digest
+from megatron_ext.data.corpus.files import Manifest, read_checked
+from megatron_ext.data.corpus.prepare import corpus_folders, prepare_corpus
+from megatron_ext.data.corpus.stored import Corpus
+from megatron_ext.data.reading.records import source_digest
 from megatron_ext.errors import UserError, require
 from megatron_ext.files import DamagedFile, digest
 from megatron_ext.generation.sampling import FROM_THE_MODEL

@@ -5,15 +5,18 @@ from pathlib import Path
 
 import torch
 
-from megatron_ext.data.corpus import TokenCounts
-from megatron_ext.drafting.config_keys import require_known_keys
+from megatron_ext.data.corpus.stored import TokenCounts
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.spec import Spec, as_in_loss, require_fits, require_window_holds
 from megatron_ext.drafting.vocabulary import most_frequent
 from megatron_ext.files import digest, file_digest
 from megatron_ext.methods import METHODS, AnyMethod, method_of_folder
+from megatron_ext.publishing.config_keys import require_known_keys
+from megatron_ext.publishing.families import SGLANG, VLLM
+from megatron_ext.publishing.launch_lines import no_line
 from megatron_ext.run.session import Session
 from megatron_ext.target.files import locate
+from megatron_ext.target.served import ServedTarget
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 import torch
 
 from megatron_ext.config import Config
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.order import Order
-from megatron_ext.data.prepare import prepare_corpus
+from megatron_ext.data.corpus.order import Order
+from megatron_ext.data.corpus.prepare import prepare_corpus
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.features.cache import bytes_per_token
 from megatron_ext.files import gigabytes

@@ -3,9 +3,9 @@
 import logging
 from dataclasses import dataclass
 
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.order import Order
-from megatron_ext.data.summary import summarise
+from megatron_ext.data.corpus.order import Order
+from megatron_ext.data.corpus.stored import Corpus
+from megatron_ext.data.corpus.summary import summarise
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.files import differences

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ext.data.messages import Conversation
-from megatron_ext.data.prompts import read_located
-from megatron_ext.data.records import source_digest
+from megatron_ext.data.reading.messages import Conversation
+from megatron_ext.data.reading.prompts import read_located
+from megatron_ext.data.reading.records import source_digest
 from megatron_ext.errors import require
 from megatron_ext.files import digest
 from megatron_ext.generation.dialogue import SELF_WRITTEN, Dialogue

@@ -4,11 +4,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
-from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.errors import require
 from megatron_ext.files import differences
 from megatron_ext.methods import AnyMethod, method_named
 from megatron_ext.run.folder import RunFolder
+from megatron_ext.target.served import ServedTarget
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints, Damaged
 
 FIXED_KEYS = (
@@ -80,7 +80,7 @@ class RunRecord:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
         stored = checkpoint.manifest
-        parts = {
+        parts: dict[str, Any] = {
             "served": ServedTarget(**stored["served"]),
             "data": DataRecord(**stored["data"]),
             "origin": stored["origin"] and Origin(**stored["origin"]),

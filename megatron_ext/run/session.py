@@ -15,7 +15,7 @@ from transformers.utils.logging import disable_progress_bar
 from megatron_ext.backends.base import TargetBackend
 from megatron_ext.backends.choice import choose_backend
 from megatron_ext.config import Config
-from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.errors import UserError
 from megatron_ext.files import digest
 from megatron_ext.locks import locked
@@ -44,6 +44,7 @@ class Session:
     def __init__(self, config: Config, world: World, stack: ExitStack) -> None:
         self.config, self.world, self.stack = config, world, stack
         self.folder = RunFolder(config.folder)
+        self.engine_logs = self.folder.engine_logs
 
     @cached_property
     def files(self) -> TargetFiles:

@@ -10,9 +10,8 @@ from typing import Any
 import yaml
 
 from megatron_ext.config import Config
-from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Drafter
-from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.files import digest, json_text
 from megatron_ext.names import public_name
 from megatron_ext.run.corpus import generation_digest
@@ -20,6 +19,7 @@ from megatron_ext.run.drafts import draft_digest, draft_folder
 from megatron_ext.run.folder import CONFIG, VERSIONS
 from megatron_ext.run.record import FIXED_KEYS, DataRecord, Origin, RunRecord
 from megatron_ext.run.session import Session
+from megatron_ext.target.served import ServedTarget
 
 _OBJECTIVE_KEYS = (
     "draft.depth_decay",

@@ -8,9 +8,6 @@ from pathlib import Path
 import torch
 
 from megatron_ext.config import Config
-from megatron_ext.drafting.card import ModelCard
-from megatron_ext.drafting.hub import Repository, sealed
-from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.drafting.spec import require_fits
 from megatron_ext.errors import UserError, require
 from megatron_ext.evaluation.measurements import Subject, measurements_of, write_report
@@ -18,6 +15,8 @@ from megatron_ext.evaluation.speedup import describe_speedup
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.evaluation.wording import describe
 from megatron_ext.files import scratch_beside
+from megatron_ext.publishing.card import ModelCard
+from megatron_ext.publishing.hub import Repository, sealed
 from megatron_ext.run.drafts import draft_digest, draft_from
 from megatron_ext.run.folder import CARD, DRAFT_CONFIG, EVALUATION, SPEEDUP, TRAINED_PROMPTS, WEIGHTS, RunFolder
 from megatron_ext.run.record import RunRecord
@@ -25,6 +24,7 @@ from megatron_ext.run.resolve import with_chain_lengths
 from megatron_ext.run.session import Session
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.served import ServedTarget
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
 from megatron_ext.training.trainer import Position
 
@@ -102,8 +102,8 @@ def write_card_and_report(config: Config, checkpoint: Checkpoint, record: RunRec
         record.served,
         about={"data": record.data.names, "conversations": record.data.conversations, "steps": checkpoint.step},
         num_draft_tokens=with_chain_lengths(config, spec).eval.guesses,
-        acceptance=evaluation and describe(evaluation, with_groups=False),
-        speedup=speedup and describe_speedup(speedup),
+        acceptance=describe(evaluation, with_groups=False) if evaluation else None,
+        speedup=describe_speedup(speedup) if speedup else None,
         gains=not evaluation or any(best["num_draft_tokens"] for best in evaluation["recommended"]),
     )
     folder.write(CARD, card.text())

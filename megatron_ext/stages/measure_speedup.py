@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from megatron_ext.backends.engines import Engines
-from megatron_ext.drafting.card import with_speedup
 from megatron_ext.errors import require
 from megatron_ext.evaluation.measurements import Subject, measurements_of, store, write_report
 from megatron_ext.evaluation.speedup import describe_speedup, recommend
@@ -19,6 +18,7 @@ from megatron_ext.evaluation.unseen import header, unseen_prompts
 from megatron_ext.generation.sampling import request_fields
 from megatron_ext.methods import method_of_folder
 from megatron_ext.parallel.world import Poll
+from megatron_ext.publishing.card import with_speedup
 from megatron_ext.run.drafts import draft_folder
 from megatron_ext.run.folder import CARD, REPORT, SPEEDUP, RunFolder
 from megatron_ext.run.record import newest_record

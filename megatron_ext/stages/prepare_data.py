@@ -3,9 +3,9 @@
 import logging
 from pathlib import Path
 
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.prompts import read_conversations
-from megatron_ext.data.summary import sample_rows, summarise
+from megatron_ext.data.corpus.stored import Corpus
+from megatron_ext.data.corpus.summary import sample_rows, summarise
+from megatron_ext.data.reading.prompts import read_conversations
 from megatron_ext.drafting.vocabulary import most_frequent
 from megatron_ext.errors import printable, require
 from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, trained_in_run

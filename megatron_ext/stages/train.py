@@ -95,7 +95,7 @@ def _take_steps(
     evaluation = evaluation_in_training(session, selection, plan.draft, plan.steps)
     epochs = plan.steps / plan.order.steps_per_epoch
     trainer = build_trainer(session, plan.corpus, plan.draft, plan.steps, epochs, plan.resumed)
-    logger.info("Training for %d steps, %d an epoch, on %s.", plan.steps, plan.order.steps_per_epoch, trainer.engine)
+    logger.info("Training for %d steps, %d an epoch, on %s.", plan.steps, plan.order.steps_per_epoch, trainer.updater)
     tensors = {"vocabulary": plan.draft.vocabulary, **trained.for_checkpoint()}
     with ExitStack() as stack:
         trackers = None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from megatron_ext.data.order import GlobalBatch, balance_ranks, micro_batches
+from megatron_ext.data.corpus.order import GlobalBatch, balance_ranks, micro_batches
 from megatron_ext.errors import UserError
 from megatron_ext.parallel.world import World
 from megatron_ext.training.task import Task

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_ext.data.order import Order
+from megatron_ext.data.corpus.order import Order
 from megatron_ext.errors import Interrupted
 from megatron_ext.monitoring.config import LogConfig
 from megatron_ext.monitoring.profiler import traced
@@ -64,7 +64,7 @@ class Loop:
 
     def run(self) -> bool:
         """Returns whether training is over. Raises `Interrupted`, after saving, if asked to stop."""
-        trainer, world, meter = self.trainer, self.trainer.engine.world, Meter()
+        trainer, world, meter = self.trainer, self.trainer.updater.world, Meter()
         total = self.train.total_steps(self.order.steps_per_epoch)
         first = trainer.position.step + 1
         # A run that already stopped there goes on to the end.
@@ -109,7 +109,7 @@ class Loop:
         if not saves and step % self.log.every:
             bar.advance()
             return
-        statistics = trainer.engine.statistics()
+        statistics = trainer.updater.statistics()
         report = trainer.detector.report()
         row = meter.drain(report) | {"skipped_steps": trainer.position.skipped, **statistics.row()}
         for straggler in report.stragglers:
@@ -131,7 +131,7 @@ class Loop:
     def _save(self, saver: Saver, score: float | None) -> None:
         trainer, saving = self.trainer, self.saving
         slices, state = trainer.state()
-        slices += [(key, 0, tensor) for key, tensor in saving.tensors.items() if trainer.engine.world.leads]
+        slices += [(key, 0, tensor) for key, tensor in saving.tensors.items() if trainer.updater.world.leads]
         scored_by = self.evaluation.scored_by if self.evaluation else None
         contents = {**saving.contents, **state, "score": score, "scored_by": scored_by, "stalled": self._has_stalled()}
         saver.begin(trainer.position.step, slices, contents)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from megatron_ext.data.order import GlobalBatch
+from megatron_ext.data.corpus.order import GlobalBatch
 
 
 class LossSums(NamedTuple):

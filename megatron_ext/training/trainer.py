@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.order import GlobalBatch
+from megatron_ext.data.corpus.order import GlobalBatch
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.errors import UserError
 from megatron_ext.monitoring.straggler import StragglerDetector
-from megatron_ext.parallel.engine import Engine, Update
+from megatron_ext.parallel.updater import Update, Updater
 from megatron_ext.parallel.world import SharedError
 from megatron_ext.training.checkpoint import Checkpoint
 from megatron_ext.training.feed import MicroBatch
@@ -86,40 +86,40 @@ class Trainer:
     """A model, its data and its optimizer, which can take one step at a time."""
 
     def __init__(
-        self, engine: Engine, task: Task, corpus: Corpus, detector: StragglerDetector, max_skipped: int
+        self, updater: Updater, task: Task, corpus: Corpus, detector: StragglerDetector, max_skipped: int
     ) -> None:
-        self.engine, self.task, self.corpus, self.detector = engine, task, corpus, detector
+        self.updater, self.task, self.corpus, self.detector = updater, task, corpus, detector
         self.position = Position()
         self._max_skipped = max_skipped
         # Timed from inside the wrapper, whose gathers and reductions are waiting and not work.
         timing = ExitStack()
-        engine.model.register_forward_pre_hook(lambda *_: timing.enter_context(detector.section("draft")))
-        engine.model.register_forward_hook(lambda *_: timing.close(), prepend=True)
-        engine.around_backward = lambda: detector.section("draft")
+        updater.model.register_forward_pre_hook(lambda *_: timing.enter_context(detector.section("draft")))
+        updater.model.register_forward_hook(lambda *_: timing.close(), prepend=True)
+        updater.around_backward = lambda: detector.section("draft")
 
     def step(self, micro_batches: Iterator[MicroBatch]) -> Step:
         """Takes micro-batches up to a step's last. A short step, or an empty rank, is no special case."""
-        engine, detector = self.engine, self.detector
+        updater, detector = self.updater, self.detector
         packs, sums = [], []
         with detector.section("optimizer"):
-            engine.zero_grad()
+            updater.zero_grad()
         while True:
             with detector.section("data"):
                 item = next(micro_batches)
                 batch = self.task.to_device(item.batch)
             with detector.section("target"):
                 batch, target_flops = self.task.run_target(batch)
-            result: LossSums = engine.accumulate(batch, item.last)
+            result: LossSums = updater.accumulate(batch, item.last)
             detector.add_flops("target", target_flops)
             detector.add_flops("draft", result.flops)
             packs.append(item.conversations)
             sums.append(result._replace(loss=result.loss.detach()))
             if item.last:
                 break
-        if problem := engine.world.first_of(item.problem):
+        if problem := updater.world.first_of(item.problem):
             raise Starved(problem)
         with detector.section("optimizer"):
-            update = engine.update()
+            update = updater.update()
         self.position.step = item.global_batch.step
         if update.applied:
             self.position.suspects = []
@@ -137,7 +137,7 @@ class Trainer:
     def _skip(self, global_batch: GlobalBatch, update: Update, with_bad_loss: list[int]) -> None:
         position = self.position
         position.skipped += 1
-        blamed = [index for indices in self.engine.world.gather(with_bad_loss) for index in indices]
+        blamed = [index for indices in self.updater.world.gather(with_bad_loss) for index in indices]
         if update.scale_can_fall and not blamed:
             position.overflowed += 1
             logger.info("Step %d overflowed at loss scale %g, and was skipped.", global_batch.step, update.loss_scale)
@@ -161,18 +161,18 @@ class Trainer:
     def state(self) -> tuple[list[tuple[str, int, Tensor]], dict[str, Any]]:
         """This rank's slices, and the rest."""
         generators = [(key, 0, generator.get_state()) for key, generator in self._generators().items()]
-        rest = {"position": asdict(self.position), "updater": self.engine.state(), "shapes": self.engine.shapes}
-        return [*self.engine.slices(), *generators], rest
+        rest = {"position": asdict(self.position), "updater": self.updater.state(), "shapes": self.updater.shapes}
+        return [*self.updater.slices(), *generators], rest
 
     def load(self, checkpoint: Checkpoint) -> None:
         self.position = Position(**checkpoint.manifest["position"])
-        self.engine.load(checkpoint.read, checkpoint.manifest["updater"])
+        self.updater.load(checkpoint.read, checkpoint.manifest["updater"])
         for key, generator in self._generators().items():
             if checkpoint.has(key):  # A rank that the saved run didn't have keeps its fresh one.
                 generator.set_state(checkpoint.read(key))
 
     def _generators(self) -> dict[str, torch.Generator]:
-        world = self.engine.world
+        world = self.updater.world
         generators = {f"rng/cpu/{world.rank}": torch.default_generator}
         if world.device.type == "cuda":
             generators[f"rng/cuda/{world.rank}"] = torch.cuda.default_generators[world.device.index]

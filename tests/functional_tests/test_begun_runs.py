@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from megatron_ext import api
-from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus.stored import Corpus
 from tests.support.memorised import generated_rows, trained_answers
 from tests.support.runs import ROOT, column, train
 

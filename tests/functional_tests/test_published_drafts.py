@@ -9,8 +9,8 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from megatron_ext import api
-from megatron_ext.drafting.config_keys import require_known_keys
 from megatron_ext.methods import method_of_folder
+from megatron_ext.publishing.config_keys import require_known_keys
 from megatron_ext.run.drafts import load_draft
 from megatron_ext.run.session import open_session
 from tests.support.runs import ROOT, column, draft_difference, train

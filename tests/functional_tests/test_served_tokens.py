@@ -6,10 +6,10 @@ import re
 import httpx
 import pytest
 
+from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig
-from megatron_ext.data.records import BadRecord, Record
-from megatron_ext.data.shapes import parse
-from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.reading.records import BadRecord, Record
+from megatron_ext.data.reading.shapes import parse
 from megatron_ext.serving.config import EngineConfig
 from megatron_ext.serving.process import MODEL_NAME, EngineProcess, Launch
 from tests.support import real_templates

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_ext.data.templating import Example
+from megatron_ext.data.chat.templating import Example
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Seeded
 from megatron_ext.eagle3.model import Eagle3Draft
-from megatron_ext.eagle3.objective import Eagle3Objective, depth_shares, make_batch
+from megatron_ext.eagle3.objective import Eagle3Objective, depth_weights, make_batch
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.features.batch import Features
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
@@ -70,7 +70,7 @@ def random_conversation(length, spec=SPEC, mask=None):
 
 def batch_of(conversations, frozen, config, step=None, seed=0, window=None):
     examples, taps, finals = zip(*conversations, strict=True)
-    shares = depth_shares([example.mask for example, _, _ in step or conversations], config)
+    shares = depth_weights([example.mask for example, _, _ in step or conversations], config)
     batch = make_batch([Seeded(example, (seed, len(example.tokens))) for example in examples], shares, config, window)
     final = torch.cat(finals).to(frozen.embedding.device)
     return replace(batch, features=Features(torch.cat(taps), final, frozen.head.top_tokens(final))).to(final.device)

@@ -5,7 +5,7 @@ import importlib
 
 gc.disable()  # Imports leave little garbage, and looking for it is slow.
 for name in (
-    "megatron_ext.parallel.engine",
+    "megatron_ext.parallel.updater",
     "megatron_ext.run.session",
     "megatron_ext.stages.train",
     "megatron_ext.recipes.launch",

@@ -18,10 +18,10 @@ import jinja2
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig
-from megatron_ext.data.records import BadRecord, Record
-from megatron_ext.data.shapes import parse
-from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.reading.records import BadRecord, Record
+from megatron_ext.data.reading.shapes import parse
 
 FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))

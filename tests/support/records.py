@@ -1,10 +1,10 @@
 """Reads sources as the stages do, with no tokenizer."""
 
 from megatron_ext.data.config import DataConfig
-from megatron_ext.data.omissions import describe, tally
-from megatron_ext.data.records import BadRecord
-from megatron_ext.data.shapes import parse, refusal
-from megatron_ext.data.sources import read_sources
+from megatron_ext.data.reading.omissions import describe, tally
+from megatron_ext.data.reading.records import BadRecord
+from megatron_ext.data.reading.shapes import parse, refusal
+from megatron_ext.data.reading.sources import read_sources
 
 
 def read_noting(train, **settings):

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from megatron_ext.drafting.folders import exporting, read_config, read_tensors
 from megatron_ext.drafting.layers import GatedMlp
 from megatron_ext.drafting.protocols import Drafter, Method, Objective
 from megatron_ext.drafting.vocabulary import read_vocabulary
 from megatron_ext.features.batch import Batch, lay_out
+from megatron_ext.publishing.folders import exporting, read_config, read_tensors
 from megatron_ext.training.task import LossSums
 
 

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.corpus_files import CorpusWriter
-from megatron_ext.data.messages import Conversation
-from megatron_ext.data.order import Order
-from megatron_ext.data.rows import Example
-from megatron_ext.data.shares import carried
+from megatron_ext.data.chat.rows import Example
+from megatron_ext.data.corpus.files import CorpusWriter
+from megatron_ext.data.corpus.order import Order
+from megatron_ext.data.corpus.shares import carried
+from megatron_ext.data.corpus.stored import Corpus
+from megatron_ext.data.reading.messages import Conversation
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.task import DraftingTask
 from megatron_ext.eagle3.objective import Eagle3Objective
@@ -80,7 +80,7 @@ def test_a_files_checksum_follows_from_its_parts():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_any_number_of_ranks_finds_the_same_corpus_and_the_same_damage(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron_ext.data.corpus._BLOCK_TOKENS", 30)
+    monkeypatch.setattr("megatron_ext.data.corpus.stored._BLOCK_TOKENS", 30)
     examples, size = write_corpus(tmp_path, [3, 40][seed % 2], 12, seed), [1, 2, 7][seed % 3]
     for corpus in on_simulated_ranks(size, lambda ranks: Corpus(tmp_path, ranks))[0]:
         for found, example, count in zip(corpus, examples, corpus.supervised, strict=True):

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from megatron_ext.data.config import DataConfig
-from megatron_ext.data.records import source_digest
+from megatron_ext.data.reading.records import source_digest
 from megatron_ext.errors import UserError
 from tests.support.records import read, read_noting, texts
 from tests.support.targets import write_lines

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from megatron_ext.data.config import DataConfig, Source
-from megatron_ext.data.sources import read_sources
+from megatron_ext.data.reading.sources import read_sources
 from megatron_ext.errors import UserError
 from tests.support.records import read, read_noting, texts
 from tests.support.targets import write_lines

@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from megatron_ext.data.order import Order, balance_ranks, micro_batches
+from megatron_ext.data.corpus.order import Order, balance_ranks, micro_batches
 
 
 def epoch_of(order, epoch):

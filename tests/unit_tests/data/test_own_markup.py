@@ -5,9 +5,9 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
+from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig
-from megatron_ext.data.records import BadRecord
-from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.reading.records import BadRecord
 from tests.support.real_templates import (
     FOLDER,
     NAMES,

@@ -6,19 +6,19 @@ import time
 
 import numpy as np
 import pytest
+from megatron_ext.stages.chat import chat_format
 from transformers import AutoTokenizer
 
 from megatron_ext.config import Config
+from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig, Source
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.corpus_files import Manifest
-from megatron_ext.data.prepare import OTHER_MODEL, corpus_folders, prepare_corpus
-from megatron_ext.data.prompts import read_conversations
-from megatron_ext.data.summary import summarise
-from megatron_ext.data.templating import ChatFormat
-from megatron_ext.data.workers import in_workers
+from megatron_ext.data.corpus.files import Manifest
+from megatron_ext.data.corpus.prepare import OTHER_MODEL, corpus_folders, prepare_corpus
+from megatron_ext.data.corpus.stored import Corpus
+from megatron_ext.data.corpus.summary import summarise
+from megatron_ext.data.corpus.workers import in_workers
+from megatron_ext.data.reading.prompts import read_conversations
 from megatron_ext.errors import Interrupted, UserError
-from megatron_ext.stages.chat import chat_format
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.files import TargetFiles
 from tests.support.real_templates import answers_in

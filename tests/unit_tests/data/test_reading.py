@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from megatron_ext.data.config import DataConfig, Source
-from megatron_ext.data.prompts import read_conversations
+from megatron_ext.data.reading.prompts import read_conversations
 from megatron_ext.errors import UserError
 from tests.support.targets import write_lines
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from megatron_ext.data import answers
-from megatron_ext.data.records import BadRecord, Record
-from megatron_ext.data.shapes import parse
+from megatron_ext.data.chat import answers
+from megatron_ext.data.reading.records import BadRecord, Record
+from megatron_ext.data.reading.shapes import parse
 from tests.support.real_templates import (
     DEEPSEEK_END,
     NAMES,

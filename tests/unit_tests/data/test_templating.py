@@ -8,12 +8,12 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from megatron_ext.data.chat.rendering import Renderer
+from megatron_ext.data.chat.rows import FOREIGN_IDS
+from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig
-from megatron_ext.data.messages import Conversation
-from megatron_ext.data.records import BadRecord
-from megatron_ext.data.rendering import Renderer
-from megatron_ext.data.rows import FOREIGN_IDS
-from megatron_ext.data.templating import ChatFormat
+from megatron_ext.data.reading.messages import Conversation
+from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.errors import UserError
 from tests.support import templates
 from tests.support.real_templates import answers_in, assistant, encode, user

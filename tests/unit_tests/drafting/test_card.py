@@ -4,11 +4,11 @@ from dataclasses import asdict
 
 from transformers import LlamaConfig
 
-from megatron_ext.drafting.card import ModelCard, with_speedup
-from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.eagle3.method import Eagle3
+from megatron_ext.publishing.card import ModelCard, with_speedup
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.served import ServedTarget
 from tests.support.drafts import SPEC
 
 ABOUT = {"data": ["chats.jsonl"], "conversations": 9, "steps": 2}

@@ -7,7 +7,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, LlamaConfig
 
 from megatron_ext.drafting.config import DraftConfig
-from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.eagle3 import export
 from megatron_ext.eagle3.export import export_draft
 from megatron_ext.eagle3.launch_lines import launch_lines
@@ -17,6 +16,7 @@ from megatron_ext.errors import UserError
 from megatron_ext.kernels.torch_elementwise import rotate
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.served import ServedTarget
 from tests.support.drafts import SPEC, random_draft
 from tests.support.targets import FAMILIES, save_target
 

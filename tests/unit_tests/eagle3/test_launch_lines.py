@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from megatron_ext.drafting.served import ServedTarget
 from megatron_ext.eagle3.launch_lines import launch_lines
-from megatron_ext.serving.families import vllm_gives_states
+from megatron_ext.publishing.families import vllm_gives_states
+from megatron_ext.target.served import ServedTarget
 from tests.support.drafts import SPEC
 from tests.support.runs import ROOT
 

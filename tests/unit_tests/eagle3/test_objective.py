@@ -63,7 +63,7 @@ def test_a_conversation_longer_than_a_segment_matches_the_reference():
 def test_the_mask_is_shifted_so_the_first_served_position_is_trained():
     batch = batch_of([random_conversation(5, mask=[0, 0, 1, 1, 1])], random_embedding_and_head(), DraftConfig(depth=2))
     (chunk,) = batch.chunks
-    assert [chunk.anchors[shares > 0].tolist() for shares in chunk.shares] == [[1, 2, 3], [0, 1, 2]]
+    assert [chunk.anchors[shares > 0].tolist() for shares in chunk.loss_weights] == [[1, 2, 3], [0, 1, 2]]
 
 
 @pytest.mark.parametrize("options", [{}, {"chain_top_k": 2}, {"anchor_fraction": 0.5}, {"loss": "lk_lambda"}])
@@ -87,7 +87,7 @@ def test_sampled_anchors_give_the_full_loss_on_average():
 def test_fp16_keeps_the_gradient_of_a_step_with_very_many_tokens():
     draft, frozen, config = random_draft(), random_embedding_and_head(), DraftConfig(depth=3)
     batch = batch_of([random_conversation(20)], frozen, config)
-    tiny = replace(batch, chunks=[replace(chunk, shares=chunk.shares * 1e-7) for chunk in batch.chunks])
+    tiny = replace(batch, chunks=[replace(chunk, shares=chunk.loss_weights * 1e-7) for chunk in batch.chunks])
     half = copy.deepcopy(draft).half()
     Eagle3Objective(half, frozen, config)(tiny, 1e9).loss.backward()
     Eagle3Objective(draft, frozen, config)(batch).loss.backward()

@@ -4,9 +4,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.corpus_files import CorpusWriter
-from megatron_ext.data.templating import Example
+from megatron_ext.data.chat.templating import Example
+from megatron_ext.data.corpus.files import CorpusWriter
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.config import EvalConfig
 from megatron_ext.evaluation.prompts import Prompt, public_group_names, select
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
@@ -23,7 +23,7 @@ def trained_on(rows, folder):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_hashes_find_exactly_the_tokens_before_an_answer(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron_ext.data.corpus._BLOCK_TOKENS", 50)
+    monkeypatch.setattr("megatron_ext.data.corpus.stored._BLOCK_TOKENS", 50)
     chance, rows = random.Random(seed), []
     for length in chance.choices(range(3, 12), k=30):
         rows.append((chance.choices(range(3), k=length), [0, 0, *chance.choices([0, 1], k=length - 3), 1]))

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
-from megatron_ext.data.order import balance_ranks, pack
+from megatron_ext.data.corpus.order import balance_ranks, pack
 from megatron_ext.gpu_report.layouts import BLOCK_LAYOUTS, LAYOUTS, check_layouts, reference_for, tiny_run_for
 from megatron_ext.preflight.checks import Outcome, difference
 from megatron_ext.training.feed import feed

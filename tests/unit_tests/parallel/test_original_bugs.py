@@ -6,12 +6,12 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from megatron_ext.data.order import Order
+from megatron_ext.data.corpus.order import Order
 from megatron_ext.gpu_report.layouts import check_layout
 from megatron_ext.monitoring import statistics
 from megatron_ext.monitoring.straggler import StragglerDetector
-from megatron_ext.parallel.engine import Engine
 from megatron_ext.parallel.shards import Shard
+from megatron_ext.parallel.updater import Updater
 from tests.support.ranks import on_ranks
 
 
@@ -26,7 +26,7 @@ def steps_by_floor_division():
 
 
 def reduced_before_the_last_micro_batch():
-    honest, held = Engine.accumulate, {}
+    honest, held = Updater.accumulate, {}
 
     def late(self, batch, last):
         if not last:
@@ -34,7 +34,7 @@ def reduced_before_the_last_micro_batch():
         leaked, held[self] = held.get(self, 0.0 if isinstance(batch, float) else batch), batch
         return honest(self, leaked, True)
 
-    return patch.object(Engine, "accumulate", late)
+    return patch.object(Updater, "accumulate", late)
 
 
 def norm_from_param_grad():
@@ -61,9 +61,9 @@ def flops_never_reset():
 
 
 def moments_not_restored():
-    honest = Engine.load
+    honest = Updater.load
     return patch.object(
-        Engine,
+        Updater,
         "load",
         lambda self, read, state: honest(self, lambda key, *span: read(key, *span) * ("weight/" in key), state),
     )

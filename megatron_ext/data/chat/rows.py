@@ -10,9 +10,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from megatron_ext.data.messages import Conversation, Message, is_answer, text_of
-from megatron_ext.data.records import BadRecord
-from megatron_ext.data.tokenising import RowBuilder, Tokeniser
+from megatron_ext.data.chat.tokenising import RowBuilder, Tokeniser
+from megatron_ext.data.reading.messages import Conversation, Message, is_answer, text_of
+from megatron_ext.data.reading.records import BadRecord
 
 FOREIGN_IDS = (
     "the stored token ids don't spell the answer's text, so the text is tokenised instead. Another tokenizer wrote "

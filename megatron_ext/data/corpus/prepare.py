@@ -7,15 +7,15 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from megatron_ext.data import omissions
+from megatron_ext.data.chat.rows import Rows
+from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig, Source
-from megatron_ext.data.corpus_files import FORMAT_VERSION, CorpusWriter, Manifest, read_checked
-from megatron_ext.data.records import BadRecord, Record, source_digest
-from megatron_ext.data.rows import Rows
-from megatron_ext.data.shapes import models_of, parse, refusal
-from megatron_ext.data.sources import read_sources, require_most_usable
-from megatron_ext.data.templating import ChatFormat
-from megatron_ext.data.workers import in_workers
+from megatron_ext.data.corpus.files import FORMAT_VERSION, CorpusWriter, Manifest, read_checked
+from megatron_ext.data.corpus.workers import in_workers
+from megatron_ext.data.reading import omissions
+from megatron_ext.data.reading.records import BadRecord, Record, source_digest
+from megatron_ext.data.reading.shapes import models_of, parse, refusal
+from megatron_ext.data.reading.sources import read_sources, require_most_usable
 from megatron_ext.errors import UserError, require
 from megatron_ext.files import content_digest, digest
 

@@ -36,7 +36,7 @@ class Update:
         return self.loss_scale is not None and self.loss_scale > MIN_LOSS_SCALE
 
 
-class Engine:
+class Updater:
     """A model with its data-parallel wrapper, optimizer and learning rate schedule."""
 
     def __init__(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from megatron_ext.data.config import Source
-from megatron_ext.data.folders import list_source
+from megatron_ext.data.reading.folders import list_source
 from megatron_ext.errors import printable
 
 _MOST_NAMED = 200

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from megatron_ext.data.messages import Message, expect, text_of
-from megatron_ext.data.records import BadRecord
-from megatron_ext.data.rendering import ANSWER, ASKED, CONTENT, NAME, REASONING, USER, Options, Renderer
-from megatron_ext.data.thinking import TAIL, ThinkTags
-from megatron_ext.data.tokenising import Tokeniser
+from megatron_ext.data.chat.rendering import ANSWER, ASKED, CONTENT, NAME, REASONING, USER, Options, Renderer
+from megatron_ext.data.chat.thinking import TAIL, ThinkTags
+from megatron_ext.data.chat.tokenising import Tokeniser
+from megatron_ext.data.reading.messages import Message, expect, text_of
+from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.errors import UserError
 
 NO_REASONING = (

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_ext.data.records import BadRecord, decode_json
+from megatron_ext.data.reading.records import BadRecord, decode_json
 
 Message = dict[str, Any]
 """In OpenAI's form. `content` is a string, a list of text parts, or None beside reasoning or tool calls."""

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
-from megatron_ext.data import omissions
 from megatron_ext.data.config import DataConfig, Source
-from megatron_ext.data.messages import Conversation
-from megatron_ext.data.records import BadRecord
-from megatron_ext.data.shapes import parse, refusal
-from megatron_ext.data.sources import read_sources, require_most_usable
+from megatron_ext.data.reading import omissions
+from megatron_ext.data.reading.messages import Conversation
+from megatron_ext.data.reading.records import BadRecord
+from megatron_ext.data.reading.shapes import parse, refusal
+from megatron_ext.data.reading.sources import read_sources, require_most_usable
 
 logger = logging.getLogger(__name__)
 

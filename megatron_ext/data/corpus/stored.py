@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_ext.data.corpus_files import FILES, INDEX_ENTRY, Manifest
-from megatron_ext.data.rows import Example
-from megatron_ext.data.shares import ALONE, Ranks, carried
+from megatron_ext.data.chat.rows import Example
+from megatron_ext.data.corpus.files import FILES, INDEX_ENTRY, Manifest
+from megatron_ext.data.corpus.shares import ALONE, Ranks, carried
 from megatron_ext.files import DamagedFile
 
 _BLOCK_TOKENS = 1 << 20

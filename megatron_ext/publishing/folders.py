@@ -95,7 +95,8 @@ def brought(own: Tensor | None, targets: Tensor | None, name: str, folder: Path)
 def _likeness(first: Tensor, second: Tensor) -> float:
     """The cosine between two matrices, over a sample of their rows."""
     step = max(len(first) // 1024, 1)
-    return float(torch.cosine_similarity(*(part[::step].cpu().float().flatten() for part in (first, second)), dim=0))
+    first, second = (part[::step].cpu().float().flatten() for part in (first, second))
+    return float(torch.cosine_similarity(first, second, dim=0))
 
 
 def assemble[D: Drafter](

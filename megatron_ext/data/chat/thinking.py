@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 from functools import cached_property
 
-from megatron_ext.data.records import BadRecord
-from megatron_ext.data.rendering import ANSWER, ASKED, CONTENT, REASONING, USER, Options, Renderer
+from megatron_ext.data.chat.rendering import ANSWER, ASKED, CONTENT, REASONING, USER, Options, Renderer
+from megatron_ext.data.reading.records import BadRecord
 
 # For a template that never shows a think block. The spacing is what models write, and logs trim.
 _USUAL_BLOCKS = [("<think>\n", "\n</think>\n\n"), ("[THINK]", "[/THINK]"), ("<|channel>thought\n", "\n<channel|>")]

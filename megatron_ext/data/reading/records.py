@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from megatron_ext.data.config import Source
-from megatron_ext.data.fields import Names
-from megatron_ext.data.folders import COMPRESSIONS, files_of, format_of
-from megatron_ext.data.spreadsheets import read_sheet
+from megatron_ext.data.reading.fields import Names
+from megatron_ext.data.reading.folders import COMPRESSIONS, files_of, format_of
+from megatron_ext.data.reading.spreadsheets import read_sheet
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import content_digest, digest
 

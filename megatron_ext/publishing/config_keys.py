@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.drafting.folders import VERSION_KEY, reading_config
-from megatron_ext.drafting.layer_config import FULL, SLIDING, layers_of
 from megatron_ext.errors import require
+from megatron_ext.publishing.folders import VERSION_KEY, reading_config
+from megatron_ext.publishing.layer_config import FULL, SLIDING, layers_of
 
 
 def key_names(text: str) -> frozenset[str]:

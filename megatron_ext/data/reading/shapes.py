@@ -3,10 +3,20 @@
 import json
 from typing import Any
 
-from megatron_ext.data.dialects import chat_messages, chat_tool, system_text
-from megatron_ext.data.fields import ANSWERS, CHATS, RESPONSES, SHAPES, Fields, Names, note_ignored, plain, renamed
-from megatron_ext.data.logs import Reply, lift_request, lift_settings, take_reply
-from megatron_ext.data.messages import (
+from megatron_ext.data.reading.dialects import chat_messages, chat_tool, system_text
+from megatron_ext.data.reading.fields import (
+    ANSWERS,
+    CHATS,
+    RESPONSES,
+    SHAPES,
+    Fields,
+    Names,
+    note_ignored,
+    plain,
+    renamed,
+)
+from megatron_ext.data.reading.logs import Reply, lift_request, lift_settings, take_reply
+from megatron_ext.data.reading.messages import (
     MESSAGE_FIELDS,
     RECORD_FIELDS,
     Conversation,
@@ -19,7 +29,7 @@ from megatron_ext.data.messages import (
     text_of,
     unquoted,
 )
-from megatron_ext.data.records import BadRecord, Record
+from megatron_ext.data.reading.records import BadRecord, Record
 from megatron_ext.errors import UserError
 
 

@@ -11,8 +11,8 @@ import jinja2
 from jinja2 import nodes
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from megatron_ext.data.messages import Message, filled, text_of
-from megatron_ext.data.records import BadRecord
+from megatron_ext.data.reading.messages import Message, filled, text_of
+from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.errors import UserError, one_line
 
 _TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
@@ -51,7 +51,7 @@ class Renderer:
         if not template.knows_developer and any(message["role"] == "developer" for message in messages):
             messages = _with_one_system_message(messages)
         variables = self._variables | options.arguments
-        variables |= {"tools": options.tools and [served_tool(tool) for tool in options.tools]}
+        variables |= {"tools": options.tools and [openai_tool(tool) for tool in options.tools]}
         variables |= {"add_generation_prompt": open_turn}
 
         def attempt(quoted: bool) -> str:
@@ -86,7 +86,7 @@ def _served(message: Message, wants_parts: bool, quoted: bool) -> Message:
     return served
 
 
-def served_tool(tool: dict[str, Any]) -> dict[str, Any]:
+def openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
     """With the fields that vLLM keeps, in its order. Templates print them as JSON."""
     function = tool.get("function", tool)
     if not isinstance(function, dict) or "name" not in function:

@@ -19,7 +19,7 @@ _SPLITS = {  # The words that `datasets` takes for each.
     "validation": "validation|valid|val|dev",
     "test": "test|testing|eval|evaluation",
 }
-_BUNDLED = {f"bundled:{name}": Path(__file__).parent / "bundled" / f"{name}.jsonl" for name in ("train", "eval")}
+_BUNDLED = {f"bundled:{name}": Path(__file__).parents[1] / "bundled" / f"{name}.jsonl" for name in ("train", "eval")}
 _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 
 

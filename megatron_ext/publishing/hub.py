@@ -44,7 +44,7 @@ class Repository:
                 found.private or not private,
                 f"{name} is public. Set export.private=false to push there, or name another repository.",
             )
-            digests = {file.rfilename: file.lfs and file.lfs.sha256 for file in found.siblings or []}
+            digests = {file.rfilename: file.lfs.sha256 if file.lfs else None for file in found.siblings or []}
             in_the_way = sorted(filter(_is_of_a_model, digests))
             is_ours = in_the_way == [_CARD, *_SEALED_FILES] and _is_sealed(api, name, found.sha, digests)
         require(

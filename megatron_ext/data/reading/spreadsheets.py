@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from megatron_ext.data.fields import IN_RECORD, REQUESTS, SHAPES, Names, plain
-from megatron_ext.data.folders import format_of
+from megatron_ext.data.reading.fields import IN_RECORD, REQUESTS, SHAPES, Names, plain
+from megatron_ext.data.reading.folders import format_of
 from megatron_ext.errors import UserError, require
 
 _TITLE_LINES = 20

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.drafting.protocols import Method
-from megatron_ext.drafting.served import MERGED, ServedTarget
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.names import public_name
+from megatron_ext.publishing.launch_lines import MERGED
+from megatron_ext.target.served import ServedTarget
 
 _SPEEDUP, _SERVING = "## Measured speed-up", "## Serving"
 _NOT_MEASURED = "Not measured. `megatron-eagle evaluate` does that, and `export` then quotes it here."

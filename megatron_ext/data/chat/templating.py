@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.data.answers import AnswerFormat
+from megatron_ext.data.chat.answers import AnswerFormat
+from megatron_ext.data.chat.rendering import Options, Renderer
+from megatron_ext.data.chat.rows import Example, LoggedTurns, Rows, Turn, add_stored_turns, turns_of
+from megatron_ext.data.chat.tokenising import RowBuilder, Tokeniser
 from megatron_ext.data.config import DataConfig
-from megatron_ext.data.messages import Conversation, Message, expect, is_answer, text_of
-from megatron_ext.data.rendering import Options, Renderer
-from megatron_ext.data.rows import Example, LoggedTurns, Rows, Turn, add_stored_turns, turns_of
-from megatron_ext.data.tokenising import RowBuilder, Tokeniser
+from megatron_ext.data.reading.messages import Conversation, Message, expect, is_answer, text_of
 from megatron_ext.errors import require
 from megatron_ext.files import digest, file_digest
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from megatron_ext.drafting.layers import ROPE_TYPES
-from megatron_ext.drafting.served import ServedTarget, context_factor
 from megatron_ext.drafting.spec import DecoderSpec
 from megatron_ext.errors import require
+from megatron_ext.target.served import ServedTarget, context_factor
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 

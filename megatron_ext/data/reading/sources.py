@@ -7,9 +7,9 @@ from contextlib import closing
 from typing import Any
 
 from megatron_ext.data.config import Source
-from megatron_ext.data.fields import IN_RECORD, REQUESTS, RESPONSES, SHAPES, renamed
-from megatron_ext.data.logs import take_reply
-from megatron_ext.data.records import BadRecord, Record, read_records
+from megatron_ext.data.reading.fields import IN_RECORD, REQUESTS, RESPONSES, SHAPES, renamed
+from megatron_ext.data.reading.logs import take_reply
+from megatron_ext.data.reading.records import BadRecord, Record, read_records
 from megatron_ext.errors import UserError, require
 
 _SCHEMA = """

@@ -6,8 +6,8 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from megatron_ext.data.messages import unquoted
-from megatron_ext.data.records import decode_json
+from megatron_ext.data.reading.messages import unquoted
+from megatron_ext.data.reading.records import decode_json
 
 _EVENT_DATA = re.compile(r"^data: ?(\{.*)$", re.MULTILINE)
 _SENT_IN_PIECES = {"content", "text", "refusal", "arguments", "partial_json"}

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megatron_ext.data.fields import Names, renamed_message
-from megatron_ext.data.messages import Message, expect, filled, unquoted
+from megatron_ext.data.reading.fields import Names, renamed_message
+from megatron_ext.data.reading.messages import Message, expect, filled, unquoted
 
 _HIDDEN_REASONING = "reasoning that is encrypted or only summarised"
 

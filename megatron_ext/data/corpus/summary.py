@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from megatron_ext.data.chat.templating import Example
 from megatron_ext.data.config import Source
-from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.omissions import describe
-from megatron_ext.data.templating import Example
+from megatron_ext.data.corpus.stored import Corpus
+from megatron_ext.data.reading.omissions import describe
 from megatron_ext.errors import printable
 
 

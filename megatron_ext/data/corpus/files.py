@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ext.data.rows import Example
+from megatron_ext.data.chat.rows import Example
 from megatron_ext.files import digest, file_digest, read_sealed, remove, require_version, write_sealed
 
 logger = logging.getLogger(__name__)

@@ -4,10 +4,10 @@ import contextlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from megatron_ext.data.fields import CHATS, REQUESTS, RESPONSES, SHAPES, Fields, note_ignored
-from megatron_ext.data.messages import expect, filled, first
-from megatron_ext.data.records import decode_json
-from megatron_ext.data.streams import assembled
+from megatron_ext.data.reading.fields import CHATS, REQUESTS, RESPONSES, SHAPES, Fields, note_ignored
+from megatron_ext.data.reading.messages import expect, filled, first
+from megatron_ext.data.reading.records import decode_json
+from megatron_ext.data.reading.streams import assembled
 
 # For any other reason, the server ended the answer and the model wrote no stop token.
 _MODEL_STOPPED = (None, "stop", "eos", "tool_calls", "function_call", "end_turn", "tool_use", "completed")

@@ -1,0 +1,1 @@
+"""Storing the tokens, and ordering them into steps."""

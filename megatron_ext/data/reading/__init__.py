@@ -1,0 +1,1 @@
+"""From files as users have them to conversations."""
