@@ -147,6 +147,9 @@ def test_the_host_copies_a_servers_states_once(tiny_target, tmp_path):
     expected = torch.cat(parts)
     assert live.peak == expected.nbytes
     assert torch.equal(torch.cat([found.taps, found.final], 1), expected.flatten(1))
+    last_is_a_tap = RemoteTarget(SimpleNamespace(read=lambda _: parts), frozen, 4).read_packed(conversations)
+    assert torch.equal(last_is_a_tap.taps, expected.flatten(1))
+    assert torch.equal(last_is_a_tap.final, found.final)
 
 
 @pytest.mark.parametrize("lost", [0, 2])
