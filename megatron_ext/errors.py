@@ -1,7 +1,7 @@
 """The two ways in which a run ends early without a traceback."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 # Control characters, and the marks that reverse the direction of what follows them.
 _ACTS_ON_A_TERMINAL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -29,32 +29,24 @@ def require_choice(key: str, value: object, choices: Sequence[object]) -> None:
 
 
 def require_at_least(least: float, section: str, config: object, *names: str) -> None:
-    """Checks the named fields of a config section. A field that is null passes."""
-    for name in names:
-        value = getattr(config, name)
-        require(value is None or least <= value < float("inf"), f"{section}.{name}={value} must be {least} or more.")
-        _require_countable(section, config, name)
+    _require_each(section, config, names, lambda value: least <= value < float("inf"), f"{least} or more")
 
 
 def require_positive(section: str, config: object, *names: str) -> None:
-    """Checks the named fields of a config section. A field that is null passes."""
-    for name in names:
-        value = getattr(config, name)
-        require(value is None or 0 < value < float("inf"), f"{section}.{name}={value} must be a number above 0.")
-        _require_countable(section, config, name)
+    _require_each(section, config, names, lambda value: 0 < value < float("inf"), "a number above 0")
 
 
 def require_at_most(most: float, section: str, config: object, *names: str) -> None:
+    _require_each(section, config, names, lambda value: value <= most, f"at most {most:,}")
+
+
+def _require_each(section: str, config: object, names: Sequence[str], fits: Callable[[float], bool], rule: str) -> None:
     """Checks the named fields of a config section. A field that is null passes."""
     for name in names:
         value = getattr(config, name)
-        require(value is None or value <= most, f"{section}.{name}={value} must be at most {most:,}.")
-
-
-def _require_countable(section: str, config: object, name: str) -> None:
-    """torch and numpy count in 64 bits."""
-    if isinstance(getattr(config, name), int):
-        require_at_most(10**18, section, config, name)
+        require(value is None or fits(value), f"{section}.{name}={value} must be {rule}.")
+        overflows = isinstance(value, int) and value > 10**18  # torch and numpy count in 64 bits.
+        require(not overflows, f"{section}.{name}={value} must be at most {10**18:,}.")
 
 
 def printable(text: str, keep: str = "") -> str:

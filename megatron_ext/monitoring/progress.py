@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -37,9 +37,6 @@ class Progress:
 @contextmanager
 def progress(what: str, total: int, done: int = 0) -> Iterator[Progress]:
     shown = sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)
-    with tqdm(desc=what, total=total, initial=done, disable=not shown, leave=False, dynamic_ncols=True) as bar:
-        if shown:
-            with logging_redirect_tqdm([logging.getLogger("megatron_ext")]):
-                yield Progress(bar, what, done, total)
-        else:
-            yield Progress(bar, what, done, total)
+    bar = tqdm(desc=what, total=total, initial=done, disable=not shown, leave=False, dynamic_ncols=True)
+    with bar, logging_redirect_tqdm([logging.getLogger("megatron_ext")]) if shown else nullcontext():
+        yield Progress(bar, what, done, total)

@@ -3,14 +3,13 @@
 import json
 import logging
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from megatron_ext.errors import one_line
-from megatron_ext.files import digest, read_journal, write_text
+from megatron_ext.files import digest, flush, read_journal, write_text
 from megatron_ext.monitoring.config import LogConfig
 
 logger = logging.getLogger(__name__)
@@ -18,22 +17,6 @@ logger = logging.getLogger(__name__)
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
     return read_journal(path, keys=("step", "skipped_steps", "ranks", "stragglers"))
-
-
-class MetricsFile:
-    """`metrics.jsonl`, to which each row is appended for good."""
-
-    def __init__(self, path: Path, step: int) -> None:
-        """Drops the rows after `step`, since the run is about to make them again."""
-        self._path = path
-        kept = [row for row in read_metrics(path) if row["step"] <= step] if path.exists() else []
-        write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
-
-    def write(self, row: dict[str, Any]) -> None:
-        with self._path.open("a") as file:
-            file.write(json.dumps(_finite(row)) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
 
 
 def _finite(value: Any) -> Any:
@@ -99,7 +82,10 @@ class Trackers:
     """The destinations of metrics. A tracker that fails is reported and dropped. The run and `metrics.jsonl` go on."""
 
     def __init__(self, config: LogConfig, metrics: Path, step: int, settings: dict[str, Any]) -> None:
-        self._file, folder = MetricsFile(metrics, step), metrics.parent
+        """Drops the rows of `metrics` after `step`, since the run is about to make them again."""
+        self._metrics, folder = metrics, metrics.parent
+        kept = [row for row in read_metrics(metrics) if row["step"] <= step] if metrics.exists() else []
+        write_text(metrics, "".join(json.dumps(row) + "\n" for row in kept))
         self._trackers: dict[str, Any] = {}
         if config.tensorboard:
             self._open("TensorBoard", lambda: _TensorBoard(folder, step))
@@ -107,7 +93,9 @@ class Trackers:
             self._open("Weights & Biases (the wandb extra)", lambda: _WeightsAndBiases(folder, project, settings))
 
     def write(self, row: dict[str, Any]) -> None:
-        self._file.write(row)
+        with self._metrics.open("a") as file:
+            file.write(json.dumps(_finite(row)) + "\n")
+        flush(self._metrics)
         for name, tracker in list(self._trackers.items()):
             with self._guarded(name):
                 tracker.write(row["step"], dict(scalars(row)))

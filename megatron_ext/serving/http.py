@@ -36,13 +36,17 @@ class Server:
     ) -> None:
         """`key_env` is the value of `section`.api_key_env. `proxied` lets the environment name a proxy."""
         self.url, address = url, httpx.URL(url)
-        self._key = _named_key(key_env, section) if key_env else ""
-        if not key_env and (address.scheme, address.host, address.port) == _OPENAI:
-            key_env = "OPENAI_API_KEY"
-            self._key = _key_in(key_env)
+        is_openai = (address.scheme, address.host, address.port) == _OPENAI
+        variable = key_env or ("OPENAI_API_KEY" if is_openai else None)
+        self._key = os.environ.get(variable, "").strip() if variable else ""
+        require(self._key.isascii() and self._key.isprintable(), f"${variable} holds no valid API key.")
+        require(
+            self._key or not key_env,  # The name is not quoted, as it may be the key itself, given by mistake.
+            f"{section}.api_key_env names a variable that is empty or unset. Export the key in it, or set null.",
+        )
         self._key_advice = f"Set {section}.api_key_env to the variable that holds this server's key"
         if self._key:
-            self._key_advice = f"Check the key in ${key_env}"
+            self._key_advice = f"Check the key in ${variable}"
         proxy_would_see_key = bool(self._key) and address.scheme == "http"
         self._options: dict[str, Any] = {
             "base_url": url,
@@ -92,16 +96,3 @@ class Server:
             raise RequestFailed(problem, response) from None
         except (httpx.HTTPError, ValueError) as error:
             raise RequestFailed(f"{type(error).__name__}: {self.without_key(one_line(error))}") from None
-
-
-def _named_key(variable: str, section: str) -> str:
-    key = _key_in(variable)
-    # The name is not quoted, as it may be the key itself, given by mistake.
-    require(key, f"{section}.api_key_env names a variable that is empty or unset. Export the key in it, or set null.")
-    return key
-
-
-def _key_in(variable: str) -> str:
-    key = os.environ.get(variable, "").strip()
-    require(key.isascii() and key.isprintable(), f"${variable} holds no valid API key.")
-    return key

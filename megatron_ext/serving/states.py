@@ -109,12 +109,15 @@ class StatesClient:
     def _ask(self, url: str, prompt: list[int], settings: Mapping[str, Any]) -> Completion:
         deadline, name = time.monotonic() + self._timeout_s, f"{self._name}-{uuid.uuid4().hex[:12]}"
         body = {"prompt": prompt, "return_token_ids": True, "request_id": name, **settings}
-        reply = self._post(url, body | {"kv_transfer_params": {"include_output_tokens": True}})
+        body["kv_transfer_params"] = {"include_output_tokens": True}
         try:
-            answer, path = (
-                list(reply["choices"][0]["token_ids"]),
-                Path(reply["kv_transfer_params"]["hidden_states_path"]),
-            )
+            reply = self._servers[url].post("/v1/completions", body)
+            answer = list(reply["choices"][0]["token_ids"])
+            path = Path(reply["kv_transfer_params"]["hidden_states_path"])
+        except RequestFailed as failure:
+            if failure.is_worth_retrying:
+                raise _Failed(str(failure)) from failure
+            raise UserError(f"{url} refused {len(prompt)} tokens: {failure}. {self.advice}") from failure
         except (LookupError, TypeError) as error:
             raise UserError(f"{url} answers without token ids or hidden states. {self.advice}") from error
         # The file is removed, so it must be this request's.
@@ -134,14 +137,6 @@ class StatesClient:
             f"{self._shape[0]} hidden states of width {self._shape[1]}. {self.advice}",
         )
         return Completion(answer, states)
-
-    def _post(self, url: str, body: Mapping[str, Any]) -> Any:
-        try:
-            return self._servers[url].post("/v1/completions", body)
-        except RequestFailed as failure:
-            if failure.is_worth_retrying:
-                raise _Failed(str(failure)) from failure
-            raise UserError(f"{url} refused {len(body['prompt'])} tokens: {failure}. {self.advice}") from failure
 
 
 def _root(url: str) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -28,15 +29,13 @@ class Order:
         self._draws = [round(len(members) * times) for members, times in zip(self._members, repeats, strict=True)]
         require(sum(self._draws), "The weights in data.train leave an epoch with no conversation. Raise them.")
         self._batch_size, self._seed = batch_size, seed
-        self._shuffled: tuple[int, np.ndarray] | None = None
+        self._shuffled = lru_cache(1)(self._shuffle)
         self.steps_per_epoch = math.ceil(sum(self._draws) / batch_size)
 
     def global_batch(self, step: int) -> GlobalBatch:
         epoch, index = divmod(step - 1, self.steps_per_epoch)
-        if self._shuffled is None or self._shuffled[0] != epoch:
-            self._shuffled = epoch, self._shuffle(epoch)
         start = index * self._batch_size
-        return GlobalBatch(step, epoch, self._shuffled[1][start : start + self._batch_size].tolist())
+        return GlobalBatch(step, epoch, self._shuffled(epoch)[start : start + self._batch_size].tolist())
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         random = np.random.default_rng([self._seed, epoch])
