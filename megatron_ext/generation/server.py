@@ -85,9 +85,8 @@ class RemoteModel:
     async def _converse(self, dialogue: Dialogue) -> Dialogue:
         try:
             while not dialogue.done:
-                prompt = (
-                    self._chat.user_opening() if dialogue.needs_prompt else self._limits.request(dialogue, self._chat)
-                )
+                chat = self._chat
+                prompt = chat.user_opening() if dialogue.needs_prompt else self._limits.request(dialogue, chat)
                 if dialogue.done:
                     break
                 reply = await self._reply(dialogue, prompt)
@@ -144,10 +143,8 @@ class RemoteModel:
         except BadRecord as error:  # It is null, or the model wrote a broken tool call. The ids are right even so.
             if not ids:
                 raise Refused(f"in its answer, {error}") from None
-            message = {
-                "role": "assistant",
-                "content": self._chat.tokeniser.decode(ids if reason in CUT_OFF else ids[:-1]),
-            }
+            text = self._chat.tokeniser.decode(ids if reason in CUT_OFF else ids[:-1])
+            message = {"role": "assistant", "content": text}
         return Reply(message | {"content": message["content"] or ""}, reason in CUT_OFF, prompt_ids, ids)
 
 

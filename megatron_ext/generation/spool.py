@@ -65,9 +65,8 @@ class Spool:
         """[count]: the tokens in each one's first prompt. They are measured once."""
         path = self.folder / "lengths.json"
         if not path.exists():
-            write_sealed(
-                path, {"version": FORMAT_VERSION, "tokens": list(map(measure, self.dialogues(range(self.count), 0)))}
-            )
+            tokens = list(map(measure, self.dialogues(range(self.count), 0)))
+            write_sealed(path, {"version": FORMAT_VERSION, "tokens": tokens})
         return np.array(read_sealed(path)["tokens"], np.int64)
 
 

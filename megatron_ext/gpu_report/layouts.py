@@ -32,27 +32,17 @@ def _allowed() -> Iterator[tuple[str, Layout]]:
         yield f"{parallel}-{precision}-{optimizer}", Layout(*parts)
 
 
-def _variant(parallel: ParallelConfig, precision: PrecisionConfig) -> Layout:
-    return Layout(parallel, precision, OptimizerConfig())
+def _variants() -> Iterator[tuple[str, Layout]]:
+    bf16_moments, adamw = PrecisionConfig("bf16_precision_aware", "bf16", "bf16"), OptimizerConfig()
+    for name in ("distributed_optimizer", "fsdp"):
+        yield f"{name}-bf16_moments", Layout(ParallelConfig(name), bf16_moments, adamw)
+    wrappers = [("ddp", "no_shard"), ("distributed_optimizer", "optim"), *itertools.product(["fsdp"], SHARDINGS)]
+    for (name, sharding), frozen in itertools.product(wrappers, ["", "-frozen_head"]):
+        parallel = ParallelConfig(name, sharding, overlap=False)
+        yield f"{name}_{sharding}-no_overlap{frozen}", Layout(parallel, PrecisionConfig("fp32"), adamw)
 
 
-_BF16_MOMENTS = PrecisionConfig("bf16_precision_aware", "bf16", "bf16")
-LAYOUTS = {
-    **dict(_allowed()),
-    "distributed_optimizer-bf16_moments": _variant(ParallelConfig("distributed_optimizer"), _BF16_MOMENTS),
-    "fsdp-bf16_moments": _variant(ParallelConfig("fsdp"), _BF16_MOMENTS),
-    **{
-        f"{name}_{sharding}-no_overlap{frozen}": _variant(
-            ParallelConfig(name, sharding, False), PrecisionConfig("fp32")
-        )
-        for name, sharding in [
-            ("ddp", "no_shard"),
-            ("distributed_optimizer", "optim"),
-            *(("fsdp", s) for s in SHARDINGS),
-        ]
-        for frozen in ("", "-frozen_head")
-    },
-}
+LAYOUTS = dict([*_allowed(), *_variants()])
 # Each block drafter's run is named for a layout, and then for its method.
 BLOCK_LAYOUTS = [f"{name}+dspark" for name in LAYOUTS] + ["ddp-fp16-adamw+dflash", "fsdp-bf16_moments+dflash"]
 _references: dict[str, Outcome] = {}

@@ -86,14 +86,8 @@ def run_part(part: Part, scratch: Path, env: dict[str, str], limit: float) -> di
     """Whatever happens to the process, the steps that it finished are kept."""
     journal, log = scratch / f"{part.name}.jsonl", scratch / f"{part.name}.log"
     journal.touch()
-    command = [
-        sys.executable,
-        "-m",
-        "megatron_ext.gpu_report.part",
-        part.function,
-        str(journal),
-        str(time.time() + limit),
-    ]
+    arguments = [part.function, str(journal), str(time.time() + limit)]
+    command = [sys.executable, "-m", "megatron_ext.gpu_report.part", *arguments]
     started = time.monotonic()
     with log.open("w") as output:
         process = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)

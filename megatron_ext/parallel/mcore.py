@@ -31,9 +31,8 @@ def _transformer_engine_fault() -> str | None:
 
 logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", "full scope is deprecated|MimoModelConfig is experimental")  # Neither is used here.
-warnings.filterwarnings(
-    "ignore", "`torch.distributed.(reduce_scatter|all_gather_into)_tensor`"
-)  # megatron-core calls them.
+# megatron-core calls these two.
+warnings.filterwarnings("ignore", "`torch.distributed.(reduce_scatter|all_gather_into)_tensor`")
 with warnings.catch_warnings(action="ignore"):  # A dozen say that TE is absent. The updater logs that once.
     TRANSFORMER_ENGINE_FAULT = _transformer_engine_fault()
     # megatron-core 0.21 gives up on Muon unless it finds this module, which emerging-optimizers 0.3 doesn't have.

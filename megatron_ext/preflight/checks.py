@@ -38,12 +38,9 @@ def run_checks(tiny: TinyRun, folder: Path, exact: bool = True, expected: Outcom
     `expected` is the `reference_run`, if the caller has it.
     """
     device = tiny.world.device
+    is_muon_in_bf16 = device.type == "cuda" and tiny.layout.optimizer.name == "muon"
     # With the same dtype on both sides, a different order of sums still flips a rounding now and then.
-    rounds = tiny.layout.dtype(device) != torch.float32 or (device.type, tiny.layout.optimizer.name) == (
-        "cuda",
-        "muon",
-    )
-    limit = 3e-3 if rounds else 1e-5
+    limit = 3e-3 if tiny.layout.dtype(device) != torch.float32 or is_muon_in_bf16 else 1e-5
     expected, unbroken = expected or reference_run(tiny), tiny.run(folder / "unbroken")
     yield Finding("1. trailing window", _trailing_window(tiny, unbroken, expected), limit)
     yield Finding("2. boundary micro-batch", _boundary_micro_batch(tiny), 1e-5)

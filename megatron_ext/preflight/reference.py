@@ -25,10 +25,9 @@ def reference_run(tiny: TinyRun) -> Outcome:
         global_batch = tiny.order.global_batch(step)
         packs = [global_batch.conversations]
         if dtype != torch.float32:  # Each micro-batch's gradient is rounded, so the split has to be the same.
-            shares = balance_ranks(global_batch.conversations, task.cost, world.size)
-            packs = [
-                pack for share in micro_batches(shares, corpus.lengths, tiny.train.micro_batch_tokens) for pack in share
-            ]
+            assignments = balance_ranks(global_batch.conversations, task.cost, world.size)
+            by_rank = micro_batches(assignments, corpus.lengths, tiny.train.micro_batch_tokens)
+            packs = [pack for own in by_rank for pack in own]
         model.load_state_dict(masters)
         row: dict[str, Any] = {"loss": 0.0, "lr": config.lr * (1 - (1 - config.min_lr_ratio) * (step - 1) / total)}
         for master in trained.values():
@@ -56,9 +55,8 @@ def reference_run(tiny: TinyRun) -> Outcome:
 
 def _optimizers(tiny: TinyRun, weights: dict[str, Tensor]) -> list[torch.optim.Optimizer]:
     config = tiny.layout.optimizer
-    by_muon = {
-        name for name, weight in weights.items() if config.name == "muon" and weight.ndim == 2 and "_head" not in name
-    }
+    matrices = {name for name, weight in weights.items() if weight.ndim == 2 and "_head" not in name}
+    by_muon = matrices if config.name == "muon" else set()
     groups = [
         {"params": [weight], "weight_decay": config.weight_decay if weight.ndim == 2 else 0.0}
         for name, weight in weights.items()

@@ -93,18 +93,16 @@ class TinyRun:
         """With the same new weights each time."""
         torch.manual_seed(0)
         method = METHODS[self.draft.method]()
-        objective = method.objective(
-            method.draft_type(self._spec, torch.arange(SPEC.vocab_size)), self._frozen, self.draft
-        )
+        draft = method.draft_type(self._spec, torch.arange(SPEC.vocab_size))
+        objective = method.objective(draft, self._frozen, self.draft)
         return objective, DraftingTask(objective, self.corpus, self._cache, self.world.device, seed=0)
 
     def trainer(self) -> Trainer:
         objective, task = self.task()
         total = self.train.total_steps(self.order.steps_per_epoch)
         updater = Updater(objective, self.layout, self.world, total, head=objective.draft.heads())
-        return Trainer(
-            updater, task, self.corpus, StragglerDetector(self.world.device, self.world.hosts), max_skipped=1
-        )
+        detector = StragglerDetector(self.world.device, self.world.hosts)
+        return Trainer(updater, task, self.corpus, detector, max_skipped=1)
 
     def run(self, folder: Path, stop_at: int | None = None) -> Outcome:
         """Goes on from the checkpoint in `folder`, which all ranks share, if it has one."""

@@ -39,13 +39,8 @@ def log_path(folder: Path, recipe: str, job: str) -> Path:
 def job_script(config: SlurmConfig, recipe: str, command: Sequence[str], folder: Path, margin_s: float) -> str:
     """`command` runs once for each device. `folder` is the run's, and absolute."""
     require_directive("output_dir", str(folder))
-    for word in (
-        *command,
-        str(Path.cwd()),
-        config.master_addr or "",
-        config.container_image or "",
-        *config.container_mounts,
-    ):
+    places = [str(Path.cwd()), config.master_addr or "", config.container_image or "", *config.container_mounts]
+    for word in (*command, *places):
         require(word.isprintable(), f"{word!r} has a line break or a control character, which a job script can't show.")
     address = f"MASTER_ADDR={shlex.quote(config.master_addr)}" if config.master_addr else _FIND_FIRST_NODE
     lines = [
@@ -99,11 +94,6 @@ def _srun(config: SlurmConfig, command: Sequence[str]) -> str:
         "container-workdir": config.container_image and Path.cwd(),
     }
     # Without --export=ALL, srun takes the job's own --export, and the ranks lose what this script exported.
-    flags = [
-        "srun",
-        "--export=ALL",
-        "--kill-on-bad-exit=1",
-        "--label",
-        *(f"--{k}={v}" for k, v in options.items() if v),
-    ]
+    flags = ["srun", "--export=ALL", "--kill-on-bad-exit=1", "--label"]
+    flags += [f"--{name}={value}" for name, value in options.items() if value]
     return " \\\n  ".join([shlex.join(flags), shlex.join(command[:3]), *map(shlex.quote, command[3:])])

@@ -60,9 +60,8 @@ def merge(model: Any, name: str, settings: dict[str, Any], path: Path) -> None:
             f"The matrices of {name} don't fit {settings['base_model_name_or_path']}. Check the base in its {CONFIG}.",
         )
         rank = len(pair["A"])
-        change = (
-            pair["B"] @ pair["A"] * settings["lora_alpha"] / (math.sqrt(rank) if settings.get("use_rslora") else rank)
-        )
+        divisor = math.sqrt(rank) if settings.get("use_rslora") else rank
+        change = pair["B"] @ pair["A"] * settings["lora_alpha"] / divisor
         if isinstance(weight, DTensor):
             change = distribute_tensor(change, weight.device_mesh, weight.placements, src_data_rank=None)
         weight.copy_(weight.float() + change)

@@ -54,11 +54,8 @@ class Target:
         """Whether its cache can take back rejected tokens. A recurrent state can't."""
         config = model.config.get_text_config()
         self.name = f"{model.name_or_path or 'The target'} ({config.model_type})"
-        stacks = [
-            child
-            for child in self.decoder.children()
-            if isinstance(child, nn.ModuleList) and len(child) == layer_count(config)
-        ]
+        lists = (child for child in self.decoder.children() if isinstance(child, nn.ModuleList))
+        stacks = [layers for layers in lists if len(layers) == layer_count(config)]
         require(stacks, f"{self.name} has no one stack of layers to tap.")
         self._layers = stacks[0]
         # The logits go unused. Given a count and not an index, Gemma 4 would run its later layers on one token alone.

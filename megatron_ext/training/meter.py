@@ -30,7 +30,9 @@ class Meter:
         """All ranks must call it. The loss is the mean of the interval's steps, and the norms are its last step's."""
         flat = torch.cat([value.flatten().double() for value in self._sums.values()])
         dist.all_reduce(flat)
-        loss, *ratios = flat.cpu().split([value.numel() for value in self._sums.values()])
+        totals = flat.cpu().split([value.numel() for value in self._sums.values()])
+        ratios = dict(zip(self._sums, totals, strict=True))
+        loss = ratios.pop("loss")
         global_batch, update = self._last.global_batch, self._last.update
         seconds = max(rank.wall for rank in report.ranks)
         row = {
@@ -44,10 +46,7 @@ class Meter:
             "all_tokens": self._all_tokens,
             "all_tokens_per_s": self._all_tokens / seconds,
             "tflops": report.tflops,
-            **{
-                name: torch.div(*pair.chunk(2)).tolist()
-                for name, pair in zip(list(self._sums)[1:], ratios, strict=True)
-            },
+            **{name: torch.div(*pair.chunk(2)).tolist() for name, pair in ratios.items()},
             "ranks": [{"host": rank.host, "tflops": rank.tflops, **rank.seconds} for rank in report.ranks],
             "stragglers": [{"rank": one.rank, "host": one.host, "cause": one.cause} for one in report.stragglers],
         }

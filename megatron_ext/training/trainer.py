@@ -125,11 +125,8 @@ class Trainer:
             self.position.suspects = []
             self.position.idle += update.grad_norm == 0
         else:
-            self._skip(
-                item.global_batch,
-                update,
-                [i for pack, s in zip(packs, sums, strict=True) if not s.loss.isfinite() for i in pack],
-            )
+            bad_packs = [pack for pack, result in zip(packs, sums, strict=True) if not result.loss.isfinite()]
+            self._skip(item.global_batch, update, [index for pack in bad_packs for index in pack])
         tokens = int(self.corpus.supervised[item.global_batch.conversations].sum())
         all_tokens = int(self.corpus.lengths[item.global_batch.conversations].sum())
         return Step(item.global_batch, tokens, all_tokens, sums, update)
@@ -143,9 +140,8 @@ class Trainer:
             logger.info("Step %d overflowed at loss scale %g, and was skipped.", global_batch.step, update.loss_scale)
             return
         position.suspects.append(blamed or global_batch.conversations)
-        logger.warning(
-            "Step %d was not finite, and was skipped: %s.", global_batch.step, self._names(position.suspects[-1])
-        )
+        names = self._names(position.suspects[-1])
+        logger.warning("Step %d was not finite, and was skipped: %s.", global_batch.step, names)
         if len(position.suspects) >= self._max_skipped:
             names = self._names([index for step in position.suspects for index in step])
             raise SharedError(

@@ -18,6 +18,7 @@ from megatron_ext.data.corpus.shares import ALONE, Ranks, carried
 from megatron_ext.files import DamagedFile
 
 _BLOCK_TOKENS = 1 << 20
+_TOKENS, _MASK, _ROWS = range(3)  # Places in `FILES`.
 
 
 class TokenCounts(NamedTuple):
@@ -47,24 +48,25 @@ class Corpus:
             self._require((folder / name).is_file() and (folder / name).stat().st_size == size, name)
         self._index = np.fromfile(folder / "rows.bin", INDEX_ENTRY)
         is_checked = self.manifest.version > 1
-        self._require(not is_checked or zlib.crc32(self._index.data) == self.manifest.checksums[2], "rows.bin")
+        self._require(not is_checked or zlib.crc32(self._index.data) == self.manifest.checksums[_ROWS], "rows.bin")
         self.lengths, self.sources = self._index["length"].astype(np.int64), self._index["source"]
         self.starts = np.concatenate([[0], self.lengths.cumsum()])
         self._descriptors = [os.open(folder / name, os.O_RDONLY) for name in FILES[:2]]
         for descriptor in self._descriptors:
             weakref.finalize(self, os.close, descriptor)
 
-        edges, sums, checksums = zip(*ranks.gather(self._survey(ranks)), strict=True)
-        for name, parts, expected in zip(FILES, zip(*checksums, strict=True), self.manifest.checksums, strict=False):
-            self._require(not is_checked or functools.reduce(operator.xor, parts) == expected, name)
-        self._edges = np.concatenate(edges)
-        self.supervised, self._sums = np.concatenate(sums, axis=1)
+        surveys = ranks.gather(self._survey(ranks))
+        for file in (_TOKENS, _MASK):
+            checksum = functools.reduce(operator.xor, (survey.checksums[file] for survey in surveys))
+            self._require(not is_checked or checksum == self.manifest.checksums[file], FILES[file])
+        self._edges = np.concatenate([survey.edges for survey in surveys])
+        self.supervised, self._sums = np.concatenate([survey.sums for survey in surveys], axis=1)
 
     def __len__(self) -> int:
         return len(self._index)
 
     def __getitem__(self, index: int) -> Example:
-        tokens = self._read(0, *self.starts[index : index + 2]).view("<i4")
+        tokens = self._read(_TOKENS, *self.starts[index : index + 2]).view("<i4")
         self._require(tokens.sum(dtype=np.int32) == self._sums[index], "tokens.bin")
         return Example(tokens, self.mask(index))
 
@@ -111,12 +113,12 @@ class Corpus:
         while first < rows.stop:
             end = min(int(self.starts.searchsorted(self.starts[first] + _BLOCK_TOKENS)), rows.stop)
             span = self.starts[first], self.starts[end]
-            yield self.starts[first:end], self._read(0, *span).view("<i4"), self._read(1, *span).view(bool)
+            yield self.starts[first:end], self._read(_TOKENS, *span).view("<i4"), self._read(_MASK, *span).view(bool)
             first = end
 
     def _read(self, file: int, start: int, stop: int) -> np.ndarray:
         """Those tokens' bytes. A mapped file would count as resident memory, and crash the process if it were cut."""
-        width = (4, 1)[file]
+        width = 4 if file == _TOKENS else 1
         data = np.empty(width * (stop - start), np.uint8)
         self._require(os.preadv(self._descriptors[file], [data.data], width * start) == len(data), FILES[file])
         return data

@@ -70,15 +70,8 @@ def _take(fields: dict[str, Any], path: str) -> Any:
 
 # What an API or a logger adds to say which call it was. It is no part of what was said.
 _BOOKKEEPING = {"id", "custom_id", "request_id", "model", "object", "type", "method", "url", "status", "status_code"}
-_BOOKKEEPING |= {
-    "created",
-    "created_at",
-    "timestamp",
-    "service_tier",
-    "system_fingerprint",
-    "cache_control",
-    "tool_choice",
-}
+_BOOKKEEPING |= {"created", "created_at", "timestamp"}
+_BOOKKEEPING |= {"service_tier", "system_fingerprint", "cache_control", "tool_choice"}
 
 
 def note_ignored(fields: Mapping[str, Any], notes: set[str], read: Collection[str] = (), prefix: str = "") -> None:
