@@ -83,7 +83,7 @@ class DraftConfig:
 
     @property
     def guesses(self) -> int:
-        """`depth`, which is null until `fill_open_settings` knows the draft."""
+        """`depth`, which is null until `resolve` knows the draft."""
         return self.depth or USUAL_DEPTH
 
 
@@ -117,7 +117,7 @@ class EvalConfig:
 
     @property
     def guesses(self) -> int:
-        """`num_draft_tokens`, which is null until `fill_open_settings` knows the draft."""
+        """`num_draft_tokens`, which is null until `resolve` knows the draft."""
         return self.num_draft_tokens or USUAL_DRAFT_TOKENS
 
     @property

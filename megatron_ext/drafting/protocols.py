@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from megatron_ext.data.chat.templating import Example
+from megatron_ext.data.chat.rows import Example
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.errors import require
@@ -178,7 +178,7 @@ class Method[S: Spec, D: Drafter](ABC):
 
     @abstractmethod
     def export(self, draft: D, folder: Path, dtype: torch.dtype, target: ServedTarget) -> None:
-        """Writes what the engines load beside `target`, in `dtype`, inside `drafting.folders.exporting`."""
+        """Writes what the engines load beside `target`, in `dtype`, inside `publishing.folders.exporting`."""
 
     @abstractmethod
     def recognises(self, config: dict[str, Any]) -> bool:

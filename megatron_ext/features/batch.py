@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_ext.data.chat.templating import Example
+from megatron_ext.data.chat.rows import Example
 from megatron_ext.target.embedding_and_head import Head
 from megatron_ext.target.model import States
 

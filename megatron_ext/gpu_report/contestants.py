@@ -83,7 +83,7 @@ class Ours(Contestant):
         return ["triton", "torch"] if device == "cuda" else ["torch"]
 
     def prepare(self, conversations: Sequence[Conversation]) -> Any:
-        from megatron_ext.data.chat.templating import Example
+        from megatron_ext.data.chat.rows import Example
         from megatron_ext.drafting.protocols import Seeded
         from megatron_ext.features.batch import Features
 

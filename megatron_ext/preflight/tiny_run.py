@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.block.spec import BlockSpec
-from megatron_ext.data.chat.templating import Example
+from megatron_ext.data.chat.rows import Example
 from megatron_ext.data.corpus.files import CorpusWriter
 from megatron_ext.data.corpus.order import Order
 from megatron_ext.data.corpus.stored import Corpus

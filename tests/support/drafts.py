@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_ext.data.chat.templating import Example
+from megatron_ext.data.chat.rows import Example
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Seeded
 from megatron_ext.eagle3.model import Eagle3Draft

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ext.data.chat.templating import Example
+from megatron_ext.data.chat.rows import Example
 from megatron_ext.data.config import Source
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.data.reading.omissions import describe

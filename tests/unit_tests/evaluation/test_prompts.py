@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from megatron_ext.data.chat.templating import Example
+from megatron_ext.data.chat.rows import Example
 from megatron_ext.data.corpus.files import CorpusWriter
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.config import EvalConfig
