@@ -6,7 +6,6 @@ import time
 
 import numpy as np
 import pytest
-from megatron_ext.stages.chat import chat_format
 from transformers import AutoTokenizer
 
 from megatron_ext.config import Config
@@ -19,6 +18,7 @@ from megatron_ext.data.corpus.summary import summarise
 from megatron_ext.data.corpus.workers import in_workers
 from megatron_ext.data.reading.prompts import read_conversations
 from megatron_ext.errors import Interrupted, UserError
+from megatron_ext.run.chat import chat_format
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.files import TargetFiles
 from tests.support.real_templates import answers_in
