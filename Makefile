@@ -7,6 +7,7 @@ PEERS := .tools/nemo-automodel .tools/speculators
 OLDEST := .tools/oldest
 VLLM := .tools/vllm
 VLLM_PYTHON ?= $(abspath $(VLLM))/bin/python
+SGLANG := .tools/sglang
 EXTRAS ?= dev
 COMMA := ,
 EXTRA_LIST := $(subst $(COMMA), ,$(EXTRAS))
@@ -14,7 +15,8 @@ EXTRA_LIST := $(subst $(COMMA), ,$(EXTRAS))
 WORKERS := --numprocesses=logical --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 GPUS = $(shell $(BIN)/python -c "import torch; print(max(torch.cuda.device_count(), 1))")
 
-.PHONY: run install test test-slow test-gpu test-compile test-oldest test-serving test-slurm test-wheel gpu-report lint bench lock
+.PHONY: run install test test-slow test-gpu test-compile test-oldest test-serving test-sglang test-slurm test-wheel \
+	gpu-report lint bench lock
 
 run: $(READY)
 	$(BIN)/python recipes/train.py experiment=quickstart output_dir=outputs/quickstart $(ARGS)
@@ -37,6 +39,10 @@ test-compile test-slurm test-wheel: test-%: $(READY)
 
 test-serving: $(READY) $(if $(filter file,$(origin VLLM_PYTHON)),$(VLLM))
 	VLLM_PYTHON="$(VLLM_PYTHON)" $(BIN)/python -m pytest -m serving -rP $(ARGS)
+
+test-sglang: $(READY) $(SGLANG)/.installed
+	SGLANG_PYTHON="$(abspath $(SGLANG))/bin/python" $(BIN)/python -m pytest -m sglang -rP \
+		tests/functional_tests/test_sglang.py $(ARGS)
 
 # The target, the draft, the main layouts and a tiny training, on the oldest libraries that pyproject.toml allows.
 test-oldest: $(OLDEST)/.installed
@@ -61,6 +67,8 @@ lock: $(UV)
 	$(UV) pip compile pyproject.toml --extra dev --python-version 3.12 --no-header --no-annotate -q -o constraints.txt
 	$(UV) pip compile pyproject.toml --resolution lowest-direct --python-version 3.12 --no-header --no-annotate -q \
 		-o constraints-oldest.txt
+	$(UV) pip compile tests/sglang-requirements.in --python-version 3.12 --no-header --no-annotate -q \
+		-o tests/sglang-requirements.txt
 
 # uv finds Python 3.12, or fetches it, whichever Python runs this.
 $(UV):
@@ -81,6 +89,11 @@ endif
 $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt | $(UV)
 	$(UV) venv -q --clear --python 3.12 $(OLDEST)
 	$(UV) pip install -q --python $(OLDEST) -c constraints-oldest.txt -e '.[dev]'
+	touch $@
+
+$(SGLANG)/.installed: tests/sglang-requirements.txt | $(UV)
+	$(UV) venv -q --clear --python 3.12 $(SGLANG)
+	$(UV) pip install -q --python $(SGLANG) --no-deps sglang==1.0.1 -r $<
 	touch $@
 
 $(PEERS): .tools/%: | $(UV)

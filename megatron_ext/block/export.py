@@ -36,6 +36,8 @@ def engine_config(spec: BlockSpec, method: str, dtype: torch.dtype, target: Serv
         "block_size": spec.slots,
         "num_target_layers": target.layers,
         "dflash_config": inputs,
+        # SGLang refuses an id that is not its tokenizer's for this name, which is <|MASK|> if left unsaid.
+        "mask_token": f"<|token {spec.mask_token_id}|>",
         OWN_HEAD: spec.own_head,
     }
     if len(spec.causal_layers) in (0, spec.layers):  # Left unsaid, the layers with a window are the causal ones.

@@ -14,14 +14,15 @@ def launch_lines(spec: BlockSpec, method: str, target: ServedTarget, draft: str,
         VLLM: vllm,
         SGLANG: sglang_line(target, {"algorithm": method.upper(), "draft-model-path": draft, **length}),
     }
-    reasons = {VLLM: cannot_tap(VLLM, target), SGLANG: _not_in_sglang(spec, target)}
+    reasons = {VLLM: cannot_tap(VLLM, target), SGLANG: _not_in_sglang(spec, method, target)}
     reasons = {engine: reason or lacks_last_layer(engine, target, spec.taps) for engine, reason in reasons.items()}
     return [no_line(engine, reason) if reason else lines[engine] for engine, reason in reasons.items()]
 
 
-def _not_in_sglang(spec: BlockSpec, target: ServedTarget) -> str | None:
-    if spec.own_head:
-        return "it would drop this draft's own head, which is for vLLM only."
+def _not_in_sglang(spec: BlockSpec, method: str, target: ServedTarget) -> str | None:
+    if spec.vocab_size < spec.target_vocab_size or (spec.own_head and method == "dspark"):
+        mend = "One that both serve has draft.vocab_size=null and draft.freeze_head=true."
+        return f"it would drop this draft's own head, which is for vLLM only. {mend}"
     if target.architecture is None or target.architecture in BLOCKS_IN_SGLANG:
         return None
     return f"not known to give a block drafter the hidden states of a {target.architecture}."

@@ -45,11 +45,6 @@ class _BlockMethod(Method[BlockSpec, BlockDraft]):
         keys = ("fc_norm", "norm_output", "attention_init")
         if foreign := [f"draft.{key}" for key in keys if getattr(config, key) != getattr(DraftConfig, key)]:
             logger.warning("Only EAGLE-3 has %s, so a %s draft does without.", " and ".join(foreign), self.title)
-        if draft.spec.own_head:
-            logger.warning(
-                "The draft has a head of its own, so it is for vLLM only. One that SGLang serves too has "
-                "draft.vocab_size=null and draft.freeze_head=true."
-            )
         return BlockObjective(draft, frozen, config)
 
     def activation_bytes(

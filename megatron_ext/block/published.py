@@ -21,7 +21,7 @@ OWN_HEAD = "has_own_lm_head"
 CONFIG_KEYS = key_names(
     f"""block_size mask_token_id target_layer_ids aux_hidden_state_layer_ids sample_from_anchor {OWN_HEAD} markov_rank
     markov_head_type enable_confidence_head confidence_head_with_markov use_swa swa_window_size causal is_causal
-    sliding_window_non_causal"""
+    sliding_window_non_causal eagle_aux_hidden_state_layer_ids"""
 )
 
 
@@ -75,7 +75,8 @@ def _spec(config: dict[str, Any], folder: Path) -> BlockSpec:
         "a first slot that predicts": method == "dflash" and bool(keys.get("sample_from_anchor")),
     }
     shape = read_shape(config, folder, unsupported)
-    taps = config.get("aux_hidden_state_layer_ids") or [output + 1 for output in keys["target_layer_ids"]]
+    inputs = config.get("aux_hidden_state_layer_ids") or config.get("eagle_aux_hidden_state_layer_ids")
+    taps = inputs or [output + 1 for output in keys["target_layer_ids"]]
     require(min(taps) > 0, f"{folder} taps the embedding, which the drafts here don't. Train a new one.")
     anchor_predicts = method == "dspark" and keys.get("sample_from_anchor", layer is config)
     confidence = shape["hidden_size"] + (rank if keys.get("confidence_head_with_markov") else 0)

@@ -76,7 +76,7 @@ def _named_mask_token(target: TargetFiles, asked: int | None) -> int | None:
     if asked is not None:
         require(asked < rows, f"draft.block.mask_token_id={asked} is no row of the target's embedding, of {rows:,}.")
         return asked
-    own = tokenizer.get_added_vocab().get("<|MASK|>", tokenizer.mask_token_id)  # SGLang insists on the first.
+    own = tokenizer.get_added_vocab().get("<|MASK|>", tokenizer.mask_token_id)
     return own if own is not None and own < rows else None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from megatron_ext.eagle3.engine_form import UNUSED_TAP, served_taps, unused_tap, with_additions
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.published import read_draft
 from megatron_ext.eagle3.spec import Eagle3Spec
@@ -21,7 +22,8 @@ _ANY_TARGET = ServedTarget("")
 def export_draft(draft: Eagle3Draft, folder: Path, dtype: torch.dtype, target: ServedTarget = _ANY_TARGET) -> None:
     """The folder appears only if the draft read back from it decodes as this one unrolls."""
     served = with_context(draft.spec, target)
-    with exporting(draft, engine_config(served, dtype, target), folder, dtype) as staged:
+    weights = with_additions(draft.state_dict(), draft.spec)
+    with exporting(draft, engine_config(served, dtype, target), folder, dtype, weights) as staged:
         check_export(as_exported(draft, dtype), served, staged)
 
 
@@ -31,6 +33,7 @@ def _sglang_taps(taps: list[int], target: ServedTarget) -> list[int]:
 
 
 def engine_config(spec: Eagle3Spec, dtype: torch.dtype, target: ServedTarget) -> dict[str, Any]:
+    taps, unused = served_taps(spec), unused_tap(spec)
     return {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
@@ -40,12 +43,13 @@ def engine_config(spec: Eagle3Spec, dtype: torch.dtype, target: ServedTarget) ->
         "norm_before_fc": spec.norm_before_fc,
         "norm_before_residual": spec.norm_before_residual,
         # vLLM counts layer inputs and reads the first. SGLang counts layer outputs and reads only the second.
-        "eagle_aux_hidden_state_layer_ids": spec.taps,
+        "eagle_aux_hidden_state_layer_ids": taps,
         "eagle_config": {
             "use_aux_hidden_state": True,
-            "eagle_aux_hidden_state_layer_ids": _sglang_taps(spec.taps, target),
+            "eagle_aux_hidden_state_layer_ids": _sglang_taps(taps, target),
             "norm_before_fc": spec.norm_before_fc,  # TensorRT-LLM looks only here.
         },
+        **({UNUSED_TAP: unused} if unused else {}),
     }
 
 

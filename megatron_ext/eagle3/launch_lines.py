@@ -1,5 +1,6 @@
 """Which engines can serve an EAGLE-3 draft for its target, and by what command."""
 
+from megatron_ext.eagle3.engine_form import served_taps
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.publishing.families import SGLANG, SGLANG_GUESSES_THE_NUMBERING, TENSORRT_LLM, VLLM
 from megatron_ext.publishing.launch_lines import (
@@ -22,7 +23,8 @@ def launch_lines(spec: Eagle3Spec, target: ServedTarget, draft: str, count: int)
         "decoding_type": "Eagle3",
         "speculative_model": draft,
         "max_draft_len": count,
-        "eagle3_layers_to_capture": [tap - 1 for tap in spec.taps],  # Layer outputs. It reads none from the draft.
+        # Layer outputs. It reads none from the draft.
+        "eagle3_layers_to_capture": [tap - 1 for tap in served_taps(spec)],
     }
     lines = {
         VLLM: vllm_line(target, {"method": "eagle3", "model": draft, "num_speculative_tokens": count}),
@@ -34,12 +36,15 @@ def launch_lines(spec: Eagle3Spec, target: ServedTarget, draft: str, count: int)
 
 
 def _cannot_run(engine: str, spec: Eagle3Spec, target: ServedTarget) -> str | None:
+    taps = served_taps(spec)
     if engine != VLLM and spec.norm_before_residual:
         return "it ignores this draft's norm_before_residual."
-    if engine == SGLANG and target.architecture in SGLANG_GUESSES_THE_NUMBERING and spec.taps[0] == 1:
+    if engine != VLLM and len(taps) == 1:
+        return "it leaves out fc for a draft with one tap, and norm_before_fc allows no unused second."
+    if engine == SGLANG and target.architecture in SGLANG_GUESSES_THE_NUMBERING and taps[0] == 1:
         return "for this family it has no number for a first tap of 1."
     if engine == TENSORRT_LLM and spec.fc_norm and spec.norm_before_fc:
         return "it applies fc_norm or norm_before_fc, and this draft has both."
     if engine == TENSORRT_LLM and (spec.layers > 1 or spec.window):
         return "not known to serve a draft with several layers or a window."
-    return lacks_last_layer(engine, target, spec.taps)
+    return lacks_last_layer(engine, target, taps)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_ext.eagle3.engine_form import UNUSED_TAP, without_additions
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.spec import Eagle3Spec, default_taps
 from megatron_ext.errors import require
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _FLAGS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
-CONFIG_KEYS = frozenset([_TAPS, *_FLAGS, "target_layer_ids", "layer_ids", "rope_is_neox_style"])
+CONFIG_KEYS = frozenset([_TAPS, *_FLAGS, UNUSED_TAP, "target_layer_ids", "layer_ids", "rope_is_neox_style"])
 
 
 def is_eagle3(config: dict[str, Any]) -> bool:
@@ -42,6 +43,7 @@ def read_draft(
     """
     spec, config = read_spec(folder, target_layers), read_config(folder)
     tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in read_tensors(folder).items()}
+    tensors = without_additions(tensors, spec, config.get(UNUSED_TAP))
     if "lm_head.weight" not in tensors and head is not None and spec.vocab_size == spec.target_vocab_size:
         tensors["lm_head.weight"] = head.detach().to("cpu", torch.float32, copy=True)
     draft = assemble(Eagle3Draft, spec, tensors, embedding, folder)
@@ -87,10 +89,11 @@ def _spec(config: dict[str, Any], folder: Path, target_layers: int | None) -> Ea
     }
     # vLLM takes a speculators draft that doesn't say so to norm before the residual.
     flags = {"norm_before_residual": layer is not config, **nested, **config}
+    taps = _named_taps(config) or default_taps(target_layers or 0)
     return Eagle3Spec(
         **read_shape(config, folder, unsupported),
         **dict[str, Any]({flag: bool(flags.get(flag)) for flag in _FLAGS}),
-        taps=sorted(_named_taps(config) or default_taps(target_layers or 0)),
+        taps=sorted(tap for tap in taps if tap != config.get(UNUSED_TAP)),
         layers=layers,
         window=layer["sliding_window"] if True in sliding else None,
     )

@@ -38,7 +38,7 @@ _HARMLESS = key_names(
     pruned_heads max_length min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature
     top_k top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size
     num_return_sequences output_scores return_dict_in_generate remove_invalid_values bos_token_id eos_token_id
-    pad_token_id image_token_id video_token_id vision_token_id vision_start_token_id vision_end_token_id """
+    pad_token_id mask_token image_token_id video_token_id vision_token_id vision_start_token_id vision_end_token_id """
     # Copied from a target with experts. A draft that had any would be refused for its tensors.
     """num_experts num_local_experts num_experts_per_tok moe_intermediate_size decoder_sparse_step mlp_only_layers
     norm_topk_prob output_router_logits router_aux_loss_coef """

@@ -41,12 +41,6 @@ BLOCKS_IN_SGLANG = _architectures(
     "Gemma4 Gemma4Unified Glm5Next KimiK25 KimiK3 Pixtral Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe",
 )
 """SGLang has a hook of its own for DSpark and DFlash, in other families than its hook for EAGLE-3."""
-_NO_STATES_IN_VLLM = _IN_SGLANG | _architectures(
-    """Bloom Cohere Cohere2 Dbrx DeciLM Ernie4_5_Moe Exaone Exaone4 Falcon FalconH1 Gemma Gemma2 Gemma3 Gemma3n Glm4
-    GPTJ GraniteMoe GraniteMoeHybrid GraniteMoeShared InternLM2 Jamba Lfm2 Lfm2Moe Mixtral Nemotron Olmoe OlmoHybrid OPT
-    PhiMoE Solar StableLm Zamba2""",
-    "Gemma3 Gemma3n Glm4v Glm4vMoe PaliGemma Qwen2VL",
-)
 
 SGLANG_GUESSES_THE_NUMBERING = _architectures(
     "DeepseekV2 DeepseekV3 DeepseekV32 Glm4MoeLite GlmMoeDsa MistralLarge3", "KimiK25"
@@ -68,10 +62,3 @@ def gives_last_layer(engine: str, architecture: str | None) -> bool:
 def engines_for(architecture: str) -> list[str]:
     """Those that are known to serve a draft for such a target."""
     return [engine for engine, known in _GIVES_STATES.items() if architecture in known]
-
-
-def vllm_gives_states(architecture: str | None) -> bool | None:
-    """None for one that the tables lack, where only starting vLLM can tell."""
-    if architecture in _GIVES_STATES[VLLM]:
-        return True
-    return False if architecture in _NO_STATES_IN_VLLM else None

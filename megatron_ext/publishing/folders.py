@@ -16,15 +16,20 @@ from megatron_ext.drafting.vocabulary import read_vocabulary, vocabulary_maps
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import read_json, require_version, staging, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 VERSION_KEY = "megatron_eagle_format"
 _LEAST_LIKENESS = 0.5  # Unrelated models are near 0, and a fine-tune is near 1.
 
 
 @contextmanager
-def exporting(draft: Drafter, config: dict[str, Any], folder: Path, dtype: torch.dtype) -> Iterator[Path]:
-    """Writes the draft to the yielded folder, for the block to check. If that succeeds, it becomes `folder`."""
-    weights = {name: weight.to("cpu", dtype) for name, weight in draft.state_dict().items()}
+def exporting(
+    draft: Drafter, config: dict[str, Any], folder: Path, dtype: torch.dtype, weights: dict[str, Tensor] | None = None
+) -> Iterator[Path]:
+    """Writes the draft to the yielded folder, for the block to check. If that succeeds, it becomes `folder`.
+
+    `weights` are for a draft that the engines want in another form than its `state_dict`.
+    """
+    weights = {name: weight.to("cpu", dtype) for name, weight in (weights or draft.state_dict()).items()}
     broken = [name for name, weight in weights.items() if not weight.isfinite().all()]
     require(not broken, f"The draft's {broken[:3]} are not finite in {dtype}. Export an earlier checkpoint.")
     with staging(folder) as staged:

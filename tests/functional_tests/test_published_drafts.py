@@ -116,7 +116,7 @@ def test_only_a_copy_that_differs_is_kept_for_evaluation(dflash, tiny_target, tm
     assert draft.brought_head is None
 
 
-def test_a_draft_keeps_its_block_and_its_tap_on_the_last_layer(dflash, tmp_path):
+def test_a_draft_keeps_its_block_and_its_tap_on_the_last_layer(dflash, tmp_path, log):
     start = z_lab_draft(tmp_path / "start", taps=(1, 4, 6))
     config = api.load_config([*dflash, start])
     result = api.train(config)
@@ -125,8 +125,13 @@ def test_a_draft_keeps_its_block_and_its_tap_on_the_last_layer(dflash, tmp_path)
     exported = json.loads((result.draft / "config.json").read_text())
     assert (exported["block_size"], exported["dflash_config"]["target_layer_ids"]) == (16, [1, 4, 6])
     card = (result.draft / "README.md").read_text()
-    assert "vllm serve" in card
+    assert '"num_speculative_tokens": 15' in card
+    assert [row["num_draft_tokens"] for row in result.evaluation["by_chain_length"]] == list(range(1, 16))
+    assert "no launch line for SGLang" in log.text.partition("Training for")[0]
     assert "# SGLang: not known to give a draft the last layer's output of a LlamaForCausalLM." in card
+
+    evaluation = api.evaluate(api.load_config([*dflash, start, f"output_dir={tmp_path / 'evaluation'}"]))
+    assert evaluation["num_draft_tokens"] == 15
 
     shorter = train(*dflash, start, "draft.depth=4", f"output_dir={tmp_path / 'shorter'}")
     assert json.loads((shorter.draft / "config.json").read_text())["block_size"] == 5

@@ -8,6 +8,7 @@ from transformers import AutoConfig, LlamaConfig
 
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.eagle3 import export
+from megatron_ext.eagle3.engine_form import UNUSED_TAP
 from megatron_ext.eagle3.export import export_draft
 from megatron_ext.eagle3.launch_lines import launch_lines
 from megatron_ext.eagle3.published import read_draft
@@ -18,6 +19,7 @@ from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.served import ServedTarget
 from tests.support.drafts import SPEC, random_draft
+from tests.support.runs import ROOT
 from tests.support.targets import FAMILIES, save_target
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -125,7 +127,7 @@ def test_speculators_format(exported):
         (lambda _, tensors: tensors.pop("fc.weight"), "fc.weight"),
         (lambda _, tensors: tensors.update({"midlayer.self_attn.q_norm.weight": torch.ones(8)}), "q_norm"),
         (lambda config, _: config.pop("hidden_size"), "hidden_size"),
-        (lambda config, _: config.update(megatron_eagle_format=2), "format version 2"),
+        (lambda config, _: config.update(megatron_eagle_format=3), "format version 3"),
     ],
 )
 def test_a_draft_that_would_accept_nothing_is_refused(exported, damage, cause):
@@ -238,3 +240,31 @@ def test_a_deeper_draft_with_a_window_is_read_back_and_sglang_is_told_the_window
     _, sglang, trtllm = launch_lines(draft.spec, ServedTarget("a/b", architecture="LlamaForCausalLM"), "draft", 3)
     assert "--speculative-draft-window-size 11" in sglang
     assert trtllm.startswith("#")
+
+
+@pytest.mark.parametrize(("tap", "served"), [(1, [1, 2]), (5, [4, 5])])
+@pytest.mark.parametrize("fc_norm", [False, True])
+def test_what_is_added_for_sglang_changes_nothing_for_a_reader_that_takes_it_as_it_is(tmp_path, tap, served, fc_norm):
+    draft, folder = random_draft(replace(SPEC, taps=[tap], layers=2, fc_norm=fc_norm)), tmp_path / "draft"
+    export_draft(draft, folder, torch.float32)
+    assert_same(read_draft(folder), draft)
+    config, tensors = stored(folder)
+    assert torch.equal(tensors["layers.1.hidden_norm.weight"], tensors["layers.1.input_layernorm.weight"])
+
+    store(folder, config | {UNUSED_TAP: None}, tensors)
+    plain, taps = read_draft(folder), torch.randn(9, 2, SPEC.hidden_size)
+    assert plain.spec.taps == served
+    features = plain.fc(plain.fc_inputs(taps.flatten(1)))
+    torch.testing.assert_close(features, draft.fc(draft.fc_inputs(taps[:, served.index(tap)])))
+
+    for name in ("layers.1.hidden_norm.weight", "fc.weight"):
+        store(folder, config, tensors | {name: tensors[name] + 1})
+        with pytest.raises(UserError, match=name):
+            read_draft(folder)
+
+
+def test_a_stored_export_of_version_2_is_the_draft_that_was_written():
+    folder = ROOT / "tests" / "stored" / "v2_draft"
+    draft, expected = read_draft(folder / "draft"), load_file(folder / "trained.safetensors")
+    assert (draft.spec.taps, draft.spec.layers) == ([3], 2)
+    torch.testing.assert_close(draft.state_dict(), expected, rtol=0, atol=0)

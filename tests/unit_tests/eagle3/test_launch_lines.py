@@ -6,7 +6,6 @@ import pytest
 import yaml
 
 from megatron_ext.eagle3.launch_lines import launch_lines
-from megatron_ext.publishing.families import vllm_gives_states
 from megatron_ext.target.served import ServedTarget
 from tests.support.drafts import SPEC
 from tests.support.runs import ROOT
@@ -25,26 +24,32 @@ def test_the_documented_launch_lines_are_the_model_cards():
 
 
 @pytest.mark.parametrize(
-    ("architecture", "engines", "states"),
+    ("architecture", "engines"),
     [
-        ("LlamaForCausalLM", "vllm sglang trt", True),
-        ("Qwen3_5ForConditionalGeneration", "vllm sglang", True),
-        ("GraniteForCausalLM", "vllm", True),
-        ("Glm4MoeForCausalLM", "sglang", False),
-        ("Gemma3ForCausalLM", "", False),
-        ("Gemma2ForCausalLM", "", False),
-        ("NewForCausalLM", "", None),
+        ("LlamaForCausalLM", "vllm sglang trt"),
+        ("Qwen3_5ForConditionalGeneration", "vllm sglang"),
+        ("GraniteForCausalLM", "vllm"),
+        ("Glm4MoeForCausalLM", "sglang"),
+        ("Gemma3ForCausalLM", ""),
+        ("Gemma2ForCausalLM", ""),
+        ("NewForCausalLM", ""),
     ],
 )
-def test_only_an_engine_that_taps_the_family_gets_a_line(architecture, engines, states):
+def test_only_an_engine_that_taps_the_family_gets_a_line(architecture, engines):
     assert served_by(target=replace(QWEN, architecture=architecture)) == engines
-    assert vllm_gives_states(architecture) is states
 
 
 def test_only_an_engine_that_has_the_drafts_norms_gets_a_line():
     assert served_by(replace(SPEC, norm_before_fc=True)) == "vllm sglang trt"
     assert served_by(replace(SPEC, norm_before_fc=True, fc_norm=True)) == "vllm sglang"
     assert served_by(replace(SPEC, norm_before_residual=True)) == "vllm"
+
+
+def test_only_an_engine_that_gives_the_drafts_taps_gets_a_line():
+    assert served_by(replace(SPEC, taps=[3])) == "vllm sglang trt"
+    assert served_by(replace(SPEC, taps=[3], norm_before_fc=True)) == "vllm"
+    assert served_by(target=replace(QWEN, layers=3)) == "vllm"
+    assert served_by(target=replace(QWEN, layers=3, architecture="GptOssForCausalLM")) == "vllm sglang"
 
 
 def test_a_shell_hands_each_engine_the_revision_the_trust_and_the_very_path(tmp_path):
