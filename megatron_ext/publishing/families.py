@@ -13,13 +13,14 @@ def _architectures(text_only: str, multimodal: str = "") -> frozenset[str]:
 
 
 _IN_VLLM_AND_SGLANG = _architectures(
-    """Apertus DeepseekV2 DeepseekV3 DeepseekV32 Gemma4 GlmMoeDsa GptOss InternLM3 Llama Llama4 MiniMaxM2
+    """Apertus DeepseekV2 DeepseekV3 DeepseekV32 Gemma4 GlmMoeDsa GptOss InternLM3 Llama MiniMaxM2
     MiniMaxM3Sparse Ministral3 Mistral MistralLarge3 Phi3 Qwen2 Qwen3 Qwen3Moe Qwen3Next Qwen3_5 Qwen3_5Moe""",
     """Gemma4 Gemma4Unified Glm5Next KimiK25 Llama4 MiniMaxM3Sparse Qwen2_5_VL Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe""",
 )
+# SGLang loads a text-only Llama 4 without reordering its queries and keys for RoPE, and so runs another model.
 _IN_VLLM = _architectures(
-    """Afmoe Cohere2Moe Deepseek DeepseekV4 Ernie4_5 Glm5Next Granite KimiLinear Laguna MiMo MiMoV2 MiMoV2Flash MiniCPM
-    MiniCPM3 NemotronH Plamo3 SarvamMLA Step1""",
+    """Afmoe Cohere2Moe Deepseek DeepseekV4 Ernie4_5 Glm5Next Granite KimiLinear Laguna Llama4 MiMo MiMoV2 MiMoV2Flash
+    MiniCPM MiniCPM3 NemotronH Plamo3 SarvamMLA Step1""",
     "KimiK3 Llava Mistral3 Pixtral Qwen3OmniMoe",
 )
 _IN_VLLM_THROUGH_TRANSFORMERS = _architectures(
@@ -36,7 +37,7 @@ _GIVES_STATES = {
 }
 BLOCKS_IN_SGLANG = _architectures(
     """DeepseekV2 DeepseekV3 DeepseekV32 DeepseekV4 Gemma4 Glm4MoeLite GlmMoeDsa GptOss InternLM3 KimiLinear Laguna Lfm2
-    Lfm2Moe Llama Llama4 MiMoV2 Ministral3 Mistral MistralLarge3 NemotronH Phi3 Qwen3 Qwen3Moe Qwen3Next Qwen3_5
+    Lfm2Moe Llama MiMoV2 Ministral3 Mistral MistralLarge3 NemotronH Phi3 Qwen3 Qwen3Moe Qwen3Next Qwen3_5
     Qwen3_5Moe""",
     "Gemma4 Gemma4Unified Glm5Next KimiK25 KimiK3 Pixtral Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe",
 )

@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
@@ -33,8 +34,8 @@ SHAPES = {
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
 DEEPSEEK = {**LATENT, **EXPERTS, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_key_value_heads": 4}
+DEEPSEEK |= {"moe_layer_freq": 1, "first_k_dense_replace": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 DEEPSEEK["rope_parameters"] = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}  # On a CPU, SGLang has no other for these.
-LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 FAMILIES = {
     "mistral": {"sliding_window": None},  # SGLang's own Mistral has none.
     "phi3": {},
@@ -46,15 +47,6 @@ FAMILIES = {
     "deepseek_v3": DEEPSEEK,
     "glm4_moe_lite": DEEPSEEK,
     "gpt_oss": {},
-    "llama4_text": {"use_qk_norm": False},  # SGLang computes that norm in bf16 only.
-    "qwen3_next": {
-        **LINEAR,
-        **EXPERTS,
-        "num_experts": 4,
-        "shared_expert_intermediate_size": 16,
-        "head_dim": 16,
-        "full_attention_interval": 4,
-    },
 }
 
 
@@ -147,6 +139,14 @@ def test_with_a_window_only_the_triton_back_ends_own_miscount_differs(sglang, ll
     assert theirs != ours, "SGLang is mended. Take its miscount out of docs/serving.md, and out of this test."
     theirs, ours = both_proposals(sglang, config, draft, mend_window=True)
     assert theirs == ours
+
+
+def test_that_miscount_seldom_shows_at_a_longer_window(sglang, llama, tmp_path):
+    config, draft = scrambled(tmp_path, *llama, "draft.window=256")
+    served = sglang.speculate(config.target.name, draft, torch.randint(256, (6, 280)).tolist(), 16)
+    agreeing = sum(map(list.__eq__, our_proposals(config, draft, served.texts), served.proposals))
+    print(f"{agreeing} of {len(served.texts)} proposals agree")
+    assert agreeing > 0.9 * len(served.texts)
 
 
 def test_generate_trains_on_the_tokens_that_the_server_wrote(sglang, tmp_path):

@@ -84,8 +84,9 @@ def extend_in_torch(call):
     for row in range(len(call.qo_indptr) - 1):
         new = slice(call.qo_indptr[row], call.qo_indptr[row + 1])
         cached = call.kv_indices[call.kv_indptr[row] : call.kv_indptr[row + 1]]
-        keys = torch.cat([call.k_buffer[cached], call.k_extend[new]])
-        values = torch.cat([call.v_buffer[cached], call.v_extend[new]])
+        keys, values = call.k_extend[new], call.v_extend[new]
+        if len(cached):  # With none, latent attention gives a cache of another shape.
+            keys, values = torch.cat([call.k_buffer[cached], keys]), torch.cat([call.v_buffer[cached], values])
         places = torch.arange(len(keys))
         behind = places[len(cached) :, None] - places
         visible = (behind >= 0) | (not call.is_causal)

@@ -28,6 +28,7 @@ def test_the_documented_launch_lines_are_the_model_cards():
     [
         ("LlamaForCausalLM", "vllm sglang trt"),
         ("Qwen3_5ForConditionalGeneration", "vllm sglang"),
+        ("Llama4ForCausalLM", "vllm"),
         ("GraniteForCausalLM", "vllm"),
         ("Glm4MoeForCausalLM", "sglang"),
         ("Gemma3ForCausalLM", ""),
