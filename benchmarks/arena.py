@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.workload import Workload
-from megatron_ext.data.chat.templating import Example
+from megatron_ext.data.chat.rows import Example
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.errors import require
 from megatron_ext.methods import METHODS

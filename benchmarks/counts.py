@@ -13,7 +13,7 @@ from benchmarks.arena import contestant, made_up_case
 from benchmarks.gauges import LiveBytes
 from megatron_ext.block.plan import BlockBatch
 from megatron_ext.block.spec import BlockSpec
-from megatron_ext.data.chat.templating import Example
+from megatron_ext.data.chat.rows import Example
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Seeded
 from megatron_ext.drafting.spec import DecoderSpec

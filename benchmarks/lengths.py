@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from benchmarks.gauges import extra_peak_bytes, resident_bytes
 from benchmarks.overheads import in_a_fresh_process
 from megatron_ext import api
-from megatron_ext.data.chat.templating import Example
+from megatron_ext.data.chat.rows import Example
 from megatron_ext.drafting.protocols import Seeded
 from megatron_ext.features.live import LiveFeatures
 from megatron_ext.methods import METHODS

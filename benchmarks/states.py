@@ -21,10 +21,11 @@ class _Answered(StatesClient):
     """The client, with the engine's work done already: a request only gives its file its name."""
 
     def __init__(self, folder: Path, width: int) -> None:
-        super().__init__(["http://127.0.0.1"], _TAPS + 1, width, timeout_s=60, advice="")
-        self.folder = folder
+        super().__init__([], _TAPS + 1, width, timeout_s=60, advice="")
+        server: Any = SimpleNamespace(post=self._answer, close=lambda: None)
+        self.folder, self._urls, self._servers = folder, ["nowhere"], {"nowhere": server}
 
-    def _post(self, url: str, body: Mapping[str, Any]) -> Any:
+    def _answer(self, route: str, body: Mapping[str, Any]) -> Any:
         path = (self.folder / str(body["prompt"][0])).rename(self.folder / body["request_id"])
         path.with_name(f"{path.name}.lock").touch()
         return {"choices": [{"token_ids": [0]}], "kv_transfer_params": {"hidden_states_path": str(path)}}

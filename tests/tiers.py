@@ -26,6 +26,11 @@ SLOW = [
     "test_loss_vocabulary.py",
     "test_generation_limits.py",
     "test_privacy.py::test_no_shared",
+    "test_resume.py::test_a_full_disk",
+    "test_families.py::test_batched",
+    "test_statistics.py::test_sharded",
+    "test_speculation.py::test_sampled",
+    "test_prepare_data.py::test_logs",
 ]
 
 

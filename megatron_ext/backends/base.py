@@ -1,7 +1,7 @@
 """What a back end does with the target: it reads its hidden states, and has it write answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,10 +47,8 @@ class Host(Protocol):
     def target_digest(self) -> str: ...
 
 
-class Transcriber(Protocol):
-    """Answers a batch of prompts, and keeps their hidden states."""
-
-    def __call__(self, prompts: Sequence[list[int]], seeds: Sequence[int], poll: Poll) -> list[Transcript]: ...
+Transcriber = Callable[[Sequence[list[int]], Sequence[int], Poll], list[Transcript]]
+"""Answers a batch of prompts, each with its seed, and keeps their hidden states."""
 
 
 class Answerer(Protocol):
@@ -85,9 +83,6 @@ class Part:
     def __init__(self, host: Host) -> None:
         self.host = host
 
-    def check(self, reads_states: bool) -> None:
-        """Refuses what can't work, before any weights are read."""
-
     def release(self) -> None:
         """Gives the devices' memory back."""
 
@@ -97,6 +92,9 @@ class Reader(Part, ABC):
 
     is_users = False
     """Whether the states come from servers that we didn't start, whose settings we can't know."""
+
+    def check(self) -> None:
+        """Refuses what can't work, before any weights are read."""
 
     @abstractmethod
     def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool) -> FeatureSource: ...

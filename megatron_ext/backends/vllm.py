@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -95,11 +96,14 @@ class VllmBackend(_RemoteReader, Writer):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self.engines = Engines(host)
         self.flags = telling_flags(host.config.engine.args)
 
-    def check(self, reads_states: bool) -> None:
-        self.engines.check(reads_states)
+    @cached_property
+    def engines(self) -> Engines:
+        return Engines(self.host)
+
+    def check(self) -> None:
+        self.engines.check(needs_states=True)
 
     def release(self) -> None:
         self._connected = None

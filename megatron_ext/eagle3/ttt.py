@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megatron_ext.data.chat.templating import Example
+from megatron_ext.data.chat.rows import Example
 from megatron_ext.drafting.wgrad import Weights
 from megatron_ext.eagle3.plan import Chunk, plan_chunks
 from megatron_ext.eagle3.spec import Eagle3Spec

@@ -54,12 +54,8 @@ class HeldOut:
         prompts = selection.prompts
         self._session, self._prompts, self._seen = session, prompts, selection.seen_included
         config, world = session.config, session.world
-        model = [
-            session.states_digest,
-            spec.taps,
-            str(session.embedding_and_head.embedding.dtype),
-            sorted(session.stop_ids),
-        ]
+        dtype = str(session.embedding_and_head.embedding.dtype)
+        model = [session.states_digest, spec.taps, dtype, sorted(session.stop_ids)]
         key = digest([FORMAT_VERSION, model, [prompt.tokens for prompt in prompts], config.eval.max_new_tokens])
         self._folder = config.cache_folder / f"held-out-{key}"
         self.scored_by = digest([key, config.eval.guesses])

@@ -82,7 +82,7 @@ def select(prompts: Sequence[Prompt], trained: TrainedPrompts, chat_digest: str,
 
 
 def _sample(prompts: list[Prompt], size: int) -> list[Prompt]:
-    """Even steps through the groups, each shuffled by a hash, give every group its share to within one prompt."""
+    """Even steps through the groups, each shuffled by a hash, keep each one's proportion to within one prompt."""
     if len(prompts) <= size:
         return prompts
     logger.info("Evaluating on a sample of %d of %d prompts (eval.max_prompts).", size, len(prompts))

@@ -15,7 +15,7 @@ from megatron_ext.publishing.config_keys import require_known_keys
 from megatron_ext.publishing.families import SGLANG, VLLM
 from megatron_ext.publishing.launch_lines import no_line
 from megatron_ext.run.session import Session
-from megatron_ext.target.files import locate
+from megatron_ext.target.hub import locate
 from megatron_ext.target.served import ServedTarget
 
 logger = logging.getLogger(__name__)

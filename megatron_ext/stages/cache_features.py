@@ -12,7 +12,7 @@ from megatron_ext.stages.generate import generate
 
 def cache_features(session: Session) -> Path:
     """Returns the cache's folder."""
-    session.backend.reader.check(reads_states=True)
+    session.backend.reader.check()
     spec = resolve(session)
     select_kernels(session, spec)
     corpus = training_corpus(session, partial(generate, session, cached_next=True))

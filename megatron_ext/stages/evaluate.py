@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 def evaluate(session: Session) -> dict[str, Any]:
     """Returns what it writes to `eval.json`."""
     session.claim("evaluate", EVALUATION)
-    session.backend.reader.check(reads_states=True)
+    session.backend.reader.check()
     name = session.config.draft.path or str(session.folder.draft)
     return evaluate_draft(session, name, unseen_prompts(session, name))
 
@@ -91,7 +91,7 @@ def _with_shareable_groups(session: Session, prompts: list[Prompt]) -> list[Prom
     names = public_group_names(sorted({prompt.group for prompt in prompts if prompt.group is not None}))
     for group, name in names.items():
         if name != group:
-            logger.info("The source %r is evaluationed as %s, since it is no plain label.", group[:80], name)
+            logger.info("The source %r is reported as %s, since it is no plain label.", group[:80], name)
     return [Prompt(prompt.tokens, None if prompt.group is None else names[prompt.group]) for prompt in prompts]
 
 

@@ -28,7 +28,6 @@ def generate(session: Session, cached_next: bool = False) -> Path:
     `cached_next` says that the caller will cache their features, which are then captured.
     """
     config, world, writer = session.config, session.world, session.backend.writer
-    writer.check(reads_states=False)
     journal = Journal(config.generated_file, config.digests_folder)
     session.lock(journal.folder / "lock")
     samplings = samplings_for(config.generate, session.files.folder, session.stop_ids, session.chat)

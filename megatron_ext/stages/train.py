@@ -41,7 +41,7 @@ def train(session: Session) -> Result:
         return Result(None, None)
     session.lock(folder.lock)
     world.by_leader(lambda _: folder.claim_export([CONFIG, VERSIONS, METRICS], session.config.inputs("train")))
-    session.backend.reader.check(reads_states=True)
+    session.backend.reader.check()
     checkpoints = Checkpoints(folder.checkpoints, session.config.checkpoint.keep)
 
     is_over, selection = _train(session, checkpoints)

@@ -104,7 +104,7 @@ def test_a_release_with_a_new_field_and_new_versions_resumes_version_1(tmp_path,
     monkeypatch.setattr(Eagle3, "spec_type", GrownSpec)
     monkeypatch.setattr(Eagle3, "new_spec", lambda _, *given: GrownSpec(**vars(spec_for(*given))))
     monkeypatch.setattr("megatron_ext.eagle3.published.Eagle3Spec", GrownSpec)
-    for module in ("training.checkpoint", "features.cache", "drafting.folders"):
+    for module in ("training.checkpoint", "features.cache", "publishing.folders"):
         monkeypatch.setattr(f"megatron_ext.{module}.FORMAT_VERSION", 99)
     folder = shutil.copytree(ROOT / "tests" / "stored" / "v1", tmp_path / "v1")
     stored, old_draft = json.loads((folder / "settings.json").read_text()), folder / "old"

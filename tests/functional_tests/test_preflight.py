@@ -5,7 +5,7 @@ import re
 import pytest
 
 from megatron_ext import api
-from megatron_ext.run import drafts
+from megatron_ext.run import resolve
 from megatron_ext.stages import run
 from megatron_ext.target.model import Target
 from tests.support.runs import recipe
@@ -32,7 +32,7 @@ def test_it_fails_for_a_target_that_goes_wrong_only_in_longer_conversations(tiny
 def test_the_kernels_are_tried_at_the_vocabulary_of_the_loss(tiny_run, monkeypatch):
     tried = []
     monkeypatch.setattr("megatron_ext.stages.preflight._check_layout", lambda *_: [])
-    monkeypatch.setattr(drafts, "choose_kernels", lambda _, sizes, *__: tried.append(sizes.vocab_size) or "torch")
+    monkeypatch.setattr(resolve, "choose_kernels", lambda _, sizes, *__: tried.append(sizes.vocab_size) or "torch")
     run("preflight", api.load_config([*tiny_run, "draft.loss_vocab_size=50", "draft.freeze_head=true"]))
     assert tried == [50]
 

@@ -9,14 +9,12 @@ from typing import Any
 
 from megatron_ext.data.chat.answers import AnswerFormat
 from megatron_ext.data.chat.rendering import Options, Renderer
-from megatron_ext.data.chat.rows import Example, LoggedTurns, Rows, Turn, add_stored_turns, turns_of
+from megatron_ext.data.chat.rows import LoggedTurns, Rows, Turn, add_stored_turns, turns_of
 from megatron_ext.data.chat.tokenising import RowBuilder, Tokeniser
 from megatron_ext.data.config import DataConfig
 from megatron_ext.data.reading.messages import Conversation, Message, expect, is_answer, text_of
 from megatron_ext.errors import require
 from megatron_ext.files import digest, file_digest
-
-__all__ = ["ChatFormat", "Example", "chat_template"]
 
 
 def chat_template(tokenizer: Any, config: DataConfig) -> Any:

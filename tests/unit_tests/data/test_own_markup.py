@@ -106,7 +106,7 @@ class Letters(PreTrainedTokenizer):
 
 
 def test_a_tokenizer_that_is_python_code(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
     settings = {"auto_map": {"AutoTokenizer": ["tokenization_letters.Letters", None]}, "chat_template": CHATML}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": END}))
 

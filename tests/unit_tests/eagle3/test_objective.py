@@ -87,7 +87,7 @@ def test_sampled_anchors_give_the_full_loss_on_average():
 def test_fp16_keeps_the_gradient_of_a_step_with_very_many_tokens():
     draft, frozen, config = random_draft(), random_embedding_and_head(), DraftConfig(depth=3)
     batch = batch_of([random_conversation(20)], frozen, config)
-    tiny = replace(batch, chunks=[replace(chunk, shares=chunk.loss_weights * 1e-7) for chunk in batch.chunks])
+    tiny = replace(batch, chunks=[replace(chunk, loss_weights=chunk.loss_weights * 1e-7) for chunk in batch.chunks])
     half = copy.deepcopy(draft).half()
     Eagle3Objective(half, frozen, config)(tiny, 1e9).loss.backward()
     Eagle3Objective(draft, frozen, config)(batch).loss.backward()

@@ -112,7 +112,7 @@ def test_a_draft_is_the_hubs_newest_or_with_no_network_the_caches(hub, base, mon
 
 @pytest.mark.parametrize("hub", ["unlisted"], indirect=True)
 def test_an_adapter_and_a_tokenizers_own_code_load_with_no_listing(hub, base, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
     expected = final_states(save_adapter(base))
     hub.repositories["me/adapter"] = save_adapter(base, base_model_name_or_path="me/base")
     assert torch.equal(final_states("me/adapter"), expected)
