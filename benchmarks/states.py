@@ -22,7 +22,7 @@ class _Answered(StatesClient):
 
     def __init__(self, folder: Path, width: int) -> None:
         super().__init__([], _TAPS + 1, width, timeout_s=60, advice="")
-        server: Any = SimpleNamespace(post=self._answer, close=lambda: None)
+        server: Any = SimpleNamespace(post=self._answer, without_key=str, close=lambda: None)
         self.folder, self._urls, self._servers = folder, ["nowhere"], {"nowhere": server}
 
     def _answer(self, route: str, body: Mapping[str, Any]) -> Any:

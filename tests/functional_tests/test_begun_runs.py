@@ -106,3 +106,15 @@ def test_a_half_done_generation_refuses_other_prompts_or_settings():
     replace_in("prompts.jsonl", "three", "three more")
     with pytest.raises(api.UserError, match="prompt 3 was another"):
         generated_rows(*GENERATING)
+
+
+def test_version_2_of_a_checkpoint_and_of_its_measurements_opens(tmp_path):
+    run = shutil.copytree(STORED / "v2_run", tmp_path / "second")
+    stored, data = json.loads((STORED / "v1" / "settings.json").read_text()), STORED / "v1" / "train.jsonl"
+    settings = [*stored["overrides"], "target.name=target", f"data.train={data}", "output_dir=second"]
+    with pytest.raises(api.UserError, match="also in the training data"):
+        api.evaluate(api.load_config([*settings, f"data.eval={data}"]))
+    assert "Acceptance length" in (api.export(api.load_config(settings)) / "README.md").read_text()
+    assert not (run / "earlier").exists()  # Its receipts showed every replaced file to be ours.
+    train(*settings)
+    assert column(run, "loss") == pytest.approx(stored["losses"], rel=1e-4)
