@@ -10,13 +10,14 @@ from megatron_ext.backends.base import Generation, Host, Reader, Transcriber, Wr
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript, speculate, transcribe
+from megatron_ext.errors import require
 from megatron_ext.features.live import LiveFeatures
 from megatron_ext.generation.local import LocalModel
 from megatron_ext.kernels.launch import INTERPRETED
 from megatron_ext.parallel.world import Poll
 from megatron_ext.target.decoding import Sampling
 from megatron_ext.target.loading import choose_mode, load_target
-from megatron_ext.target.model import Target
+from megatron_ext.target.model import Target, packing_limit
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +58,13 @@ class TransformersBackend(Reader, Writer):
             gc.collect()  # A sharded model refers to itself.
 
     def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool) -> LiveFeatures:
+        key = "train.micro_batch_tokens" if beside_training else "features.shard_tokens"
+        limit = packing_limit(self.host.files.config)
+        require(
+            not self.in_step or self.host.config.get(key) <= limit,
+            f"Past {limit} tokens at once, a conversation's states from {self.host.files.name} depend on what it is "
+            f"packed with. Set {key}={limit}, or target.shard=false.",
+        )
         return LiveFeatures(self.target(taps))
 
     def transcriber(

@@ -1,6 +1,5 @@
 """DSpark and DFlash, as the stages see them."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,12 +21,11 @@ from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.served import ServedTarget
 
-logger = logging.getLogger(__name__)
-
 
 class _BlockMethod(Method[BlockSpec, BlockDraft]):
     draft_type = BlockDraft
     spec_type = BlockSpec
+    lacks = ("fc_norm", "norm_output", "attention_init")
     config_keys = published.CONFIG_KEYS
 
     def new_spec(self, target: TargetFiles, config: DraftConfig) -> BlockSpec:
@@ -42,9 +40,6 @@ class _BlockMethod(Method[BlockSpec, BlockDraft]):
         return spec if spec.mask_token_id is not None else replace(spec, mask_token_id=unused_token(uses, embedding))
 
     def objective(self, draft: BlockDraft, frozen: EmbeddingAndHead, config: DraftConfig) -> BlockObjective:
-        keys = ("fc_norm", "norm_output", "attention_init")
-        if foreign := [f"draft.{key}" for key in keys if getattr(config, key) != getattr(DraftConfig, key)]:
-            logger.warning("Only EAGLE-3 has %s, so a %s draft does without.", " and ".join(foreign), self.title)
         return BlockObjective(draft, frozen, config)
 
     def activation_bytes(

@@ -145,6 +145,8 @@ class Method[S: Spec, D: Drafter](ABC):
     draft_type: type[D]
     spec_type: type[S]
     """A field that is added to it needs a default, which must describe the drafts that were stored without it."""
+    lacks: ClassVar[tuple[str, ...]] = ()
+    """The `draft` keys of other methods' features."""
     config_keys: ClassVar[frozenset[str]]
     """The keys of a `config.json` that `read_spec` and `read` follow, beyond the layers' shape."""
 

@@ -4,13 +4,14 @@ The method's defaults come first (`defaults.py`). A stored run's values replace 
 without breaking it. The rest follows from the target, or from the draft that the run starts from.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from megatron_ext.config import METHOD_KEYS, Config
-from megatron_ext.drafting.config import USUAL_DEPTH, USUAL_DRAFT_TOKENS
+from megatron_ext.drafting.config import USUAL_DEPTH, USUAL_DRAFT_TOKENS, DraftConfig
 from megatron_ext.drafting.spec import Spec, as_in_loss, block_of, require_fits, require_window_holds
 from megatron_ext.errors import require
 from megatron_ext.kernels.selection import choose_kernels
@@ -20,6 +21,8 @@ from megatron_ext.run.drafts import draft_folder, published_spec, require_chains
 from megatron_ext.run.record import RunRecord
 from megatron_ext.run.session import Session
 
+logger = logging.getLogger(__name__)
+
 _SHAPE = ("taps", "layers", "window", "intermediate_size")
 _KEPT_FROM_A_START = ("vocab_size", "fc_norm", "norm_output")
 
@@ -28,8 +31,12 @@ def resolve(session: Session) -> Spec:
     """Settles `session.config`, and returns the shape of the draft to train. It needs no weights."""
     if session.begun and session.begun.method == session.config.draft.method:
         session.config = session.config.fill(_stored_values(session.begun), "the run's checkpoint")
-    config, start = session.config, session.config.draft.path
-    spec = _warm_spec(session, start) if start else training_method(session).new_spec(session.files, config.draft)
+    config, start, method = session.config, session.config.draft.path, training_method(session)
+    plain = {f"draft.{key}": getattr(DraftConfig, key) for key in method.lacks}
+    if lacking := {key: value for key, value in plain.items() if config.get(key) != value}:
+        logger.warning("A %s draft does without %s.", method.title, " and ".join(lacking))
+        config = config.fill(lacking, f"{method.name}, which lacks it", overrule=True)
+    spec = _warm_spec(session, start) if start else method.new_spec(session.files, config.draft)
     require_fits(spec, session.files)
     shape = {f"draft.{key}": getattr(spec, key) for key in _SHAPE if hasattr(spec, key)}
     config = config.fill(shape, "draft.path" if start else "the target's shape")

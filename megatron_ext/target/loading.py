@@ -168,12 +168,6 @@ def _packed_tokens(target: Target) -> float:
         return limit if apart else 0
     # One call for each micro-batch is what keeps the ranks in step.
     require(apart, f"{target.name} lets packed conversations see each other. Set target.shard=false.")
-    if limit < math.inf:
-        logger.warning(
-            "Past %d tokens in a micro-batch, a conversation's states from %s depend on what it is packed with. "
-            "Keep train.micro_batch_tokens within that, or set target.shard=false.",
-            *(limit, target.name),
-        )
     return math.inf
 
 

@@ -149,3 +149,16 @@ def test_several_in_a_row_stop_the_run_and_name_the_conversations(poisoned, prec
     settings = [*poisoned({4}), f"precision={precision}", "train.global_batch_size=12", "train.micro_batch_tokens=1"]
     with pytest.raises(api.UserError, match=r"5 steps in a row.*conversations: \S*data.jsonl, line 4\. Look"):
         train(*settings, "train.epochs=9")
+
+
+def refusal_on_rank(_, overrides):
+    with pytest.raises(api.UserError) as refusal:
+        train(*overrides)
+    return str(refusal.value)
+
+
+def test_a_sharded_target_whose_states_depend_on_the_packing_is_refused(tiny_run, tmp_path):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    target = save_target(tmp_path / "target", rope_parameters=rope)
+    settings = [*tiny_run, f"target.name={target}", "target.shard=true", "train.micro_batch_tokens=513"]
+    assert all("Set train.micro_batch_tokens=512" in said for said in on_ranks(2, refusal_on_rank, settings))

@@ -90,6 +90,7 @@ def test_only_a_version_from_before_checksums_may_lack_one(tmp_path):
 
 def test_an_open_setting_keeps_its_stored_value_and_names_its_source(tiny_run, tmp_path, monkeypatch):
     settings = [*tiny_run, "draft.method=dspark", "draft.layers=1", "draft.taps=[1,2,3]", "train.max_steps=2"]
+    settings.append("draft.fc_norm=true")  # DSpark has no such norm, so config.yaml must not claim one.
     train(*settings, "train.exit_after_steps=1")
     assert "# draft.loss is from the default for dspark." in (tmp_path / "run" / "config.yaml").read_text()
     monkeypatch.setitem(DEFAULTS, "dspark", {"draft.loss": "lk_alpha"})
@@ -97,5 +98,6 @@ def test_an_open_setting_keeps_its_stored_value_and_names_its_source(tiny_run, t
     text = (tmp_path / "run" / "config.yaml").read_text()
     draft = yaml.safe_load(text)["draft"]
     assert (draft["loss"], draft["freeze_head"], draft["intermediate_size"]) == ("dspark", True, 48)
+    assert draft["fc_norm"] is False
     assert "# draft.loss is from the run's checkpoint." in text
     assert "Up to step" not in text
