@@ -57,7 +57,8 @@ def test_vllm_accepts_as_much_as_evaluate_says_and_samples_as_the_target_does(tm
     recipe("train_eagle3", *settings)
     ours = json.loads((tmp_path / "eval.json").read_text())
     with open_session(api.load_config(settings)) as session:
-        job = {**ours, "prompts": [prompt.tokens for prompt in eval_prompts(session)], "temperature": 0.8}
+        job = {**ours, "draft": str(tmp_path / "draft"), "temperature": 0.8}
+        job["prompts"] = [prompt.tokens for prompt in eval_prompts(session)]
     judge = [python, "-P", str(ROOT / "tests" / "support" / "vllm_judge.py")]  # Its neighbours would shadow packages.
     done = subprocess.run(judge, input=json.dumps(job), capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -4,7 +4,7 @@ import json
 import os
 import time
 
-from megatron_ext.recipes.launch import reporting
+from megatron_ext.recipes.launch import logged_exit
 
 from megatron_ext.errors import Interrupted
 from megatron_ext.slurm.environment import find_placement
@@ -12,7 +12,7 @@ from megatron_ext.training.preemption import StopRequest
 
 WATCHED = {"MINE", "RANK", "SLURM_CPU_BIND", "SLURM_GPUS", "SLURM_MEM_PER_NODE", "SLURM_PTY_PORT"}
 
-with reporting(), StopRequest().listening() as stop:
+with logged_exit(), StopRequest().listening() as stop:
     found = vars(find_placement()) | {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "time": time.time()}
     found |= {"cores": sorted(os.sched_getaffinity(0)), "threads": os.environ.get("OMP_NUM_THREADS")}
     print("probed", json.dumps(found | {"variables": sorted(WATCHED & set(os.environ))}), flush=True)
