@@ -7,7 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
-from megatron_ext.recipes.launch import reporting
+from megatron_ext.recipes.launch import logged_exit
 
 from megatron_ext.errors import require
 from megatron_ext.gpu_report.runner import PARTS, write_report
@@ -21,7 +21,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGHUP):  # An exception, so that the running part is stopped too.
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    with reporting():
+    with logged_exit():
         require(1 <= arguments.minutes < math.inf, f"--minutes {arguments.minutes:g} must be 1 or more.")
         path = arguments.output.expanduser()
         require(not path.is_dir(), f"--output {path} is a folder. Name a file, such as {path / 'gpu-report.json'}.")
