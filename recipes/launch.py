@@ -24,8 +24,8 @@ from megatron_ext.training.preemption import TERMINATED, StopRequest
 logger = logging.getLogger("megatron_ext")
 
 
-def launch(name: str, description: str | None) -> None:
-    """Runs the stage `megatron_ext.stages.NAME.NAME`. torch is imported only once the config is known to be good."""
+def launch(name: str, description: str | None, stage: str | None = None) -> None:
+    """Runs the `stage`, or that of the recipe's `name`. torch is imported only once the config is known to be good."""
     atexit.register(gc.freeze)  # Or the exit takes seconds to walk all that was imported.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # A second warning, during the exit, must not kill the process.
     with logged_exit(), StopRequest().listening() as stop:
@@ -35,7 +35,7 @@ def launch(name: str, description: str | None) -> None:
         if arguments.cfg:
             print(yaml.safe_dump(config.as_dict(), sort_keys=False, allow_unicode=True), end="")
             return
-        run(name, config, stop)
+        run(stage or name, config, stop)
 
 
 def parse_arguments(name: str, description: str | None) -> argparse.Namespace:

@@ -3,4 +3,4 @@
 from megatron_ext.recipes.launch import launch
 
 if __name__ == "__main__":
-    launch("train", __doc__)
+    launch("train_eagle3", __doc__, stage="train")
