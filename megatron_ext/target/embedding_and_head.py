@@ -81,6 +81,9 @@ def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, **placement:
     finally:
         transformers_logging.set_verbosity(verbosity)
     _require_exact_fit(model, report, files.name)
+    for weight in model.parameters():
+        if weight.dtype == torch.bfloat16 != dtype:  # transformers 5.17 unpacks MXFP4 to that, whatever was asked.
+            weight.data = weight.data.to(dtype)
     return model.eval().requires_grad_(False)
 
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
@@ -21,6 +22,7 @@ from tests.support.hub import mirror
 from tests.support.targets import load_target, save_target
 from tests.unit_tests.target.test_checkpoints import final_states, save_adapter, weights_in
 
+ASKS_FOR_THE_DEVICE = not transformers.__version__.startswith("5.17.")  # The oldest has no such function.
 KINDS = ["whole", "unlisted", "bare"]
 OWN_TOKENIZER = """
 from transformers import PreTrainedTokenizer
@@ -74,7 +76,7 @@ def test_a_target_loads_from_any_mirror_and_then_asks_it_nothing(hub, base, shar
     assert all("me/base" in path for path in hub.asked)
 
     hub.asked.clear()
-    monkeypatch.setattr(hub_kernels, "get_device_type", lambda *_, **__: "cuda")
+    monkeypatch.setattr(hub_kernels, "get_device_type", lambda *_, **__: "cuda", raising=ASKS_FOR_THE_DEVICE)
     assert torch.equal(final_states("me/base"), expected)
     assert TargetFiles(TargetConfig("me/base")).tokenizer.chat_template
     assert hub.asked == []
