@@ -67,7 +67,7 @@ class Config:
     def __post_init__(self) -> None:
         require(self.output_dir, "output_dir is empty. Name a folder for the run.")
         require_choice("draft.method", self.draft.method, list(METHODS))
-        require_compatible(self.parallel, self.precision, self.optimizer)
+        require_compatible(self.parallel, self.precision)
         self.prompt_sources()
 
     def get(self, key: str) -> Any:

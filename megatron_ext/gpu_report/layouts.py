@@ -26,7 +26,7 @@ def _allowed() -> Iterator[tuple[str, Layout]]:
     for parallel, precision, optimizer in itertools.product(parallels, precisions, ["adamw", "muon"]):
         parts = parallels[parallel], PrecisionConfig(precision), OptimizerConfig(optimizer)
         try:
-            require_compatible(*parts)
+            require_compatible(*parts[:2])
         except UserError:
             continue
         yield f"{parallel}-{precision}-{optimizer}", Layout(*parts)

@@ -86,25 +86,12 @@ class OptimizerConfig:
         require(0 <= self.min_lr_ratio <= 1, f"optimizer.min_lr_ratio={self.min_lr_ratio} must be in [0, 1].")
 
 
-def require_compatible(parallel: ParallelConfig, precision: PrecisionConfig, optimizer: OptimizerConfig) -> None:
-    muon, fp16 = optimizer.name == "muon", precision.name == "fp16"
+def require_compatible(parallel: ParallelConfig, precision: PrecisionConfig) -> None:
     require(
         not (precision.aware and parallel.name == "ddp"),
         "precision=bf16_precision_aware needs sharded masters. Add parallel=distributed_optimizer or parallel=fsdp.",
     )
     require(
-        not (fp16 and parallel.name == "fsdp"),
+        not (precision.name == "fp16" and parallel.name == "fsdp"),
         "Megatron-FSDP can't unscale fp16 gradients. Use precision=bf16 or parallel=distributed_optimizer.",
-    )
-    require(
-        not (muon and parallel.name == "fsdp"),
-        "optimizer=muon needs whole matrices, which parallel=fsdp splits. Use parallel=ddp or distributed_optimizer.",
-    )
-    require(
-        not (muon and (fp16 or precision.aware)),
-        f"megatron-core has no Muon for precision={precision.name}. Use precision=bf16 or optimizer=adamw.",
-    )
-    require(
-        not (muon and parallel.name == "distributed_optimizer") or precision.name == "bf16",
-        "megatron-core distributes Muon only in bf16. Add precision=bf16, or use parallel=ddp.",
     )

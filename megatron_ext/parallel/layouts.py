@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -28,7 +28,7 @@ class Layout:
     def dtype(self, device: torch.device) -> torch.dtype:
         return getattr(torch, self.precision.dtype_name(device.type))
 
-    def muon_precision(self, device: torch.device) -> str:
+    def muon_precision(self, device: torch.device) -> Literal["medium", "highest"]:
         """Of its Newton-Schulz steps. `medium` multiplies in bf16, which a CPU is trusted with if the draft does."""
         return "medium" if device.type == "cuda" or self.dtype(device) == torch.bfloat16 else "highest"
 
@@ -77,19 +77,15 @@ def wrap(model: nn.Module, layout: Layout, world: World) -> Any:
             return wrapped
     bucket = _BUCKET_ELEMENTS if parallel.overlap else None
     settings = mcore.DistributedDataParallelConfig(overlap_grad_reduce=parallel.overlap, bucket_size=bucket, **flags)
-    whole_matrices = layout.optimizer.name == "muon" and parallel.name != "ddp"
-    plan = mcore.layer_wise_optimizer.configure_ddp_for_layer_wise_optimizer(
-        [root], settings, use_layer_wise_distributed_optimizer=whole_matrices
-    )
-    placement = plan and plan([p for p in root.parameters() if p.requires_grad], bucket, world.size, settings)
-    return mcore.DistributedDataParallel(config, settings, root, full_param_layout=placement)
+    return mcore.DistributedDataParallel(config, settings, root)
 
 
 def build_optimizer(wrapped: Any, layout: Layout, device: torch.device) -> Any:
+    """AdamW for every parameter. `Muon` takes the matrices from it at each step."""
     config, precision = layout.optimizer, layout.precision
     with in_place_of_fused_adam() if precision.aware and not mcore.HAS_TRANSFORMER_ENGINE else nullcontext():
         settings = mcore.optimizer.OptimizerConfig(
-            optimizer="muon" if config.name == "muon" else "adam",
+            optimizer="adam",
             lr=config.lr,
             min_lr=config.lr * config.min_lr_ratio,
             decoupled_lr=config.head_lr,
@@ -106,12 +102,6 @@ def build_optimizer(wrapped: Any, layout: Layout, device: torch.device) -> Any:
             store_param_remainders=False,
             initial_loss_scale=precision.initial_loss_scale,
             min_loss_scale=MIN_LOSS_SCALE,
-            muon_momentum=config.muon_momentum,
-            muon_nesterov=True,
-            muon_num_ns_steps=config.muon_steps,
-            muon_scale_mode="spectral",
-            muon_extra_scale_factor=0.2,  # Makes an update as large as AdamW's, so that one rate suits both.
-            muon_fp32_matmul_prec=layout.muon_precision(device),
             **_dtype_flags(layout.dtype(device)),
         )
         return mcore.optimizer.get_megatron_optimizer(settings, [wrapped])

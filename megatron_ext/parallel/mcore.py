@@ -35,12 +35,10 @@ warnings.filterwarnings("ignore", "full scope is deprecated|MimoModelConfig is e
 warnings.filterwarnings("ignore", "`torch.distributed.(reduce_scatter|all_gather_into)_tensor`")
 with warnings.catch_warnings(action="ignore"):  # A dozen say that TE is absent. The updater logs that once.
     TRANSFORMER_ENGINE_FAULT = _transformer_engine_fault()
-    # megatron-core 0.21 gives up on Muon unless it finds this module, which emerging-optimizers 0.3 doesn't have.
-    sys.modules.setdefault("emerging_optimizers.legacy_soap", importlib.import_module("emerging_optimizers.soap"))
     from megatron.core import optimizer, parallel_state
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
-    from megatron.core.optimizer import distrib_optimizer, layer_wise_optimizer, optimizer_config
+    from megatron.core.optimizer import distrib_optimizer, optimizer_config
     from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
     from megatron.core.transformer import TransformerConfig
 
@@ -51,7 +49,6 @@ __all__ = [
     "OptimizerParamScheduler",
     "TransformerConfig",
     "distrib_optimizer",
-    "layer_wise_optimizer",
     "optimizer",
     "optimizer_config",
 ]

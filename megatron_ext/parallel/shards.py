@@ -3,7 +3,7 @@
 Norms, clipping, statistics and checkpoints all go through it, so none can look at another tensor than the update does.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ class Shard:
     """False on all but one of the ranks that hold the same elements."""
     parameter: Tensor
     optimizer: Any
-    """The torch optimizer that updates `parameter`."""
+    """The torch optimizer that holds `parameter` and its state, even if Muon updates it."""
 
     @property
     def grad(self) -> Tensor:
@@ -47,7 +47,7 @@ def leaves(optimizer: Any) -> Iterator[Any]:
         yield optimizer
 
 
-def find_shards(wrapped: nn.Module, optimizer: Any, layout: str, rank: int) -> list[Shard]:
+def find_shards(wrapped: nn.Module, optimizer: Any, layout: str, rank: int, by_muon: Collection[str]) -> list[Shard]:
     """Also gives each its optimizer state, which would otherwise appear only at the first update."""
     names = {parameter: name.partition("model.")[2] for name, parameter in wrapped.named_parameters()}
     shards = []
@@ -65,19 +65,28 @@ def find_shards(wrapped: nn.Module, optimizer: Any, layout: str, rank: int) -> l
             for parameter, (group, place) in leaf.model_param_group_index_map.items():
                 start = leaf._get_model_param_range_map(parameter)["param"].start
                 shards.append(Shard(names[parameter], start, True, inner.param_groups[group]["params"][place], inner))
-        else:  # Whole parameters: on every rank under DDP, and on their one owner under distributed Muon.
+        else:  # Whole parameters, on every rank.
             by_master = {getattr(parameter, "main_param", parameter): name for parameter, name in names.items()}
-            shards += [Shard(by_master[p], 0, layout != "ddp" or rank == 0, p, inner) for p in held]
+            shards += [Shard(by_master[p], 0, rank == 0, p, inner) for p in held]
         if isinstance(inner, torch.optim.AdamW) and layout != "fsdp":
             for group in inner.param_groups:
                 group["fused"] = True
     shards = [shard for shard in shards if local(shard.parameter).numel()]
     for shard in shards:
-        _initialise(shard.parameter, shard.optimizer)
+        initialise = _initialise_muon if shard.name in by_muon else _initialise_adam
+        initialise(shard.parameter, shard.optimizer)
     return sorted(shards, key=lambda shard: shard.name)
 
 
-def _initialise(parameter: Tensor, optimizer: Any) -> None:
+def _initialise_muon(parameter: Tensor, optimizer: Any) -> None:
+    state = optimizer.state[parameter]
+    state.clear()
+    state["momentum_buffer"] = torch.zeros_like(local(parameter), dtype=torch.float32)
+    if parameter.dtype != torch.float32:
+        state["master_param"] = local(parameter).float()
+
+
+def _initialise_adam(parameter: Tensor, optimizer: Any) -> None:
     state = optimizer.state[parameter]
     if hasattr(optimizer, "initialize_state"):  # TE's FusedAdam, or ours.
         optimizer.initialize_state(parameter, False)
@@ -85,8 +94,6 @@ def _initialise(parameter: Tensor, optimizer: Any) -> None:
         fused = optimizer.param_groups[0]["fused"]
         state["step"] = torch.zeros((), device=parameter.device if fused else "cpu")
         state.update(exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
-    elif "momentum" in optimizer.defaults:
-        state["momentum_buffer"] = torch.zeros_like(parameter)
     else:  # Apex's FusedAdam.
         state.update(exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
 
@@ -95,8 +102,9 @@ def set_update_count(optimizer: Any, count: int) -> None:
     """For Adam's bias correction. torch keeps the count with each parameter, and TE with each group."""
     for inner in (leaf.optimizer for leaf in leaves(optimizer)):
         if isinstance(inner, torch.optim.Adam):
-            for state in filter(None, inner.state.values()):
-                state["step"].fill_(count)
+            for state in inner.state.values():
+                if "step" in state:
+                    state["step"].fill_(count)
         else:
             for group in inner.param_groups:
                 group["step"] = count

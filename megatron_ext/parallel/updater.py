@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from megatron_ext.monitoring.statistics import Part, Statistics, local, squared_norms, summarise
 from megatron_ext.parallel import mcore
 from megatron_ext.parallel.layouts import MIN_LOSS_SCALE, Layout, build_optimizer, build_schedule, wrap
+from megatron_ext.parallel.muon import Muon
 from megatron_ext.parallel.shards import find_shards, leaves, set_update_count
 from megatron_ext.parallel.world import World
 
@@ -53,12 +54,16 @@ class Updater:
         self._frozen = {name: p.detach().clone() for name, p in model.named_parameters() if not p.requires_grad}
         for parameter in head.parameters() if head else []:
             parameter.is_embedding_or_output_parameter = True  # type: ignore[attr-defined]
+        matrices = {name: self.shapes[name] for name in _matrices(model) if layout.optimizer.name == "muon"}
         self._wrapped = wrap(model, layout, world)
         self._optimizer = build_optimizer(self._wrapped, layout, world.device)
         self._schedule = build_schedule(self._optimizer, layout.optimizer, total_steps)
-        self._shards = find_shards(self._wrapped, self._optimizer, layout.parallel.name, world.rank)
+        self._shards = find_shards(self._wrapped, self._optimizer, layout.parallel.name, world.rank, matrices)
+        self._muon = Muon(matrices, self._shards, layout, world)
         self._scaler = getattr(next(leaves(self._optimizer)), "grad_scaler", None)
         self._updates, self._clipped_by = 0, 1.0
+        self._stride = 1.0
+        """How far one step moves the schedule."""
         self.around_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
         """For timing an ordinary backward pass."""
         for shard in self._shards:  # megatron-core made its masters from weights that were already rounded.
@@ -109,12 +114,18 @@ class Updater:
         if applied:
             if self._clipped_by < 1 and self._shards:
                 torch._foreach_mul_([shard.grad for shard in self._shards], self._clipped_by)
-            self._optimizer.step_with_ready_grads()
+            self._muon.step(lr)
+            with self._muon.hidden_from_adam():
+                self._optimizer.step_with_ready_grads()
             self._updates += 1
-        self._schedule.step(1)
+        self._schedule.step(self._stride)
         return Update(applied, lr, norm, scale)
 
-    def seek(self, steps_done: int) -> None:
+    def end_schedule_in(self, steps: int) -> None:
+        """Spreads what is left of the learning rate schedule over that many steps."""
+        self._stride = (self._schedule.lr_decay_steps - self._schedule.num_steps) / steps
+
+    def seek(self, steps_done: float) -> None:
         """Moves the learning rate schedule."""
         self._schedule.step(steps_done - self._schedule.num_steps)
 
@@ -148,7 +159,8 @@ class Updater:
     def state(self) -> dict[str, Any]:
         """The rest of what to save."""
         scaler = self._scaler and {**self._scaler.state_dict(), "scale": float(self._scaler.scale)}
-        return {"schedule_step": self._schedule.num_steps, "updates": self._updates, "loss_scaler": scaler}
+        schedule = {"schedule_step": self._schedule.num_steps, "schedule_stride": self._stride}
+        return {**schedule, "updates": self._updates, "loss_scaler": scaler}
 
     @torch.no_grad()
     def load(self, read: Reader, state: dict[str, Any]) -> None:
@@ -166,5 +178,14 @@ class Updater:
         self._updates = state["updates"]
         set_update_count(self._optimizer, self._updates)
         self.seek(state["schedule_step"])
+        self._stride = state.get("schedule_stride", 1.0)
         if self._scaler and (scaler := state["loss_scaler"]):
             self._scaler.load_state_dict({**scaler, "scale": torch.tensor([scaler["scale"]])})
+
+
+def _matrices(model: nn.Module) -> Iterator[str]:
+    """The trained ones, but for the head's."""
+    for name, parameter in model.named_parameters():
+        is_heads = hasattr(parameter, "is_embedding_or_output_parameter")
+        if parameter.ndim == 2 and parameter.requires_grad and not is_heads:
+            yield name

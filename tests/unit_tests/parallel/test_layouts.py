@@ -16,7 +16,7 @@ from tests.support.ranks import on_ranks
 MAIN = [name for name in LAYOUTS if "no_overlap" not in name]
 # One for each wrapper and precision. EVERY_LAYOUT=1 runs them all, as the GPU report does.
 SOME_BLOCKS = ["ddp-bf16-muon+dspark", "distributed_optimizer-fp16-adamw+dspark", "fsdp-bf16_moments+dflash"]
-SOME_BLOCKS += ["fsdp_optim_grads_params-fp32-adamw+dspark", "fsdp_optim_grads_params-no_overlap-frozen_head+dspark"]
+SOME_BLOCKS += ["fsdp_optim_grads_params-fp32-muon+dspark", "fsdp_optim_grads_params-no_overlap-frozen_head+dspark"]
 BLOCKS = BLOCK_LAYOUTS if os.environ.get("EVERY_LAYOUT") else SOME_BLOCKS
 
 
@@ -85,7 +85,7 @@ def finish(world, name, folder, earlier):
         ((3, "fsdp_optim_grads_params-fp32-adamw"), (2, "fsdp_optim_grads_params-fp32-adamw")),
         ((2, "distributed_optimizer-fp32-adamw"), (1, "ddp-fp32-adamw")),
         ((3, "fsdp_optim_grads_params-fp32-adamw+dspark"), (1, "ddp-fp32-adamw+dspark")),
-        ((1, "ddp-fp32-muon"), (3, "ddp-fp32-muon")),
+        ((1, "ddp-fp32-muon"), (3, "fsdp_optim_grads_params-fp32-muon")),
     ],
 )
 def test_a_resume_on_other_ranks_or_another_layout_agrees_to_rounding(tmp_path, first, second):

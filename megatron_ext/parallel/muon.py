@@ -1,0 +1,95 @@
+"""Muon on flat shards, so that it works under every layout and precision.
+
+Momentum is elementwise, and stays with each shard. Only the orthogonalisation needs a whole matrix, so each matrix has
+an owner, which is sent the pieces and sends back the result. megatron-core's AdamW updates all other parameters.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from emerging_optimizers.orthogonalized_optimizers.muon_utils import newton_schulz
+from emerging_optimizers.utils import fp32_matmul_precision
+from torch import Tensor
+
+from megatron_ext.monitoring.statistics import local
+from megatron_ext.parallel.layouts import Layout
+from megatron_ext.parallel.shards import Shard
+from megatron_ext.parallel.world import World
+
+_ADAMS_RMS = 0.2
+"""An update is scaled to the size of a typical one of AdamW's, so that one rate suits both."""
+
+
+class Muon:
+    """Updates the fp32 masters of some matrices. Every rank makes the same calls, even one that holds none of them."""
+
+    def __init__(self, shapes: dict[str, list[int]], shards: Sequence[Shard], layout: Layout, world: World) -> None:
+        self._shapes, self._config, self._world = shapes, layout.optimizer, world
+        self._precision = layout.muon_precision(world.device)
+        self._shards = {shard.name: shard for shard in shards if shard.name in shapes}
+        self._is_replicated = layout.parallel.name == "ddp"
+        dearest_first = sorted(shapes, key=lambda name: -min(shapes[name]) * math.prod(shapes[name]))
+        self._rounds = list(itertools.batched(dearest_first, world.size))
+        """In each, rank i owns matrix i. So no rank holds more than two whole matrices at a time."""
+
+    def step(self, lr: float) -> None:
+        for names in self._rounds:
+            owned = None
+            for owner, name in enumerate(names):
+                direction = self._direction(name, owner)
+                if owner == self._world.rank:
+                    owned = direction
+            if owned is not None:
+                owned = self._orthogonalised(owned)
+            for owner, name in enumerate(names):
+                update = owned if owned is not None and owner == self._world.rank else self._zeros(name)
+                dist.broadcast(update, owner)
+                if shard := self._shards.get(name):
+                    self._apply(shard, _piece(update, shard), lr)
+
+    @contextmanager
+    def hidden_from_adam(self) -> Iterator[None]:
+        """At all other times the matrices stay in AdamW's groups, through which megatron-core unscales and zeroes."""
+        ours = {id(shard.parameter) for shard in self._shards.values()}
+        optimizers = {shard.optimizer for shard in self._shards.values()}
+        groups = [(group, group["params"]) for optimizer in optimizers for group in optimizer.param_groups]
+        for group, parameters in groups:
+            group["params"] = [parameter for parameter in parameters if id(parameter) not in ours]
+        try:
+            yield
+        finally:
+            for group, parameters in groups:
+                group["params"] = parameters
+
+    def _direction(self, name: str, owner: int) -> Tensor:
+        """Moves the momentum on, and gives Nesterov's direction. That is whole only on the `owner`."""
+        whole, momentum = self._zeros(name), self._config.muon_momentum
+        if shard := self._shards.get(name):
+            grad = shard.grad.flatten().float()
+            mean = shard.tensors()["momentum_buffer"].lerp_(grad, 1 - momentum)
+            if shard.counted or self._is_replicated:
+                torch.lerp(grad, mean, momentum, out=_piece(whole, shard))
+        if not self._is_replicated:
+            dist.reduce(whole, owner)
+        return whole
+
+    def _orthogonalised(self, direction: Tensor) -> Tensor:
+        with fp32_matmul_precision(self._precision):
+            orthogonal = newton_schulz(direction, self._config.muon_steps)
+        return orthogonal.mul_(_ADAMS_RMS * max(direction.shape) ** 0.5).contiguous()
+
+    def _apply(self, shard: Shard, update: Tensor, lr: float) -> None:
+        master = shard.tensors()["weight"]
+        master.mul_(1 - lr * self._config.weight_decay).add_(update, alpha=-lr)
+        local(shard.parameter).view(-1).copy_(master)  # A precision-aware optimizer keeps the master apart.
+
+    def _zeros(self, name: str) -> Tensor:
+        return torch.zeros(self._shapes[name], device=self._world.device)
+
+
+def _piece(whole: Tensor, shard: Shard) -> Tensor:
+    return whole.view(-1)[shard.start :][: local(shard.parameter).numel()]
