@@ -5,13 +5,13 @@ stands while it equals that choice. Every token is thus the target's, at any tem
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from megatron_ext.drafting.protocols import DraftDecoder
-from megatron_ext.target.decoding import Sampling, TargetDecoder, complete, pad_left, seeded
+from megatron_ext.target.decoding import Sampling, TargetDecoder, completions, pad_left, seeded
 from megatron_ext.target.model import Target
 
 
@@ -40,16 +40,13 @@ def transcribe(
 
     An engine counts the last round's guesses even past the answer's end. To judge those, it goes on `beyond` tokens.
     """
-    answers = complete(target, prompts, sampling, seeds)
-    texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-    if beyond:
-        tails = complete(target, texts, replace(sampling, max_new_tokens=beyond, stop_ids=()), seeds)
-        texts = [text + tail for text, tail in zip(texts, tails, strict=True)]
-    transcripts = []
-    for prompt, answer, tokens in zip(prompts, answers, texts, strict=True):
-        taps = target.read(torch.tensor(tokens[:-1], device=target.device), [len(tokens) - 1]).taps
-        transcripts.append(Transcript(len(prompt), tokens, [taps.cpu()], len(answer)))
-    return transcripts
+    transcripts = {}
+    for done in completions(target, prompts, sampling, seeds, with_states=True, beyond=beyond):
+        assert done.states is not None
+        prompt = prompts[done.index]
+        tokens = [*prompt, *done.tokens, *done.beyond]
+        transcripts[done.index] = Transcript(len(prompt), tokens, [done.states.taps[:-1]], len(done.tokens))
+    return [transcripts[index] for index in range(len(prompts))]
 
 
 @torch.no_grad()

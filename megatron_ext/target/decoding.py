@@ -184,7 +184,8 @@ class Completion:
     index: int
     tokens: list[int]
     states: States | None = None
-    """Of all its prompt and answer, on the host."""
+    """Of all its prompt, its answer and what is `beyond`, on the host."""
+    beyond: Sequence[int] = ()
 
 
 def complete(
@@ -202,20 +203,27 @@ def completions(
     seeds: Sequence[int],
     context: int = sys.maxsize,
     with_states: bool = False,
+    beyond: int = 0,
 ) -> Iterator[Completion]:
     """Yields each answer as it ends, which it also does on filling the `context`. Finished rows leave the batch.
 
-    `with_states`, a row stays for one more step, which gives its last token's.
+    `with_states`, a row stays for one more step, which gives its last token's. It writes `beyond` tokens past its end.
     """
     rows, generators = TargetDecoder(target, len(prompts)), seeded(seeds)
     answers: list[list[int]] = [[] for _ in prompts]
     active, ended = list(range(len(prompts))), set[int]()
+    ends: list[int | None] = [None] * len(prompts)
+
+    def completion(index: int, states: States | None = None) -> Completion:
+        end = ends[index] or len(answers[index])
+        return Completion(index, answers[index][:end], states, answers[index][end:])
+
     states = rows.start(prompts)
     recorder = _Recorder([len(prompt) for prompt in prompts]) if with_states else None
     seen = _tokens_in(prompts, len(target.head.weight), target.device) if sampling.repetition_penalty != 1 else None
     while True:
         if recorder:
-            yield from (Completion(index, answers[index], kept) for index, kept in recorder.add(active, states, ended))
+            yield from (completion(index, kept) for index, kept in recorder.add(active, states, ended))
         tokens = sampling.choose(target.head.logits(states.final[:, -1:]), [generators[i] for i in active], seen)
         if seen is not None:
             seen.scatter_(2, tokens[..., None], True)
@@ -225,12 +233,13 @@ def completions(
                 continue
             answer = answers[index]
             answer.append(token)
-            if sampling.answer_length(answer, checked=len(answer) - 1) or len(prompts[index]) + len(answer) >= context:
+            end = ends[index] = ends[index] or sampling.answer_length(answer, checked=len(answer) - 1)
+            if (end and len(answer) >= end + beyond) or len(prompts[index]) + len(answer) >= context:
                 ended.add(index)
             if recorder or index not in ended:
                 going.append(row)
             else:
-                yield Completion(index, answer)
+                yield completion(index)
         if not going:
             return
         is_full = rows.slots >= context  # An idle row would run past the last position.
