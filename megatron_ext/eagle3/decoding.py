@@ -11,6 +11,9 @@ from megatron_ext.target.decoding import KVCache
 if TYPE_CHECKING:
     from megatron_ext.eagle3.model import Eagle3Draft
 
+_TOKENS_AT_ONCE = 2048
+"""Of a prompt, whose mask would otherwise grow with the square of its length. No chain is longer."""
+
 
 class Eagle3Decoder:
     """The `DraftDecoder` of EAGLE-3. Slot t of its cache holds the feature of token t, and token t + 1."""
@@ -20,8 +23,12 @@ class Eagle3Decoder:
         self._slots = KVCache(rows, embedding.device)
 
     def read(self, tokens: Tensor, taps: Tensor, added: Tensor | None = None) -> None:
-        features = self._draft.fc(self._draft.fc_inputs(taps.to(self._dtype)))
-        self._outputs, self._features = self._feed(tokens, features, added)
+        width = tokens.shape[1]
+        for stop in reversed(range(width, 0, -_TOKENS_AT_ONCE)):
+            part = slice(max(stop - _TOKENS_AT_ONCE, 0), stop)
+            real = None if added is None else (added - (width - stop)).clamp(0, stop - part.start)
+            features = self._draft.fc(self._draft.fc_inputs(taps[:, part].to(self._dtype)))
+            self._outputs, self._features = self._feed(tokens[:, part], features, real)
 
     def keep(self, rows: Tensor, dropped: Tensor) -> None:
         self._slots.keep(rows, dropped)
