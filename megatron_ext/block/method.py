@@ -8,15 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_ext.block import cost, published
+from megatron_ext.block import cost, markov, published
 from megatron_ext.block.export import export_draft
 from megatron_ext.block.launch_lines import launch_lines
 from megatron_ext.block.model import BlockDraft
 from megatron_ext.block.objective import BlockObjective
 from megatron_ext.block.spec import BlockSpec, spec_for, unused_token
+from megatron_ext.block.start import fit_start
 from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.fitting import Transitions, sample_tokens
 from megatron_ext.drafting.protocols import Method
+from megatron_ext.drafting.spec import as_in_loss
 from megatron_ext.errors import require
+from megatron_ext.features.source import Sample
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.served import ServedTarget
@@ -25,7 +29,7 @@ from megatron_ext.target.served import ServedTarget
 class _BlockMethod(Method[BlockSpec, BlockDraft]):
     draft_type = BlockDraft
     spec_type = BlockSpec
-    lacks = ("fc_norm", "norm_output", "attention_init")
+    lacks = ("fc_norm", "norm_output")
     config_keys = published.CONFIG_KEYS
 
     def new_spec(self, target: TargetFiles, config: DraftConfig) -> BlockSpec:
@@ -39,13 +43,20 @@ class _BlockMethod(Method[BlockSpec, BlockDraft]):
     def spec_for_data(self, spec: BlockSpec, uses: np.ndarray, embedding: Tensor) -> BlockSpec:
         return spec if spec.mask_token_id is not None else replace(spec, mask_token_id=unused_token(uses, embedding))
 
+    def initialise(self, draft: BlockDraft, frozen: EmbeddingAndHead, sample: Sample, config: DraftConfig) -> None:
+        if config.attention_init == "copying":
+            transitions = Transitions.of(sample.batches(sample_tokens(draft.spec.hidden_size)))
+            fit_start(draft.to(frozen.embedding.device), frozen, transitions)
+            if draft.markov_head:
+                markov.fit_bigrams(draft, sample.examples(markov.SAMPLE_TOKENS))
+
     def objective(self, draft: BlockDraft, frozen: EmbeddingAndHead, config: DraftConfig) -> BlockObjective:
         return BlockObjective(draft, frozen, config)
 
     def activation_bytes(
         self, spec: BlockSpec, config: DraftConfig, tokens: int, itemsize: int, device_type: str
     ) -> int:
-        return cost.activation_bytes(spec, config, tokens, itemsize, device_type)
+        return cost.activation_bytes(as_in_loss(spec, config), config, tokens, itemsize, device_type)
 
     def export(self, draft: BlockDraft, folder: Path, dtype: torch.dtype, target: ServedTarget) -> None:
         export_draft(draft, self.name, folder, dtype, target)

@@ -13,6 +13,7 @@ from megatron_ext.block.model import BlockDraft
 from megatron_ext.block.plan import BlockBatch, Sight, anchor_count, make_batch, step_divisor
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Objective, Outline, Seeded
+from megatron_ext.drafting.spec import as_in_loss
 from megatron_ext.drafting.vocabulary import draft_ids
 from megatron_ext.kernels.paths import PATHS, Kernels
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
@@ -36,8 +37,10 @@ class BlockObjective(Objective):
         if draft.lm_head:
             draft.lm_head.requires_grad_(not config.freeze_head)
         spec, ids = draft.spec, draft.vocabulary.to(frozen.embedding.device)
-        self.flops, rated = Flops.of(spec, config), bool(spec.confidence_inputs)
-        teacher = frozen.head.restricted(ids) if spec.vocab_size < spec.target_vocab_size else frozen.head
+        self._rows = None if draft.loss_rows is None else draft.loss_rows.to(ids.device)
+        ids = self._in_loss(ids)
+        self.flops, rated = Flops.of(as_in_loss(spec, config), config), bool(spec.confidence_inputs)
+        teacher = frozen.head.restricted(ids) if len(ids) < spec.target_vocab_size else frozen.head
         soft = rated or config.loss != "hard_cross_entropy"
         self._head_loss = HeadLoss(config, self.kernels, teacher if soft else None, draft_ids(ids, spec), rated)
 
@@ -48,7 +51,7 @@ class BlockObjective(Objective):
 
     def plan(self, step: Sequence[Outline], packs: Iterable[Sequence[Seeded]]) -> Iterator[BlockBatch]:
         spec, divisor = self.draft.spec, step_divisor(step, self.settings)
-        rows = head_rows(spec, self.settings, self._frozen.embedding.device.type)
+        rows = head_rows(as_in_loss(spec, self.settings), self.settings, self._frozen.embedding.device.type)
         return (make_batch(pack, divisor, spec, self.settings, rows) for pack in packs)
 
     def forward(self, batch: BlockBatch) -> LossSums:
@@ -58,8 +61,10 @@ class BlockObjective(Objective):
         blocks = batch.positions, batch.tokens, batch.anchors, depth, attention_within(batch.sights, kernels)
         states = draft(self._frozen.embedding.detach(), context, *blocks, kernels, recomputes)
         head = draft.markov_head
-        markov = [head.markov_w1(batch.tokens), head.markov_w2()] if head else []
-        loss, weights, hits, rates = self._head_loss(batch, states, draft.head_weight(self._frozen), markov)
+        markov = [head.markov_w1(batch.tokens), self._in_loss(head.markov_w2())] if head else []
+        loss, weights, hits, rates = self._head_loss(
+            batch, states, self._in_loss(draft.head_weight(self._frozen)), markov
+        )
         if draft.confidence_head and rates is not None:
             before = (batch.anchors[:, None] + torch.arange(depth, device=states.device)).clamp(max=len(context) - 1)
             confidence = draft.confidence_head(states, F.embedding(before, markov[0]) if markov else None)
@@ -67,6 +72,9 @@ class BlockObjective(Objective):
             loss = loss + (errors * weights).sum()
         flops = self.flops.total(len(batch.tokens), batch.blocks, batch.labels, batch.seen)
         return LossSums(loss / batch.divisor, {"accuracy": _accuracy(hits, weights)}, flops)
+
+    def _in_loss(self, by_token: Tensor) -> Tensor:
+        return by_token if self._rows is None else by_token.index_select(0, self._rows)
 
 
 def _accuracy(hits: Tensor, weights: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What a drafting method provides. The stages know a method only through these classes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
@@ -15,12 +15,10 @@ from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.errors import require
 from megatron_ext.features.batch import Batch
+from megatron_ext.features.source import Sample
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.served import ServedTarget
-
-Sampler = Callable[[int], Iterator[Batch]]
-"""Gives training conversations with their features, on the device, until they have that many tokens."""
 
 
 class DraftDecoder(Protocol):
@@ -167,7 +165,7 @@ class Method[S: Spec, D: Drafter](ABC):
         """May settle what depends on the corpus. `uses` says how often it has each token, supervised or not."""
         return spec
 
-    def initialise(self, draft: D, frozen: EmbeddingAndHead, sample: Sampler, config: DraftConfig) -> None:
+    def initialise(self, draft: D, frozen: EmbeddingAndHead, sample: Sample, config: DraftConfig) -> None:
         """May set a new draft's weights from the data."""
         return None
 

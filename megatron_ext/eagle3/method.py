@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from megatron_ext.drafting.config import DraftConfig
-from megatron_ext.drafting.protocols import Method, Sampler
+from megatron_ext.drafting.fitting import Transitions, sample_tokens
+from megatron_ext.drafting.protocols import Method
 from megatron_ext.drafting.spec import as_in_loss
 from megatron_ext.eagle3 import cost, published
-from megatron_ext.eagle3.copying import SAMPLE_TOKENS_PER_WIDTH, start_copying
 from megatron_ext.eagle3.export import export_draft
 from megatron_ext.eagle3.launch_lines import launch_lines
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.objective import Eagle3Objective
 from megatron_ext.eagle3.spec import Eagle3Spec, spec_for
+from megatron_ext.eagle3.start import fit_start
+from megatron_ext.features.source import Sample
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.served import ServedTarget
@@ -33,11 +35,10 @@ class Eagle3(Method[Eagle3Spec, Eagle3Draft]):
     def new_spec(self, target: TargetFiles, config: DraftConfig) -> Eagle3Spec:
         return spec_for(target, config)
 
-    def initialise(self, draft: Eagle3Draft, frozen: EmbeddingAndHead, sample: Sampler, config: DraftConfig) -> None:
+    def initialise(self, draft: Eagle3Draft, frozen: EmbeddingAndHead, sample: Sample, config: DraftConfig) -> None:
         if config.attention_init == "copying":
-            batches = sample(SAMPLE_TOKENS_PER_WIDTH * draft.spec.hidden_size)
-            pairs = ((batch.tokens, batch.target_states.taps) for batch in batches)
-            start_copying(draft.to(frozen.embedding.device), frozen.embedding, pairs)
+            transitions = Transitions.of(sample.batches(sample_tokens(draft.spec.hidden_size)))
+            fit_start(draft.to(frozen.embedding.device), frozen.embedding, transitions)
 
     def objective(self, draft: Eagle3Draft, frozen: EmbeddingAndHead, config: DraftConfig) -> Eagle3Objective:
         return Eagle3Objective(draft, frozen, config)

@@ -1,12 +1,13 @@
 """What training needs from a source of features."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 import torch
 
+from megatron_ext.data.chat.rows import Example
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.features.batch import Batch, Features, lay_out
 
@@ -30,9 +31,22 @@ def read(source: FeatureSource, corpus: Corpus, conversations: Sequence[int], de
     return source.finish(batch.to(device))[0]
 
 
-def sample(source: FeatureSource, corpus: Corpus, device: torch.device, tokens: int) -> Iterator[Batch]:
-    """Conversations from all over the corpus, one a batch, until there are that many tokens. The same on every rank."""
-    for index in np.random.default_rng(0).permutation(len(corpus)).tolist():
-        yield (batch := read(source, corpus, [index], device))
-        if (tokens := tokens - len(batch.tokens)) <= 0:
-            return
+@dataclass(frozen=True)
+class Sample:
+    """Training conversations from all over the corpus, the same on every rank."""
+
+    source: FeatureSource
+    corpus: Corpus
+    device: torch.device
+
+    def batches(self, tokens: int) -> Iterator[Batch]:
+        """One conversation each, with its features, until there are that many tokens."""
+        return (read(self.source, self.corpus, [index], self.device) for index in self._drawn(tokens))
+
+    def examples(self, tokens: int) -> Iterator[Example]:
+        """These cost the target nothing."""
+        return (self.corpus[index] for index in self._drawn(tokens))
+
+    def _drawn(self, tokens: int) -> list[int]:
+        shuffled = np.random.default_rng(0).permutation(self.corpus.trained)
+        return shuffled[: self.corpus.lengths[shuffled].cumsum().searchsorted(tokens) + 1].tolist()

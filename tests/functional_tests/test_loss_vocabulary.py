@@ -32,9 +32,13 @@ def test_it_resumes_exactly_and_is_the_same_on_two_ranks(tiny_run, tmp_path):
     assert column(tmp_path / "sharded", "loss") == pytest.approx(column(tmp_path / "unbroken", "loss"), rel=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("setting", "mend"), [("draft.freeze_head=false", "Set draft.freeze_head=true"), ("draft=dspark", "is for EAGLE-3")]
-)
-def test_it_needs_eagle3_and_a_frozen_head(setting, mend):
-    with pytest.raises(api.UserError, match=mend):
-        api.load_config([setting, "draft.loss_vocab_size=16"])
+def test_a_block_drafter_too_trains_as_a_pruned_one_does(tiny_run, tmp_path):
+    dflash = [*tiny_run, "draft=dflash", "draft.layers=1"]
+    train(*dflash, *FROZEN, "draft.vocab_size=16", f"output_dir={tmp_path / 'pruned'}")
+    assert "lm_head.weight" not in load_file(train(*dflash, *NARROW_LOSS).draft / "model.safetensors")
+    assert column(tmp_path / "run", "loss") == pytest.approx(column(tmp_path / "pruned", "loss"), rel=1e-6)
+
+
+def test_it_needs_a_frozen_head():
+    with pytest.raises(api.UserError, match=r"Set draft\.freeze_head=true"):
+        api.load_config(["draft.freeze_head=false", "draft.loss_vocab_size=16"])

@@ -3,16 +3,18 @@
 import copy
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.fitting import Transitions
 from megatron_ext.drafting.protocols import Seeded
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.objective import Eagle3Objective, depth_weights, make_batch
 from megatron_ext.eagle3.spec import Eagle3Spec
-from megatron_ext.features.batch import Features
+from megatron_ext.features.batch import Features, lay_out
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from tests.support.kernels import pick
 from tests.support.reference import dense_loss
@@ -146,3 +148,11 @@ class Watch(TorchDispatchMode):
         if isinstance(result, torch.Tensor) and not operation.is_view:
             self.largest = max(self.largest, result.numel())
         return result
+
+
+def transitions_of(conversations):
+    """Each is its tokens, taps and final states."""
+    return Transitions.of(
+        replace(lay_out([Example(tokens.numpy(), np.ones(len(tokens), bool))]), features=Features(taps, final, tokens))
+        for tokens, taps, final in conversations
+    )
