@@ -5,6 +5,7 @@ from typing import Any
 
 from megatron_ext.data.reading.fields import IN_MESSAGE, IN_RECORD, ROLES, Names
 from megatron_ext.errors import require, require_at_least, require_at_most, require_choice, require_positive
+from megatron_ext.sections import Section
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,12 @@ class Source:
 
 
 @dataclass
-class DataConfig:
+class DataConfig(Section):
     """The `data` keys."""
 
     train: Any = None
     eval: Any = None
+    held_out: float = 0.0
     split: str = "train"
     eval_split: str = "test"
     subset: str | None = None
@@ -39,6 +41,7 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         require_at_least(2, "data", self, "max_length")
+        require(0 <= self.held_out <= 0.5, f"data.held_out={self.held_out} must be a fraction from 0 to 0.5.")
         require_positive("data", self, "max_record_chars", "workers")
         require_at_most(1024, "data", self, "workers")
         require_choice("data.on_bad_record", self.on_bad_record, ["stop", "skip"])

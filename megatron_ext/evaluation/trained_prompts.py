@@ -35,7 +35,7 @@ class TrainedPrompts:
 
     @classmethod
     def of(cls, corpus: Corpus, chat_digest: str, ranks: Ranks = ALONE) -> Self:
-        mine = [np.zeros(0, np.int64), *(_of_rows(*block) for block in corpus.blocks(corpus.share(ranks)))]
+        mine = [np.zeros(0, np.int64), *(_of_rows(*block) for block in corpus.trained_blocks(corpus.share(ranks)))]
         return cls(np.unique(np.concatenate(ranks.gather(np.concatenate(mine)))), chat_digest)
 
     def __or__(self, other: "TrainedPrompts") -> "TrainedPrompts":

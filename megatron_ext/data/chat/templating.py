@@ -70,8 +70,8 @@ class ChatFormat:
             add(rows, conversation, turns)
         return rows
 
-    def prompt(self, conversation: Conversation) -> list[int]:
-        """What a server is sent for the first answer, or for the one after a final tool result. Of text, half."""
+    def prompt(self, conversation: Conversation, last: bool = False) -> list[int]:
+        """What a server is sent for the first or `last` answer, or that after a final tool result. Of text, half."""
         messages = conversation.messages
         if not messages:
             tokens, mask = self._unstructured(conversation)
@@ -84,7 +84,7 @@ class ChatFormat:
         if conversation.separate_turns:
             messages = messages[: users[0] + 1]
         elif answers and messages[-1]["role"] != "tool":
-            messages = messages[: answers[0]]
+            messages = messages[: answers[-1 if last else 0]]
         while messages[-1]["role"] == "assistant":
             messages = messages[:-1]
         return self.request(messages, conversation)

@@ -16,8 +16,9 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 3
 """It also rises when some input would give other tokens, so that a new run never takes those of older rules."""
 INDEX_ENTRY = np.dtype([("length", "<i4"), ("source", "<i4"), ("file", "<i4"), ("number", "<i8")])
-"""What rows.bin says of each row."""
+"""What rows.bin says of each row. A held-out row has the complement of its source's index, which is negative."""
 FILES = ("tokens.bin", "mask.bin", "rows.bin")
+HELD_OUT_FILE = "held_out.lines"
 
 
 @dataclass
@@ -38,6 +39,10 @@ class Manifest:
     """The records that raised each doubt about their tokens."""
     models: dict[str, int] = field(default_factory=dict)
     """The records that name each model as their answers' writer."""
+    held_out_fraction: float = 0.0
+    held_out: int = 0
+    """The records that `data.held_out` keeps out of training."""
+    held_out_bytes: int = 0
     first_broken: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     checksums: list[int] = field(default_factory=lambda: [0] * len(FILES))
@@ -82,6 +87,9 @@ def _damaged_file(folder: Path, manifest: Manifest) -> Path | None:
             return path
         if manifest.version > 1 and _checksum(path, size) != checksum:
             return path
+    prompts = folder / HELD_OUT_FILE
+    if manifest.held_out and not (prompts.exists() and prompts.stat().st_size >= manifest.held_out_bytes):
+        return prompts
     return folder if manifest.version == 1 and _fingerprint(folder) != manifest.fingerprint else None
 
 
@@ -106,8 +114,8 @@ class CorpusWriter:
         self._folder = folder
         self.manifest = manifest = Manifest.read(folder)
         self._file_numbers = {name: number for number, name in enumerate(manifest.files)}
-        self._outputs = [(folder / name).open("ab") for name in FILES]
-        for output, size in zip(self._outputs, manifest.sizes, strict=True):
+        self._outputs = [(folder / name).open("ab") for name in (*FILES, HELD_OUT_FILE)]
+        for output, size in zip(self._outputs, (*manifest.sizes, manifest.held_out_bytes), strict=True):
             output.truncate(size)
 
     def append(self, example: Example, source: int, where: str) -> None:
@@ -120,6 +128,10 @@ class CorpusWriter:
             checksums[index] = zlib.crc32(data, checksums[index])
         self.manifest.conversations += 1
         self.manifest.tokens += len(example.tokens)
+
+    def hold_out(self, prompt_line: bytes) -> None:
+        self.manifest.held_out += 1
+        self.manifest.held_out_bytes += self._outputs[-1].write(prompt_line)
 
     def commit(self) -> None:
         for output in self._outputs:

@@ -24,7 +24,10 @@ class Order:
     """The order of the data. A step's conversations depend on the seed and the step, never on the ranks."""
 
     def __init__(self, sources: np.ndarray, repeats: Sequence[float], batch_size: int, seed: int) -> None:
-        """`sources[i]` is the source of conversation i, as an index into `repeats`, the sources' `weight`s."""
+        """`sources[i]` is the source of conversation i, as an index into `repeats`, the sources' `weight`s.
+
+        One with a negative source is held out.
+        """
         self._members = [np.flatnonzero(sources == source) for source in range(len(repeats))]
         self._draws = [round(len(members) * times) for members, times in zip(self._members, repeats, strict=True)]
         require(sum(self._draws), "The weights in data.train leave an epoch with no conversation. Raise them.")

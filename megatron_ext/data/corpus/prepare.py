@@ -11,6 +11,7 @@ from megatron_ext.data.chat.rows import Rows
 from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.corpus.files import FORMAT_VERSION, CorpusWriter, Manifest, read_checked
+from megatron_ext.data.corpus.held_out import HeldOutPrompt, draw_of
 from megatron_ext.data.corpus.workers import in_workers
 from megatron_ext.data.reading import omissions
 from megatron_ext.data.reading.records import BadRecord, Record, source_digest
@@ -36,6 +37,7 @@ class _Outcome:
     left_out: set[str] = field(default_factory=set)
     models: set[str] = field(default_factory=set)
     rows: Rows | None = None
+    held_out: HeldOutPrompt | None = None
     dropped: str = ""
     """The reason, if it gives no row."""
     problem: str = ""
@@ -49,9 +51,9 @@ def corpus_folders(sources: Sequence[Source], chat: ChatFormat, config: DataConf
     memo = cache / "digests"
     contents = [source_digest(source, memo) for source in sources]
     reading = [config.max_record_chars, config.on_bad_record]
-    settings = [min(config.max_length, chat.context_length), *reading]
+    settings = [min(config.max_length, chat.context_length), *reading, float(config.held_out)]
     keys = [[FORMAT_VERSION, contents, chat.fingerprint, settings, chat.circumstances, config.models()]]
-    if not config.models():  # Earlier versions took every model's answers.
+    if not (config.models() or config.held_out):  # Earlier versions trained on every answer.
         settings = [config.max_length, *reading]
         keys.append([2, contents, chat.fingerprint, settings, chat.circumstances])
         keys.append([1, [_version_1_digest(source, memo) for source in sources], chat.fingerprint, settings])
@@ -71,6 +73,7 @@ def prepare_corpus(
 
     with ExitStack() as stack:
         writer = stack.enter_context(closing(CorpusWriter(folder)))
+        writer.manifest.held_out_fraction = config.held_out
         records = itertools.islice(read_sources(sources, config.max_record_chars, poll), writer.manifest.records, None)
         workers = config.workers or min(len(os.sched_getaffinity(0)), 16)
         for outcomes in stack.enter_context(closing(in_workers(encode, _blocks(records), workers, poll))):
@@ -112,7 +115,10 @@ def _encode(source: int, record: Record, chat: ChatFormat, config: DataConfig) -
         models = models_of(record)
         if wanted and not models.issubset(wanted):
             return replace(outcome, models=models, dropped=OTHER_MODEL)
-        rows = chat.encode(parse(record, outcome.left_out), config.max_length)
+        conversation = parse(record, outcome.left_out)
+        rows = chat.encode(conversation, config.max_length)
+        if (rows.examples or rows.cut) and draw_of(conversation) < config.held_out:
+            outcome.held_out = HeldOutPrompt(chat.prompt(conversation, last=True), conversation.group, source)
     except BadRecord as error:
         if config.on_bad_record == "stop":
             raise refusal(record, error) from error
@@ -127,6 +133,8 @@ def _write(outcome: _Outcome, writer: CorpusWriter) -> None:
     manifest.records += 1
     omissions.tally(manifest.left_out, outcome.left_out)
     omissions.tally(manifest.models, outcome.models)
+    if outcome.held_out:
+        writer.hold_out(outcome.held_out.line())
     if rows is None:
         omissions.tally(manifest.dropped, [outcome.dropped])
         if outcome.problem and len(manifest.first_broken) < 5:
@@ -136,7 +144,7 @@ def _write(outcome: _Outcome, writer: CorpusWriter) -> None:
     manifest.cut += rows.cut
     manifest.split += len(rows.examples) > 1
     for example in rows.examples:
-        writer.append(example, outcome.source, outcome.where)
+        writer.append(example, ~outcome.source if outcome.held_out else outcome.source, outcome.where)
 
 
 def _require_one_model(manifest: Manifest, wanted: list[str]) -> None:

@@ -50,6 +50,8 @@ class Corpus:
         is_checked = self.manifest.version > 1
         self._require(not is_checked or zlib.crc32(self._index.data) == self.manifest.checksums[_ROWS], "rows.bin")
         self.lengths, self.sources = self._index["length"].astype(np.int64), self._index["source"]
+        self.trained = np.flatnonzero(self.sources >= 0)
+        """The rows that are not held out."""
         self.starts = np.concatenate([[0], self.lengths.cumsum()])
         self._descriptors = [os.open(folder / name, os.O_RDONLY) for name in FILES[:2]]
         for descriptor in self._descriptors:
@@ -93,13 +95,13 @@ class Corpus:
 
     def token_counts(self, vocab_size: int, ranks: Ranks = ALONE) -> TokenCounts:
         counts = np.zeros((2, vocab_size), np.int64)
-        for _, tokens, mask in self.blocks(self.share(ranks)):
+        for _, tokens, mask in self.trained_blocks(self.share(ranks)):
             counts += [np.bincount(ids, minlength=vocab_size) for ids in (tokens[mask], tokens)]
         return TokenCounts(*ranks.total(counts))
 
     def _survey(self, ranks: Ranks) -> _Survey:
         share, edges, sums, checksums = self.share(ranks), [np.zeros(0, np.int64)], [np.zeros((2, 0), np.int32)], [0, 0]
-        for starts, tokens, mask in self.blocks(share):
+        for starts, tokens, mask in self._blocks(share):
             checksums = [zlib.crc32(array.data, value) for array, value in zip((tokens, mask), checksums, strict=True)]
             edges.append(starts[0] + np.flatnonzero(np.diff(mask, prepend=False, append=False)))
             sums.append(np.stack([np.add.reduceat(one, starts - starts[0], dtype=np.int32) for one in (mask, tokens)]))
@@ -107,7 +109,13 @@ class Corpus:
         checksums = [carried(checksums[0], 4 * following), carried(checksums[1], following)]
         return _Survey(np.concatenate(edges), np.concatenate(sums, axis=1), checksums)
 
-    def blocks(self, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def trained_blocks(self, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """As `_blocks`, but a held-out row has nothing supervised."""
+        for starts, tokens, mask in self._blocks(rows):
+            block = self.starts.searchsorted(starts)
+            yield starts, tokens, mask & np.repeat(self.sources[block] >= 0, self.lengths[block])
+
+    def _blocks(self, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Some whole rows at a time: where each starts in the corpus, and their tokens and mask."""
         first = rows.start
         while first < rows.stop:

@@ -17,7 +17,7 @@ def summarise(
     corpus: Corpus, counts: np.ndarray, draft_ids: np.ndarray | None, tokenizer: Any, sources: Sequence[Source] = ()
 ) -> str:
     """`counts` are the supervised `token_counts`, and `draft_ids` the draft vocabulary, if that is known."""
-    manifest, supervised = corpus.manifest, counts.sum()
+    manifest, supervised = corpus.manifest, corpus.supervised.sum()
     dropped = ", ".join(f"{count:,} ({reason})" for reason, count in manifest.dropped.items())
     rows = f"{len(corpus):,} conversations"
     if manifest.split:
@@ -26,20 +26,22 @@ def summarise(
     lines = [
         f"Data: {rows}, {manifest.tokens:,} tokens, {supervised:,} supervised ({supervised / manifest.tokens:.1%})",
         f"cut at data.max_length: {manifest.cut:,}; dropped: {dropped or 0}",
+        *([f"held out for evaluation: {manifest.held_out:,} (data.held_out)"] if manifest.held_out else []),
         *(f"skipped {problem}" for problem in manifest.first_broken),
         *describe(manifest.left_out, sources),
         *(f"{count:,} record{'s' * (count > 1)}: {doubt}" for doubt, count in manifest.notes.items()),
     ]
     if draft_ids is not None:
-        covered = counts[draft_ids].sum() / supervised
+        covered = counts[draft_ids].sum() / counts.sum()
         lines.append(f"the draft vocabulary of {len(draft_ids):,} covers {covered:.1%} of supervised tokens")
-    lines.append(f"example, with [[supervised]] spans: {mark_supervised(corpus[0], tokenizer, span_chars=400)}")
+    example = mark_supervised(corpus[corpus.trained[0]], tokenizer, span_chars=400)
+    lines.append(f"example, with [[supervised]] spans: {example}")
     return "\n  ".join(map(printable, lines))
 
 
 def sample_rows(corpus: Corpus, tokenizer: Any, count: int) -> str:
-    """Evenly spaced rows, whole, each under the place that it came from."""
-    indices = np.unique(np.linspace(0, len(corpus) - 1, count).round().astype(int))
+    """Evenly spaced training rows, whole, each under the place that it came from."""
+    indices = corpus.trained[np.unique(np.linspace(0, len(corpus.trained) - 1, count).round().astype(int))]
     rows = []
     for index in indices.tolist():
         example = corpus[index]
