@@ -5,7 +5,7 @@ defaults:
   - target: null
   - data: null
   - draft: eagle3
-  - optimizer: adamw
+  - optimizer: null
   - parallel: ddp
   - precision: auto
   - slurm: gpu

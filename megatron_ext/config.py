@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.reading.folders import files_of
 from megatron_ext.drafting.config import DraftConfig, EvalConfig, ExportConfig
@@ -15,15 +17,32 @@ from megatron_ext.generation.config import GenerateConfig
 from megatron_ext.methods import METHODS
 from megatron_ext.monitoring.config import LogConfig
 from megatron_ext.parallel.config import OptimizerConfig, ParallelConfig, PrecisionConfig, require_compatible
+from megatron_ext.sections import Section
 from megatron_ext.serving.config import EngineConfig, SpeedupConfig
 from megatron_ext.slurm.config import SlurmConfig
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.training.config import CheckpointConfig, TrainConfig
 
-METHOD_KEYS = ("draft.loss", "draft.depth_decay", "draft.vocab_size", "draft.freeze_head")
-"""Their defaults depend on `draft.method`."""
-OPEN_KEYS = ("output_dir", *METHOD_KEYS)
-"""These are open until the user sets them, as is any key that is null."""
+METHOD_KEYS = (
+    *(f"draft.{key}" for key in ("loss", "depth_decay", "chain_top_k", "fc_norm", "norm_output", "attention_init")),
+    *(f"optimizer.{key}" for key in ("name", "schedule", "warmup_fraction", "min_lr_ratio")),
+)
+"""Their defaults depend on `draft.method` at most, and are filled when the config is loaded."""
+RULED_KEYS = (
+    *(f"data.{key}" for key in ("max_length", "held_out")),
+    *(f"draft.{key}" for key in ("vocab_size", "loss_vocab_size", "freeze_head")),
+    *(f"draft.{key}" for key in ("intermediate_size", "layers", "depth", "window")),
+    *(f"train.{key}" for key in ("epochs", "global_batch_size")),
+    *(f"optimizer.{key}" for key in ("lr", "head_lr", "muon_momentum", "muon_steps")),
+    "eval.max_prompts",
+)
+"""These wait for a rule that looks at the target, the corpus and the budget."""
+OPEN_KEYS = ("output_dir", *METHOD_KEYS, *RULED_KEYS)
+"""These are open until the user sets them, as is any other key that is null.
+
+Their dataclasses hold the plain values, which are the papers' and the first releases'.
+"""
+_PENDING = "a rule, once the target and the data are known"
 
 
 class Filled(NamedTuple):
@@ -33,9 +52,9 @@ class Filled(NamedTuple):
     source: str
 
 
-def _plain_defaults() -> dict[str, Filled]:
-    draft = {key: getattr(DraftConfig, key.removeprefix("draft.")) for key in METHOD_KEYS}
-    return {key: Filled(value, "the default") for key, value in {"output_dir": Config.output_dir, **draft}.items()}
+def _plain_values() -> dict[str, Filled]:
+    plain = Config(filled={})
+    return {key: Filled(plain.get(key), _PENDING) for key in OPEN_KEYS}
 
 
 @dataclass
@@ -61,7 +80,7 @@ class Config:
     speedup: SpeedupConfig = field(default_factory=SpeedupConfig)
     log: LogConfig = field(default_factory=LogConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
-    filled: dict[str, Filled] = field(default_factory=_plain_defaults, metadata={"omegaconf_ignore": True})
+    filled: dict[str, Filled] = field(default_factory=_plain_values, metadata={"omegaconf_ignore": True})
     """No setting, but a record of those that the user left open."""
 
     def __post_init__(self) -> None:
@@ -74,24 +93,49 @@ class Config:
         return functools.reduce(getattr, key.split("."), self)
 
     def is_open(self, key: str) -> bool:
-        """A script that changes a filled value has set it."""
-        if key in self.filled:
-            return self.filled[key].value == self.get(key)
-        return key not in OPEN_KEYS and self.get(key) is None
+        """A script that assigns to a filled key has set it."""
+        section, name = self._place(key)
+        if key not in self.filled:
+            return key not in OPEN_KEYS and self.get(key) is None
+        was_assigned = isinstance(section, Section) and section.was_assigned(name)
+        return self.filled[key].value == self.get(key) and not was_assigned
+
+    def pending(self) -> list[str]:
+        """The open keys that nothing has filled yet."""
+        return [key for key, filled in self.filled.items() if filled.source == _PENDING and self.is_open(key)]
 
     def fill(self, values: dict[str, Any], source: str, overrule: bool = False) -> "Config":
         """A copy in which those of these keys that are open have these values."""
+        return self.fill_each({key: Filled(value, source) for key, value in values.items()}, overrule)
+
+    def settle(self, values: dict[str, Filled]) -> "Config":
+        """As `fill_each`, for the pending keys alone."""
+        return self.fill_each({key: values[key] for key in self.pending() if key in values})
+
+    def fill_each(self, values: dict[str, Filled], overrule: bool = False) -> "Config":
         config = copy.deepcopy(self)
-        for key, value in values.items():
+        for key, filled in values.items():
             if overrule or self.is_open(key):
-                section, _, name = key.rpartition(".")
-                setattr(config.get(section) if section else config, name, value)
-                config.filled[key] = Filled(value, source)
+                section, name = config._place(key)
+                vars(section)[name], config.filled[key] = filled.value, filled
         config.draft.__post_init__()
         return config
 
+    def sources(self) -> dict[str, str]:
+        """Where each value that isn't the user's came from."""
+        return {key: filled.source for key, filled in self.filled.items() if self.is_open(key)}
+
+    def _place(self, key: str) -> tuple[Any, str]:
+        section, _, name = key.rpartition(".")
+        return self.get(section) if section else self, name
+
     def as_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if key != "filled"}
+
+    def as_yaml(self) -> str:
+        """It ends with the source of each value that isn't the user's."""
+        sources = [f"# {key} is from {source}.\n" for key, source in self.sources().items()]
+        return "".join([yaml.safe_dump(self.as_dict(), sort_keys=False, allow_unicode=True), *sources])
 
     @property
     def folder(self) -> Path:
@@ -140,17 +184,14 @@ class Config:
             not self.dry_run or recipe == "train",
             f"{recipe} has no dry run. Remove dry_run=true, which is for train and submit.",
         )
-        require(
-            recipe not in ("evaluate", "measure_speedup") or self.data.eval,
-            "data.eval is not set. Give the prompts to evaluate on, as in data.eval=bundled:eval.",
-        )
+        has_prompts = self.data.eval or self.data.held_out or "data.held_out" in self.pending()
         require(
             recipe != "measure_speedup" or self.engine.python,
             "engine.python is not set. Name the Python of an install of vLLM, which is what is timed.",
         )
         require(
-            recipe != "train" or not self.train.patience or (self.data.eval and self.eval.every),
-            "train.patience counts evaluations during training. Set data.eval and eval.every, or train.patience=null.",
+            recipe != "train" or not self.train.patience or (has_prompts and self.eval.every),
+            "train.patience counts evaluations during training. Set eval.every, and data.eval or data.held_out.",
         )
         require(
             not (self.target.shard and (self.engine.python or self.features.server)),

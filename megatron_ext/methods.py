@@ -32,13 +32,13 @@ def _dflash() -> AnyMethod:
 
 
 METHODS: dict[str, Callable[[], AnyMethod]] = {"eagle3": _eagle3, "dspark": _dspark, "dflash": _dflash}
-# DeepSpec's settings. With the target's own head, whole and frozen, both engines serve the draft.
-_OF_A_BLOCK_DRAFTER = {"draft.depth_decay": math.exp(-1 / 4), "draft.vocab_size": None, "draft.freeze_head": True}
+_OF_A_BLOCK_DRAFTER = {"draft.depth_decay": math.exp(-1 / 4)}
 DEFAULTS: dict[str, dict[str, Any]] = {
+    "eagle3": {"draft.fc_norm": True, "draft.norm_output": True},
     "dspark": {"draft.loss": "dspark", **_OF_A_BLOCK_DRAFTER},
     "dflash": {"draft.loss": "hard_cross_entropy", **_OF_A_BLOCK_DRAFTER},
 }
-"""Where a method's defaults differ from `DraftConfig`'s, which are EAGLE-3's."""
+"""Where a method's defaults differ from `DraftConfig`'s plain values."""
 
 
 def method_named(name: str) -> AnyMethod:

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-import yaml
 from megatron_ext.recipes.overrides import CONF, load_config, settings
 
+from megatron_ext.config import RULED_KEYS
 from megatron_ext.errors import Interrupted, UserError, one_line, printable, require
 from megatron_ext.slurm.script import REQUEUE_FILE
 from megatron_ext.stages import run
@@ -33,14 +33,14 @@ def launch(name: str, description: str | None, stage: str | None = None) -> None
         require(not arguments.multirun, "A sweep runs through Slurm. Use the submit recipe with --multirun.")
         config = load_config(arguments.overrides, arguments.config_dir)
         if arguments.cfg:
-            print(yaml.safe_dump(config.as_dict(), sort_keys=False, allow_unicode=True), end="")
+            print(config.as_yaml(), end="")
             return
         run(stage or name, config, stop)
 
 
 def parse_arguments(name: str, description: str | None) -> argparse.Namespace:
     groups = [f"  {path.name}={'|'.join(sorted(file.stem for file in path.glob('*.yaml')))}" for path in _groups()]
-    keys = [f"  {key}={json.dumps(value)}" for key, value in settings()]
+    keys = [f"  {key}={'(by rule)' if key in RULED_KEYS else json.dumps(value)}" for key, value in settings()]
     parser = _Parser(
         prog=f"megatron-eagle {name}",
         description=description,

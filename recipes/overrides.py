@@ -65,7 +65,7 @@ def expand_sweep(overrides: Sequence[str]) -> tuple[list[str], list[list[str]]]:
 
 def settings(values: dict[str, Any] | None = None, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every key, with its default."""
-    for key, value in (Config().as_dict() if values is None else values).items():
+    for key, value in (with_method_defaults(Config()).as_dict() if values is None else values).items():
         if isinstance(value, dict) and value:
             yield from settings(value, f"{prefix}{key}.")
         else:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from tests.support.runs import train
+from tests.support.runs import PLAIN, train
 from tests.support.targets import conversations, save_target, write_lines
 from tests.tiers import SLOW, place_in_slow_tier
 
@@ -66,8 +66,9 @@ def tiny_data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_settings(tiny_target, tiny_data):
-    """Five steps an epoch, the last of three conversations."""
+    """Five steps an epoch, the last of three conversations. test_defaults.py leaves the rest to the rules."""
     return [
+        *PLAIN,
         f"target.name={tiny_target}",
         f"data.train={tiny_data[0]}",
         "draft.vocab_size=200",

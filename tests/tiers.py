@@ -12,6 +12,7 @@ SLOW = [
     "test_resume.py::test_a_warning",
     "test_features.py",
     "test_block_drafters.py",
+    "test_defaults.py::test_a_default_run",
     "test_experiments.py",
     "test_streaming.py",
     "test_benchmarks.py",

@@ -1,2 +1,1 @@
-fc_norm: false
-norm_output: false
+method: eagle3

@@ -6,9 +6,6 @@ defaults:
   - override /precision: bf16
   - _self_
 
-train:
-  epochs: 2
-  global_batch_size: 64
 slurm:
   nodes: 1
   gpus_per_node: 8

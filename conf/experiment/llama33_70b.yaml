@@ -6,9 +6,6 @@ defaults:
   - override /precision: bf16_precision_aware
   - _self_
 
-train:
-  epochs: 2
-  global_batch_size: 128
 eval:
   # Every decoding step gathers the whole target, so few and large batches are cheapest.
   max_prompts: 64

@@ -13,9 +13,6 @@ engine:
   tensor_parallel: 8
 features:
   cache: never  # A cache would take 66 GB for a million tokens.
-train:
-  epochs: 2
-  global_batch_size: 128
 slurm:
   nodes: 4
   gpus_per_node: 8

@@ -33,6 +33,8 @@ class Host(Protocol):
     world: World
     stack: ExitStack
     engine_logs: Path
+    longest_prompt: int
+    """Of evaluation, once its prompts are chosen."""
 
     @property
     def files(self) -> TargetFiles: ...

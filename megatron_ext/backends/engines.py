@@ -33,6 +33,7 @@ class _Role:
 
     layers: tuple[int, ...]
     beside_training: bool
+    longest_sequence: int
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Engines:
 
     def url(self, taps: Sequence[int] = (), beside_training: bool = False) -> str:
         """Of this rank's engine. With `taps`, it can give them and the last layer's output."""
-        role = _Role(state_layers(self._files, taps), beside_training)
+        role = _Role(state_layers(self._files, taps), beside_training, self._longest_sequence)
         if role != self._role:
             self.release()
             self._url = self._running.enter_context(self.started(role.layers, beside_training=beside_training))
@@ -138,7 +139,8 @@ class Engines:
         """vLLM doesn't start if it has no memory for one of these."""
         config = self._host.config
         evaluated = config.eval.max_new_tokens + config.eval.chain_lengths[-1]
-        return min(config.data.max_length + max(config.generate.max_new_tokens, evaluated), self._abilities.context)
+        in_training = config.data.max_length + max(config.generate.max_new_tokens, evaluated)
+        return min(max(in_training, self._host.longest_prompt + evaluated), self._abilities.context)
 
     def _held_at_once(self, room: Room) -> int:
         """With more requests than its cache holds, vLLM drops some of them halfway and computes those again."""

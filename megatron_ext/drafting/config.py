@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from megatron_ext.errors import require, require_at_least, require_at_most, require_choice, require_positive
 from megatron_ext.names import is_hub_id
+from megatron_ext.sections import Section
 
 _LONGEST_CHAIN, _MOST_LAYERS, _HIGHEST_RANK = 1024, 128, 16_384
 USUAL_DEPTH, USUAL_DRAFT_TOKENS = 7, 3
@@ -25,7 +26,7 @@ class BlockConfig:
 
 
 @dataclass
-class DraftConfig:
+class DraftConfig(Section):
     """The `draft` keys."""
 
     method: str = "eagle3"
@@ -67,10 +68,6 @@ class DraftConfig:
             "draft.freeze_head=true would keep a random head. Set draft.head_init=target.",
         )
         require(
-            self.loss_vocab_size is None or self.method == "eagle3",
-            f"draft.loss_vocab_size is for EAGLE-3, and not for draft.method={self.method}. Set it to null.",
-        )
-        require(
             self.loss_vocab_size is None or self.freeze_head,
             "draft.loss_vocab_size would train some of the head's rows and leave the rest behind. "
             "Set draft.freeze_head=true.",
@@ -92,7 +89,7 @@ def _rising_from_one(taps: list[int]) -> bool:
 
 
 @dataclass
-class EvalConfig:
+class EvalConfig(Section):
     """The `eval` keys."""
 
     num_draft_tokens: int | None = None
@@ -119,6 +116,10 @@ class EvalConfig:
     def guesses(self) -> int:
         """`num_draft_tokens`, which is null until `resolve` knows the draft."""
         return self.num_draft_tokens or USUAL_DRAFT_TOKENS
+
+    @property
+    def all_temperatures(self) -> list[float]:
+        return list(dict.fromkeys([0.0, *self.temperatures]))
 
     @property
     def chain_lengths(self) -> range:

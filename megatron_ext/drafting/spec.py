@@ -51,10 +51,10 @@ class DecoderSpec:
 def shape_like(target: TargetFiles, draft: DraftConfig) -> dict[str, Any]:
     """A `DecoderSpec`'s fields for this target, but for the taps and layers, whose defaults are a method's own."""
     config = target.config
-    (heads, kv_heads), width = _heads(config), getattr(config, "intermediate_size", None)
+    heads, kv_heads = _heads(config)
     return {
         "hidden_size": config.hidden_size,
-        "intermediate_size": draft.intermediate_size or (width if isinstance(width, int) else 4 * config.hidden_size),
+        "intermediate_size": draft.intermediate_size or mlp_width(config),
         "heads": heads,
         "kv_heads": kv_heads,
         "head_dim": target.head_dim,
@@ -65,6 +65,12 @@ def shape_like(target: TargetFiles, draft: DraftConfig) -> dict[str, Any]:
         "vocab_size": min(draft.vocab_size or config.vocab_size, config.vocab_size),
         "window": draft.window,
     }
+
+
+def mlp_width(config: Any) -> int:
+    """Of the target with this config, or a usual one if its layers differ in that."""
+    width = getattr(config, "intermediate_size", None)
+    return width if isinstance(width, int) else 4 * config.hidden_size
 
 
 def _heads(config: Any) -> tuple[int, int]:

@@ -1,11 +1,11 @@
-"""Evaluation during training.
+"""Evaluation without the target's layers: during training, and at the end of a run that has to end in time.
 
-The target answers the evaluation prompts once, and its taps are kept. Greedy answers don't depend on the draft, so
-replaying them gives the acceptance length of the moment without the target's layers.
+The target answers the evaluation prompts once, and its taps are kept. Its answers don't depend on the draft, so
+replaying them gives any draft's acceptance length.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,11 @@ from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.drafting.speculation import Transcript
 from megatron_ext.evaluation.acceptance import replay, tally
-from megatron_ext.evaluation.answers import my_batches
-from megatron_ext.evaluation.prompts import Selection
+from megatron_ext.evaluation.answers import Answer, counted, from_all_ranks, my_batches, seeds_for
+from megatron_ext.evaluation.prompts import Prompt, Selection
 from megatron_ext.features.checked import load_checked, save_checked
 from megatron_ext.files import DamagedFile, digest
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.run.drafts import draft_from, training_method
 from megatron_ext.run.session import Session
 from megatron_ext.target.decoding import Sampling
@@ -37,30 +38,45 @@ def evaluation_in_training(session: Session, selection: Selection, draft: Drafte
         if session.config.train.patience:
             logger.warning("train.patience has no effect, as nothing is evaluated within the %d steps.", steps)
         return None
-    held_out = HeldOut(session, selection, draft.spec)
+    held_out = HeldOut(session, selection.prompts, draft.spec)
 
     def run(trainer: Trainer) -> dict[str, Any]:
         dtype = session.embedding_and_head.embedding.dtype
         weights = {name: weight.to(dtype) for name, weight in trainer.updater.whole_weights()}
-        return held_out.measure(draft_from(training_method(session), draft.spec, draft.vocabulary, weights))
+        measured = held_out.measure(draft_from(training_method(session), draft.spec, draft.vocabulary, weights))
+        return measured | {"eval_seen_included": selection.seen_included}
 
     return Evaluation(every, run, "eval_acceptance_length", held_out.scored_by)
 
 
-class HeldOut:
-    """The target's greedy answers to the evaluation prompts, on disk."""
+def replayed_answers(session: Session, draft: Drafter, prompts: Sequence[Prompt], temperature: float) -> list[Answer]:
+    """As `answer_prompts`, from the stored answers."""
+    held_out = HeldOut(session, prompts, draft.spec, temperature)
+    share = zip(held_out.share, held_out.transcripts(), strict=True)
+    with session.world.together():
+        mine = {index: counted(session, draft, prompts[index], transcript) for index, transcript in share}
+    return from_all_ranks(session, mine)
 
-    def __init__(self, session: Session, selection: Selection, spec: Spec) -> None:
-        prompts = selection.prompts
-        self._session, self._prompts, self._seen = session, prompts, selection.seen_included
+
+class HeldOut:
+    """The target's answers to the evaluation prompts, on disk."""
+
+    def __init__(self, session: Session, prompts: Sequence[Prompt], spec: Spec, temperature: float = 0.0) -> None:
+        self._session, self._prompts = session, prompts
         config, world = session.config, session.world
+        self.share = range(world.rank, len(prompts), world.size)
+        self._sampling = Sampling(config.eval.max_new_tokens, session.stop_ids, temperature)
+        self._beyond = config.eval.chain_lengths[-1] if config.train.minutes else 0
+        """A final figure counts an answer's last round as an engine does."""
         dtype = str(session.embedding_and_head.embedding.dtype)
-        model = [session.states_digest, spec.taps, dtype, sorted(session.stop_ids)]
+        model: list[Any] = [session.states_digest, spec.taps, dtype, sorted(session.stop_ids)]
+        if self._beyond or temperature:
+            model.append([self._beyond, temperature, config.train.seed if temperature else None])
         key = digest([FORMAT_VERSION, model, [prompt.tokens for prompt in prompts], config.eval.max_new_tokens])
         self._folder = config.cache_folder / f"held-out-{key}"
         self.scored_by = digest([key, config.eval.guesses])
         """Names all but the draft that a score depends on."""
-        lacking = [index for index in range(world.rank, len(prompts), world.size) if not self._is_whole(index)]
+        lacking = [index for index in self.share if not self._is_whole(index)]
         missing = {index for share in world.gather(lacking) for index in share}
         if missing:
             self._answer(spec, missing)
@@ -71,25 +87,28 @@ class HeldOut:
         count, rounds = session.config.eval.guesses, []
         for transcript in self.transcripts():
             rounds += replay(draft, session.embedding_and_head, transcript, [count])[count]
-        counted = tally((accepted for share in world.gather(rounds) for accepted in share), count)
-        return {f"eval_{key}": value for key, value in counted.items()} | {"eval_seen_included": self._seen}
+        figures = tally((accepted for share in world.gather(rounds) for accepted in share), count)
+        return {f"eval_{key}": value for key, value in figures.items()}
 
     def transcripts(self) -> Iterator[Transcript]:
         """This rank's share."""
-        for index in range(self._session.world.rank, len(self._prompts), self._session.world.size):
+        for index in self.share:
             stored = load_checked(self._path(index))
-            yield Transcript(len(self._prompts[index].tokens), stored["tokens"].tolist(), [stored["taps"]])
+            tokens, prompt = stored["tokens"].tolist(), len(self._prompts[index].tokens)
+            yield Transcript(prompt, tokens, [stored["taps"]], len(tokens) - prompt - self._beyond)
 
     def _answer(self, spec: Spec, missing: set[int]) -> None:
         session, world, reader = self._session, self._session.world, self._session.backend.reader
-        transcribe = reader.transcriber(spec.taps, Sampling(session.config.eval.max_new_tokens, session.stop_ids))
-        with world.together(reader.in_step) as poll:
+        transcribe = reader.transcriber(spec.taps, self._sampling, self._beyond)
+        with world.together(reader.in_step) as poll, progress("answering evaluation prompt", len(missing)) as bar:
             for batch in filter(missing.intersection, my_batches(session, self._prompts)):
+                seeds = seeds_for(session, batch, len(self._prompts))
                 with world.watchdog():
-                    found = transcribe([self._prompts[index].tokens for index in batch], batch, poll)
+                    found = transcribe([self._prompts[index].tokens for index in batch], seeds, poll)
                     for index, transcript in zip(batch, found, strict=True):
                         if world.leads or not reader.in_step:
                             self._store(index, transcript)
+                bar.advance(len(batch) * (1 if reader.in_step else world.size))
                 poll()
 
     def _store(self, index: int, transcript: Transcript) -> None:

@@ -44,7 +44,7 @@ class Selection:
     def require_some(self) -> None:
         require(
             self.prompts,
-            f"All {self.seen_left_out} prompts of data.eval are also in the training data, and would flatter the "
+            f"All {self.seen_left_out} evaluation prompts are also in the training data, and would flatter the "
             "draft. Give data.eval other prompts. For a check of memorising, set eval.seen=true.",
         )
 
@@ -58,12 +58,21 @@ def read_eval_prompts(chat: ChatFormat, config: DataConfig) -> list[Prompt]:
             raise BadRecord("the prompt is empty")
         return Prompt(tokens, conversation.group)
 
-    found = list(read_conversations(config.eval_sources(), config, convert))
-    prompts = [prompt for prompt in found if len(prompt.tokens) < config.max_length]
-    require(prompts, f"data.eval has {len(found)} prompts, and none shorter than data.max_length={config.max_length}.")
-    if len(prompts) < len(found):
-        logger.warning("Left out %d evaluation prompts that fill data.max_length.", len(found) - len(prompts))
-    return prompts
+    return list(read_conversations(config.eval_sources(), config, convert))
+
+
+def answerable(prompts: Sequence[Prompt], context: int, config: EvalConfig) -> list[Prompt]:
+    """Those that leave the target room for an answer and a last chain. `data.max_length` limits training alone."""
+    room = config.max_new_tokens + config.chain_lengths[-1]
+    fitting = [prompt for prompt in prompts if len(prompt.tokens) + room <= context]
+    require(
+        fitting,
+        f"None of the {len(prompts)} evaluation prompts leaves room for {room} tokens in the target's context of "
+        f"{context}. Give shorter prompts, or lower eval.max_new_tokens.",
+    )
+    if len(fitting) < len(prompts):
+        logger.warning("Left out %d evaluation prompts that fill the target's context.", len(prompts) - len(fitting))
+    return fitting
 
 
 def select(prompts: Sequence[Prompt], trained: TrainedPrompts, chat_digest: str, config: EvalConfig) -> Selection:

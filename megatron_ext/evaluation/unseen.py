@@ -3,28 +3,55 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron_ext.data.corpus.held_out import read_held_out
 from megatron_ext.data.corpus.stored import Corpus
+from megatron_ext.errors import require
 from megatron_ext.evaluation.measurements import Measurement, Subject
-from megatron_ext.evaluation.prompts import Prompt, Selection, read_eval_prompts, select
+from megatron_ext.evaluation.prompts import Prompt, Selection, answerable, read_eval_prompts, select
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.files import digest
-from megatron_ext.run.corpus import stored_corpus
+from megatron_ext.run.corpus import corpus_to_evaluate_on, stored_corpus
 from megatron_ext.run.drafts import draft_digest, draft_folder
 from megatron_ext.run.folder import TRAINED_PROMPTS, RunFolder
 from megatron_ext.run.record import newest_record
 from megatron_ext.run.session import Session
 
+_DRAWN_FROM = 16
+"""Times `eval.max_prompts`: enough for the sample to keep each group's proportion."""
+
 
 def eval_prompts(session: Session) -> list[Prompt]:
     """All that `data.eval` has."""
     config, chat = session.config, session.chat
-    return session.world.by_leader(lambda _: read_eval_prompts(chat, config.data)) if config.data.eval else []
+    if not config.data.eval:
+        return []
+    return _answerable(session, session.world.by_leader(lambda _: read_eval_prompts(chat, config.data)))
+
+
+def held_out_prompts(session: Session, corpus: Path) -> list[Prompt]:
+    """Those of the conversations that the corpus in this folder holds out. Of very many, a fair part."""
+    most = session.config.eval.max_prompts
+    stored = session.world.by_leader(lambda _: list(read_held_out(corpus, most and _DRAWN_FROM * most)))
+    return _answerable(session, [Prompt(prompt.tokens, prompt.group) for prompt in stored]) if stored else []
 
 
 def unseen_prompts(session: Session, draft: str) -> Selection:
-    selection = choose_prompts(session, eval_prompts(session), trained_before(session, draft))
+    """Of `data.eval`, or else of the held-out conversations."""
+    prompts = eval_prompts(session)
+    if not prompts and (corpus := corpus_to_evaluate_on(session)):
+        prompts = held_out_prompts(session, corpus)
+    require(
+        prompts,
+        "data.eval is not set, and no conversation is held out. Give the prompts to evaluate on, as in "
+        "data.eval=bundled:eval.",
+    )
+    selection = choose_prompts(session, prompts, trained_before(session, draft))
     selection.require_some()
     return selection
+
+
+def _answerable(session: Session, prompts: Sequence[Prompt]) -> list[Prompt]:
+    return answerable(prompts, session.chat.context_length, session.config.eval)
 
 
 def header(session: Session, draft: str, selection: Selection) -> Measurement:
@@ -51,7 +78,9 @@ def choose_prompts(session: Session, prompts: Sequence[Prompt], trained: Trained
     config = session.config.eval
     if config.baseline:
         trained = trained.with_hashes_of(trained_before(session, config.baseline, "eval.baseline"))
-    return select(prompts, trained, _chat_digest(session), config)
+    selection = select(prompts, trained, _chat_digest(session), config)
+    session.longest_prompt = max((len(prompt.tokens) for prompt in selection.prompts), default=0)
+    return selection
 
 
 def _beside(draft: Path) -> TrainedPrompts:

@@ -55,6 +55,8 @@ class _Claim:
     """What the output's may be. There are two while one output replaces another."""
     prompt_limit: int | None = None
     """No prompt of the output's was left out unless it had this many tokens. Before version 4 there was no limit."""
+    cut_short: bool = False
+    """Whether `train.minutes` ended the generation."""
 
 
 class Written(NamedTuple):
@@ -93,7 +95,7 @@ class Journal:
             claim.model = stored.model if self.output.exists() else model | stored.model
             if self.output.exists():
                 claim.written, claim.digests = stored.written, self._output_digest()
-                claim.prompt_limit = stored.prompt_limit
+                claim.prompt_limit, claim.cut_short = stored.prompt_limit, stored.cut_short
                 if claim.digests[0] not in stored.digests:
                     self._require_whole(stored)
                 if stored.version == 1 or claim == stored:
@@ -104,7 +106,7 @@ class Journal:
         """Whether the output lacks some of the `total`, or prompts that now fit, and no checkpoint depends on it."""
         claim = self._read_claim()
         begun = any(any(Path(run).glob("checkpoints/step-*")) for run in claim.runs)
-        lacks = 0 < claim.written < total or prompt_limit > (claim.prompt_limit or math.inf)
+        lacks = claim.cut_short or 0 < claim.written < total or prompt_limit > (claim.prompt_limit or math.inf)
         return lacks and not begun and not _other_model(claim.model, model)
 
     def files(self) -> list[Path]:
@@ -126,7 +128,9 @@ class Journal:
         with self._mine.open("ab") as part:
             part.write(sealed_line(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"))
 
-    def publish(self, total: int, prompt_limit: int, poll: Callable[[], None]) -> list[Written]:
+    def publish(
+        self, total: int, prompt_limit: int, poll: Callable[[], None], cut_short: bool = False
+    ) -> list[Written]:
         """Writes the output in the prompts' order. `total` counts the prompts that are within the limit."""
         places: dict[int, Written] = {}
         with TemporaryFile(dir=self.folder) as joined:  # There may be more parts than files that can be open at once.
@@ -136,7 +140,7 @@ class Journal:
                     places[row["index"]] = found
                     joined.write(line)
             require(
-                2 * len(places) >= total,
+                2 * len(places) >= total or (cut_short and places),
                 f"Only {len(places):,} of {total:,} prompts got an answer, and the warnings above say why. Once that "
                 "is mended, the same command asks for the others again.",
             )
@@ -147,7 +151,8 @@ class Journal:
                         output.write(joined.readline())
                 claim, new = asdict(self._read_claim()), digest([file_digest(staged)])
                 write_sealed(self._claim_file, claim | {"digests": [*self._output_digest(), new]})
-        write_sealed(self._claim_file, claim | {"written": len(places), "digests": [new], "prompt_limit": prompt_limit})
+        outcome = {"written": len(places), "prompt_limit": prompt_limit, "cut_short": cut_short and len(places) < total}
+        write_sealed(self._claim_file, claim | outcome | {"digests": [new]})
         for part in self._parts():
             remove(part)
         return list(places.values())

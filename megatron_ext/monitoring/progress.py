@@ -22,6 +22,9 @@ class Progress:
         self._first = self._done = done
         self._started = self._last_line = time.monotonic()
 
+    def resize(self, total: int) -> None:
+        self._total = self._bar.total = total
+
     def advance(self, count: int = 1, note: str | None = None) -> None:
         """A note is always logged. Without one, a line is logged now and then."""
         self._done = min(self._done + count, self._total)

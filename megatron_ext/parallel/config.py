@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from megatron_ext.errors import require, require_at_least, require_at_most, require_choice, require_positive
+from megatron_ext.sections import Section
 
 SHARDINGS = ["no_shard", "optim", "optim_grads", "optim_grads_params"]
 _FITS_FP32 = 1e30  # With room for the factors that an optimizer multiplies it by.
@@ -56,7 +57,7 @@ class PrecisionConfig:
 
 
 @dataclass
-class OptimizerConfig:
+class OptimizerConfig(Section):
     """The `optimizer` keys."""
 
     name: str = "adamw"

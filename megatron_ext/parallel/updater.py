@@ -45,7 +45,7 @@ class Updater:
     ) -> None:
         """All start from rank 0's weights. The `head` stays with AdamW under Muon, and takes `optimizer.head_lr`."""
         mcore.prepare(world)
-        self.model, self.layout, self.world = model, layout, world
+        self.model, self.layout, self.world, self.total_steps = model, layout, world, total_steps
         for parameter in model.to(world.device).parameters():
             dist.broadcast(parameter.data, 0)
         start = {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
@@ -123,7 +123,7 @@ class Updater:
 
     def end_schedule_in(self, steps: int) -> None:
         """Spreads what is left of the learning rate schedule over that many steps."""
-        self._stride = (self._schedule.lr_decay_steps - self._schedule.num_steps) / steps
+        self._stride = (self.total_steps - self._schedule.num_steps) / steps
 
     def seek(self, steps_done: float) -> None:
         """Moves the learning rate schedule."""

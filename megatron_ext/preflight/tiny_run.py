@@ -99,7 +99,7 @@ class TinyRun:
 
     def trainer(self) -> Trainer:
         objective, task = self.task()
-        total = self.train.total_steps(self.order.steps_per_epoch)
+        total = EPOCHS * self.order.steps_per_epoch
         updater = Updater(objective, self.layout, self.world, total, head=objective.draft.heads())
         detector = StragglerDetector(self.world.device, self.world.hosts)
         return Trainer(updater, task, self.corpus, detector, max_skipped=1)

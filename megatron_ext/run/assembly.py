@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Iterable
-from functools import partial
 
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.task import DraftingTask
 from megatron_ext.features.batch import Batch
-from megatron_ext.features.source import sample
+from megatron_ext.features.source import Sample
 from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.layouts import Layout
 from megatron_ext.parallel.updater import Updater
@@ -24,18 +23,24 @@ _LEAST_AGREEMENT = 0.7
 
 
 def build_trainer(
-    session: Session, corpus: Corpus, draft: Drafter, total_steps: int, epochs: float, resumed: Checkpoint | None = None
+    session: Session,
+    corpus: Corpus,
+    draft: Drafter,
+    total_steps: int,
+    reuses_features: bool,
+    resumed: Checkpoint | None = None,
 ) -> Trainer:
     """After `select_kernels`."""
     config, world, method = session.config, session.world, training_method(session)
     if resumed and draft.lm_head and config.draft.freeze_head:  # No optimizer holds it, and its source may change.
         draft.lm_head.weight.data.view(-1).copy_(resumed.read("weight/draft.lm_head.weight"))
     checkpoint_bytes = BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in draft.parameters())
-    features = feature_source(session, corpus, draft.spec, epochs, (config.checkpoint.keep + 3) * checkpoint_bytes)
-    sampler = partial(sample, features, corpus, world.device)
-    _warn_of_foreign_answers(sampler(2048))
+    reserve = (config.checkpoint.keep + 3) * checkpoint_bytes
+    features = feature_source(session, corpus, draft.spec, reuses_features, reserve)
+    sample = Sample(features, corpus, world.device)
+    _warn_of_foreign_answers(sample.batches(2048))
     if config.draft.path is None:
-        method.initialise(draft, session.embedding_and_head, sampler, config.draft)
+        method.initialise(draft, session.embedding_and_head, sample, config.draft)
     if draft.lm_head:
         draft.lm_head.requires_grad_(not config.draft.freeze_head)
     objective = method.objective(draft, session.embedding_and_head, config.draft)

@@ -15,6 +15,7 @@ from megatron_ext.files import DamagedFile, digest
 from megatron_ext.generation.sampling import FROM_THE_MODEL
 from megatron_ext.locks import locked
 from megatron_ext.parallel.world import Poll
+from megatron_ext.run.data_limits import settle_data, stop_holding_out_if_too_few
 from megatron_ext.run.record import RunRecord
 from megatron_ext.run.session import Session
 
@@ -25,6 +26,7 @@ _SHAPE_ANSWERS = ("num_prompts", "max_new_tokens", "max_prompt_tokens", "tempera
 
 def training_corpus(session: Session, generate: Callable[[], Path]) -> Corpus:
     """With no `data.train`, the target writes it first."""
+    settle_data(session)
     if kept := _corpus_without_its_file(session):
         return kept
     if session.config.trains_on_generated:
@@ -34,6 +36,20 @@ def training_corpus(session: Session, generate: Callable[[], Path]) -> Corpus:
 
 
 def tokenised(session: Session) -> Corpus:
+    settle_data(session)
+    corpus = _tokenised(session)
+    return _tokenised(session) if stop_holding_out_if_too_few(session, corpus.manifest) else corpus
+
+
+def corpus_to_evaluate_on(session: Session) -> Path | None:
+    """The folder of the run's own corpus, or else of `data.train`'s."""
+    begun, cache = session.begun, session.config.cache_folder
+    if begun and (folder := session.world.by_leader(lambda _: stored_corpus(cache, begun))):
+        return folder
+    return tokenised(session).folder if session.config.data.train else None
+
+
+def _tokenised(session: Session) -> Corpus:
     """A run that has begun goes on with the tokens that it was trained on, even if this release would make others."""
     config, chat, world, begun = session.config, session.chat, session.world, session.begun
     sources, cache = config.training_sources(), config.cache_folder
@@ -68,9 +84,7 @@ def generation_digest(session: Session) -> str | None:
 
 
 def stored_corpus(cache: Path, record: RunRecord) -> Path | None:
-    return next(
-        (folder for folder in sorted(cache.glob("corpus-*")) if _fingerprint(folder) == record.data.digest), None
-    )
+    return next((folder for folder in sorted(cache.glob("corpus-*")) if _is_corpus_of(record, folder)), None)
 
 
 def _corpus_without_its_file(session: Session) -> Corpus | None:
@@ -95,13 +109,18 @@ def _kept(session: Session, folders: list[Path], begun: RunRecord, why: str) -> 
     """The one of these corpora that the run was trained on, if it is whole."""
 
     def is_it(folder: Path) -> bool:
-        return _fingerprint(folder) == begun.data.digest and read_checked(folder).fingerprint is not None
+        return _is_corpus_of(begun, folder) and read_checked(folder).fingerprint is not None
 
     folder = session.world.by_leader(lambda _: next(filter(is_it, folders), None))
     if folder is None:
         return None
     logger.warning("The run keeps the tokens that it began with, in %s. %s, so don't delete them.", folder, why)
     return Corpus(folder, session.world)
+
+
+def _is_corpus_of(record: RunRecord, folder: Path) -> bool:
+    has_its_tokens = _fingerprint(folder) == record.data.digest
+    return has_its_tokens and Manifest.read(folder).held_out_fraction == record.data.held_out
 
 
 def _fingerprint(folder: Path) -> str | None:

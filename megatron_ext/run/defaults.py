@@ -2,9 +2,18 @@
 
 from pathlib import Path
 
-from megatron_ext.config import METHOD_KEYS, Config
+from megatron_ext.config import METHOD_KEYS, Config, Filled
 from megatron_ext.methods import DEFAULTS
 from megatron_ext.run.folder import RunFolder
+
+_FOR_EVERY_METHOD = {
+    "optimizer.name": Filled("muon", "the rule: Muon learns most from a token"),
+    "optimizer.schedule": Filled("linear", "the rule: a straight line from the peak to almost nothing"),
+    "optimizer.warmup_fraction": Filled(0.02, "the rule: a fiftieth of the run"),
+    "optimizer.min_lr_ratio": Filled(0.02, "the rule: a fiftieth of the peak"),
+    "draft.attention_init": Filled("copying", "the rule: a start fitted to the target's states"),
+    "draft.chain_top_k": Filled(1, "the rule: a chain ends at its first miss, as it does in an engine"),
+}
 
 
 def with_method_defaults(config: Config) -> Config:
@@ -13,4 +22,4 @@ def with_method_defaults(config: Config) -> Config:
     # Every method's runs once went to EAGLE-3's folder.
     is_begun_there = config.is_open("output_dir") and RunFolder(plain.folder).has_run_of(method)
     values["output_dir"] = plain.output_dir if is_begun_there else str(Path(plain.output_dir).with_name(method))
-    return config.fill(values, f"the default for {method}")
+    return config.fill(values, f"the default for {method}").fill_each(_FOR_EVERY_METHOD)

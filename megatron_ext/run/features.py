@@ -16,16 +16,16 @@ from megatron_ext.files import clear_leftovers, digest, gigabytes
 from megatron_ext.locks import locked
 from megatron_ext.monitoring.progress import progress
 from megatron_ext.parallel.world import World
-from megatron_ext.run.resolve import resolve
+from megatron_ext.run.resolve import outline
 from megatron_ext.run.session import Session
 from megatron_ext.target.decoding import Sampling
 
 logger = logging.getLogger(__name__)
 
 
-def feature_source(session: Session, corpus: Corpus, spec: Spec, epochs: float, reserve: int) -> FeatureSource:
+def feature_source(session: Session, corpus: Corpus, spec: Spec, reused: bool, reserve: int) -> FeatureSource:
     """`reserve` is the bytes of disk that the rest of the run needs."""
-    reason = _reason_to_stay_live(session, corpus, spec, epochs, reserve)
+    reason = _reason_to_stay_live(session, corpus, spec, reused, reserve)
     if reason:
         logger.info("Computing features live: %s.", reason)
         if session.config.features.cache == "auto" and session.config.features.dir is None:  # Nothing will want them.
@@ -35,6 +35,10 @@ def feature_source(session: Session, corpus: Corpus, spec: Spec, epochs: float, 
     cache = filled_cache(session, corpus, spec)
     session.backend.reader.release()
     return cache
+
+
+def is_cached(session: Session, corpus: Corpus, spec: Spec) -> bool:
+    return session.config.features.cache != "never" and not _cache(session, corpus, spec).missing(session.world)
 
 
 def captured_for(session: Session, taps: Sequence[int]) -> Captured:
@@ -49,28 +53,28 @@ def taps_to_capture(session: Session, answers: Sampling, cached_next: bool) -> l
     is_wanted = config.features.capture and (cached_next or config.features.cache == "always")
     if not is_wanted or backend.writer is not backend.reader:
         return []
-    return resolve(session).taps if backend.writer.can_capture(answers, not config.given_sources()) else []
+    return outline(session).taps if backend.writer.can_capture(answers, not config.given_sources()) else []
 
 
-def _reason_to_stay_live(session: Session, corpus: Corpus, spec: Spec, epochs: float, reserve: int) -> str | None:
+def _reason_to_stay_live(session: Session, corpus: Corpus, spec: Spec, reused: bool, reserve: int) -> str | None:
     if session.config.features.cache != "auto":
-        return reason_not_to_cache(session, epochs)
+        return reason_not_to_cache(session, reused)
     cache, captured = _cache(session, corpus, spec), captured_for(session, spec.taps)
     _, needed, free = _survey(session.world, cache, captured)
     if not needed:
         return None
-    if reason := reason_not_to_cache(session, epochs):
+    if reason := reason_not_to_cache(session, reused):
         return f"{reason}. features.cache=always stores them, in {gigabytes(needed)}"
     return None if needed + reserve < free else f"a cache needs {gigabytes(needed)}, and {gigabytes(free)} is free"
 
 
-def reason_not_to_cache(session: Session, epochs: float) -> str | None:
+def reason_not_to_cache(session: Session, reused: bool) -> str | None:
     """As far as that is known before there is data."""
     features = session.config.features
     if features.cache != "auto":
         return "features.cache=never" if features.cache == "never" else None
-    if epochs <= 1:
-        return "each is used once"
+    if not reused:
+        return "a cache might not pay within train.minutes" if session.config.train.minutes else "each is used once"
     if session.backend.reader.is_users:
         return "features.server gives them"
     # A disk needs about 4 GB/s a node to win there, and free space may ignore quotas.

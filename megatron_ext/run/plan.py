@@ -9,9 +9,14 @@ from megatron_ext.data.corpus.summary import summarise
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.files import differences
+from megatron_ext.run.budget import has_time_to_cache
 from megatron_ext.run.drafts import initial_draft
+from megatron_ext.run.features import is_cached
 from megatron_ext.run.folder import EVALUATION, METRICS, SPEEDUP
 from megatron_ext.run.record import Origin, RunRecord
+from megatron_ext.run.resolve import outline, resolve, scale_of, select_kernels
+from megatron_ext.run.rules import planned_steps
+from megatron_ext.run.scale import CorpusSize, Devices, Scale
 from megatron_ext.run.session import Session
 from megatron_ext.run.settings import describe_run, write_settings
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
@@ -31,6 +36,8 @@ class Plan:
     """With its first weights."""
     order: Order
     steps: int
+    """Of the schedule. A run that has to end in time spreads it over more or fewer."""
+    reuses_features: bool
     record: RunRecord
     resumed: Checkpoint | None
     is_over: bool
@@ -40,21 +47,45 @@ class Plan:
         return self.resumed.step if self.resumed else 0
 
 
-def plan_training(session: Session, spec: Spec, origin: Origin, corpus: Corpus, checkpoints: Checkpoints) -> Plan:
+def settle_for(session: Session, corpus: Corpus) -> tuple[Spec, Scale]:
+    """Fills the open settings, and chooses the kernels."""
+    world, spec = session.world, outline(session)
+    size = CorpusSize.of(corpus, [source.weight for source in session.config.training_sources()])
+    # Every rank must come to the same settings, even if the nodes' cores differ.
+    devices = world.broadcast(Devices.here(world.device.type, world.size))
+    scale = scale_of(session, spec, size, devices, is_cached(session, corpus, spec))
+    spec = resolve(session, scale)
+    select_kernels(session, spec)
+    return spec, scale
+
+
+def schedule_steps(session: Session, scale: Scale, steps_per_epoch: int) -> int:
+    config, begun = session.config, session.begun
+    if most := config.train.most_steps(steps_per_epoch):
+        return most
+    if not config.train.minutes:
+        return steps_per_epoch
+    return begun.settings["train.max_steps"] if begun else planned_steps(config, scale)
+
+
+def plan_training(session: Session, origin: Origin, corpus: Corpus, checkpoints: Checkpoints) -> Plan:
     """Refuses if the checkpoints are another run's."""
+    spec, scale = settle_for(session, corpus)
     config, world, sources = session.config, session.world, session.config.training_sources()
     counts = corpus.token_counts(spec.target_vocab_size, world)
     draft = initial_draft(session, spec, counts)
     weights = [source.weight for source in sources]
     order = Order(corpus.sources, weights, config.train.global_batch_size, config.train.seed)
-    steps = config.train.total_steps(order.steps_per_epoch)
+    steps = schedule_steps(session, scale, order.steps_per_epoch)
+    reuses_features = steps > order.steps_per_epoch and has_time_to_cache(config, scale)
     record, is_over = describe_run(session, origin, corpus, draft, steps), False
     if resumed := checkpoints.newest(world):
-        is_over = resumed.step >= steps or _has_stalled(resumed, config.train.patience)
+        position = Position(**resumed.manifest["position"])
+        is_over = resumed.step >= (position.last_step or steps) or _has_stalled(resumed, config.train.patience)
         record = RunRecord.of(resumed).continued_as(record, resumed.step, is_over, session.folder)
     vocabulary, tokenizer = draft.vocabulary.numpy(), session.files.tokenizer
     summary = world.by_leader(lambda _: summarise(corpus, counts.supervised, vocabulary, tokenizer, sources))
-    return Plan(corpus, summary, draft, order, steps, record, resumed, is_over)
+    return Plan(corpus, summary, draft, order, steps, reuses_features, record, resumed, is_over)
 
 
 def begin(session: Session, plan: Plan, checkpoints: Checkpoints) -> None:

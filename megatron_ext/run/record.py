@@ -18,6 +18,7 @@ FIXED_KEYS = (
     "draft.freeze_head",
     "train.seed",
     "train.global_batch_size",
+    "train.minutes",
     "optimizer.name",
 )
 """A run keeps these to its end. It can change its other settings for the steps that are still to come."""
@@ -34,6 +35,9 @@ class DataRecord:
     tokens: int
     digest: str
     """The corpus's fingerprint."""
+    max_length: int | None = None
+    """Version 1 of the format lacks it."""
+    held_out: float = 0.0
 
     def __str__(self) -> str:
         return f"{self.conversations} conversations of {self.tokens} tokens ({self.digest})"
@@ -99,8 +103,9 @@ class RunRecord:
 
     def require_same_start(self, settings: dict[str, Any], origin: Origin, folder: RunFolder) -> None:
         """Refuses another run in this one's folder, as far as that is known before there is a corpus."""
-        fixed = [key for key in FIXED_KEYS if key in self.settings]
-        _require_no(differences(*({key: side[key] for key in fixed} for side in (self.settings, settings))), folder)
+        began = {"train.minutes": None} | self.settings
+        fixed = [key for key in FIXED_KEYS if key in began]
+        _require_no(differences(*({key: side[key] for key in fixed} for side in (began, settings))), folder)
         if begun := self.origin:
             # The draft may have moved, or have been trained further where it was. Its weights aren't read again.
             is_same_start = begun.draft == origin.draft or begun.draft_digest == origin.draft_digest
@@ -117,6 +122,11 @@ class RunRecord:
         before = {key: value for key, value in self.settings.items() if now.settings.get(key, value) != value}
         changed = differences(before, {key: now.settings[key] for key in before})
         require(
+            not (self.settings.get("train.minutes") and "train.max_steps" in before),
+            f"The run in {folder.path} keeps the steps that it planned for train.minutes. Restore train.epochs and "
+            f"train.max_steps, or choose a new output_dir. {folder.way_on_from_draft()}",
+        )
+        require(
             not (changed and is_over),
             f"The run in {folder.path} has trained its {step} steps, so this would have no effect: {changed}. Restore "
             f"that, raise train.epochs or train.max_steps, or choose a new output_dir. {folder.way_on_from_draft()}",
@@ -129,6 +139,7 @@ class RunRecord:
         return {
             "the data (data.train, tokenised)": str(self.data),
             "the weights in data.train": self.data.weights,
+            "data.held_out": self.data.held_out,
             "the target (target.name, by its files)": self.target_digest,
             **{f"draft.{key}": value for key, value in asdict(self.draft_spec).items()},
             "the draft's vocabulary": self.vocabulary_digest,

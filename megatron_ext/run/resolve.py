@@ -1,7 +1,7 @@
 """Fills every setting that the user left open. `config.yaml` then says where each value came from.
 
 The method's defaults come first (`defaults.py`). A stored run's values replace those, so that a default can change
-without breaking it. The rest follows from the target, or from the draft that the run starts from.
+without breaking it (`data_limits.py`). The rest follows from the draft that the run starts from, or by `rules.py`.
 """
 
 import logging
@@ -10,16 +10,19 @@ from dataclasses import replace
 
 import torch
 
-from megatron_ext.config import METHOD_KEYS, Config
+from megatron_ext.config import Config
 from megatron_ext.drafting.config import USUAL_DEPTH, USUAL_DRAFT_TOKENS, DraftConfig
-from megatron_ext.drafting.spec import Spec, as_in_loss, block_of, require_fits, require_window_holds
+from megatron_ext.drafting.spec import Spec, as_in_loss, block_of, mlp_width, require_fits, require_window_holds
 from megatron_ext.errors import require
 from megatron_ext.kernels.selection import choose_kernels
 from megatron_ext.kernels.trial import Trial
 from megatron_ext.methods import method_of_folder
+from megatron_ext.run.data_limits import settle_data
 from megatron_ext.run.drafts import draft_folder, published_spec, require_chains_fit, training_method
-from megatron_ext.run.record import RunRecord
+from megatron_ext.run.rules import with_rules
+from megatron_ext.run.scale import CorpusSize, Devices, Scale
 from megatron_ext.run.session import Session
+from megatron_ext.target.size import measure
 
 logger = logging.getLogger(__name__)
 
@@ -27,25 +30,39 @@ _SHAPE = ("taps", "layers", "window", "intermediate_size")
 _KEPT_FROM_A_START = ("vocab_size", "fc_norm", "norm_output")
 
 
-def resolve(session: Session) -> Spec:
-    """Settles `session.config`, and returns the shape of the draft to train. It needs no weights."""
-    if session.begun and session.begun.method == session.config.draft.method:
-        session.config = session.config.fill(_stored_values(session.begun), "the run's checkpoint")
+def outline(session: Session) -> Spec:
+    """The draft's shape as far as it is known without a corpus. Its taps are final. It needs no weights."""
+    settle_data(session)
     config, start, method = session.config, session.config.draft.path, training_method(session)
     plain = {f"draft.{key}": getattr(DraftConfig, key) for key in method.lacks}
     if lacking := {key: value for key, value in plain.items() if config.get(key) != value}:
         logger.warning("A %s draft does without %s.", method.title, " and ".join(lacking))
-        config = config.fill(lacking, f"{method.name}, which lacks it", overrule=True)
+        session.config = config = config.fill(lacking, f"{method.name}, which lacks it", overrule=True)
     spec = _warm_spec(session, start) if start else method.new_spec(session.files, config.draft)
     require_fits(spec, session.files)
+    return spec
+
+
+def scale_of(session: Session, spec: Spec, corpus: CorpusSize, devices: Devices, is_cached: bool = False) -> Scale:
+    files = session.files
+    target = files.config.hidden_size, mlp_width(files.config), files.context_length, measure(files)
+    return Scale(*target, corpus, devices, is_cached, guesses_in_blocks=bool(block_of(spec)))
+
+
+def resolve(session: Session, scale: Scale) -> Spec:
+    """Settles `session.config`, and returns the shape of the draft to train."""
+    before_the_rules = outline(session)
+    session.config = with_rules(session.config, scale, before_the_rules)
+    spec, config, start = outline(session), session.config, session.config.draft.path
     shape = {f"draft.{key}": getattr(spec, key) for key in _SHAPE if hasattr(spec, key)}
-    config = config.fill(shape, "draft.path" if start else "the target's shape")
+    unset = {key: value for key, value in shape.items() if config.get(key) is None and (start or value is not None)}
+    config = config.fill(unset, "draft.path" if start else "the target's shape", overrule=True)
     if start:
         kept = {f"draft.{key}": getattr(spec, key) for key in _KEPT_FROM_A_START if hasattr(spec, key)}
         config = config.fill(kept, "draft.path", overrule=True)
     session.config = with_chain_lengths(config, spec)
     require_window_holds(spec, session.config.draft.guesses, "draft.depth")
-    if config.data.eval:
+    if config.data.eval or config.data.held_out:
         require_chains_fit(session, spec)
     return spec
 
@@ -59,7 +76,7 @@ def with_chain_lengths(config: Config, spec: Spec) -> Config:
         "eval.longest_chain": max(block or 0, USUAL_DEPTH),
     }
     unset = {key: length for key, length in lengths.items() if config.get(key) is None}
-    return config.fill(unset, "the draft's block" if block else "the default")
+    return config.fill(unset, "the draft's block" if block else "the default", overrule=True)
 
 
 def select_kernels(session: Session, spec: Spec, gather: Callable[[Trial], list[Trial]] | None = None) -> None:
@@ -67,16 +84,11 @@ def select_kernels(session: Session, spec: Spec, gather: Callable[[Trial], list[
     config, world = session.config, session.world
     sizes, dtype = as_in_loss(spec, config.draft), getattr(torch, config.precision.dtype_name(world.device.type))
     gather = gather or world.gather
+    asked = "auto" if "draft.kernels" in config.filled else config.draft.kernels  # It was settled for an outline.
     with world.watchdog():
-        kernels = choose_kernels(config.draft.kernels, sizes, config.draft.loss, dtype, world.device, gather)
+        kernels = choose_kernels(asked, sizes, config.draft.loss, dtype, world.device, gather)
     if kernels != config.draft.kernels:
         session.config = config.fill({"draft.kernels": kernels}, "the device", overrule=True)
-
-
-def _stored_values(begun: RunRecord) -> dict[str, object]:
-    values = {key: begun.settings[key] for key in (*METHOD_KEYS, "draft.depth") if key in begun.settings}
-    size = begun.spec["vocab_size"]
-    return values | {"draft.vocab_size": None if size == begun.spec["target_vocab_size"] else size}
 
 
 def _warm_spec(session: Session, name: str) -> Spec:

@@ -41,10 +41,13 @@ _OUT_OF_MEMORY = (
 class Session:
     """The ranks of one run, and the parts of the target that its stages share."""
 
-    def __init__(self, config: Config, world: World, stack: ExitStack) -> None:
+    def __init__(self, config: Config, world: World, stack: ExitStack, started: float | None = None) -> None:
         self.config, self.world, self.stack = config, world, stack
         self.folder = RunFolder(config.folder)
         self.engine_logs = self.folder.engine_logs
+        self.longest_prompt = 0
+        self.started = started or time.monotonic()
+        """`train.minutes` counts from then."""
 
     @cached_property
     def files(self) -> TargetFiles:
@@ -96,8 +99,8 @@ class Session:
 
 
 @contextmanager
-def open_session(config: Config, stop: StopRequest | None = None) -> Iterator[Session]:
-    """`stop` is for a caller that began to listen for signals earlier."""
+def open_session(config: Config, stop: StopRequest | None = None, started: float | None = None) -> Iterator[Session]:
+    """`stop` and `started` are for a caller that began to listen for signals, or to count time, earlier."""
     with ExitStack() as stack:
         stop = stop or stack.enter_context(StopRequest().listening())
         if config.train.deterministic:
@@ -118,7 +121,7 @@ def open_session(config: Config, stop: StopRequest | None = None) -> Iterator[Se
             disable_progress_bars()
         disable_progress_bar()
         try:
-            yield Session(config, world, stack)
+            yield Session(config, world, stack, started)
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
                 raise UserError(_OUT_OF_MEMORY) from error

@@ -7,8 +7,6 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from megatron_ext.config import Config
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Drafter
@@ -71,7 +69,9 @@ def describe_run(session: Session, origin: Origin, corpus: Corpus, draft: Drafte
     data = DataRecord(
         names=[public_name(source.path) for source in sources],
         weights=[float(source.weight) for source in sources],
-        conversations=len(corpus),
+        conversations=len(corpus.trained),
+        max_length=config.data.max_length,
+        held_out=config.data.held_out,
         tokens=corpus.manifest.tokens,
         digest=str(corpus.manifest.fingerprint),
     )
@@ -96,8 +96,7 @@ def write_settings(session: Session, record: RunRecord) -> None:
         for change in record.changes
         for key, value in change.settings.items()
     ]
-    sources = [f"# {key} is from {filled.source}.\n" for key, filled in config.filled.items()]
-    text = "".join([*history, yaml.safe_dump(config.as_dict(), sort_keys=False, allow_unicode=True), *sources])
+    text = "".join([*history, config.as_yaml()])
     free_text = [config.engine.args, config.slurm.setup, config.slurm.options, config.slurm.container_image]
     folder.write(CONFIG, text, private=any([*free_text, config.data.template_args]))
     folder.write(VERSIONS, json_text({"python": platform.python_version(), **_package_versions()}))

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ class Result:
 
 def run(recipe: str, config: Config, stop: StopRequest | None = None) -> Any:
     """Runs a recipe's stage, and returns its result."""
+    started = time.monotonic()
     config.check(recipe)
     config = with_method_defaults(config)
     config.inputs(recipe)  # A missing file is named before torch is imported.
@@ -36,7 +38,7 @@ def run(recipe: str, config: Config, stop: StopRequest | None = None) -> Any:
     from megatron_ext.run.session import open_session
 
     stage = getattr(importlib.import_module(f"{__name__}.{recipe}"), recipe)
-    with open_session(config, stop) as session:
+    with open_session(config, stop, started) as session:
         if not config.dry_run:
             session.world.by_leader(lambda _: _clear_after_kills(config))
         return stage(session)

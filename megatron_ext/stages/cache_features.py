@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megatron_ext.run.corpus import training_corpus
 from megatron_ext.run.features import filled_cache
-from megatron_ext.run.resolve import resolve, select_kernels
+from megatron_ext.run.resolve import outline, select_kernels
 from megatron_ext.run.session import Session
 from megatron_ext.stages.generate import generate
 
@@ -13,7 +13,7 @@ from megatron_ext.stages.generate import generate
 def cache_features(session: Session) -> Path:
     """Returns the cache's folder."""
     session.backend.reader.check()
-    spec = resolve(session)
+    spec = outline(session)
     select_kernels(session, spec)
     corpus = training_corpus(session, partial(generate, session, cached_next=True))
     return filled_cache(session, corpus, spec).folder

@@ -8,7 +8,7 @@ from typing import Any
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.errors import require
 from megatron_ext.evaluation.acceptance import best_chains, by_context, compare, tally_prompts
-from megatron_ext.evaluation.answers import Answer, answer_prompts, by_group
+from megatron_ext.evaluation.answers import Answer, Answering, answer_prompts, by_group
 from megatron_ext.evaluation.intervals import CONFIDENCE
 from megatron_ext.evaluation.measurements import store
 from megatron_ext.evaluation.prompts import Prompt, Selection, public_group_names
@@ -46,20 +46,22 @@ def find_baseline(session: Session, draft: str) -> Path | None:
     return folder
 
 
-def _load(session: Session, name: str) -> Drafter:
+def load_to_evaluate(session: Session, name: str) -> Drafter:
     draft = load_draft(session, name)
     require_chains_fit(session, draft.spec)
     return draft.to(session.world.device, session.embedding_and_head.embedding.dtype)
 
 
-def evaluate_draft(session: Session, name: str, selection: Selection) -> dict[str, Any]:
+def evaluate_draft(
+    session: Session, name: str, selection: Selection, answer: Answering = answer_prompts
+) -> dict[str, Any]:
     session.config = with_chain_lengths(session.config, published_spec(session, name))
     config, count = session.config.eval, session.config.eval.guesses
     baseline, about = find_baseline(session, name), header(session, name, selection)
-    draft, prompts = _load(session, name), _with_shareable_groups(session, selection.prompts)
+    draft, prompts = load_to_evaluate(session, name), _with_shareable_groups(session, selection.prompts)
     size = measure(session.files)
     cost = draft.weights_read() / (size.active + size.head)
-    answers = {t: answer_prompts(session, draft, prompts, t) for t in dict.fromkeys([0.0, *config.temperatures])}
+    answers = {t: answer(session, draft, prompts, t) for t in config.all_temperatures}
     greedy = answers[0.0]
     chains = [
         _chain(found, temperature, length, draft.passes(length) * cost)
@@ -67,17 +69,17 @@ def evaluate_draft(session: Session, name: str, selection: Selection) -> dict[st
         for length in found[0].replayed
     ]
     evaluation = {
-        **tally_prompts([answer.accepted for answer in greedy], count),
+        **tally_prompts([one.accepted for one in greedy], count),
         **about,
         "confidence": CONFIDENCE,
         "max_new_tokens": config.max_new_tokens,
         "by_group": {group: tally_prompts(rounds, count) for group, rounds in by_group(greedy).items()},
-        "by_context": by_context(((len(answer.prompt.tokens), answer.accepted) for answer in greedy), count),
+        "by_context": by_context(((len(one.prompt.tokens), one.accepted) for one in greedy), count),
         "draft_cost": cost,
         "speed_up_assumes": SPEED_UP_ASSUMES,
         "by_chain_length": chains,
         "recommended": best_chains(chains),
-        "baseline": _against(session, baseline, greedy) if baseline else None,
+        "baseline": _against(session, baseline, greedy, answer) if baseline else None,
         "sample": _sample(session.files.tokenizer, greedy[0]) if config.sample else None,
     }
     session.world.by_leader(lambda _: store(session.folder, EVALUATION, evaluation))
@@ -100,14 +102,14 @@ def _sample(tokenizer: Any, answer: Answer) -> dict[str, Any]:
     return {"prompt": tokenizer.decode(answer.prompt.tokens), "pieces": pieces}
 
 
-def _against(session: Session, baseline: Path, ours: Sequence[Answer]) -> dict[str, Any]:
+def _against(session: Session, baseline: Path, ours: Sequence[Answer], answer: Answering) -> dict[str, Any]:
     """The baseline answers the same prompts itself, since it may read other taps."""
     config, count = session.config.eval, session.config.eval.guesses
-    theirs = answer_prompts(session, _load(session, str(baseline)), [answer.prompt for answer in ours], 0.0)
+    theirs = answer(session, load_to_evaluate(session, str(baseline)), [one.prompt for one in ours], 0.0)
     groups = by_group(theirs)
     return {
         "draft": public_name(str(config.baseline)),
-        **compare([answer.accepted for answer in ours], [answer.accepted for answer in theirs], count),
+        **compare([one.accepted for one in ours], [one.accepted for one in theirs], count),
         "by_group": {group: compare(rounds, groups[group], count) for group, rounds in by_group(ours).items()},
     }
 

@@ -1,7 +1,9 @@
 """Has the target write conversations to train on."""
 
+import itertools
 import logging
 import math
+import time
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
@@ -15,6 +17,7 @@ from megatron_ext.generation.journal import REVISION, Journal
 from megatron_ext.generation.limits import Limits
 from megatron_ext.generation.sampling import FROM_THE_MODEL, samplings_for
 from megatron_ext.monitoring.progress import progress
+from megatron_ext.run.data_limits import settle_data
 from megatron_ext.run.features import captured_for, taps_to_capture
 from megatron_ext.run.prompts import claim_prompts, name_too_long, prompt_lengths
 from megatron_ext.run.session import Session
@@ -22,11 +25,13 @@ from megatron_ext.run.session import Session
 logger = logging.getLogger(__name__)
 
 
-def generate(session: Session, cached_next: bool = False) -> Path:
+def generate(session: Session, cached_next: bool = False, deadline: float = math.inf) -> Path:
     """Returns the file of conversations. Does only what earlier calls with the same settings left undone.
 
-    `cached_next` says that the caller will cache their features, which are then captured.
+    `cached_next` says that the caller will cache their features, which are then captured. No batch begins after the
+    `deadline`, which is by `time.monotonic()`.
     """
+    settle_data(session)
     config, world, writer = session.config, session.world, session.backend.writer
     journal = Journal(config.generated_file, config.digests_folder)
     session.lock(journal.folder / "lock")
@@ -54,20 +59,36 @@ def generate(session: Session, cached_next: bool = False) -> Path:
             logger.info("Asking again for the prompts that %s lacks.", journal.output)
         taps = taps_to_capture(session, samplings.answers, cached_next)
         generation = Generation(samplings, limits, len(pending), taps, captured_for(session, taps) if taps else None)
-        batches = writer.my_batches(pending, lengths)
+        batches = writer.my_batches(pending, lengths) if deadline == math.inf else _until(session, deadline, pending)
         dialogues = (list(prompts.dialogues(batch.tolist(), config.train.seed)) for batch in batches)
         _answer(session, generation, dialogues, journal, total, optional=published)
     if writer is not session.backend.reader:
         writer.release()
 
-    written = world.by_leader(lambda poll: journal.publish(total, limits.prompt, poll))
+    is_cut_short = any(world.gather(time.monotonic() > deadline))
+    written = world.by_leader(lambda poll: journal.publish(total, limits.prompt, poll, is_cut_short))
     count, cut_off = len(written), sum(row.cut_off for row in written)
     logger.info(
         "Wrote %d conversations of %d to %s. %d answers are cut off.", count, prompts.count, journal.output, cut_off
     )
+    if is_cut_short and count < total:
+        logger.warning("The others were not answered, since generation had used its part of train.minutes.")
     if ended := sum(row.unasked < math.inf for row in written):
         logger.warning("%d conversations end early, before a turn whose prompt fills %s.", ended, limits)
     return journal.output
+
+
+def _until(session: Session, deadline: float, pending: np.ndarray) -> Iterable[np.ndarray]:
+    """Batches in a random order, so that those which there is time for are a fair sample."""
+    world, writer = session.world, session.backend.writer
+    shuffled = np.random.default_rng(session.config.train.seed).permutation(pending)
+    batches = writer.my_batches(shuffled, np.zeros(pending.max() + 1))
+
+    def is_in_time(numbered: tuple[int, np.ndarray]) -> bool:
+        in_time = numbered[0] == 0 or time.monotonic() < deadline
+        return world.broadcast(in_time) if writer.in_step else in_time
+
+    return (batch for _, batch in itertools.takewhile(is_in_time, enumerate(batches)))
 
 
 def _answer(

@@ -8,7 +8,7 @@ from megatron_ext.data.corpus.summary import sample_rows, summarise
 from megatron_ext.data.reading.prompts import read_conversations
 from megatron_ext.drafting.vocabulary import most_frequent
 from megatron_ext.errors import printable, require
-from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, trained_in_run
+from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, held_out_prompts, trained_in_run
 from megatron_ext.evaluation.wording import describe_prompts
 from megatron_ext.parallel.world import Poll
 from megatron_ext.run.corpus import tokenised
@@ -31,6 +31,7 @@ def prepare_data(session: Session) -> Path:
     else:
         corpus = tokenised(session)
         summary, sample = world.by_leader(lambda _: _of_corpus(session, corpus))
+        prompts = prompts or held_out_prompts(session, corpus.folder)
         if prompts:
             selection = choose_prompts(session, prompts, trained_in_run(session, corpus))
             about_prompts = f"{len(selection.prompts):,} prompts. {describe_prompts(selection.facts())}"
@@ -45,8 +46,9 @@ def prepare_data(session: Session) -> Path:
 def _of_corpus(session: Session, corpus: Corpus) -> tuple[str, str]:
     config, tokenizer = session.config, session.chat.tokenizer
     counts = corpus.token_counts(session.files.config.vocab_size).supervised
-    # A draft to start from brings its own vocabulary, in its weights.
-    draft_ids = None if config.draft.path else most_frequent(counts, config.draft.vocab_size)
+    # A draft to start from brings its own vocabulary, in its weights, and a rule's is known only to `train`.
+    is_unknown = config.draft.path or "draft.vocab_size" in config.pending()
+    draft_ids = None if is_unknown else most_frequent(counts, config.draft.vocab_size)
     summary = summarise(corpus, counts, draft_ids, tokenizer, config.training_sources())
     return summary, sample_rows(corpus, tokenizer, _SAMPLE_ROWS)
 

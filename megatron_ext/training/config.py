@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from megatron_ext.errors import require, require_at_least, require_positive
+from megatron_ext.sections import Section
 
 
 @dataclass
-class TrainConfig:
+class TrainConfig(Section):
     """The `train` keys."""
 
     epochs: int | None = None
@@ -19,17 +20,18 @@ class TrainConfig:
     max_skipped_steps: int = 5
     exit_margin_s: float = 180.0
     deterministic: bool = False
+    minutes: float | None = None
 
     def __post_init__(self) -> None:
         lengths = ("epochs", "max_steps", "patience", "exit_after_steps", "max_skipped_steps")
-        require_positive("train", self, *lengths, "global_batch_size", "micro_batch_tokens")
+        require_positive("train", self, *lengths, "minutes", "global_batch_size", "micro_batch_tokens")
         require_at_least(0, "train", self, "exit_margin_s")
         require(0 <= self.seed < 2**64, f"train.seed={self.seed} must be 0 or more, and less than 2^64.")
 
-    def total_steps(self, steps_per_epoch: int) -> int:
-        """Whichever of `epochs` and `max_steps` comes first. With neither, one epoch."""
+    def most_steps(self, steps_per_epoch: int) -> int | None:
+        """Whichever of `epochs` and `max_steps` comes first."""
         limits = [self.epochs and self.epochs * steps_per_epoch, self.max_steps]
-        return min(filter(None, limits), default=steps_per_epoch)
+        return min(filter(None, limits), default=None)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The training loop. One iteration is one optimizer step."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from contextlib import closing, nullcontext
@@ -18,6 +19,7 @@ from megatron_ext.training.checkpoint import Checkpoints
 from megatron_ext.training.config import TrainConfig
 from megatron_ext.training.feed import feed, prefetched
 from megatron_ext.training.meter import Meter
+from megatron_ext.training.pace import Pace
 from megatron_ext.training.saver import Saver, background_saver
 from megatron_ext.training.trainer import Starved, Trainer
 
@@ -61,15 +63,14 @@ class Loop:
     saving: Saving
     traces: Path
     evaluation: Evaluation | None = None
+    pace: Pace | None = None
+    """With one, the clock decides how many steps the schedule is spread over. Checkpoints keep that plan."""
 
     def run(self) -> bool:
         """Returns whether training is over. Raises `Interrupted`, after saving, if asked to stop."""
         trainer, world, meter = self.trainer, self.trainer.updater.world, Meter()
-        total = self.train.total_steps(self.order.steps_per_epoch)
         first = trainer.position.step + 1
-        # A run that already stopped there goes on to the end.
-        early = self.train.exit_after_steps
-        steps = range(first, (min(early, total) if early and early >= first else total) + 1)
+        steps = itertools.count(first) if self.pace else range(first, trainer.last_step + 1)
         batches = map(self.order.global_batch, steps)
         stream = feed(batches, trainer.task, trainer.corpus.lengths, self.train.micro_batch_tokens, world)
         stop = None
@@ -77,10 +78,10 @@ class Loop:
         with (
             background_saver(self.saving.checkpoints, world) as saver,
             closing(prefetched(stream, world.device)) as micro_batches,
-            progress("step", total, first - 1) as bar,
+            progress("step", trainer.last_step, first - 1) as bar,
         ):
-            for step in steps:
-                if stop or self._has_stalled():
+            for step in itertools.count(first):
+                if step > trainer.last_step or self._has_stalled():
                     break
                 trace = self.traces / f"step-{step}-rank-{world.rank}.json"
                 with world.watchdog(), traced(trace) if step in self.log.profile_steps else nullcontext():
@@ -91,13 +92,25 @@ class Loop:
                             self._save(saver, score=None)
                         raise
                     stop = world.agreed_stop_reason()
-                    self._after(meter, bar, saver, ending=step == steps[-1] or stop is not None, final=step == total)
+                    if self.pace and step < trainer.last_step:
+                        self._plan(world.broadcast(self.pace.last_step(step, trainer.last_step)), bar)
+                    is_final, pauses = step == trainer.last_step, stop or step == self.train.exit_after_steps
+                    self._after(meter, bar, saver, ending=is_final or bool(pauses), final=is_final)
+                if pauses:
+                    break
         if self._has_stalled():
             logger.info("Training ends, as train.patience=%d evaluations brought no gain.", self.train.patience)
-        is_over = trainer.position.step >= total or self._has_stalled()
+        is_over = trainer.position.step >= trainer.last_step or self._has_stalled()
         if stop and not is_over:
             raise Interrupted(stop)
         return is_over
+
+    def _plan(self, last_step: int, bar: Progress) -> None:
+        position = self.trainer.position
+        if last_step != self.trainer.last_step:
+            self.trainer.updater.end_schedule_in(last_step - position.step)
+            position.last_step = last_step
+            bar.resize(last_step)
 
     def _after(self, meter: Meter, bar: Progress, saver: Saver, ending: bool, final: bool) -> None:
         """A save always has a row just before it, so that no interval is split by a resume."""

@@ -43,6 +43,8 @@ class Position:
     scores: list[float] = field(default_factory=list)
     """The best evaluation so far, and those after it."""
     scored_by: str = ""
+    last_step: int | None = None
+    """As planned, for a run that has to end in time."""
 
     def require_trained(self, checkpoint: Path) -> None:
         """Refuses a run that learnt nothing, or nothing from most of its data."""
@@ -96,6 +98,10 @@ class Trainer:
         updater.model.register_forward_pre_hook(lambda *_: timing.enter_context(detector.section("draft")))
         updater.model.register_forward_hook(lambda *_: timing.close(), prepend=True)
         updater.around_backward = lambda: detector.section("draft")
+
+    @property
+    def last_step(self) -> int:
+        return self.position.last_step or self.updater.total_steps
 
     def step(self, micro_batches: Iterator[MicroBatch]) -> Step:
         """Takes micro-batches up to a step's last. A short step, or an empty rank, is no special case."""

@@ -19,6 +19,8 @@ LAST_LINES = {
     "scale": r"With ten times as many: step \d",
     "states": r"against one plain copy: \d",
     "race": r"acceptance that ours has after 0\.2 s: \d",
+    "sweep": r"The defaults, which are first, have \d",
+    "context": r"no window, seed 0: \d.* of the gain",
     "loop": r"outside target, draft and optimizer: \d.*\nChecksums .*: \d",
     "counts": r"ours: [\d.]+ TFLOP",
     "lengths": r"gpt_oss +64 tokens: the target's pass +\d",
@@ -43,8 +45,16 @@ def test_a_benchmark(name, settings, tiny_data, monkeypatch, capsys):
     monkeypatch.setattr(worker, "extra_peak_bytes", lambda work, _: live_bytes(work))
     monkeypatch.setattr(overheads, "FRESH", FORKS)
     start_fork_server()
-    options = ["--tiny", "--peer=ours", "--rounds=1", "--seconds=0.2", "--peer-lr=1e-3", "--seeds=1"]
-    settings = [*settings, *[f"data.eval={tiny_data[1]}"] * (name == "race")]
+    options = [
+        "--tiny",
+        "--peer=ours",
+        "--rounds=1",
+        "--seconds=0.2",
+        "--peer-lr=1e-3",
+        "--seeds=1",
+        "--trial-seconds=0.2",
+    ]
+    settings = [*settings, *[f"data.eval={tiny_data[1]}"] * (name in ("race", "context"))]
     monkeypatch.setattr(sys, "argv", ["benchmarks", f"--only={name}", *options, *settings])
     benchmarks.main()
     assert re.search(LAST_LINES[name], capsys.readouterr().out)

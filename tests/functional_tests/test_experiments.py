@@ -20,11 +20,10 @@ from tests.support.targets import byte_tokenizer, conversations, save_target, wr
     [
         ("llama31_8b", "llama", templates.LLAMA3, 1),
         ("qwen3_8b", "qwen3", templates.QWEN3, 1),
-        ("qwen3_8b_fast", "qwen3", templates.QWEN3, 1),
         ("qwen3_8b_dspark", "qwen3", templates.QWEN3, 1),
         ("llama33_70b", "llama", templates.LLAMA3, 4),
     ],
-    ids=["llama31_8b", "qwen3_8b", "qwen3_8b_fast", "qwen3_8b_dspark", "llama33_70b"],
+    ids=["llama31_8b", "qwen3_8b", "qwen3_8b_dspark", "llama33_70b"],
 )
 def test_an_experiment_submits_and_runs_on_a_shrunken_target(tmp_path, experiment, family, template, nodes):
     data = write_lines(tmp_path / "data.jsonl", conversations(4))
@@ -65,9 +64,11 @@ def test_a_dry_run_needs_no_weights(tiny_data, tmp_path, log):
     AutoConfig.for_model("llama", **sizes).save_pretrained(tmp_path / "target")
     byte_tokenizer().save_pretrained(tmp_path / "target")
     settings = [f"target.name={tmp_path / 'target'}", f"data.train={tiny_data[0]}", f"output_dir={tmp_path / 'run'}"]
-    train("experiment=llama31_8b", *settings, "train.global_batch_size=5", "dry_run=true")
+    sizes = ["train.global_batch_size=5", "train.epochs=2", "draft=eagle31", "draft.intermediate_size=null"]
+    sizes += ["draft.vocab_size=32000"]
+    train("experiment=llama31_8b", *settings, *sizes, "dry_run=true")
     assert "Dry run for 8 x cuda" in log.text
-    assert "target 8,030,261,248, draft 424,689,664" in log.text
+    assert "target 8,030,261,248, draft 424,701,952" in log.text
     assert "steps: 10 (5 an epoch) over 23 conversations; feature cache: 0.05 GB" in log.text
     assert "target's layers: 13.96 GB" in log.text
     assert not (tmp_path / "run").exists()

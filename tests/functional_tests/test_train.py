@@ -25,6 +25,7 @@ GOLDEN = json.loads((ROOT / "tests" / "functional_tests" / "golden_losses.json")
 def finished(tiny_settings, tiny_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "a run's $folder"
     settings = [*tiny_settings, f"output_dir={folder}", f"data.eval={tiny_data[1]}", "train.epochs=2"]
+    settings += ["draft.fc_norm=false", "draft.norm_output=false", "draft.freeze_head=false"]
     extras = [
         "eval.every=4",
         "checkpoint.keep=1",
@@ -120,7 +121,7 @@ def test_help_and_refusals_come_before_torch_is_imported(arguments):
     said = [line for line in output.splitlines() if not line.startswith("import time:")]
     assert "hydra" in imported
     assert "torch" not in imported
-    assert "  train.epochs=null" in said if arguments == ["--help"] else [line[:6] for line in said] == ["error:"]
+    assert "  train.epochs=(by rule)" in said if arguments == ["--help"] else [line[:6] for line in said] == ["error:"]
 
 
 def test_memorised_answers_are_accepted_nearly_whole_from_the_export_alone(tiny_run, tmp_path):

@@ -54,7 +54,7 @@ def test_a_draft_inherits_the_prompts_of_its_start_and_a_comparison_those_of_its
 
 def test_a_check_of_memorising_is_asked_for_and_labelled(tiny_run, tiny_data, tmp_path, log):
     settings = [*tiny_run, f"data.eval={tiny_data[0]}", "eval.max_prompts=2", "train.max_steps=1", "eval.every=1"]
-    with pytest.raises(api.UserError, match=r"All 23 prompts .* training data.*eval\.seen=true"):
+    with pytest.raises(api.UserError, match=r"All 23 evaluation prompts .* training data.*eval\.seen=true"):
         train(*settings)
     assert not (tmp_path / "run" / "checkpoints").exists()
     assert counts(train(*settings, "eval.seen=true").evaluation) == (2, 0, 2, 0, True)

@@ -20,6 +20,16 @@ from tests.support.ranks import ENVIRONMENT, ROOT, fork, rank_environments
 READ_LATE = {"OPENAI_API_KEY", "MEGATRON_EAGLE_REQUEUE_FILE", *rank_environments(1)[0]}
 READ_LATE |= {"WANDB_MODE", "WANDB_ERROR_REPORTING"}
 
+# The paper's training, whose loss is smooth in the weights, so that runs on unlike layouts stay close.
+PLAIN = [
+    "optimizer=adamw",
+    "optimizer.schedule=cosine",
+    "optimizer.warmup_fraction=0.015",
+    "optimizer.min_lr_ratio=0.1",
+]
+PLAIN += ["optimizer.head_lr=null", "train.epochs=null", "data.held_out=0", "draft.attention_init=random"]
+PLAIN += [f"draft.{key}=null" for key in ("chain_top_k", "window", "intermediate_size", "layers")]
+
 
 def train(*overrides):
     return api.train(api.load_config(overrides))

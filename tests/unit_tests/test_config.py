@@ -6,6 +6,7 @@ from megatron_ext.recipes.overrides import CONF, expand_sweep, literal, settings
 from omegaconf import OmegaConf
 
 from megatron_ext.api import UserError, load_config
+from megatron_ext.config import RULED_KEYS
 from megatron_ext.run.defaults import with_method_defaults
 from tests.support.runs import ROOT
 
@@ -76,7 +77,7 @@ def test_the_manual_has_every_key_with_its_default_and_no_other():
     for row in re.findall(r"^\| (`.*?) \| (.*?) \|", keys, re.MULTILINE):
         names, defaults = (re.findall(r"`(.*?)`", cell) for cell in row)
         listed |= zip(names, (OmegaConf.from_dotlist([f"a={text}"]).a for text in defaults), strict=True)
-    assert listed == dict(settings())
+    assert listed == dict(settings()) | dict.fromkeys(RULED_KEYS, "rule")
 
 
 @pytest.mark.parametrize("method", ["dspark", "dflash"])
@@ -85,7 +86,7 @@ def test_a_method_brings_its_defaults_however_it_is_chosen(method, tmp_path, mon
     by_group, by_script = load_config([f"draft={method}"]), load_config([])
     by_script.draft.method = method
     assert by_group == load_config([f"draft.method={method}"]) == with_method_defaults(by_script)
-    assert (by_group.draft.vocab_size, by_group.draft.freeze_head) == (None, True)
+    assert (by_group.draft.fc_norm, load_config([]).draft.fc_norm) == (False, True)
     assert (by_group.output_dir, by_group.draft.loss != "cross_entropy") == (f"outputs/{method}", True)
 
 
@@ -94,7 +95,8 @@ def test_the_users_value_wins_even_if_it_is_another_methods_default():
     scripted = load_config(["draft=dspark"])
     scripted.draft.loss, scripted.draft.vocab_size = "cross_entropy", 32_000
     for config in map(with_method_defaults, (typed, scripted)):
-        assert (config.draft.loss, config.draft.vocab_size, config.draft.freeze_head) == ("cross_entropy", 32_000, True)
+        assert (config.draft.loss, config.draft.vocab_size) == ("cross_entropy", 32_000)
+        assert "draft.vocab_size" not in config.pending()
 
 
 def test_a_run_in_the_former_default_folder_stays_there(tmp_path, monkeypatch):

@@ -1,0 +1,69 @@
+"""Settles what must be known before the data is tokenised: a stored run's values, the length and what is held out."""
+
+import logging
+
+import numpy as np
+
+from megatron_ext.config import Filled
+from megatron_ext.data.corpus.files import Manifest
+from megatron_ext.data.corpus.lengths import sample_lengths
+from megatron_ext.data.reading.messages import Conversation
+from megatron_ext.run.session import Session
+from megatron_ext.run.stored_values import stored_values
+
+logger = logging.getLogger(__name__)
+
+_SHORTEST_LIMIT, _LONGEST_LIMIT = 4096, 32_768
+_HELD_OUT = 0.05
+_FEWEST_HELD_OUT = 5
+"""An interval needs that many prompts."""
+
+
+def settle_data(session: Session) -> None:
+    """Calling it again changes nothing."""
+    config, begun = session.config, session.begun
+    if begun and begun.method == config.draft.method:
+        stored = session.world.by_leader(lambda _: stored_values(config, begun, session.folder))
+        session.config = config.fill(stored, "the run's checkpoint")
+        return
+    if config.data.eval:
+        config = config.fill({"data.held_out": 0.0}, "the rule: none, since data.eval is set", overrule=True)
+    config = config.settle({"data.held_out": Filled(_HELD_OUT, "the rule: one conversation in 20")})
+    if "data.max_length" in config.pending():
+        rule = f"the rule: the power of two that holds 99% of the data, from {_SHORTEST_LIMIT:,} to {_LONGEST_LIMIT:,}"
+        config = config.settle({"data.max_length": Filled(_length_for_the_data(session), rule)})
+    session.config = config
+
+
+def stop_holding_out_if_too_few(session: Session, manifest: Manifest) -> bool:
+    """Returns whether it did. The data must then be tokenised again."""
+    config = session.config
+    if not config.data.held_out or session.begun:
+        return False
+    fewest = _FEWEST_HELD_OUT if config.is_open("data.held_out") else 1
+    kept = manifest.records - sum(manifest.dropped.values())
+    if manifest.held_out < fewest:
+        why = f"The corpus is too small to hold conversations out: {manifest.held_out} of {kept:,} would be"
+    elif manifest.held_out > 0.75 * kept:
+        why = f"{manifest.held_out:,} of {kept:,} conversations would be held out, as they open with the same message"
+    else:
+        return False
+    logger.warning("%s. So all are trained on, and the draft is not evaluated. Set data.eval to other prompts.", why)
+    session.config = config.fill({"data.held_out": 0.0}, "the corpus, which has none to spare", overrule=True)
+    return True
+
+
+def _length_for_the_data(session: Session) -> int:
+    config, chat = session.config, session.chat
+    if chat.context_length <= _SHORTEST_LIMIT:
+        return _SHORTEST_LIMIT
+
+    def measure(conversation: Conversation) -> int:
+        if config.trains_on_generated:
+            return len(chat.prompt(conversation, last=True)) + config.generate.max_new_tokens
+        rows = chat.encode(conversation, _LONGEST_LIMIT)
+        return _LONGEST_LIMIT if rows.cut else max((len(row.tokens) for row in rows.examples), default=0)
+
+    lengths = session.world.by_leader(lambda poll: sample_lengths(config.given_sources(), config.data, measure, poll))
+    usual = int(np.quantile([0, *lengths], 0.99, method="higher"))
+    return min(max(1 << (usual - 1).bit_length(), _SHORTEST_LIMIT), _LONGEST_LIMIT)

@@ -1,0 +1,171 @@
+"""The dry run: which settings, how long, and will it fit? It reads the model's config and tokenizer, and no weights."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from megatron_ext.data.corpus.files import Manifest
+from megatron_ext.data.corpus.prepare import prepare_corpus
+from megatron_ext.data.corpus.stored import Corpus
+from megatron_ext.drafting.spec import Spec
+from megatron_ext.features.cache import bytes_per_token
+from megatron_ext.files import gigabytes
+from megatron_ext.run.budget import would_cache
+from megatron_ext.run.data_limits import stop_holding_out_if_too_few
+from megatron_ext.run.drafts import training_method, warn_of_missing_lines
+from megatron_ext.run.memory import Estimate, estimate
+from megatron_ext.run.plan import schedule_steps
+from megatron_ext.run.resolve import outline, resolve, scale_of
+from megatron_ext.run.rules import planned_steps, planned_tokens
+from megatron_ext.run.scale import CorpusSize, Devices, Scale
+from megatron_ext.run.session import Session
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
+from megatron_ext.target.memory import TargetMemory
+from megatron_ext.training.checkpoint import BYTES_PER_PARAMETER
+
+logger = logging.getLogger(__name__)
+
+_IN_VLLM = (
+    "vLLM runs the target's layers, so their size and quantisation don't matter to the ranks. An engine that runs "
+    "beside online training takes half of each GPU."
+)
+_START_AND_END_S = 30
+
+
+def dry_run(session: Session) -> None:
+    devices, spec = _devices(session), outline(session)
+    manifest, size = _corpus(session)
+    if manifest and stop_holding_out_if_too_few(session, manifest):
+        manifest, size = _corpus(session)
+    scale = scale_of(session, spec, size, devices)
+    spec = resolve(session, scale)
+    warn_of_missing_lines(session, spec)
+    config, files = session.config, session.files
+    found = estimate(config, files, spec, devices.type, devices.ranks, session.backend.reader.loads_layers)
+    per_token = bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(devices.type))
+    lines = [
+        f"Dry run for {devices.ranks} x {devices.type} (the slurm keys and parallel.device change that)",
+        f"parameters: target {scale.target.total:,}, draft {found.draft_parameters:,}",
+        _length(session, scale, manifest, per_token),
+        _time(session, scale, spec, manifest),
+        f"settings that you left open, for T = {planned_tokens(config, scale):,.0f} answer tokens of training:",
+        *(f"  {key}={_shown(config.get(key))}, from {source}" for key, source in sorted(config.sources().items())),
+        *_memory(session, found, TargetMemory(files, devices.type), len(spec.taps)),
+    ]
+    logger.info("%s", "\n  ".join(lines))
+
+
+def _devices(session: Session) -> Devices:
+    """Alone, it plans for the job that the `slurm` keys describe, unless `parallel.device=cpu`."""
+    config, world = session.config, session.world
+    if world.size > 1 or config.parallel.device == "cpu":
+        return Devices.here(world.device.type, world.size)
+    gpus = config.slurm.gpus_per_node
+    return Devices.here("cuda" if gpus else "cpu", config.slurm.nodes * max(gpus, 1))
+
+
+def _corpus(session: Session) -> tuple[Manifest | None, CorpusSize]:
+    """There is no manifest if the target has yet to write the answers."""
+    config, chat = session.config, session.chat
+    if config.trains_on_generated:
+        return None, CorpusSize.guessed(config)
+
+    def survey(_: object) -> tuple[Manifest, CorpusSize]:
+        sources = config.data.train_sources()
+        with TemporaryDirectory() as scratch:
+            corpus = Corpus(prepare_corpus(sources, chat, config.data, Path(scratch), lambda: None))
+        return corpus.manifest, CorpusSize.of(corpus, [source.weight for source in sources])
+
+    return session.world.by_leader(survey)
+
+
+def _steps(session: Session, scale: Scale) -> tuple[int, int]:
+    """In all, and in an epoch."""
+    config = session.config
+    per_epoch = max(math.ceil(round(scale.corpus.rows_an_epoch) / config.train.global_batch_size), 1)
+    steps = schedule_steps(session, scale, per_epoch)
+    return min(steps, planned_steps(config, scale)) if config.train.minutes else steps, per_epoch
+
+
+def _length(session: Session, scale: Scale, manifest: Manifest | None, per_token: int) -> str:
+    if manifest is None:
+        return (
+            f"steps: known once there is data; feature cache: {gigabytes(per_token * 1e6)} for each million tokens. "
+            f"The rest assumes {len(scale.corpus.lengths):,} answers of {scale.corpus.mean_answer:,.0f} tokens"
+        )
+    steps, per_epoch = _steps(session, scale)
+    about = "about " if session.config.train.minutes else ""
+    return (
+        f"steps: {about}{steps:,} ({per_epoch:,} an epoch) over {len(scale.corpus.lengths):,} conversations; "
+        f"feature cache: {gigabytes(per_token * manifest.tokens)}"
+    )
+
+
+def _time(session: Session, scale: Scale, spec: Spec, manifest: Manifest | None) -> str:
+    config, corpus, error = session.config, scale.corpus, scale.devices.error
+    steps, per_epoch = _steps(session, scale)
+    epochs = steps / per_epoch
+    held_out = manifest.held_out if manifest else round(config.data.held_out * len(corpus.lengths))
+    prompts = min(math.inf if config.data.eval else held_out, config.eval.max_prompts or 256)
+    parts = {
+        "the target's pass": scale.reading_s * (min(epochs, 1) if would_cache(config, scale) else epochs),
+        "the draft": epochs * corpus.rows_an_epoch * _row_flops(session, spec, corpus) / scale.devices.flops,
+        "evaluation": scale.answering_s(int(prompts), config.eval.max_new_tokens, config.eval.batch_size),
+    }
+    if manifest is None:
+        answers = len(corpus.lengths), round(corpus.mean_answer), config.generate.batch_size
+        parts = {"generation": scale.answering_s(*answers), **parts}
+    minutes = (_START_AND_END_S + sum(parts.values())) / 60
+    basis = f"from the work counted, at {scale.devices.flops / scale.devices.ranks / 1e12:.3g} TFLOP/s a rank"
+    if config.train.minutes:
+        return f"time: at most {config.train.minutes:g} minutes. The steps are {basis}, and may be off {error} times"
+    shares = ", ".join(f"{part} {seconds / 60:,.1f}" for part, seconds in parts.items())
+    return (
+        f"time: about {minutes:,.1f} minutes ({shares}). That is {basis}, and may be off {error} times: "
+        f"{minutes / error:,.1f} to {minutes * error:,.1f}. train.minutes sets a limit"
+    )
+
+
+def _row_flops(session: Session, spec: Spec, corpus: CorpusSize) -> float:
+    method, table = training_method(session), torch.empty(spec.target_vocab_size, spec.hidden_size, device="meta")
+    with torch.device("meta"):
+        draft = method.draft_type(spec, torch.arange(spec.vocab_size))
+    objective = method.objective(draft, EmbeddingAndHead(table, Head(table)), session.config.draft)
+    return objective.cost(round(corpus.mean_length), round(corpus.mean_answer))
+
+
+def _memory(session: Session, found: Estimate, target: TargetMemory, taps: int) -> list[str]:
+    return [
+        f"checkpoint: {gigabytes(BYTES_PER_PARAMETER * found.draft_parameters)} each",
+        f"memory per device: {gigabytes(found.peak)}, or {gigabytes(found.peak_from_cache)} from a cache",
+        *(f"  {part}: {gigabytes(size)}" for part, size in found.held.items()),
+        "  and the largest of",
+        *(f"    {part}: {gigabytes(size)}" for part, size in found.in_turn.items()),
+        *(_decoding(session, target, taps) if session.backend.reader.loads_layers else [_IN_VLLM]),
+        "These are tensors only. Leave about 3 GB more for the runtime and its allocator.",
+    ]
+
+
+def _shown(value: object) -> str:
+    """As it is typed in an override."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _decoding(session: Session, memory: TargetMemory, taps: int) -> Iterator[str]:
+    """What a batch holds besides the weights. Every row is as long as the longest."""
+    config, stages = session.config, []
+    if config.trains_on_generated and session.backend.writer.loads_layers:
+        stages.append(("generation", config.generate.batch_size, config.generate.max_new_tokens, 0))
+    if config.data.eval or config.data.held_out:
+        stages.append(("evaluation", config.eval.batch_size, config.eval.max_new_tokens, taps))
+    for stage, rows, tokens, kept in stages:
+        answers, prompts = tokens * memory.cached_token(), 1000 * (memory.cached_token() + memory.per_token(kept))
+        yield (
+            f"KV cache in {stage}: {gigabytes(rows * answers)} for {rows} answers of {tokens:,} tokens, and "
+            f"{gigabytes(rows * prompts)} more, with activations, for each 1,000 tokens of the longest prompt"
+        )

@@ -1,0 +1,123 @@
+"""How large a job is: its target, its corpus and its devices, and about how long each part of its work takes.
+
+The speeds are fixed figures and not measured ones, so that a command gives the same settings each time it is run.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+
+from megatron_ext.config import Config
+from megatron_ext.data.corpus.stored import Corpus
+from megatron_ext.target.size import TargetSize
+
+_GPU_FLOPS = 250e12
+"""A quarter of an H100's peak in bf16."""
+_CPU_THREAD_FLOPS = 55e9
+_GPU_DECODING_STEP_S = 0.03
+"""transformers is bound by launching kernels."""
+_CPU_DECODING_COST = 2.0
+"""Against reading as many tokens."""
+_CHAIN_FLOPS, _BLOCK_FLOPS = 300, 1000
+"""For an answer token, in units of the width squared."""
+
+
+@dataclass(frozen=True)
+class CorpusSize:
+    """The rows that are trained on."""
+
+    lengths: np.ndarray
+    answers: np.ndarray
+    """Each row's supervised tokens."""
+    repeats: np.ndarray
+    """How often an epoch has each row."""
+
+    @classmethod
+    def of(cls, corpus: Corpus, weights: Sequence[float]) -> Self:
+        rows = corpus.trained
+        repeats = np.array(weights, float)[corpus.sources[rows]]
+        return cls(corpus.lengths[rows], corpus.supervised[rows], repeats)
+
+    @classmethod
+    def guessed(cls, config: Config) -> Self:
+        """Of answers that are still to be written: each half as long as it may be."""
+        rows, answer = np.ones(config.generate.num_prompts), config.generate.max_new_tokens // 2 + 1
+        return cls(rows * (config.generate.max_prompt_tokens // 2 + answer), rows * answer, rows)
+
+    @property
+    def rows_an_epoch(self) -> float:
+        return float(self.repeats.sum())
+
+    @property
+    def answer_tokens_an_epoch(self) -> float:
+        return float(self.repeats @ self.answers)
+
+    @property
+    def mean_answer(self) -> float:
+        return self.answer_tokens_an_epoch / self.rows_an_epoch
+
+    @property
+    def mean_length(self) -> float:
+        return float(self.repeats @ self.lengths) / self.rows_an_epoch
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Those of all ranks."""
+
+    type: str
+    ranks: int
+    flops: float
+    """Of them all, in a second."""
+
+    @classmethod
+    def here(cls, device_type: str, ranks: int) -> Self:
+        each = _GPU_FLOPS if device_type == "cuda" else _CPU_THREAD_FLOPS * torch.get_num_threads()
+        return cls(device_type, ranks, ranks * each)
+
+    @property
+    def error(self) -> int:
+        """The factor by which a time may be off."""
+        return 4 if self.type == "cuda" else 2
+
+
+@dataclass(frozen=True)
+class Scale:
+    """All that the rules for the open settings look at."""
+
+    width: int
+    mlp_width: int
+    context: int | None
+    target: TargetSize
+    corpus: CorpusSize
+    devices: Devices
+    is_cached: bool
+    """Whether the corpus's features are on disk already."""
+    guesses_in_blocks: bool
+
+    @property
+    def usual_draft_s(self) -> float:
+        """For training on one answer token, before the draft's shape is settled."""
+        return (_BLOCK_FLOPS if self.guesses_in_blocks else _CHAIN_FLOPS) * self.width**2 / self.devices.flops
+
+    @cached_property
+    def reading_s(self) -> float:
+        """For the target to read the corpus once."""
+        if self.is_cached:
+            return 0.0
+        return self.target.flops(self.corpus.lengths.tolist(), int(self.corpus.answers.sum())) / self.devices.flops
+
+    def answering_s(self, prompts: int, new_tokens: int, batch_size: int) -> float:
+        """For the target to answer that many prompts like the corpus's."""
+        prompt = round(self.corpus.mean_length - self.corpus.mean_answer)
+        reading = prompts * self.target.flops([prompt], 1) / self.devices.flops
+        if self.devices.type == "cuda":
+            batches = math.ceil(prompts / (batch_size * self.devices.ranks))
+            return reading + batches * new_tokens * _GPU_DECODING_STEP_S
+        decoding = _CPU_DECODING_COST * prompts * self.target.flops([new_tokens], new_tokens)
+        return reading + decoding / self.devices.flops
