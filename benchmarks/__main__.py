@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import counts, lengths, overheads, pipeline, preparation, scale, states, step
+from benchmarks import context, counts, lengths, overheads, pipeline, preparation, scale, states, step, sweep
 from benchmarks.arena import PEERS
 from benchmarks.race import Race
 from benchmarks.workload import open_workload
@@ -14,7 +14,7 @@ from megatron_ext import api
 from megatron_ext.parallel.world import choose_device
 
 NAMES = ["step", "memory", "dspark", "race", "loop", "counts", "lengths", "monitoring", "preparation", "estimate"]
-NAMES += ["pipeline", "scale", "states"]
+NAMES += ["pipeline", "scale", "states", "sweep", "context"]
 
 
 def main() -> None:
@@ -30,6 +30,7 @@ def main() -> None:
     )
     parser.add_argument("--tiny", action="store_true", help="shrink the sizes that no other option sets, to try it out")
     parser.add_argument("--seconds", type=float, default=300, help="the peer's time in the race")
+    parser.add_argument("--trial-seconds", type=float, default=40, help="of each training in sweep and context")
     parser.add_argument("--peer-lr", action="append", type=float, help="rates to tune the peer over")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_intermixed_args()
@@ -56,6 +57,10 @@ def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: 
         case "race":
             rates = arguments.peer_lr or [5e-4, 1e-3, 2e-3]
             Race(overrides, peers[0], arguments.seconds, rates, arguments.seeds, scratch).run()
+        case "sweep":
+            sweep.compare(overrides, arguments.trial_seconds, arguments.seeds)
+        case "context":
+            context.compare(overrides, arguments.trial_seconds, arguments.seeds, tiny)
         case "loop":
             features = f"features.dir={api.load_config(overrides).features_folder}"
             api.train(api.load_config([*overrides, features, f"output_dir={scratch}", "train.exit_after_steps=40"]))

@@ -8,12 +8,13 @@ from transformers import AutoConfig
 
 from benchmarks.gauges import extra_peak_bytes, resident_bytes
 from benchmarks.overheads import in_a_fresh_process
+from benchmarks.workload import PLAIN_DRAFT
 from megatron_ext import api
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.drafting.protocols import Seeded
 from megatron_ext.features.live import LiveFeatures
 from megatron_ext.methods import METHODS
-from megatron_ext.run.estimate import estimate
+from megatron_ext.run.memory import estimate
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.loading import random_target
 
@@ -21,7 +22,7 @@ _LENGTHS = (2048, 4096, 8192, 16_384, 32_768)
 _SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4, "vocab_size": 1024}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 _FAMILIES = {"llama": {}, "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2}}
-_SETTINGS = ["draft.taps=[1,2,3]", "draft.depth=3", "draft.vocab_size=1024", "draft.kernels=torch"]
+_SETTINGS = ["draft.taps=[1,2,3]", "draft.depth=3", "draft.vocab_size=1024", "draft.kernels=torch", *PLAIN_DRAFT]
 
 
 def memory_by_length(scratch: Path, tiny: bool) -> None:

@@ -10,12 +10,13 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.gauges import extra_peak_bytes, spread
+from benchmarks.workload import PLAIN_DRAFT
 from megatron_ext import api
 from megatron_ext.eagle3.spec import spec_for
 from megatron_ext.features.checked import checksum
 from megatron_ext.files import read_journal, write_text
 from megatron_ext.gpu_report.cases import seconds
-from megatron_ext.run.estimate import estimate
+from megatron_ext.run.memory import estimate
 from megatron_ext.target.files import TargetFiles
 
 FRESH = multiprocessing.get_context("spawn")
@@ -66,8 +67,9 @@ def memory_estimate(overrides: list[str], scratch: Path, tiny: bool) -> None:
         draft = [
             f"draft.vocab_size={vocabulary}",
             f"draft.depth={depth}",
-            "draft.chain_top_k=null",
+            "draft.intermediate_size=512",
             "draft.anchor_fraction=1",
+            *PLAIN_DRAFT,
         ]
         expected, found = in_a_fresh_process(_peak, [*run, *draft, f"output_dir={scratch / str(depth)}"])
         sizes = f"{expected / 1e9:.2f} GB estimated, {found / 1e9:.2f} GB measured"

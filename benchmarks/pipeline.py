@@ -18,6 +18,7 @@ def compare(overrides: list[str], scratch: Path) -> None:
     """The target answers the prompts of `data.train` anew. Each stage is a recipe of its own, as in a chain of jobs."""
     config = api.load_config(overrides)
     common = [*overrides, "data.train=null", f"generate.prompts={config.data.train}", "features.cache=always"]
+    common += ["data.held_out=0"]
     print(f"From the prompts of {config.data.train}, in {'vLLM' if config.engine.python else 'transformers'}:")
     totals = []
     for capture in ("true", "false"):

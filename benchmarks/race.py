@@ -12,12 +12,13 @@ from safetensors.torch import load_file
 
 from benchmarks.arena import Remote, contestant, corpus_case
 from benchmarks.gauges import spread
-from benchmarks.workload import open_workload
+from benchmarks.workload import PLAIN_DRAFT, open_workload
 
-# The peers' own kind of draft, with our vocabulary and the depth that served them best on a small corpus.
-PEER_SETTINGS = ["draft.depth=4", "draft.norm_output=false", "draft.fc_norm=true", "draft.attention_init=random"]
+# The peers' own kind of draft, with the vocabulary and the depth that served them best on a small corpus.
+PEER_SETTINGS = [*PLAIN_DRAFT, "draft.depth=4", "draft.fc_norm=true", "draft.vocab_size=4096"]
 PEER_BATCH, PEER_BATCHING = 2, "one by one"
-_OUR_WIDTH, _THE_TARGETS_WIDTH = (), ("draft.intermediate_size=null",)
+_NARROW, _THE_TARGETS_WIDTH = ("draft.intermediate_size=512",), ("draft.intermediate_size=null",)
+_TIMES_SOONER = (40, 30, 20, 15, 10, 7, 5, 3, 2, 1)
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,18 @@ class Race:
         print(f"Time to the acceptance that {self.peer} has after {self.seconds:g} s: {spread(ratios)} times sooner")
 
     def _tuned(self, peer: Remote) -> tuple[float, Sequence[str]]:
-        """Its best rate with our MLP's width, and then the better width."""
-        reached = {rate: self._train_peer(peer, rate, _OUR_WIDTH) for rate in self.rates}
+        """Its best rate with a narrow MLP, and then the better width."""
+        reached = {rate: self._train_peer(peer, rate, _NARROW) for rate in self.rates}
         rate = max(reached, key=reached.__getitem__)
         is_wider_better = self._train_peer(peer, rate, _THE_TARGETS_WIDTH) > reached[rate]
-        return rate, _THE_TARGETS_WIDTH if is_wider_better else _OUR_WIDTH
+        return rate, _THE_TARGETS_WIDTH if is_wider_better else _NARROW
 
     def _train_peer(
         self, peer: Remote, rate: float, width: Sequence[str], seed: int = 0, scored: bool = False
     ) -> float:
         """A run that is not `scored` is for tuning, and a fifth as long."""
         seconds, path = self.seconds if scored else self.seconds / 5, self.scratch / "trained.safetensors"
-        with open_workload([*self.overrides, *PEER_SETTINGS, *width, f"train.seed={seed}"]) as workload:
+        with open_workload([*self.overrides, *PEER_SETTINGS, *width, f"train.seed={seed}"], seconds) as workload:
             device, draft = workload.session.world.device, workload.new_draft()
             peer.load(corpus_case(self.scratch / "race", workload), device.type, workload.session.config.draft.guesses)
             settings = {"lr": rate, "batch_size": PEER_BATCH, "batching": PEER_BATCHING, "seed": seed}
@@ -65,12 +66,15 @@ class Race:
         return reached
 
     def _time_to(self, goal: float, seed: int) -> float:
-        """A schedule a fifth of the peer's, then longer ones if need be. The first look at the goal counts."""
-        for share in (0.2, 0.3, 0.5, 1.0):
-            with open_workload([*self.overrides, f"train.seed={seed}"]) as workload:
-                for point in workload.train(share * self.seconds, looks=6):
-                    if (reached := workload.acceptance(point.draft, workload.scoring)) >= goal:
-                        after = f"{point.seconds:.0f} s of {share * self.seconds:.0f} and {point.tokens:,} tokens"
-                        print(f"  ours, seed {seed}: {reached:.3f} after {after}", flush=True)
-                        return point.seconds
+        """Whole runs with the default settings for their budgets, the shortest first."""
+        for seconds in (self.seconds / times for times in _TIMES_SOONER):
+            with open_workload([*self.overrides, f"train.seed={seed}"], seconds) as workload:
+                point = workload.train(seconds)
+                reached = workload.acceptance(point.draft, workload.scoring)
+            print(
+                f"  ours, seed {seed}: {reached:.3f} after {point.seconds:.1f} s and {point.tokens:,} tokens",
+                flush=True,
+            )
+            if reached >= goal:
+                return point.seconds
         return math.inf

@@ -32,7 +32,7 @@ def measure(scratch: Path, tiny: bool) -> None:
         run, data = scratch / str(count), _write_data(scratch / f"{count}.jsonl", count)
         settings = [f"target.name={target}", f"data.train={data}", f"output_dir={run}", f"train.max_steps={2 * steps}"]
         settings += [f"draft.taps=[{_TAP}]", "draft.depth=2", "features.cache=always"]
-        settings += ["log.every=1", "log.tensorboard=false"]
+        settings += ["log.every=1", "log.tensorboard=false", "train.global_batch_size=32", "data.held_out=0"]
         in_a_fresh_process(_cache_in_batches, settings)
         (start, _), (resume, _), (_, peak) = (_timed([*settings, f"train.exit_after_steps={n}"]) for n in (1, 2, steps))
         step = statistics.median(

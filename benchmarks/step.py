@@ -12,15 +12,16 @@ from safetensors.torch import load_file
 
 from benchmarks.arena import contestant, corpus_case, made_up_case
 from benchmarks.gauges import spread
-from benchmarks.workload import Workload
+from benchmarks.workload import PLAIN_DRAFT, Workload
 from megatron_ext.eagle3.cost import Flops
 from megatron_ext.eagle3.plan import counted
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.gpu_report.cases import gradient_difference, seconds
 
-SETTINGS = ["draft.vocab_size=8192", "draft.fc_norm=false", "draft.norm_output=false", "draft.intermediate_size=null"]
-DSPARK = ["draft.method=dspark", "draft.vocab_size=null", "draft.freeze_head=true", "draft.intermediate_size=null"]
-DSPARK += ["draft.depth=7"]
+_AS_PUBLISHED = ["draft.intermediate_size=null", "draft.chunk_rows=4096"]
+SETTINGS = [*PLAIN_DRAFT, *_AS_PUBLISHED, "draft.vocab_size=8192"]
+DSPARK = [*PLAIN_DRAFT, *_AS_PUBLISHED, "draft.method=dspark", "draft.vocab_size=null", "draft.freeze_head=true"]
+DSPARK += ["draft.depth=7", "draft.layers=5"]
 DEPTH, CONVERSATIONS = 7, 4
 
 

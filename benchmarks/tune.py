@@ -7,8 +7,6 @@ import argparse
 import shlex
 import time
 
-import numpy as np
-
 from benchmarks.workload import open_workload
 from megatron_ext.evaluation.acceptance import tally_prompts
 from megatron_ext.evaluation.intervals import Rounds, paired_difference
@@ -25,10 +23,8 @@ def main() -> None:
     clock = time.process_time if arguments.cpu_time else time.perf_counter
     bases: dict[str, dict[int, Rounds]] = {}
     for trial in arguments.trial:
-        with open_workload([*arguments.overrides, *shlex.split(trial)]) as workload:
-            drawn = np.random.default_rng(0).permutation(workload.members)
-            workload.members = drawn[: round(arguments.share * len(drawn))]
-            (point,) = workload.train(arguments.seconds, clock=clock)
+        with open_workload([*arguments.overrides, *shlex.split(trial)], arguments.seconds, arguments.share) as workload:
+            point = workload.train(arguments.seconds, clock)
             print(f"{trial or 'base'}: {point.tokens:,} tokens in {point.seconds:.0f} s")
             scoring = {"data.eval": workload.scoring} if workload.session.config.data.eval else {}
             for name, answers in ({"held out": workload.tuning} | scoring).items():

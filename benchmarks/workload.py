@@ -23,28 +23,34 @@ from megatron_ext.evaluation.held_out import HeldOut
 from megatron_ext.evaluation.intervals import Rounds
 from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, trained_in_run
 from megatron_ext.features.cache import FeatureCache
+from megatron_ext.run import budget
 from megatron_ext.run.assembly import build_trainer
 from megatron_ext.run.corpus import training_corpus
 from megatron_ext.run.drafts import initial_draft
 from megatron_ext.run.features import feature_source
-from megatron_ext.run.resolve import resolve, select_kernels
+from megatron_ext.run.plan import schedule_steps
+from megatron_ext.run.resolve import outline, resolve, scale_of, select_kernels
+from megatron_ext.run.scale import CorpusSize, Devices
 from megatron_ext.run.session import Session, open_session
 from megatron_ext.stages.generate import generate
 from megatron_ext.training.feed import feed
 from megatron_ext.training.preemption import StopRequest
 
+PLAIN_DRAFT = [
+    *("draft.fc_norm=false", "draft.norm_output=false", "draft.attention_init=random", "draft.chain_top_k=null"),
+    *("draft.window=null", "draft.freeze_head=false", "draft.loss_vocab_size=null"),
+]
+"""EAGLE-3 as the peers train it."""
 _VALIDATION_EVERY = 20
-_SCHEDULE_TICKS = 1000
 
 
 @dataclass(frozen=True)
 class Point:
-    """The state of a run at one look."""
+    """A finished run."""
 
     seconds: float
     tokens: int
     draft: Drafter
-    """It goes on training after the look."""
 
 
 class Workload:
@@ -53,18 +59,24 @@ class Workload:
     Every twentieth conversation is held out for tuning. Replaying it is exact if its answer is the target's greedy one.
     """
 
-    def __init__(self, session: Session) -> None:
-        self.session, self.spec = session, resolve(session)
+    def __init__(self, session: Session, fraction: float) -> None:
+        """It trains on that `fraction` of the other conversations."""
+        self.session, world = session, session.world
+        self.corpus = corpus = training_corpus(session, partial(generate, session, cached_next=True))
+        self.held_out = np.arange(len(corpus)) % _VALIDATION_EVERY == 0
+        others = np.random.default_rng(0).permutation(np.flatnonzero(~self.held_out))
+        self.members = rows = np.sort(others[: round(fraction * len(others))])
+        """The conversations to train on."""
+        size = CorpusSize(corpus.lengths[rows], corpus.supervised[rows], np.ones(len(rows)))
+        devices = Devices.here(world.device.type, world.size)
+        self._scale = scale_of(session, outline(session), size, devices, is_cached=True)
+        self.spec = resolve(session, self._scale)
         select_kernels(session, self.spec)
         self.kernels = session.config.draft.kernels
-        self.corpus = training_corpus(session, partial(generate, session, cached_next=True))
-        self.held_out = np.arange(len(self.corpus)) % _VALIDATION_EVERY == 0
-        self.members = np.flatnonzero(~self.held_out)
-        """The conversations to train on."""
 
     @cached_property
     def cache(self) -> FeatureCache:
-        return cast(FeatureCache, feature_source(self.session, self.corpus, self.spec, epochs=2, reserve=0))
+        return cast(FeatureCache, feature_source(self.session, self.corpus, self.spec, reused=True, reserve=0))
 
     def new_draft(self) -> Drafter:
         examples, size = [self.corpus[index] for index in self.members.tolist()], self.spec.target_vocab_size
@@ -88,7 +100,7 @@ class Workload:
         session = self.session
         selection = choose_prompts(session, eval_prompts(session), trained_in_run(session, self.corpus))
         selection.require_some()
-        return list(HeldOut(session, selection, self.spec).transcripts())
+        return list(HeldOut(session, selection.prompts, self.spec).transcripts())
 
     def rounds(self, draft: Drafter, answers: Sequence[Transcript], chains: Sequence[int]) -> dict[int, Rounds]:
         replayed = [replay(draft, self.session.embedding_and_head, answer, chains) for answer in answers]
@@ -98,34 +110,33 @@ class Workload:
         """For a chain of 3."""
         return tally(itertools.chain(*self.rounds(draft, answers, [3])[3]), 3)["acceptance_length"]
 
-    def train(
-        self, seconds: float | None, looks: int = 1, clock: Callable[[], float] = time.perf_counter
-    ) -> Iterator[Point]:
-        """The real trainer, with its schedule spread over `seconds`, or else over the config's steps.
-
-        Setting it up counts as time, and a look doesn't.
-        """
-        config, world, draft, _ = self.session.config.train, self.session.world, self.new_draft(), self.cache
-        started = clock()
-        trainer = build_trainer(self.session, self.corpus, draft, _SCHEDULE_TICKS, epochs=2)
+    def train(self, seconds: float | None, clock: Callable[[], float] = time.perf_counter) -> Point:
+        """The real trainer, with its schedule spread over `seconds` or the config's steps. Set-up counts as time."""
+        config, world, draft, _ = self.session.config, self.session.world, self.new_draft(), self.cache
         left_out = np.isin(np.arange(len(self.corpus)), self.members, invert=True)
-        order = Order(left_out.astype(int), [1, 0], config.global_batch_size, config.seed)
-        global_batches, steps = map(order.global_batch, itertools.count(1)), config.total_steps(order.steps_per_epoch)
-        micro_batches = feed(global_batches, trainer.task, self.corpus.lengths, config.micro_batch_tokens, world)
-        spent, tokens = clock() - started, 0
-        for look in range(1, looks + 1):
-            while (done := spent / seconds if seconds else trainer.position.step / steps) < look / looks:
-                started = clock()
-                trainer.updater.seek(int(_SCHEDULE_TICKS * done))
-                tokens += trainer.step(micro_batches).tokens
-                torch.get_device_module(world.device).synchronize()
-                spent += clock() - started
-            yield Point(spent, tokens, draft)
+        order = Order(left_out.astype(int), [1, 0], config.train.global_batch_size, config.train.seed)
+        steps, started = schedule_steps(self.session, self._scale, order.steps_per_epoch), clock()
+        trainer = build_trainer(self.session, self.corpus, draft, steps, reuses_features=True)
+        global_batches = map(order.global_batch, itertools.count(1))
+        micro_batches = feed(global_batches, trainer.task, self.corpus.lengths, config.train.micro_batch_tokens, world)
+        set_up, tokens, done = clock() - started, 0, 0.0
+        while done < 1:
+            trainer.updater.seek(steps * done)
+            tokens += trainer.step(micro_batches).tokens
+            torch.get_device_module(world.device).synchronize()
+            step, spent = trainer.position.step, clock() - started - set_up
+            done = spent / max(seconds - set_up, 1e-9) if seconds else step / steps
+            if seconds and done * (step + 1) / step > 1:  # Another step would overrun.
+                break
+        return Point(clock() - started, tokens, draft)
 
 
 @contextmanager
-def open_workload(overrides: Sequence[str]) -> Iterator[Workload]:
+def open_workload(overrides: Sequence[str], seconds: float | None = None, fraction: float = 1.0) -> Iterator[Workload]:
+    """The open settings are those of a run that has `seconds` for training."""
     logging.getLogger("megatron_ext").setLevel(logging.ERROR)
-    config = load_config(["output_dir=outputs/bench", "features.cache=always", *overrides])
+    minutes = [f"train.minutes={seconds / 60 / budget.TRAINING}"] if seconds else []
+    ours = ["output_dir=outputs/bench", "features.cache=always", "data.held_out=0", "eval.max_prompts=null", *minutes]
+    config = load_config([*ours, *overrides])
     with open_session(config, StopRequest()) as session:  # There is nothing to save, so a signal may simply end it.
-        yield Workload(session)
+        yield Workload(session, fraction)
