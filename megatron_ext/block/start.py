@@ -104,7 +104,7 @@ def _fit_fc(
         )
 
     guess = fit.solve(ridge=0.1, outputs=slice(named, None))
-    variances, directions = torch.linalg.eigh(guess.T @ fit.gram @ guess / len(sample.tokens))
+    variances, directions = torch.linalg.eigh(guess.T @ fit.gram() @ guess / len(sample.tokens))
     sizes, directions = variances.flip(0)[:summary].clamp(min=1e-6).sqrt(), directions.flip(1)[:, :summary]
     fitted = torch.cat([fit.solve(ridge=0.01, outputs=slice(named)), guess @ directions / sizes], 1)
     weight[: named + summary] = fitted.T * weight.square().sum(1).mean().sqrt()

@@ -1,5 +1,6 @@
 """What a draft's start is fitted with: a sample of the target's states, ridge regression, and codes for tokens."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -12,6 +13,7 @@ from megatron_ext.features.batch import Batch
 
 CHUNK_ROWS = 4096
 """A fit needs only sums of products, so no more tokens than these are ever widened to fp32 at once."""
+_BANDS = 6
 _MOST_TURN = 3.5
 """In radians, over a typical conversation."""
 
@@ -55,16 +57,24 @@ class LeastSquares:
     """Ridge regression, from rows that come a chunk at a time."""
 
     def __init__(self, inputs: int, outputs: int, device: torch.device) -> None:
-        self.gram = torch.zeros(inputs, inputs, device=device)
-        self.cross = torch.zeros(inputs, outputs, device=device)
+        self._lower = torch.zeros(inputs, inputs, device=device)
+        """The inputs' Gram matrix is symmetric, so only its blocks up to the diagonal are summed."""
+        self._cross = torch.zeros(inputs, outputs, device=device)
 
     def add(self, inputs: Tensor, outputs: Tensor) -> None:
-        self.gram.addmm_(inputs.T, inputs)
-        self.cross.addmm_(inputs.T, outputs)
+        band = math.ceil(inputs.shape[1] / _BANDS)
+        for start in range(0, inputs.shape[1], band):
+            rows, columns = slice(start, start + band), slice(start + band)
+            self._lower[rows, columns].addmm_(inputs[:, rows].T, inputs[:, columns])
+        self._cross.addmm_(inputs.T, outputs)
+
+    def gram(self, inputs: slice = slice(None)) -> Tensor:
+        lower = self._lower[inputs, inputs]
+        return lower.tril().add_(lower.tril(-1).T)
 
     def solve(self, ridge: float, inputs: slice = slice(None), outputs: slice = slice(None)) -> Tensor:
         """[inputs, outputs], for some of each or for all."""
-        return torch.linalg.solve(_with_ridge(self.gram[inputs, inputs], ridge), self.cross[inputs, outputs])
+        return torch.linalg.solve(_with_ridge(self.gram(inputs), ridge), self._cross[inputs, outputs])
 
 
 class Codes:
@@ -73,7 +83,7 @@ class Codes:
     def __init__(self, embedding: Tensor, tokens: Tensor) -> None:
         chunks = (embedded(embedding, chunk) for chunk in tokens.split(CHUNK_ROWS))
         self._moments = sum(chunk.T @ chunk for chunk in chunks) / torch.tensor(len(tokens))
-        self._spread = torch.linalg.cholesky(_with_ridge(self._moments, ridge=0.05), upper=True)
+        self._spread = torch.linalg.cholesky(_with_ridge(self._moments.clone(), ridge=0.05), upper=True)
 
     def new(self, width: int) -> Tensor:
         """[hidden, width]: maps a normed embedding to coordinates of about unit size."""
@@ -114,6 +124,6 @@ def embedded(embedding: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _with_ridge(gram: Tensor, ridge: float) -> Tensor:
-    gram = gram.clone()
+    """In place."""
     gram.diagonal().add_(ridge * gram.diagonal().mean() + torch.finfo(gram.dtype).tiny)
     return gram

@@ -55,7 +55,7 @@ def _fit_fc(
     fit, sizes = LeastSquares(taps + value.shape[1], names + hidden, weight.device), []
     for part in sample.chunks():
         inputs = draft.fc_inputs(part.taps)
-        sizes.append(draft.fc(inputs).square().mean(1).sqrt())
+        sizes.append(draft.fc(inputs[::16]).square().mean(1).sqrt())
         wanted = embedded(embedding, part.tokens) @ name, embedded(embedding, part.before) @ before
         newest = embedded(embedding, part.after) @ value
         fit.add(torch.cat([unit(inputs), newest], 1), torch.cat([*wanted, unit(part.next_final)], 1))

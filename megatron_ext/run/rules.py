@@ -36,7 +36,7 @@ def planned_tokens(config: Config, scale: Scale) -> float:
     if train.epochs:
         limits.append(train.epochs * corpus.answer_tokens_an_epoch)
     if train.max_steps and "train.global_batch_size" in config.pending():  # T = steps x batch, solved for T.
-        limits.append(max(train.max_steps * 0.8 * scale.width, (3 * train.max_steps) ** 2))
+        limits.append(max(train.max_steps * _least_step_tokens(scale), (3 * train.max_steps) ** 2))
     elif train.max_steps:
         limits.append(train.max_steps * train.global_batch_size * corpus.mean_answer)
     return corpus.answer_tokens_an_epoch if min(limits) == math.inf else max(min(limits), 1.0)
@@ -101,9 +101,13 @@ def _objective(config: Config, tokens: float, outline: Spec) -> Rules:
 
 
 def _batch(scale: Scale, tokens: float) -> Rules:
+    size = max(round(max(3 * tokens**0.5, _least_step_tokens(scale)) / scale.corpus.mean_answer), 1)
+    return {"train.global_batch_size": _rule(size, "3 sqrt(T) answer tokens, and at least 800 and 0.8 x width")}
+
+
+def _least_step_tokens(scale: Scale) -> float:
     """Muon's own work grows with the width, and would be most of a smaller step."""
-    size = max(round(max(3 * tokens**0.5, 0.8 * scale.width) / scale.corpus.mean_answer), 1)
-    return {"train.global_batch_size": _rule(size, "3 sqrt(T) answer tokens, and at least 0.8 of the width")}
+    return max(800, 0.8 * scale.width)
 
 
 def _rates(config: Config, scale: Scale) -> Rules:
