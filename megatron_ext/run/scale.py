@@ -21,7 +21,7 @@ _GPU_FLOPS = 250e12
 _CPU_THREAD_FLOPS = 55e9
 _GPU_DECODING_STEP_S = 0.03
 """transformers is bound by launching kernels."""
-_CPU_DECODING_COST = 2.0
+_CPU_DECODING_COST = 5.0
 """Against reading as many tokens."""
 _CHAIN_FLOPS, _BLOCK_FLOPS = 300, 1000
 """For an answer token, in units of the width squared."""
