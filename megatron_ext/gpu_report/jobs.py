@@ -40,7 +40,7 @@ def whole_job(folder: Path, kernels: str) -> dict[str, Any]:
     settings = [literal(key, str(prompts)) for key in ("generate.prompts", "data.eval")]
     settings += [f"generate.max_new_tokens={tokens}", f"eval.max_new_tokens={tokens}", f"train.epochs={steps}"]
     settings += ["features.cache=never", "optimizer.lr=1e-3", "log.every=1", "log.tensorboard=false"]
-    settings += ["eval.seen=true"]
+    settings += ["eval.seen=true", "draft.chain_top_k=null"]  # With ended chains, a better draft may have more loss.
     evaluation = api.train(api.load_config([*settings, *_places(folder), f"draft.kernels={kernels}"])).evaluation
     first, *_, last = (row["loss"] for row in read_journal(folder / "run" / "metrics.jsonl"))
     if not (evaluation and evaluation["rounds"] and last < first):

@@ -32,6 +32,7 @@ def test_an_experiment_submits_and_runs_on_a_shrunken_target(tmp_path, experimen
         f"data.train={data}",
         f"data.eval={data}",
         "eval.seen=true",
+        "draft.chain_top_k=null",  # Or the loss would grow as more chains go on.
         f"output_dir={tmp_path}",
     ]
     assert f'--nodes="{nodes}"' in recipe("submit", *settings, "dry_run=true")
@@ -65,7 +66,7 @@ def test_a_dry_run_needs_no_weights(tiny_data, tmp_path, log):
     byte_tokenizer().save_pretrained(tmp_path / "target")
     settings = [f"target.name={tmp_path / 'target'}", f"data.train={tiny_data[0]}", f"output_dir={tmp_path / 'run'}"]
     sizes = ["train.global_batch_size=5", "train.epochs=2", "draft=eagle31", "draft.intermediate_size=null"]
-    sizes += ["draft.vocab_size=32000"]
+    sizes += ["draft.vocab_size=32000", "data.held_out=0"]
     train("experiment=llama31_8b", *settings, *sizes, "dry_run=true")
     assert "Dry run for 8 x cuda" in log.text
     assert "target 8,030,261,248, draft 424,701,952" in log.text
