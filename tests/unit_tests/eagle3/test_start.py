@@ -84,7 +84,7 @@ def test_its_scratch_grows_with_neither_the_sample_nor_the_vocabulary(monkeypatc
     )
     whole = Eagle3Draft(spec, torch.arange(4000))
     chunked, sizes = deepcopy(whole), []
-    for draft, rows in ((whole, 10_000), (chunked, 300)):
+    for draft, rows in ((whole, 10_000), (chunked, 320)):  # The size is taken from every 16th row.
         monkeypatch.setattr(fitting, "CHUNK_ROWS", rows)
         torch.manual_seed(0)
         with LargestInFp32() as largest:
