@@ -20,7 +20,6 @@ class HeldOutPrompt(NamedTuple):
 
     tokens: list[int]
     group: str | None
-    source: int
 
     def line(self) -> bytes:
         return sealed_line(json.dumps(self).encode() + b"\n")

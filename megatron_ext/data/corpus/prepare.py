@@ -118,7 +118,7 @@ def _encode(source: int, record: Record, chat: ChatFormat, config: DataConfig) -
         conversation = parse(record, outcome.left_out)
         rows = chat.encode(conversation, config.max_length)
         if (rows.examples or rows.cut) and draw_of(conversation) < config.held_out:
-            outcome.held_out = HeldOutPrompt(chat.prompt(conversation, last=True), conversation.group, source)
+            outcome.held_out = HeldOutPrompt(chat.prompt(conversation, last=True), conversation.group)
     except BadRecord as error:
         if config.on_bad_record == "stop":
             raise refusal(record, error) from error
