@@ -58,7 +58,7 @@ class EmbeddingAndHead:
     """Turns the last layer's output into the final state. None, if no one module of the model does that."""
 
 
-def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, **placement: Any) -> Any:
+def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, auto_class: Any = None, **placement: Any) -> Any:
     _ = files.weight_files
     # transformers' sdpa path leaves out a soft cap on attention scores.
     capped = getattr(files.config, "attn_logit_softcapping", None)
@@ -66,7 +66,7 @@ def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, **placement:
     transformers_logging.set_verbosity_error()  # It would list each layer that `load_embedding_and_head` leaves out.
     try:
         with files.loading("weights"):
-            model, report = files.auto_class.from_pretrained(
+            model, report = (auto_class or files.auto_class).from_pretrained(
                 files.folder,
                 config=config,
                 dtype=dtype,
