@@ -15,6 +15,7 @@ from megatron_ext.publishing.config_keys import require_known_keys
 from megatron_ext.publishing.families import SGLANG, VLLM
 from megatron_ext.publishing.launch_lines import no_line
 from megatron_ext.run.session import Session
+from megatron_ext.run.vocabulary import with_vocabulary
 from megatron_ext.target.hub import locate
 from megatron_ext.target.served import ServedTarget
 
@@ -75,10 +76,11 @@ def initial_draft(session: Session, spec: Spec, counts: TokenCounts) -> Drafter:
     if config.path is None:
         draft = _new_draft(session, spec, counts)
     else:
-        logger.info("Starting from %s, and keeping its shape, flags, taps and vocabulary.", config.path)
+        logger.info("Starting from %s, and keeping its shape, flags and taps.", config.path)
         draft = _read(session, config.path)
         if copies := _copies_in(draft):
             logger.info("It brings another %s than the target's, and goes on with the target's.", copies)
+        draft = with_vocabulary(session, draft, spec, counts.supervised)
         draft.spec, draft.brought_embedding, draft.brought_head = spec, None, None
     if (size := as_in_loss(spec, config).vocab_size) < spec.vocab_size:
         draft.loss_rows = torch.from_numpy(most_frequent(counts.supervised[draft.vocabulary.numpy()], size))

@@ -22,6 +22,7 @@ from megatron_ext.run.drafts import draft_folder, published_spec, require_chains
 from megatron_ext.run.rules import with_rules
 from megatron_ext.run.scale import CorpusSize, Devices, Scale
 from megatron_ext.run.session import Session
+from megatron_ext.run.vocabulary import with_vocabulary_size
 from megatron_ext.target.size import measure
 
 logger = logging.getLogger(__name__)
@@ -59,6 +60,8 @@ def resolve(session: Session, scale: Scale) -> Spec:
     config = config.fill(unset, "draft.path" if start else "the target's shape", overrule=True)
     if start:
         kept = {f"draft.{key}": getattr(spec, key) for key in _KEPT_FROM_A_START if hasattr(spec, key)}
+        if not config.is_open("draft.vocab_size"):
+            del kept["draft.vocab_size"]
         config = config.fill(kept, "draft.path", overrule=True)
     session.config = with_chain_lengths(config, spec)
     require_window_holds(spec, session.config.draft.guesses, "draft.depth")
@@ -104,4 +107,4 @@ def _warm_spec(session: Session, name: str) -> Spec:
     for key in _SHAPE:
         asked, found = getattr(config, key), getattr(spec, key, None)
         require(asked in (None, found), f"draft.{key}={asked}, but {name} has {found}. Set draft.{key}=null.")
-    return method.warm_spec(spec, config)
+    return method.warm_spec(with_vocabulary_size(session, spec), config)
