@@ -14,11 +14,11 @@ from benchmarks.gauges import LiveBytes
 from megatron_ext.block.plan import BlockBatch
 from megatron_ext.block.spec import BlockSpec
 from megatron_ext.data.chat.rows import Example
+from megatron_ext.drafting.chain_plan import ChainBatch
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Seeded
 from megatron_ext.drafting.spec import DecoderSpec
 from megatron_ext.eagle3.model import Eagle3Draft
-from megatron_ext.eagle3.plan import ChainBatch
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.features.batch import Features
 from megatron_ext.features.live import compute_features

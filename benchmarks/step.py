@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from benchmarks.arena import contestant, corpus_case, made_up_case
 from benchmarks.gauges import spread
 from benchmarks.workload import PLAIN_DRAFT, Workload
+from megatron_ext.drafting.chain_plan import counted
 from megatron_ext.eagle3.cost import Flops
-from megatron_ext.eagle3.plan import counted
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.gpu_report.cases import gradient_difference, seconds
 

@@ -8,11 +8,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ext.data.chat.rows import Example
+from megatron_ext.drafting.chain_objective import depth_weights, make_batch
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.fitting import Transitions
 from megatron_ext.drafting.protocols import Seeded
 from megatron_ext.eagle3.model import Eagle3Draft
-from megatron_ext.eagle3.objective import Eagle3Objective, depth_weights, make_batch
+from megatron_ext.eagle3.objective import Eagle3Objective
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.features.batch import Features, lay_out
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head

@@ -1,0 +1,139 @@
+"""The training-time test (TTT): a draft unrolled on its own outputs, with only the work that the loss depends on.
+
+A chain depends on the depth-0 keys and on itself alone. So every token gets a key and a value, once, and only anchors
+get a query, an MLP and a head. Their chains can then be taken a chunk at a time. A method supplies its layers.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_ext.data.chat.rows import Example
+from megatron_ext.drafting.chain_plan import Chunk, plan_chunks
+from megatron_ext.drafting.layers import Rotary
+from megatron_ext.drafting.wgrad import Weights
+from megatron_ext.features.batch import Batch, lay_out
+from megatron_ext.kernels.paths import Kernels
+from megatron_ext.kernels.spans import Context, OwnKeys, Spans
+
+_CHUNK_ROWS_IN_EVALUATION = 2048
+
+
+class Unroll(ABC):
+    """The part of the unroll that all chains of a batch share: the last layer's input, and the depth-0 keys."""
+
+    stream: Tensor
+    """[tokens, hidden]: the last layer's input at depth 0. A subclass sets it, and calls `share` for each layer."""
+
+    def __init__(
+        self, weights: Weights, batch: Batch, rotary: Rotary, depth: int, kernels: Kernels, window: int | None = None
+    ) -> None:
+        self.weights, self.batch, self.kernels, self.window = weights, batch, kernels, window
+        self.dtype = weights["fc"].value.dtype
+        self.angles = rotary(torch.arange(max(batch.lengths) + depth, device=batch.tokens.device), self.dtype)
+        self.contexts: list[Context] = []
+        self._keys_and_values: list[Tensor] = []
+        self._stream_grad: Tensor | None = None
+
+    @abstractmethod
+    def chains(self, chunk: Chunk) -> "Chains": ...
+
+    def share(self, keys: Tensor, values: Tensor) -> None:
+        """Adds the next layer's depth-0 keys and values, each [tokens, kv_heads, head_dim]."""
+        self._keys_and_values += [keys, values]
+        self.contexts.append(Context.accumulating(keys, values))
+
+    @property
+    def stream_grad(self) -> Tensor:
+        """Each chunk writes its anchors' rows."""
+        if self._stream_grad is None:
+            self._stream_grad = torch.zeros_like(self.stream)
+        return self._stream_grad
+
+    def backward(self) -> None:
+        """Call once, after every chunk's own backward pass."""
+        grads = [grad.to(self.dtype) for context in self.contexts for grad in context.grads or ()]
+        torch.autograd.backward([self.stream, *self._keys_and_values], [self.stream_grad, *grads])
+
+    def outputs(self, anchors: np.ndarray, depth: int) -> Iterator[Tensor]:
+        """What the head reads in the chains of a lone conversation, as [chains, depth, hidden], a chunk at a time."""
+        counted = np.ones((depth, len(anchors)))
+        for chunk in plan_chunks([anchors], [counted], self.batch.lengths, _CHUNK_ROWS_IN_EVALUATION, self.window):
+            chains = self.chains(chunk.to(self.stream.device))
+            yield torch.stack([chains.advance()[0] for _ in range(depth)], 1)
+
+
+class Chains(ABC):
+    """One chunk's chains, all at the same depth."""
+
+    def __init__(self, unroll: Unroll, chunk: Chunk) -> None:
+        self._shared, self._first_anchors = unroll, chunk.anchors
+        self.chunk = chunk
+        """Shrinks as chains end."""
+        self.depth = 0
+        self._start = self._feature = unroll.stream.detach()[chunk.anchors].requires_grad_(torch.is_grad_enabled())
+        self._own: list[list[Tensor]] = [[] for _ in unroll.contexts]
+        """From depth 1 on, each layer's own keys and values, both [depths, chains, kv_heads, head_dim]."""
+        self._locate()
+
+    @abstractmethod
+    def run_layers(self, feature: Tensor, places: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns what the head reads and the next depth's feature. At depth 0, `feature` is the unroll's stream."""
+
+    def advance(self) -> tuple[Tensor, Tensor]:
+        """Runs the next depth. Returns what the head reads, [chains, hidden], and each chain's place in `labelled`."""
+        if self._shared.window:
+            self._locate()
+        places = self.chunk.offsets + self.depth
+        output, self._feature = self.run_layers(
+            self._feature, places, self._shared.angles[self.depth :][self._positions]
+        )
+        self.depth += 1
+        return output, places
+
+    def attend(self, layer: int, query: Tensor, *key_and_value: Tensor) -> Tensor:
+        """At depth 0 a chain brings no key and value, since they are in the context."""
+        own = None
+        if key_and_value:
+            old, new = self._own[layer], [part[None] for part in key_and_value]
+            self._own[layer] = keys, values = [torch.cat(pair) for pair in zip(old, new, strict=True)] if old else new
+            own = OwnKeys(keys, values)
+        return self._shared.kernels.attend(query, self._shared.contexts[layer], self._spans, own)
+
+    def _locate(self) -> None:
+        """A chain sees the depth-0 keys up to its anchor, from its conversation's start or from its window's."""
+        anchors, window = self.chunk.anchors, self._shared.window
+        self._positions = self._shared.batch.positions[anchors]
+        earlier = self._positions.clamp(max=window - 1 - self.depth) if window else self._positions
+        self._spans = Spans((anchors - earlier).int(), anchors.int(), self.chunk.segments)
+
+    def keep(self, going: Tensor) -> bool:
+        """Ends the chains where `going` is false, and says if any is left. This waits for the device."""
+        chunk, on_host = self.chunk, going.cpu()
+        rows = on_host.nonzero()[:, 0].to(going.device)
+        counts = [int(part.sum()) for part in on_host.split([segment.rows for segment in chunk.segments])]
+        segments = [
+            replace(segment, rows=count) for segment, count in zip(chunk.segments, counts, strict=True) if count
+        ]
+        self.chunk = Chunk(
+            chunk.anchors[rows], chunk.labelled, chunk.offsets[rows], chunk.loss_weights[:, rows], segments
+        )
+        self._locate()
+        self._feature = self._feature.index_select(0, rows)
+        self._own = [[tensor.index_select(1, rows) for tensor in pair] for pair in self._own]
+        return bool(segments)
+
+    def backward(self, outputs: list[Tensor], grads: list[Tensor]) -> None:
+        """Takes what `advance` returned at each depth, and the loss's gradient for it."""
+        torch.autograd.backward(outputs, grads)
+        assert self._start.grad is not None
+        self._shared.stream_grad.index_copy_(0, self._first_anchors, self._start.grad)
+
+
+def lone_conversation(tokens: np.ndarray, device: torch.device) -> Batch:
+    """For `Unroll.outputs`."""
+    return lay_out([Example(tokens, np.zeros(len(tokens), bool))]).to(device)
