@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from benchmarks.gauges import spread
 from megatron_ext.features.remote import RemoteTarget
+from megatron_ext.serving.prompts import EnginePrompt
 from megatron_ext.serving.states import StatesClient
 
 _CONVERSATIONS, _TAPS = 8, 3
@@ -43,7 +44,7 @@ def measure(scratch: Path, device: str, rounds: int, tiny: bool) -> None:
         for _ in range(rounds):
             for ids, part in zip(conversations, states.chunk(_CONVERSATIONS), strict=True):
                 save_file({"hidden_states": part, "token_ids": torch.tensor(ids)}, scratch / str(ids[0]))
-            ours.append(_seconds(lambda: target.read_packed(conversations)))
+            ours.append(_seconds(lambda: target.read_packed(list(map(EnginePrompt, conversations)))))
             plain.append(_seconds(lambda: torch.empty_like(states, pin_memory=device == "cuda").copy_(states)))
     print(f"States of {tokens:,} tokens, {states.nbytes / 1e6:.0f} MB, in {_CONVERSATIONS} files:")
     print(f"  to the batch's tensors: {spread(ours, '.3f')} s; one plain copy: {spread(plain, '.3f')} s")

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from megatron_ext.config import Config
+from megatron_ext.data.chat.images import Images
 from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Drafter
@@ -49,8 +50,8 @@ class Host(Protocol):
     def target_digest(self) -> str: ...
 
 
-Transcriber = Callable[[Sequence[list[int]], Sequence[int], Poll], list[Transcript]]
-"""Answers a batch of prompts, each with its seed, and keeps their hidden states."""
+Transcriber = Callable[[Sequence[list[int]], Sequence[Images], Sequence[int], Poll], list[Transcript]]
+"""Answers a batch of prompts, each with its images and its seed, and keeps their hidden states."""
 
 
 class Answerer(Protocol):
@@ -70,6 +71,7 @@ class Generation:
     taps: list[int]
     captured: Captured | None
     """Keeps those taps' states, if any are wanted."""
+    has_images: bool = False
 
 
 class Part:
@@ -103,7 +105,12 @@ class Reader(Part, ABC):
 
     @abstractmethod
     def transcriber(
-        self, taps: Sequence[int], sampling: Sampling, beyond: int = 0, draft: Drafter | None = None
+        self,
+        taps: Sequence[int],
+        sampling: Sampling,
+        beyond: int = 0,
+        draft: Drafter | None = None,
+        has_images: bool = False,
     ) -> Transcriber:
         """It goes `beyond` an answer to judge the last guesses. Where it can, it really speculates with the `draft`."""
 

@@ -1,5 +1,6 @@
 """The vLLM servers of a run: those that it starts on its own devices, or the user's."""
 
+import json
 import logging
 import os
 import socket
@@ -15,6 +16,7 @@ import torch
 from megatron_ext.backends.base import Host
 from megatron_ext.errors import require
 from megatron_ext.serving.process import Abilities, EngineProcess, Launch, Room, ask_abilities
+from megatron_ext.serving.prompts import IMAGE_FLAG
 from megatron_ext.serving.states import IN_FLIGHT
 from megatron_ext.target.files import TargetFiles, is_hybrid
 
@@ -181,6 +183,11 @@ class Engines:
         flags = [str(self._files.folder.absolute()), *self._model_flags]
         flags += [f"--max-model-len={self._longest_sequence}", f"--max-num-seqs={self._sequences(beside_training)}"]
         flags += ["--no-enable-log-requests", "--disable-uvicorn-access-log"]
+        if images := self._host.chat.images:
+            flags += [
+                IMAGE_FLAG,
+                *([f"--mm-processor-kwargs={json.dumps(images.arguments)}"] if images.arguments else []),
+            ]
         if template := self._host.config.data.chat_template:
             flags.append(f"--chat-template={Path(template).expanduser().absolute()}")
         if self._world.device.type != "cuda":

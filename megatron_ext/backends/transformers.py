@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from megatron_ext.backends.base import Generation, Host, Reader, Transcriber, Writer
+from megatron_ext.data.chat.images import Images
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript, speculate, transcribe
@@ -34,8 +35,10 @@ class TransformersBackend(Reader, Writer):
         self._target: Target | None = None
         self._kernels = "torch"
 
-    def target(self, taps: Sequence[int]) -> Target:
+    def target(self, taps: Sequence[int], has_images: bool = False) -> Target:
         """It takes the torch path until a trial has settled `draft.kernels`."""
+        if has_images and self._target and not self._target.vision:
+            self.release()
         config, world, files = self.host.config, self.host.world, self.host.files
         can_fuse = world.device.type == "cuda" or INTERPRETED
         kernels = "triton" if config.draft.kernels == "triton" and can_fuse else "torch"
@@ -43,7 +46,8 @@ class TransformersBackend(Reader, Writer):
             frozen, shards = self.host.embedding_and_head, world.size if self.in_step else 1
             logger.info("Loading the layers of %s in %s.", files.name, frozen.embedding.dtype)
             with world.together():
-                self._target = load_target(files, frozen, taps, shards, kernels)
+                images = self.host.chat.images if has_images else None
+                self._target = load_target(files, frozen, taps, shards, kernels, images)
             # Decoding a batch may take any time, as long as the passes keep coming.
             self._target.model.register_forward_pre_hook(lambda *_: world.watchdog.heartbeat())
         elif kernels != self._kernels:
@@ -65,19 +69,26 @@ class TransformersBackend(Reader, Writer):
             f"Past {limit} tokens at once, a conversation's states from {self.host.files.name} depend on what it is "
             f"packed with. Set {key}={limit}, or target.shard=false.",
         )
-        return LiveFeatures(self.target(taps))
+        return LiveFeatures(self.target(taps, corpus.has_images))
 
     def transcriber(
-        self, taps: Sequence[int], sampling: Sampling, beyond: int = 0, draft: Drafter | None = None
+        self,
+        taps: Sequence[int],
+        sampling: Sampling,
+        beyond: int = 0,
+        draft: Drafter | None = None,
+        has_images: bool = False,
     ) -> Transcriber:
-        target, embedding = self.target(taps), self.host.embedding_and_head.embedding
+        target, embedding = self.target(taps, has_images), self.host.embedding_and_head.embedding
 
-        def answer(prompts: Sequence[list[int]], seeds: Sequence[int], poll: Poll) -> list[Transcript]:
+        def answer(
+            prompts: Sequence[list[int]], images: Sequence[Images], seeds: Sequence[int], poll: Poll
+        ) -> list[Transcript]:
             decoder = draft.decoder(embedding, len(prompts)) if draft and target.can_rewind else None
             with target.polling(poll):
                 if decoder:
-                    return speculate(target, decoder, prompts, self.host.config.eval.guesses, sampling, seeds)
-                return transcribe(target, prompts, sampling, seeds, beyond)
+                    return speculate(target, decoder, prompts, self.host.config.eval.guesses, sampling, seeds, images)
+                return transcribe(target, prompts, sampling, seeds, beyond, images)
 
         return answer
 
@@ -97,5 +108,5 @@ class TransformersBackend(Reader, Writer):
                 "all the weights. Set engine.python, or serve the target yourself and set generate.server."
             )
         capture = generation.captured.add if generation.captured else None
-        target = self.target(generation.taps)
+        target = self.target(generation.taps, generation.has_images)
         return LocalModel(target, self.host.chat, generation.samplings, generation.limits, capture)

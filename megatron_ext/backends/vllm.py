@@ -4,7 +4,7 @@ import logging
 import math
 import shlex
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
@@ -16,6 +16,7 @@ import numpy as np
 from megatron_ext.backends.base import Generation, Host, Reader, Transcriber, Writer
 from megatron_ext.backends.engines import Engines, state_layers
 from megatron_ext.backends.flags import telling_flags
+from megatron_ext.data.chat.images import Images
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
@@ -25,9 +26,10 @@ from megatron_ext.generation.config import GenerateConfig
 from megatron_ext.generation.journal import A_SERVER, WEIGHTS, WRITER
 from megatron_ext.generation.limits import Window
 from megatron_ext.generation.sampling import request_fields
-from megatron_ext.generation.server import RemoteModel
+from megatron_ext.generation.server import Capture, RemoteModel
 from megatron_ext.parallel.world import Poll
 from megatron_ext.serving.process import MODEL_NAME, states_flags
+from megatron_ext.serving.prompts import IMAGE_FLAG
 from megatron_ext.serving.states import StatesClient
 from megatron_ext.target.decoding import Sampling
 
@@ -44,7 +46,12 @@ class _RemoteReader(Reader):
         return RemoteFeatures(self.target(taps, beside_training), corpus)
 
     def transcriber(
-        self, taps: Sequence[int], sampling: Sampling, beyond: int = 0, draft: Drafter | None = None
+        self,
+        taps: Sequence[int],
+        sampling: Sampling,
+        beyond: int = 0,
+        draft: Drafter | None = None,
+        has_images: bool = False,
     ) -> Transcriber:
         require(
             sampling.temperature == 0 or self._samples_rightly,
@@ -53,14 +60,17 @@ class _RemoteReader(Reader):
         )
         target = self.target(taps)
 
-        def answer(prompts: Sequence[list[int]], seeds: Sequence[int], poll: Poll) -> list[Transcript]:
+        def answer(
+            prompts: Sequence[list[int]], images: Sequence[Images], seeds: Sequence[int], poll: Poll
+        ) -> list[Transcript]:
             settings = [request_fields(sampling) | {"seed": seed} for seed in seeds]
-            completions = target.client.complete(prompts, settings)
+            completions = target.client.complete(list(map(target.prompt, prompts, images)), settings)
             lengths = [len(completion.answer) for completion in completions]
             texts = [prompt + completion.answer for prompt, completion in zip(prompts, completions, strict=True)]
             if beyond:
                 onwards = {"max_tokens": beyond, "ignore_eos": True, "stop_token_ids": []}
-                completions = target.client.complete(texts, [fields | onwards for fields in settings])
+                asked = list(map(target.prompt, texts, images))
+                completions = target.client.complete(asked, [fields | onwards for fields in settings])
                 texts = [text + completion.answer for text, completion in zip(texts, completions, strict=True)]
             return [
                 Transcript(len(prompt), text, [target.taps_of(completion.states)], length)
@@ -82,7 +92,8 @@ class _RemoteReader(Reader):
             shape = len(state_layers(files, taps)), frozen.embedding.shape[1]
             with world.together():
                 client = StatesClient(urls, *shape, self.host.config.features.timeout_s, advice, key_env)
-            target = RemoteTarget(self.host.stack.enter_context(closing(client)), frozen, len(taps))
+            self.host.stack.enter_context(closing(client))
+            target = RemoteTarget(client, frozen, len(taps), self.host.chat.images)
             prompt = files.tokenizer.encode("Name three rivers, and say where each of them flows.")
             with world.together():
                 for url in urls if world.leads else [urls[world.rank % len(urls)]]:
@@ -136,10 +147,10 @@ class VllmBackend(_RemoteReader, Writer):
         window = Window.for_server(ours, min(self.engines.capacity, share))
         target = self.target(generation.taps) if captured else None
 
-        def capture(tokens: list[int], earlier: list[int]) -> None:
+        def capture(tokens: list[int], images: Images, earlier: list[int]) -> None:
             """vLLM computes no state for an answer's last token. Asked again, it has the rest in its prefix cache."""
             if captured and target and captured.has_room:
-                captured.add(tokens, target.read(tokens[: config.data.max_length]), earlier)
+                captured.add(tokens, target.read(tokens[: config.data.max_length], images), earlier, images=images)
 
         return _remote_model(self.host, MODEL_NAME, generation, ours, window, capture if captured else None)
 
@@ -152,6 +163,7 @@ class UsersStates(_RemoteReader):
     def target(self, taps: Sequence[int], beside_training: bool = False) -> RemoteTarget:
         features, generate = self.host.config.features, self.host.config.generate
         flags = states_flags(state_layers(self.host.files, taps), "SHARED_FOLDER")
+        flags += [IMAGE_FLAG] if self.host.chat.images else []
         # With no generate.server, that section's key can only have been named for these servers.
         key_env = features.api_key_env or (None if generate.server else generate.api_key_env)
         return self._connect(features.servers, taps, f"Serve the target with: {shlex.join(flags)}", key_env)
@@ -189,7 +201,7 @@ def _remote_model(
     generation: Generation,
     config: GenerateConfig,
     window: Window,
-    capture: Callable[[list[int], list[int]], None] | None,
+    capture: Capture | None,
 ) -> RemoteModel:
     skips, harmony = host.config.data.on_bad_record == "skip", host.files.model_config.model_type == "gpt_oss"
     return RemoteModel(

@@ -1,11 +1,15 @@
 """Settings for reading and tokenising conversations."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from megatron_ext.data.reading.fields import IN_MESSAGE, IN_RECORD, ROLES, Names
 from megatron_ext.errors import require, require_at_least, require_at_most, require_choice, require_positive
 from megatron_ext.sections import Section
+
+_MOST_PIXELS = 178_000_000
+"""Pillow opens no more."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,16 @@ class Source:
     split: str = "train"
     subset: str | None = None
     fields: Names = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True)
+class ImageRules:
+    """Where a record may have its images, besides in itself and in its file's folder, and how big they may be."""
+
+    folders: tuple[Path, ...] = ()
+    hosts: tuple[str, ...] = ()
+    max_bytes: int = 20_000_000
+    max_pixels: int = 50_000_000
 
 
 @dataclass
@@ -36,19 +50,36 @@ class DataConfig(Section):
     on_bad_record: str = "stop"
     chat_template: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
+    image_folders: Any = None
+    image_hosts: Any = None
+    max_image_bytes: int = ImageRules.max_bytes
+    max_image_pixels: int = ImageRules.max_pixels
+    processor_args: dict[str, Any] = field(default_factory=dict)
     workers: int | None = None
     cache_dir: str | None = None
 
     def __post_init__(self) -> None:
         require_at_least(2, "data", self, "max_length")
         require(0 <= self.held_out <= 0.5, f"data.held_out={self.held_out} must be a fraction from 0 to 0.5.")
-        require_positive("data", self, "max_record_chars", "workers")
+        require_positive("data", self, "max_record_chars", "max_image_bytes", "max_image_pixels", "workers")
+        require_at_most(_MOST_PIXELS, "data", self, "max_image_pixels")
+        for key in ("image_folders", "image_hosts"):
+            names = _listed(getattr(self, key))
+            require(all(name and isinstance(name, str) for name in names), f"data.{key} must be a name or a list.")
+        for host in _listed(self.image_hosts):
+            require("/" not in host, f"data.image_hosts has {host}. Give only the host, as in images.example.com.")
         require_at_most(1024, "data", self, "workers")
         require_choice("data.on_bad_record", self.on_bad_record, ["stop", "skip"])
         _checked_names("data.fields", self.fields)
         self.models()
         self.train_sources()
         self.eval_sources()
+
+    @property
+    def image_rules(self) -> ImageRules:
+        folders = tuple(Path(folder).expanduser().absolute() for folder in _listed(self.image_folders))
+        hosts = tuple(host.lower() for host in _listed(self.image_hosts))
+        return ImageRules(folders, hosts, self.max_image_bytes, self.max_image_pixels)
 
     def models(self) -> list[str]:
         """The names that the target has in a log: none, one, or a list of them."""

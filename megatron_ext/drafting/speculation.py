@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from megatron_ext.data.chat.images import Images
 from megatron_ext.drafting.protocols import DraftDecoder
 from megatron_ext.target.decoding import Sampling, TargetDecoder, completions, pad_left, seeded
 from megatron_ext.target.model import Target
@@ -34,14 +35,19 @@ class Transcript:
 
 
 def transcribe(
-    target: Target, prompts: Sequence[list[int]], sampling: Sampling, seeds: Sequence[int], beyond: int = 0
+    target: Target,
+    prompts: Sequence[list[int]],
+    sampling: Sampling,
+    seeds: Sequence[int],
+    beyond: int = 0,
+    images: Sequence[Images] = (),
 ) -> list[Transcript]:
     """Answers a batch of prompts with no draft, so that no cache is ever wound back.
 
     An engine counts the last round's guesses even past the answer's end. To judge those, it goes on `beyond` tokens.
     """
     transcripts = {}
-    for done in completions(target, prompts, sampling, seeds, with_states=True, beyond=beyond):
+    for done in completions(target, prompts, sampling, seeds, with_states=True, beyond=beyond, images=images):
         assert done.states is not None
         prompt = prompts[done.index]
         tokens = [*prompt, *done.tokens, *done.beyond]
@@ -57,11 +63,12 @@ def speculate(
     count: int,
     sampling: Sampling,
     seeds: Sequence[int],
+    images: Sequence[Images] = (),
 ) -> list[Transcript]:
     """Answers a batch of prompts, with `count` guesses a round. The `drafter` is new, with a row for each."""
     device, head, generators = target.device, target.head, seeded(seeds)
     verifier = TargetDecoder(target, len(prompts))
-    states = verifier.start(prompts)
+    states = verifier.start(prompts, images)
     chosen = sampling.choose(head.logits(states.final[:, -1:]), generators)
     transcripts = [
         Transcript(len(prompt), [*prompt, token], [taps[-len(prompt) :].cpu()])

@@ -31,14 +31,16 @@ def answer_prompts(session: Session, draft: Drafter, prompts: Sequence[Prompt], 
     """Every prompt's answer, in order, on every rank."""
     config, world, reader = session.config.eval, session.world, session.backend.reader
     sampling = Sampling(config.max_new_tokens, session.stop_ids, temperature)
-    transcribe, mine = reader.transcriber(draft.spec.taps, sampling, config.chain_lengths[-1], draft), {}
+    has_images, mine = any(prompt.images for prompt in prompts), {}
+    transcribe = reader.transcriber(draft.spec.taps, sampling, config.chain_lengths[-1], draft, has_images)
     title = f"evaluating at temperature {temperature:g}, prompt"
     with world.together(reader.in_step) as poll, progress(title, len(prompts)) as bar:
         for batch in my_batches(session, prompts):
             poll()
             seeds = seeds_for(session, batch, len(prompts))
             with world.watchdog():
-                transcripts = transcribe([prompts[index].tokens for index in batch], seeds, poll)
+                asked = [prompts[index] for index in batch]
+                transcripts = transcribe([one.tokens for one in asked], [one.images for one in asked], seeds, poll)
             for index, transcript in zip(batch, transcripts, strict=True):
                 mine[index] = counted(session, draft, prompts[index], transcript)
             bar.advance(len(batch) * (1 if reader.in_step else world.size))
@@ -75,6 +77,14 @@ def from_all_ranks(session: Session, mine: dict[int, Answer]) -> list[Answer]:
     """In the order of their indices."""
     everyone = {index: answer for share in session.world.gather(mine) for index, answer in share.items()}
     return [everyone[index] for index in range(len(everyone))]
+
+
+def by_images(answers: Sequence[Answer]) -> dict[str, list[list[int]]]:
+    """Empty if no prompt has an image."""
+    with_images = [answer.accepted for answer in answers if answer.prompt.images]
+    without = [answer.accepted for answer in answers if not answer.prompt.images]
+    parts = {"with images": with_images, "without images": without}
+    return {name: rounds for name, rounds in parts.items() if rounds and with_images}
 
 
 def by_group(answers: Sequence[Answer]) -> dict[str, list[list[int]]]:

@@ -72,7 +72,10 @@ class HeldOut:
         model: list[Any] = [session.states_digest, spec.taps, dtype, sorted(session.stop_ids)]
         if self._beyond or temperature:
             model.append([self._beyond, temperature, config.train.seed if temperature else None])
-        key = digest([FORMAT_VERSION, model, [prompt.tokens for prompt in prompts], config.eval.max_new_tokens])
+        self._has_images = any(prompt.images for prompt in prompts)
+        if self._has_images and session.chat.images:
+            model.append(session.chat.images.fingerprint)
+        key = digest([FORMAT_VERSION, model, [prompt.key for prompt in prompts], config.eval.max_new_tokens])
         self._folder = config.cache_folder / f"held-out-{key}"
         self.scored_by = digest([key, config.eval.guesses])
         """Names all but the draft that a score depends on."""
@@ -99,12 +102,13 @@ class HeldOut:
 
     def _answer(self, spec: Spec, missing: set[int]) -> None:
         session, world, reader = self._session, self._session.world, self._session.backend.reader
-        transcribe = reader.transcriber(spec.taps, self._sampling, self._beyond)
+        transcribe = reader.transcriber(spec.taps, self._sampling, self._beyond, has_images=self._has_images)
         with world.together(reader.in_step) as poll, progress("answering evaluation prompt", len(missing)) as bar:
             for batch in filter(missing.intersection, my_batches(session, self._prompts)):
                 seeds = seeds_for(session, batch, len(self._prompts))
                 with world.watchdog():
-                    found = transcribe([self._prompts[index].tokens for index in batch], seeds, poll)
+                    asked = [self._prompts[index] for index in batch]
+                    found = transcribe([one.tokens for one in asked], [one.images for one in asked], seeds, poll)
                     for index, transcript in zip(batch, found, strict=True):
                         if world.leads or not reader.in_step:
                             self._store(index, transcript)

@@ -4,8 +4,11 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from megatron_ext.data.chat.images import Images, keyed
 from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig
 from megatron_ext.data.reading.messages import Conversation
@@ -25,6 +28,21 @@ class Prompt:
 
     tokens: list[int]
     group: str | None = None
+    images: Images = ()
+
+    @property
+    def key(self) -> list[int]:
+        """What names it. For a prompt with no image, that is its tokens."""
+        return keyed(self.tokens, self.images).tolist() if self.images else self.tokens
+
+
+def prompt_of(chat: ChatFormat, conversation: Conversation, last: bool = False, folder: Path | None = None) -> Prompt:
+    """For the conversation's first or `last` answer. Its images are kept in the `folder`, or else in memory."""
+    tokens = chat.prompt(conversation, last)
+    if not tokens:
+        raise BadRecord("the prompt is empty")
+    images = chat.images_in(tokens, conversation.messages)
+    return Prompt(tokens, conversation.group, tuple(image.kept_in(folder) if folder else image for image in images))
 
 
 @dataclass(frozen=True)
@@ -49,16 +67,10 @@ class Selection:
         )
 
 
-def read_eval_prompts(chat: ChatFormat, config: DataConfig) -> list[Prompt]:
-    """Each conversation of `data.eval` up to an answer."""
-
-    def convert(conversation: Conversation) -> Prompt:
-        tokens = chat.prompt(conversation)
-        if not tokens:
-            raise BadRecord("the prompt is empty")
-        return Prompt(tokens, conversation.group)
-
-    return list(read_conversations(config.eval_sources(), config, convert))
+def read_eval_prompts(chat: ChatFormat, config: DataConfig, cache: Path | None = None) -> list[Prompt]:
+    """Each conversation of `data.eval` up to an answer. Their images wait in the `cache` folder."""
+    folder = cache and cache / "eval-prompts" / "images"
+    return list(read_conversations(config.eval_sources(), config, partial(prompt_of, chat, folder=folder)))
 
 
 def answerable(prompts: Sequence[Prompt], context: int, config: EvalConfig) -> list[Prompt]:
@@ -78,14 +90,14 @@ def answerable(prompts: Sequence[Prompt], context: int, config: EvalConfig) -> l
 def select(prompts: Sequence[Prompt], trained: TrainedPrompts, chat_digest: str, config: EvalConfig) -> Selection:
     distinct: dict[tuple[int, ...], Prompt] = {}
     for prompt in prompts:
-        distinct.setdefault(tuple(prompt.tokens), prompt)
-    allowed = [prompt for prompt in distinct.values() if config.seen or prompt.tokens not in trained]
+        distinct.setdefault(tuple(prompt.key), prompt)
+    allowed = [prompt for prompt in distinct.values() if config.seen or prompt.key not in trained]
     chosen = _sample(allowed, config.max_prompts or len(allowed))
     return Selection(
         prompts=chosen,
         repeats_left_out=len(prompts) - len(distinct),
         seen_left_out=len(distinct) - len(allowed),
-        seen_included=sum(prompt.tokens in trained for prompt in chosen),
+        seen_included=sum(prompt.key in trained for prompt in chosen),
         training_data_known=trained.chat_digest == chat_digest,
     )
 
@@ -95,7 +107,7 @@ def _sample(prompts: list[Prompt], size: int) -> list[Prompt]:
     if len(prompts) <= size:
         return prompts
     logger.info("Evaluating on a sample of %d of %d prompts (eval.max_prompts).", size, len(prompts))
-    shuffled = sorted(range(len(prompts)), key=lambda index: (str(prompts[index].group), digest(prompts[index].tokens)))
+    shuffled = sorted(range(len(prompts)), key=lambda index: (str(prompts[index].group), digest(prompts[index].key)))
     drawn = (shuffled[(2 * step + 1) * len(prompts) // (2 * size)] for step in range(size))
     return [prompts[index] for index in sorted(drawn)]
 

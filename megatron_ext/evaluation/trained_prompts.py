@@ -35,7 +35,7 @@ class TrainedPrompts:
 
     @classmethod
     def of(cls, corpus: Corpus, chat_digest: str, ranks: Ranks = ALONE) -> Self:
-        mine = [np.zeros(0, np.int64), *(_of_rows(*block) for block in corpus.trained_blocks(corpus.share(ranks)))]
+        mine = [np.zeros(0, np.int64), *(_of_rows(*block) for block in corpus.keyed_blocks(corpus.share(ranks)))]
         return cls(np.unique(np.concatenate(ranks.gather(np.concatenate(mine)))), chat_digest)
 
     def __or__(self, other: "TrainedPrompts") -> "TrainedPrompts":
@@ -43,7 +43,7 @@ class TrainedPrompts:
         return TrainedPrompts(np.union1d(self.hashes, other.hashes), chat_digest)
 
     def __contains__(self, prompt: Sequence[int]) -> bool:
-        """The token at which a prompt meets its answer may have been another in training."""
+        """Of a prompt's `key`. The token at which a prompt meets its answer may have been another in training."""
         prefixes = _mixed(np.array(prompt), np.arange(len(prompt))).cumsum().view(np.int64)
         lengths = [len(prompt), max(len(prompt) - 1, 1), *_openings(len(prompt))[-1:]]
         sought = prefixes[np.array(lengths) - 1]

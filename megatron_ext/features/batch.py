@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_ext.data.chat.images import Images
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.target.embedding_and_head import Head
 from megatron_ext.target.model import States
@@ -64,6 +65,8 @@ class Batch(Movable):
     supervised: Tensor
     """Indices of the assistant's tokens."""
     lengths: list[int]
+    images: tuple[Images, ...] = ()
+    """Each conversation's, which are still on disk. Empty if none has any."""
     features: Features | None = None
     """None until a `FeatureSource` has added them."""
 
@@ -82,4 +85,5 @@ def lay_out(examples: Sequence[Example]) -> Batch:
         positions=torch.cat([torch.arange(length) for length in lengths]),
         supervised=torch.from_numpy(np.flatnonzero(np.concatenate([example.mask for example in examples]))),
         lengths=lengths,
+        images=tuple(example.images for example in examples) if any(example.images for example in examples) else (),
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from megatron_ext.data.chat.images import Images, keyed
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.errors import require
 from megatron_ext.features.batch import Features, lay_out
@@ -26,12 +27,14 @@ _UNKNOWN = -1
 
 
 class Captured:
-    """A folder with a file for each answered conversation, named for its tokens as training will see them."""
+    """A folder with a file for each answered conversation, named for its `key` as training will see them."""
 
     def __init__(self, folder: Path, max_length: int) -> None:
         self.folder, self._max_length, self.has_room = folder, max_length, True
 
-    def add(self, tokens: Sequence[int], states: States, earlier: Sequence[int] = (), greedy: int = 0) -> None:
+    def add(
+        self, tokens: Sequence[int], states: States, earlier: Sequence[int] = (), greedy: int = 0, images: Images = ()
+    ) -> None:
         """`earlier` is the conversation as of its previous answer. If it has only grown since, it stays one row.
 
         The last `greedy` tokens were each the head's top token, so the head needn't find those again.
@@ -42,11 +45,12 @@ class Captured:
             self.has_room = False
         if not self.has_room:
             return
-        path, kept = self._path(tokens), slice(self._max_length)
+        key = keyed(tokens, images)
+        path, kept = self._path(key), slice(self._max_length)
         top = torch.tensor([*[_UNKNOWN] * (len(tokens) - greedy - 1), *tokens[len(tokens) - greedy :], _UNKNOWN])
         save_checked(path, {"taps": states.taps[kept], "final": states.final[kept], "top": top[kept]})
-        if earlier and tokens[: len(earlier)] == earlier and self._path(earlier) != path:
-            self._path(earlier).unlink(missing_ok=True)
+        if earlier and tokens[: len(earlier)] == earlier and (shorter := self._path(key[: len(earlier)])) != path:
+            shorter.unlink(missing_ok=True)
 
     def features(
         self, corpus: Corpus, conversations: Sequence[int], head: Head, target: FeatureSource | None
@@ -54,7 +58,7 @@ class Captured:
         """Those that weren't captured come from the `target`, which is called once even if there are none."""
         device = head.weight.device
         sought = conversations if self.folder.exists() else []
-        found = {index: states for index in sought if (states := self._get(corpus[index].tokens))}
+        found = {index: states for index in sought if (states := self._get(corpus[index].key))}
         lacking = [index for index in conversations if index not in found]
         require(target or not lacking, f"Files vanished from {self.folder}. Run the same command again.")
         if target:
@@ -93,10 +97,10 @@ class Captured:
     def clear(self) -> None:
         remove(self.folder)
 
-    def _get(self, tokens: np.ndarray) -> Features | None:
-        path = self._path(tokens)
+    def _get(self, key: np.ndarray) -> Features | None:
+        path = self._path(key)
         return Features(**load_checked(path)) if path.exists() else None
 
-    def _path(self, tokens: Sequence[int] | np.ndarray) -> Path:
-        name = hashlib.sha256(np.asarray(tokens[: self._max_length], "<i4").tobytes()).hexdigest()[:32]
+    def _path(self, key: np.ndarray) -> Path:
+        name = hashlib.sha256(np.asarray(key[: self._max_length], "<i4").tobytes()).hexdigest()[:32]
         return self.folder / f"{name}.safetensors"

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from megatron_ext.data.chat.images import ImageFormat, Images
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.errors import require
 from megatron_ext.features.batch import Batch, Features
+from megatron_ext.serving.prompts import EnginePrompt
 from megatron_ext.serving.states import StatesClient
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.target.model import States
@@ -27,19 +29,23 @@ class RemoteTarget:
     client: StatesClient
     frozen: EmbeddingAndHead
     tap_count: int
+    image_format: ImageFormat | None = None
+
+    def prompt(self, tokens: list[int], images: Images = ()) -> EnginePrompt:
+        return EnginePrompt.of(tokens, images, self.image_format)
 
     def taps_of(self, states: Tensor) -> Tensor:
         """[tokens, layers, hidden], as the server gives them -> [tokens, taps x hidden]."""
         return states[:, : self.tap_count].flatten(1).to(self.frozen.embedding.dtype).contiguous()
 
-    def read(self, tokens: list[int]) -> States:
+    def read(self, tokens: list[int], images: Images = ()) -> States:
         """One conversation's, on the host."""
-        states = self.read_packed([tokens])
+        states = self.read_packed([self.prompt(tokens, images)])
         return States(states.taps, self.normed(states.final).cpu())
 
-    def read_packed(self, conversations: Sequence[list[int]]) -> States:
+    def read_packed(self, conversations: Sequence[EnginePrompt]) -> States:
         """`final` still lacks the norm. The host copies each value once, from the server's file to pinned memory."""
-        embedding, lengths = self.frozen.embedding, list(map(len, conversations))
+        embedding, lengths = self.frozen.embedding, [len(one.tokens) for one in conversations]
         taps, final = (
             torch.empty(sum(lengths), layers, embedding.shape[1], dtype=embedding.dtype, pin_memory=embedding.is_cuda)
             for layers in (self.tap_count, 1)
@@ -84,8 +90,8 @@ class RemoteFeatures:
         embedding = self.target.frozen.embedding
         if not conversations:
             return Features.of_filler(self.target.tap_count, embedding.shape[1], embedding.dtype)
-        tokens = [self.corpus[index].tokens.tolist() for index in conversations]
-        states = self.target.read_packed(tokens)
+        rows = (self.corpus[index] for index in conversations)
+        states = self.target.read_packed([self.target.prompt(row.tokens.tolist(), row.images) for row in rows])
         return Features(states.taps, states.final, torch.zeros(len(states.final), dtype=torch.long))
 
     def finish[B: Batch](self, batch: B) -> tuple[B, float]:

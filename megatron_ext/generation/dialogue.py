@@ -5,8 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_ext.data.chat.rendering import with_quoted_arguments
-from megatron_ext.data.reading.messages import Conversation, Message, expect, is_answer
+from megatron_ext.data.reading.messages import Conversation, Message, expect, is_answer, with_quoted_arguments
 from megatron_ext.files import digest
 
 SELF_WRITTEN = "self-written"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 
+from megatron_ext.data.chat.images import Images
 from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.generation.dialogue import Dialogue, Reply
 from megatron_ext.generation.limits import Limits
@@ -13,8 +14,8 @@ from megatron_ext.target.model import States, Target
 class LocalModel:
     """The target's own decoder.
 
-    `capture` gets the tokens of each prompt with its answer, their states, the dialogue's tokens before that, and
-    how many of the last tokens were the head's top token.
+    `capture` gets the tokens of each prompt with its answer, their states, the dialogue's tokens before that,
+    how many of the last tokens were the head's top token, and the prompt's images.
     """
 
     def __init__(
@@ -23,7 +24,7 @@ class LocalModel:
         chat: ChatFormat,
         samplings: Samplings,
         limits: Limits,
-        capture: Callable[[list[int], States, list[int], int], None] | None = None,
+        capture: Callable[[list[int], States, list[int], int, Images], None] | None = None,
     ) -> None:
         self._capture = capture
         self._target, self._chat, self._samplings, self._limits = target, chat, samplings, limits
@@ -45,10 +46,13 @@ class LocalModel:
         dialogues, prompts = list(asked), list(asked.values())
         seeds = [dialogue.request_seed for dialogue in dialogues]
         is_greedy = sampling.temperature == 0 and sampling.repetition_penalty == 1
-        for answer in completions(self._target, prompts, sampling, seeds, self._limits.context, captured):
+        images = [self._chat.images_in(prompt, dialogue.messages) for dialogue, prompt in asked.items()]
+        context = self._limits.context
+        for answer in completions(self._target, prompts, sampling, seeds, context, captured, images=images):
             dialogue, prompt, tokens = dialogues[answer.index], prompts[answer.index], answer.tokens
             if self._capture and answer.states:
-                self._capture(prompt + tokens, answer.states, dialogue.last_ids, len(tokens) if is_greedy else 0)
+                greedy = len(tokens) if is_greedy else 0
+                self._capture(prompt + tokens, answer.states, dialogue.last_ids, greedy, images[answer.index])
             stopped = tokens[-1] in sampling.stop_ids
             text = self._chat.tokeniser.decode(tokens[:-1] if stopped else tokens)
             dialogue.take(Reply({"role": "assistant", "content": text}, not stopped, prompt, tokens))

@@ -8,11 +8,12 @@ from collections.abc import Callable, Coroutine, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from megatron_ext.data.chat.images import OTHER_TOKENS, Images
 from megatron_ext.data.chat.rendering import openai_tool
 from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.reading.messages import CUT_OFF, Message, parse_message
 from megatron_ext.data.reading.records import BadRecord
-from megatron_ext.errors import UserError
+from megatron_ext.errors import UserError, require
 from megatron_ext.generation.client import Client, Refused
 from megatron_ext.generation.config import GenerateConfig
 from megatron_ext.generation.dialogue import Dialogue, Reply, in_openai_form
@@ -26,12 +27,12 @@ _NO_IDS = (
     "the model read and wrote. vLLM and SGLang return them (return_token_ids)."
 )
 
+type Capture = Callable[[list[int], Images, list[int]], None]
+"""Gets the tokens of a prompt with its answer, their images, and the dialogue's tokens before that, in a thread."""
+
 
 class RemoteModel:
-    """A server's model, named `model`. `harmony` says that it is gpt-oss, which vLLM renders without the template.
-
-    `capture` gets the tokens of each prompt with its answer, and the dialogue's tokens before that, in a thread.
-    """
+    """A server's model, named `model`. `harmony` says that it is gpt-oss, which vLLM renders without the template."""
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class RemoteModel:
         window: Window,
         skip_refused: bool,
         harmony: bool,
-        capture: Callable[[list[int], list[int]], None] | None = None,
+        capture: Capture | None = None,
     ) -> None:
         self._model, self._chat, self._samplings, self._limits, self._window = model, chat, samplings, limits, window
         self._skip_refused, self._harmony, self._capture = skip_refused, harmony, capture
@@ -90,8 +91,14 @@ class RemoteModel:
                 if dialogue.done:
                     break
                 reply = await self._reply(dialogue, prompt)
+                require(
+                    not reply.prompt_ids or chat.holds_images(reply.prompt_ids, dialogue.messages),
+                    f"The server gives the images of prompt {dialogue.index + 1} other tokens than the target's "
+                    f"processor does here. {OTHER_TOKENS}.",
+                )
                 if self._capture and reply.prompt_ids and reply.ids and not dialogue.needs_prompt:
-                    await asyncio.to_thread(self._capture, reply.prompt_ids + reply.ids, dialogue.last_ids)
+                    images = chat.images_in(reply.prompt_ids, dialogue.messages)
+                    await asyncio.to_thread(self._capture, reply.prompt_ids + reply.ids, images, dialogue.last_ids)
                 dialogue.take(reply)
         except Refused as refusal:
             if not self._skip_refused:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ext.data.reading.messages import Conversation
+from megatron_ext.data.reading.messages import Conversation, image_parts
 from megatron_ext.files import (
     DamagedFile,
     digest,
@@ -34,6 +34,7 @@ class Spool:
     count: int
     digest: str
     """Of all that the prompts ask."""
+    has_images: bool = False
 
     @classmethod
     def of(cls, parent: Path, key: str, read: Callable[[], Iterable[Dialogue]]) -> "Spool":
@@ -47,7 +48,7 @@ class Spool:
         try:
             manifest = read_sealed(folder / "manifest.json")
             require_version(manifest["version"], FORMAT_VERSION, folder)
-            return cls(folder, manifest["count"], manifest["digest"])
+            return cls(folder, manifest["count"], manifest["digest"], manifest.get("has_images", False))
         except (FileNotFoundError, ValueError, LookupError) as error:
             raise _damaged(folder) from error
 
@@ -72,15 +73,17 @@ class Spool:
 
 def _write(folder: Path, dialogues: Iterable[Dialogue]) -> None:
     folder.mkdir()
-    places, asked = array("q"), ""
+    places, asked, has_images = array("q"), "", False
     with (folder / "lines").open("wb") as lines:
         for index, dialogue in enumerate(dialogues):
             places.append(lines.tell())
             asked = digest([asked, dialogue.messages, dialogue.script, dialogue.request_fields])
+            has_images = has_images or bool(image_parts(dialogue.given.messages))
             line = json.dumps([index, dialogue.needs_prompt, vars(dialogue.given), dialogue.where])
             lines.write(sealed_line(f"{line}\n".encode()))
     np.asarray(places, "<i8").tofile(folder / "places")
-    write_sealed(folder / "manifest.json", {"version": FORMAT_VERSION, "count": len(places), "digest": asked})
+    manifest = {"version": FORMAT_VERSION, "count": len(places), "digest": asked}
+    write_sealed(folder / "manifest.json", manifest | ({"has_images": True} if has_images else {}))
 
 
 def _damaged(folder: Path) -> DamagedFile:

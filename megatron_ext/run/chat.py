@@ -8,15 +8,19 @@ from megatron_ext.errors import UserError
 from megatron_ext.files import read_json, require_version, write_json
 from megatron_ext.run.folder import DATE, RunFolder
 from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.processor import image_format
 
 FORMAT_VERSION = 1
 
 
 def chat_format(config: Config, files: TargetFiles) -> ChatFormat:
+    if files.tokenizer.chat_template is None and (path := files.folder / "chat_template.json").is_file():
+        files.tokenizer.chat_template = read_json(path).get("chat_template")  # Where older processors keep it.
     dated = "strftime_now" in str(chat_template(files.tokenizer, config.data))
     today = _first_day(config) if dated else None
+    images = image_format(files, config.data.processor_args)
     return ChatFormat(
-        files.tokenizer, config.data, files.config.vocab_size, files.stop_ids(), today, files.context_length
+        files.tokenizer, config.data, files.config.vocab_size, files.stop_ids(), today, files.context_length, images
     )
 
 

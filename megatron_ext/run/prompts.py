@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ext.data.reading.messages import Conversation
+from megatron_ext.data.corpus.prepare import images_key
+from megatron_ext.data.reading.messages import Conversation, image_parts
 from megatron_ext.data.reading.prompts import read_located
 from megatron_ext.data.reading.records import source_digest
 from megatron_ext.errors import require
@@ -29,6 +30,7 @@ def claim_prompts(session: Session, journal: Journal, samplings: Samplings, mode
     config, chat = session.config, session.chat
     contents = [source_digest(source, config.digests_folder) for source in config.given_sources()]
     reading = [chat.fingerprint, chat.circumstances, config.data.max_record_chars, config.data.on_bad_record]
+    reading += images_key(config.given_sources(), chat, config.data, config.digests_folder)
     key = digest([contents or config.generate.num_prompts, reading])
     prompts = Spool.of(journal.folder, key, lambda: _read_prompts(session, poll))
     require(prompts.count, "There are no prompts to answer in generate.prompts.")
@@ -41,6 +43,8 @@ def claim_prompts(session: Session, journal: Journal, samplings: Samplings, mode
         **{f"generate.{key}": getattr(config.generate, key) for key in shaping},
         **{f"generate.{key}": getattr(samplings.answers, key) for key in FROM_THE_MODEL},
     }
+    if prompts.has_images and chat.images:
+        settings["the processor and data.processor_args"] = chat.images.fingerprint
     journal.claim(settings, model, config.folder, lambda: prompts.dialogues(range(prompts.count), config.train.seed))
     return prompts
 
@@ -57,6 +61,8 @@ def _read_prompts(session: Session, poll: Poll) -> Iterator[Dialogue]:
     def convert(conversation: Conversation) -> Dialogue:
         dialogue = Dialogue(0, 0, conversation)
         session.chat.request_text(dialogue.last_request, conversation)
+        if len(image_parts(conversation.messages)) > len(image_parts(dialogue.last_request)):  # In a later turn.
+            session.chat.request_text(conversation.messages, conversation)
         return dialogue
 
     for where, dialogue in read_located(config.given_sources(), config.data, convert, poll):

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.serving.http import RequestFailed, Server
+from megatron_ext.serving.prompts import EnginePrompt
 
 logger = logging.getLogger(__name__)
 
@@ -59,19 +60,19 @@ class StatesClient:
         self._name, self._folders = f"megatron-eagle-{uuid.uuid4().hex}", set[Path]()
         self._lock = threading.Lock()
 
-    def read(self, conversations: Sequence[list[int]]) -> Iterator[Tensor]:
+    def read(self, conversations: Sequence[EnginePrompt]) -> Iterator[Tensor]:
         """Each one's states, [tokens, layers, hidden], in order and as soon as they are there."""
         settings = itertools.repeat({"max_tokens": 1, "temperature": 0})
         return (completion.states for completion in self._pool.map(self._complete, conversations, settings))
 
-    def complete(self, prompts: Sequence[list[int]], settings: Sequence[Mapping[str, Any]]) -> list[Completion]:
+    def complete(self, prompts: Sequence[EnginePrompt], settings: Sequence[Mapping[str, Any]]) -> list[Completion]:
         """`settings` has the further fields of each prompt's request."""
         return list(self._pool.map(self._complete, prompts, settings))
 
     def complete_at(self, url: str, prompt: list[int], settings: Mapping[str, Any]) -> Completion:
         """From this one server, in one attempt."""
         try:
-            return self._ask(_root(url), prompt, settings)
+            return self._ask(_root(url), EnginePrompt(prompt), settings)
         except _Failed as failure:
             raise UserError(f"{url} gave no hidden states: {failure}. {self.advice}") from failure
 
@@ -84,7 +85,7 @@ class StatesClient:
             for path in folder.glob(f"*{self._name}*"):
                 path.unlink(missing_ok=True)
 
-    def _complete(self, prompt: list[int], settings: Mapping[str, Any]) -> Completion:
+    def _complete(self, prompt: EnginePrompt, settings: Mapping[str, Any]) -> Completion:
         """The servers take turns, and one that fails is left out while another is there."""
         attempts = 0
         while True:
@@ -106,18 +107,18 @@ class StatesClient:
                 self._urls = others
             return bool(others)
 
-    def _ask(self, url: str, prompt: list[int], settings: Mapping[str, Any]) -> Completion:
+    def _ask(self, url: str, prompt: EnginePrompt, settings: Mapping[str, Any]) -> Completion:
         deadline, name = time.monotonic() + self._timeout_s, f"{self._name}-{uuid.uuid4().hex[:12]}"
-        body = {"prompt": prompt, "return_token_ids": True, "request_id": name, **settings}
-        body["kv_transfer_params"] = {"include_output_tokens": True}
+        endpoint, body = prompt.request(settings)
+        body |= {"request_id": name, "kv_transfer_params": {"include_output_tokens": True}}
         try:
-            reply = self._servers[url].post("/v1/completions", body)
+            reply = self._servers[url].post(endpoint, body)
             answer = list(reply["choices"][0]["token_ids"])
             path = Path(reply["kv_transfer_params"]["hidden_states_path"])
         except RequestFailed as failure:
             if failure.is_worth_retrying:
                 raise _Failed(str(failure)) from failure
-            raise UserError(f"{url} refused {len(prompt)} tokens: {failure}. {self.advice}") from failure
+            raise UserError(f"{url} refused {len(prompt.tokens)} tokens: {failure}. {self.advice}") from failure
         except (LookupError, TypeError) as error:
             raise UserError(f"{url} answers without token ids or hidden states. {self.advice}") from error
         # The file is removed, so it must be this request's.
@@ -128,8 +129,14 @@ class StatesClient:
             stored = _take_file(path, deadline)
         except FileNotFoundError as error:
             raise UserError(f"{url} writes to {path.parent}, which this node doesn't share. {self.advice}") from error
+        prompt.require_read(reply, url)
         states, tokens = stored.get("hidden_states"), stored.get("token_ids")
-        if states is None or tokens is None or tokens.tolist() != prompt + answer[:-1] or len(states) != len(tokens):
+        if (
+            states is None
+            or tokens is None
+            or tokens.tolist() != prompt.tokens + answer[:-1]
+            or len(states) != len(tokens)
+        ):
             raise UserError(f"{url} gives the states of other tokens than it was sent. {self.advice}")
         require(
             states.shape[1:] == self._shape,

@@ -58,7 +58,8 @@ def generate(session: Session, cached_next: bool = False, deadline: float = math
         if published:
             logger.info("Asking again for the prompts that %s lacks.", journal.output)
         taps = taps_to_capture(session, samplings.answers, cached_next)
-        generation = Generation(samplings, limits, len(pending), taps, captured_for(session, taps) if taps else None)
+        captured = captured_for(session, taps) if taps else None
+        generation = Generation(samplings, limits, len(pending), taps, captured, prompts.has_images)
         batches = writer.my_batches(pending, lengths) if deadline == math.inf else _until(session, deadline, pending)
         dialogues = (list(prompts.dialogues(batch.tolist(), config.train.seed)) for batch in batches)
         _answer(session, generation, dialogues, journal, total, optional=published)

@@ -1,13 +1,15 @@
 """Tokenises the data and shows it, before any GPU is paid for."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 from megatron_ext.data.corpus.stored import Corpus
-from megatron_ext.data.corpus.summary import sample_rows, summarise
+from megatron_ext.data.corpus.summary import sample_rows, spelt_out, summarise
 from megatron_ext.data.reading.prompts import read_conversations
 from megatron_ext.drafting.vocabulary import most_frequent
 from megatron_ext.errors import printable, require
+from megatron_ext.evaluation.prompts import prompt_of
 from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, held_out_prompts, trained_in_run
 from megatron_ext.evaluation.wording import describe_prompts
 from megatron_ext.parallel.world import Poll
@@ -58,10 +60,11 @@ def _of_prompts(session: Session, poll: Poll) -> tuple[str, str]:
     config, chat = session.config, session.chat
     require(config.given_sources(), "There is no data to prepare. Set data.train or generate.prompts.")
     count, tokens, longest, rows = 0, 0, 0, []
-    for count, prompt in enumerate(read_conversations(config.given_sources(), config.data, chat.prompt, poll), 1):
+    prompts = read_conversations(config.given_sources(), config.data, partial(prompt_of, chat), poll)
+    for count, prompt in enumerate((one.key for one in prompts), 1):
         tokens, longest = tokens + len(prompt), max(longest, len(prompt))
         if count <= _SAMPLE_ROWS:
-            text = printable(chat.tokenizer.decode(prompt), keep="\n\t")
+            text = printable(spelt_out(prompt, chat.tokenizer), keep="\n\t")
             rows.append(f"--- prompt {count}: {len(prompt):,} tokens\n{text}\n")
     require(count, "There are no prompts to answer in generate.prompts.")
     summary = f"Prompts: {count:,}, of {tokens:,} tokens and at most {longest:,} each, which generate has yet to answer"

@@ -11,9 +11,11 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, DynamicLayer, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from megatron_ext.data.chat.images import Images
 from megatron_ext.errors import require
 from megatron_ext.target.files import attention_layers
 from megatron_ext.target.model import States, Target
+from megatron_ext.target.vision import Shown
 
 _SPARE_SLOTS = 64
 _FULLNESS = 0.8
@@ -88,6 +90,8 @@ class TargetDecoder(KVCache):
     def __init__(self, target: Target, count: int) -> None:
         super().__init__(count, target.device)
         self._target, self._keyed_layer = target, min(attention_layers(target.model.config))
+        self._offsets: Tensor | None = None
+        """[rows, 1]: how far each row's images have put its positions from its count of tokens."""
         if not target.can_rewind:
             self.cache = DynamicCache(config=target.decoder.config)
 
@@ -96,6 +100,7 @@ class TargetDecoder(KVCache):
         return self.cache.get_seq_length(self._keyed_layer)
 
     def keep(self, rows: Tensor, dropped: Tensor | int = 0) -> None:
+        self._offsets = None if self._offsets is None else self._offsets[rows]
         if self._target.can_rewind:
             super().keep(rows, dropped)
         else:
@@ -103,9 +108,12 @@ class TargetDecoder(KVCache):
             self.cache.reorder_cache(rows)
             self.lengths = self.lengths[rows]
 
-    def start(self, prompts: Sequence[Sequence[int]]) -> States:
+    def start(self, prompts: Sequence[Sequence[int]], images: Sequence[Images] = ()) -> States:
+        """`images` has each prompt's, if any has some."""
         device, lengths = self._target.device, [len(prompt) for prompt in prompts]
         tokens = pad_left([torch.tensor(prompt) for prompt in prompts]).to(device)
+        if any(images):
+            return self._start_with_images(tokens, lengths, images)
         # A row's padding passes for a conversation of its own, so that the prompts need no mask.
         runs = [run for length in lengths for run in (max(lengths) - length, length) if run]
         return self._run(tokens, torch.tensor(lengths, device=device), runs)
@@ -113,9 +121,28 @@ class TargetDecoder(KVCache):
     def feed(self, tokens: Tensor) -> States:
         return self._run(tokens, tokens.shape[1])
 
+    def _start_with_images(self, tokens: Tensor, lengths: Sequence[int], images: Sequence[Images]) -> States:
+        vision = self._target.vision
+        assert vision is not None, "The target was loaded without its vision tower."
+        positions, real = self.extend(torch.tensor(lengths, device=tokens.device), tokens.shape[1])
+        shown = vision.shown(images, lengths)
+        states = self._pass(tokens, None if vision.numbers_positions else positions, real, shown=shown)
+        self._offsets = vision.position_offsets()[:, None] if vision.numbers_positions else None
+        return states
+
     def _run(self, tokens: Tensor, added: Tensor | int, runs: Sequence[int] | None = None) -> States:
         positions, real = self.extend(added, tokens.shape[1])
-        states = self._target.run(tokens, self.cache, runs, position_ids=positions, attention_mask=real)
+        return self._pass(tokens, positions if self._offsets is None else positions + self._offsets, real, runs)
+
+    def _pass(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None,
+        real: Tensor,
+        runs: Sequence[int] | None = None,
+        shown: Shown | None = None,
+    ) -> States:
+        states = self._target.run(tokens, self.cache, runs, shown, position_ids=positions, attention_mask=real)
         require(
             self.slots == real.shape[1],
             f"{self._target.name} did not fill its KV cache, so its answers would have no context. "
@@ -204,6 +231,7 @@ def completions(
     context: int = sys.maxsize,
     with_states: bool = False,
     beyond: int = 0,
+    images: Sequence[Images] = (),
 ) -> Iterator[Completion]:
     """Yields each answer as it ends, which it also does on filling the `context`. Finished rows leave the batch.
 
@@ -218,7 +246,7 @@ def completions(
         end = ends[index] or len(answers[index])
         return Completion(index, answers[index][:end], states, answers[index][end:])
 
-    states = rows.start(prompts)
+    states = rows.start(prompts, images)
     recorder = _Recorder([len(prompt) for prompt in prompts]) if with_states else None
     seen = _tokens_in(prompts, len(target.head.weight), target.device) if sampling.repetition_penalty != 1 else None
     while True:

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.distributed import DistributedConfig
 
+from megatron_ext.data.chat.images import ImageFormat
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.target import fusion, lora
 from megatron_ext.target.decoding import TargetDecoder
@@ -19,6 +20,7 @@ from megatron_ext.target.embedding_and_head import EmbeddingAndHead, head_of, lo
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.model import Mode, Target, packing_limit
 from megatron_ext.target.unasked import nothing_unasked
+from megatron_ext.target.vision import Vision
 
 logger = logging.getLogger(__name__)
 
@@ -26,12 +28,28 @@ _CHECK_LENGTHS = (5, 18, 1, 9)
 
 
 def load_target(
-    files: TargetFiles, frozen: EmbeddingAndHead, taps: Sequence[int], shards: int = 1, kernels: str = "torch"
+    files: TargetFiles,
+    frozen: EmbeddingAndHead,
+    taps: Sequence[int],
+    shards: int = 1,
+    kernels: str = "torch",
+    images: ImageFormat | None = None,
 ) -> Target:
-    """With several `shards`, each rank loads its part alone. `kernels` is "triton" or "torch"."""
+    """With several `shards`, each rank loads its part alone. `kernels` is "triton" or "torch".
+
+    With `images`, the model has its vision tower, which some families' class for text leaves out.
+    """
     embedding, sharded = frozen.embedding, shards > 1
     placement = {"distributed_config": DistributedConfig(fsdp_size=shards)} if sharded else {}
-    model = load_model(files, files.model_config, embedding.dtype, **placement or {"device_map": embedding.device})
+    require(
+        not (images and sharded),
+        "A sharded target can't read images, as its ranks would run the vision tower unequally often. Set "
+        "target.shard=false, or engine.python with engine.tensor_parallel.",
+    )
+    kind = AutoModelForImageTextToText if images and not hasattr(files.model_config, "auto_map") else None
+    model = load_model(
+        files, files.model_config, embedding.dtype, kind, **placement or {"device_map": embedding.device}
+    )
     if files.adapter:
         with files.loading("adapter"):
             lora.merge(model, files.name, files.adapter, files.adapter_file)
@@ -39,6 +57,7 @@ def load_target(
         model.get_input_embeddings().weight = embedding
         model.get_output_embeddings().weight = frozen.head.weight
     target = Target(model, frozen, taps, sharded)
+    target.vision = Vision(model, images) if images else None
     with nothing_unasked(files.settings.attention):  # A quantiser may fetch its kernels in the first pass.
         choose_mode(target, kernels, own_attention=files.settings.attention is not None)
     return target

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from inspect import signature
@@ -12,12 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from megatron_ext.data.chat.images import Images
 from megatron_ext.errors import require
 from megatron_ext.target.attention import packed_attention
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, decoder_of
 from megatron_ext.target.files import is_hybrid, layer_count
 from megatron_ext.target.fusion import Fusion, applied
 from megatron_ext.target.size import size_of
+from megatron_ext.target.vision import Shown, Vision
+
+_DECODING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class Target:
         self.embedding_and_head, self.embedding, self.head = frozen, frozen.embedding, frozen.head
         self.taps, self.size, self.device = list(taps), size_of(model), frozen.embedding.device
         self.mode = Mode()
+        self.vision: Vision | None = None
+        """Set if the model was loaded to read images."""
         self.can_rewind = not is_hybrid(model.config)
         """Whether its cache can take back rejected tokens. A recurrent state can't."""
         config = model.config.get_text_config()
@@ -73,12 +80,30 @@ class Target:
         finally:
             self._poll = before
 
-    def read(self, tokens: Tensor, lengths: Sequence[int]) -> States:
-        """States for conversations laid end to end: [tokens] -> [tokens, ...]."""
+    def read(self, tokens: Tensor, lengths: Sequence[int], images: Sequence[Images] = ()) -> States:
+        """States for conversations laid end to end: [tokens] -> [tokens, ...]. `images` has each one's, if any do."""
+        if any(images):
+            return self._read_with_images(tokens.split(list(lengths)), images)
         if len(lengths) == 1 or len(tokens) <= self.mode.packed_tokens:
             return self.read_packed(tokens, lengths)
-        parts = [self.read_packed(part, [len(part)]) for part in tokens.split(list(lengths))]
-        return States(torch.cat([part.taps for part in parts]), torch.cat([part.final for part in parts]))
+        return _joined([self.read_packed(part, [len(part)]) for part in tokens.split(list(lengths))])
+
+    def _read_with_images(self, rows: Sequence[Tensor], images: Sequence[Images]) -> States:
+        """Each conversation that has images is a call of its own. Threads decode them while the others are read."""
+        vision, parts = self.vision, {}
+        assert vision is not None, "The target was loaded without its vision tower."
+        with ThreadPoolExecutor(_DECODING_THREADS) as pool:
+            shown = {row: pool.submit(vision.shown, [own], [len(rows[row])]) for row, own in enumerate(images) if own}
+            if texts := [row for row in range(len(rows)) if row not in shown]:
+                lengths = [len(rows[row]) for row in texts]
+                states = self.read(torch.cat([rows[row] for row in texts]), lengths)
+                parts = dict(
+                    zip(texts, map(States, states.taps.split(lengths), states.final.split(lengths)), strict=True)
+                )
+            for row in list(shown):
+                states = self.run(rows[row][None], shown=shown.pop(row).result())
+                parts[row] = States(states.taps[0], states.final[0])
+        return _joined([parts[row] for row in range(len(rows))])
 
     def read_packed(self, tokens: Tensor, lengths: Sequence[int]) -> States:
         """As `read`, in one call. transformers starts a conversation wherever the position falls back to 0."""
@@ -95,10 +120,19 @@ class Target:
         return inputs
 
     @torch.no_grad()
-    def run(self, tokens: Tensor, cache: Any = None, lengths: Sequence[int] | None = None, **inputs: Any) -> States:
+    def run(
+        self,
+        tokens: Tensor,
+        cache: Any = None,
+        lengths: Sequence[int] | None = None,
+        shown: Shown | None = None,
+        **inputs: Any,
+    ) -> States:
         """`tokens` is [batch, length]. The other inputs go to the transformers model.
 
         `lengths` are those of the whole conversations in the rows, joined. A call with only `tokens` has one a row.
+        With images `shown`, the model runs its own code throughout: it may let an image's tokens see one another, and
+        its vision tower may share a function with its layers.
         """
         self._poll()
         if lengths is None and cache is None and not inputs:
@@ -111,9 +145,14 @@ class Target:
             for tap in self.taps:
                 changes.enter_context(self._tap(tap, tapped))
             changes.enter_context(self.decoder.register_forward_hook(lambda _, __, output: finals.append(output[0])))
-            changes.enter_context(applied(self.mode.fusions))
-            if self.mode.attention and lengths is not None:
-                changes.enter_context(packed_attention(self.decoder.config, lengths, self.mode.attention))
+            mode = Mode() if shown else self.mode
+            changes.enter_context(applied(mode.fusions))
+            if shown:
+                assert self.vision is not None
+                tokens, pixels = changes.enter_context(self.vision.showing(tokens, shown))
+                inputs |= pixels
+            if mode.attention and lengths is not None:
+                changes.enter_context(packed_attention(self.decoder.config, lengths, mode.attention))
                 # With no mask, transformers would wait for the device to search the positions.
                 inputs.setdefault("attention_mask", torch.ones_like(tokens, dtype=torch.bool))
             self.model(tokens, logits_to_keep=self._one_position, use_cache=cache is not None, **inputs)
@@ -136,6 +175,10 @@ class Target:
         others = ids[4:8], ids[8:]
         first, second = (self.read_packed(torch.cat([other, ids[:4]]), [4, 4]).final[4:] for other in others)
         return bool((first - second).float().norm() <= 8 * torch.finfo(first.dtype).eps * first.float().norm())
+
+
+def _joined(parts: Sequence[States]) -> States:
+    return States(torch.cat([part.taps for part in parts]), torch.cat([part.final for part in parts]))
 
 
 def packing_limit(config: Any) -> float:

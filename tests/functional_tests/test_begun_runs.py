@@ -84,7 +84,7 @@ def test_version_2s_answers_are_kept_and_a_new_run_tokenises_them_again(tmp_path
     generated_rows(*settings)
     answers, manifest = trained_answers(*settings)
     (old,) = map(Corpus, stored.glob("generated/cache/corpus-*"))
-    assert (len(answers), manifest.version, old.manifest.version) == (4, 3, 2)
+    assert (len(answers), manifest.version, old.manifest.version) == (4, 4, 2)
     assert manifest.fingerprint == old.manifest.fingerprint
     for path in filter(Path.is_file, stored.rglob("*")):
         assert path.name == "settings.json" or path.read_bytes() == path.relative_to(stored).read_bytes()

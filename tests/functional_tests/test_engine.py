@@ -17,6 +17,7 @@ from transformers import AutoConfig
 from megatron_ext import api
 from megatron_ext.serving.config import EngineConfig
 from megatron_ext.serving.process import EngineProcess, Launch
+from megatron_ext.serving.prompts import EnginePrompt
 from megatron_ext.serving.states import StatesClient
 from tests.support.ranks import on_ranks
 from tests.support.runs import column, started, train, train_on_rank, wait_until
@@ -92,7 +93,7 @@ def test_a_server_of_another_model_is_refused(server, settings, tmp_path, other,
 
 def test_a_server_with_another_number_of_taps_is_refused(server):
     with closing(StatesClient([server], 6, 128, 60, "")) as client, pytest.raises(api.UserError, match="needs 6"):
-        list(client.read([[1, 2, 3]]))
+        list(client.read([EnginePrompt([1, 2, 3])]))
 
 
 def test_a_request_that_asks_for_no_states_leaves_no_file(server):

@@ -21,6 +21,7 @@ from megatron_ext.features.remote import RemoteTarget
 from megatron_ext.run.drafts import draft_digest
 from megatron_ext.serving.config import EngineConfig
 from megatron_ext.serving.process import EngineProcess, Launch
+from megatron_ext.serving.prompts import EnginePrompt
 from megatron_ext.serving.states import StatesClient
 from megatron_ext.training.checkpoint import Checkpoints
 from tests.support.ranks import on_ranks
@@ -134,7 +135,7 @@ def test_an_engine_keeps_its_port_until_it_stops_and_stopping_waits_for_its_work
 
 
 def test_the_host_copies_a_servers_states_once(tiny_target, tmp_path):
-    conversations = [[5, 6, 7], [8], [9, 10]]
+    conversations = list(map(EnginePrompt, [[5, 6, 7], [8], [9, 10]]))
     frozen = SimpleNamespace(embedding=torch.zeros(1, AutoConfig.from_pretrained(tiny_target).hidden_size))
     with (
         failing_server(tiny_target, tmp_path, None, after=0) as url,

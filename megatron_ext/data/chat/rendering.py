@@ -1,6 +1,5 @@
 """The text that a server feeds the model: a chat template, given a request the way vLLM gives it."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
@@ -11,7 +10,16 @@ import jinja2
 from jinja2 import nodes
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from megatron_ext.data.reading.messages import Message, filled, text_of
+from megatron_ext.data.chat.images import ImageFormat
+from megatron_ext.data.reading.messages import (
+    Message,
+    filled,
+    image_parts,
+    is_image,
+    parts_of,
+    text_of,
+    with_quoted_arguments,
+)
 from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.errors import UserError, one_line
 
@@ -34,8 +42,10 @@ class Options:
 class Renderer:
     """A tokenizer's chat template, or `own_template` in its place, on the day `today`."""
 
-    def __init__(self, tokenizer: Any, own_template: str | None, today: date) -> None:
-        self._tokenizer, self._own_template = tokenizer, own_template
+    def __init__(
+        self, tokenizer: Any, own_template: str | None, today: date, images: ImageFormat | None = None
+    ) -> None:
+        self._tokenizer, self._own_template, self._images = tokenizer, own_template, images
         # `apply_chat_template` lets no function through, so the date can only be set on the compiled template.
         self._variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": today.strftime}
 
@@ -47,7 +57,19 @@ class Renderer:
         return self.render(messages, options, open_turn=True)
 
     def render(self, messages: Sequence[Message], options: Options, open_turn: bool = False) -> str:
-        template = _template(self.source(options.tools))
+        """Each image is written out as the model's processor writes it."""
+        if not (self._images and image_parts(messages)):
+            return self._fill(self.source(options.tools), messages, options, open_turn, "")
+        # vLLM prefers the processor's template, which alone may know of images, unless the request has tools.
+        own = None if self._own_template or options.tools else self._images.processor.chat_template
+        source = own if isinstance(own, str) else self.source(options.tools)
+        text = self._fill(source, messages, options, open_turn, self._images.placeholder)
+        return self._images.expanded(text, messages)
+
+    def _fill(
+        self, source: str, messages: Sequence[Message], options: Options, open_turn: bool, placeholder: str
+    ) -> str:
+        template = _template(source)
         if not template.knows_developer and any(message["role"] == "developer" for message in messages):
             messages = _with_one_system_message(messages)
         variables = self._variables | options.arguments
@@ -55,7 +77,7 @@ class Renderer:
         variables |= {"add_generation_prompt": open_turn}
 
         def attempt(quoted: bool) -> str:
-            served = [_served(message, template.wants_parts, quoted) for message in messages]
+            served = [_served(message, template.wants_parts, quoted, placeholder) for message in messages]
             return template.compiled.render(variables, messages=served)
 
         try:
@@ -67,18 +89,13 @@ class Renderer:
             raise BadRecord(f"the chat template refuses the conversation ({one_line(error)})") from error
 
 
-def with_quoted_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    function = call["function"]
-    return {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
-
-
-def _served(message: Message, wants_parts: bool, quoted: bool) -> Message:
+def _served(message: Message, wants_parts: bool, quoted: bool, placeholder: str) -> Message:
     served: Message = {key: message[key] for key in ("role", "name", "tool_call_id") if key in message}
-    content = message["content"]
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
-    texts = [part["text"] for part in parts if wants_parts or part["text"]]
-    as_parts = wants_parts and message["role"] != "tool" and "merged" not in message
-    served["content"] = parts if as_parts else "\n".join(texts)
+    parts = [{"type": "image"} if is_image(part) else part for part in parts_of(message)]
+    placeholders = [placeholder for part in parts if "text" not in part]
+    texts = [part["text"] for part in parts if "text" in part and (wants_parts or part["text"])]
+    as_parts = wants_parts and (message["role"] != "tool" or placeholders) and "merged" not in message
+    served["content"] = parts if as_parts else "\n".join(placeholders + texts)
     if "reasoning_content" in message:  # Templates read any of the three.
         served |= dict.fromkeys(["reasoning_content", "reasoning", "thinking"], message["reasoning_content"])
     if calls := message.get("tool_calls"):

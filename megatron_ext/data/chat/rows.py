@@ -10,6 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from megatron_ext.data.chat.images import Images, keyed
 from megatron_ext.data.chat.tokenising import RowBuilder, Tokeniser
 from megatron_ext.data.reading.messages import Conversation, Message, is_answer, text_of
 from megatron_ext.data.reading.records import BadRecord
@@ -29,6 +30,12 @@ class Example:
     tokens: np.ndarray
     mask: np.ndarray
     """True where the token is the assistant's."""
+    images: Images = ()
+
+    @property
+    def key(self) -> np.ndarray:
+        """Equal for two rows only as far as both their tokens and their images are."""
+        return keyed(self.tokens, self.images)
 
 
 @dataclass
@@ -96,6 +103,16 @@ def add_stored_turns(rows: Rows, turns: Sequence[Turn], tokeniser: Tokeniser) ->
     if stored:
         rows.add(tokens[: rows.max_length], mask[: rows.max_length])
     return [turn for turn in turns if is_answer(turn.answer) and "token_ids" not in turn.answer]
+
+
+def stored_prompts(turns: Sequence[Turn]) -> Iterator[tuple[Turn, list[int]]]:
+    """The whole prompt of each answer that has token ids."""
+    tokens: list[int] = []
+    for turn in turns:
+        if "token_ids" in turn.answer:
+            prompt = tokens[: turn.answer["prompt_shared"]] + turn.answer["prompt_token_ids"]
+            yield turn, prompt
+            tokens = prompt + turn.answer["token_ids"]
 
 
 def _ids_are_usable(answers: Sequence[Message], tokeniser: Tokeniser, vocab_size: int) -> bool:

@@ -2,17 +2,21 @@
 
 import sys
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megatron_ext.data.chat.answers import AnswerFormat
+from megatron_ext.data.chat.images import OTHER_TOKENS, ImageFormat, Images
 from megatron_ext.data.chat.rendering import Options, Renderer
-from megatron_ext.data.chat.rows import LoggedTurns, Rows, Turn, add_stored_turns, turns_of
+from megatron_ext.data.chat.rows import FOREIGN_IDS, LoggedTurns, Rows, Turn, add_stored_turns, stored_prompts, turns_of
 from megatron_ext.data.chat.tokenising import RowBuilder, Tokeniser
 from megatron_ext.data.config import DataConfig
-from megatron_ext.data.reading.messages import Conversation, Message, expect, is_answer, text_of
+from megatron_ext.data.reading.messages import Conversation, Message, expect, image_parts, is_answer, text_of
 from megatron_ext.errors import require
 from megatron_ext.files import digest, file_digest
 
@@ -37,14 +41,17 @@ class ChatFormat:
         stop_ids: Collection[int] = (),
         today: date | None = None,
         context_length: int | None = None,
+        images: ImageFormat | None = None,
     ) -> None:
         """`vocab_size`, `stop_ids` and `context_length` are the model's. `today` is for a template that has a date."""
         self.tokenizer, self._vocab_size = tokenizer, vocab_size or len(tokenizer)
         self.tokeniser = Tokeniser(tokenizer)
+        self.images = images
+        """None if the model takes none."""
         self.context_length = context_length or sys.maxsize
         self.arguments, self.template = config.template_args, chat_template(tokenizer, config)
         self._today = today or date.today()
-        self._renderer = Renderer(tokenizer, self.template if config.chat_template else None, self._today)
+        self._renderer = Renderer(tokenizer, self.template if config.chat_template else None, self._today, images)
         stop_ids = {*stop_ids, tokenizer.eos_token_id}
         self._answers = AnswerFormat(self._renderer, self.tokeniser, Options(arguments=self.arguments), stop_ids)
 
@@ -63,12 +70,28 @@ class ChatFormat:
     def encode(self, conversation: Conversation, max_length: int = sys.maxsize) -> Rows:
         """No row is longer than `max_length`, or than the model's context."""
         rows, messages = Rows(min(max_length, self.context_length), self._vocab_size), conversation.messages
+        has_images = self._has_images(messages, conversation)
         if not messages:
             rows.add(*self._unstructured(conversation))
         elif turns := add_stored_turns(rows, turns_of(conversation), self.tokeniser):
             add = self._add_completion if self.is_plain(messages, conversation) else self._add_logged
             add(rows, conversation, turns)
+        if has_images:
+            for turn, prompt in [] if FOREIGN_IDS in rows.notes else stored_prompts(turns_of(conversation)):
+                expect(
+                    self.holds_images(prompt, messages[: turn.index]),
+                    f"its prompt_token_ids give an image other tokens than the target's processor does. {OTHER_TOKENS}",
+                )
+            rows.examples = [replace(row, images=self.images_in(row.tokens, messages)) for row in rows.examples]
         return rows
+
+    def images_in(self, tokens: Sequence[int] | np.ndarray, messages: Sequence[Message]) -> Images:
+        """Of a row or a prompt that was made from the messages, or from their beginning."""
+        return self.images.placed(tokens, messages) if self.images and image_parts(messages) else ()
+
+    def holds_images(self, prompt: Sequence[int], messages: Sequence[Message]) -> bool:
+        """Whether a server's prompt for the messages has each image as our processor writes it."""
+        return len(self.images_in(prompt, messages)) == len(image_parts(messages))
 
     def prompt(self, conversation: Conversation, last: bool = False) -> list[int]:
         """What a server is sent for the first or `last` answer, or that after a final tool result. Of text, half."""
@@ -96,7 +119,7 @@ class ChatFormat:
         return self.tokeniser.encode_document(text)[0] if plain else self.tokeniser.encode(text)
 
     def request_text(self, messages: Sequence[Message], conversation: Conversation) -> str:
-        if self.is_plain(messages, conversation):
+        if not self._has_images(messages, conversation) and self.is_plain(messages, conversation):
             return self._plain_prompt(messages)
         return self._renderer.prompt(self.history(messages), self._options(conversation))
 
@@ -120,6 +143,18 @@ class ChatFormat:
 
     def end_of_user_turn_ids(self) -> set[int]:
         return set(self.tokeniser.encode(self._answers.user_stop)[-1:]) if self.template else set()
+
+    def _has_images(self, messages: Sequence[Message], conversation: Conversation) -> bool:
+        """Refuses images that the model can't be given."""
+        if not image_parts(messages):
+            return False
+        expect(self.images, "it has an image, and the target reads only text")
+        expect(
+            not self.is_plain(messages, conversation),
+            "it has an image, which only a chat template can place. Give the messages as they were before one was "
+            "applied, and if the target has none, set data.chat_template",
+        )
+        return True
 
     def _options(self, conversation: Conversation) -> Options:
         arguments, effort = self.arguments | conversation.chat_template_kwargs, conversation.reasoning_effort

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_ext.data.chat.images import Images
 from megatron_ext.data.chat.rows import Example
+from megatron_ext.data.corpus.images import IMAGE_ENTRY, IMAGES_FILE, IMAGES_FOLDER, entries_of
 from megatron_ext.files import digest, file_digest, read_sealed, remove, require_version, write_sealed
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """It also rises when some input would give other tokens, so that a new run never takes those of older rules."""
 INDEX_ENTRY = np.dtype([("length", "<i4"), ("source", "<i4"), ("file", "<i4"), ("number", "<i8")])
 """What rows.bin says of each row. A held-out row has the complement of its source's index, which is negative."""
@@ -43,12 +45,17 @@ class Manifest:
     held_out: int = 0
     """The records that `data.held_out` keeps out of training."""
     held_out_bytes: int = 0
+    images: int = 0
+    """In all rows. One that several rows have counts for each."""
+    images_checksum: int = 0
+    processor: str = ""
+    """Names the settings by which the target's processor reads the images."""
     first_broken: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     checksums: list[int] = field(default_factory=lambda: [0] * len(FILES))
     """The CRC-32 of each file, as far as it is written for good."""
     fingerprint: str | None = None
-    """Names the tokens and masks. Set once the corpus is whole."""
+    """Names the tokens, the masks and the images. Set once the corpus is whole."""
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -87,10 +94,13 @@ def _damaged_file(folder: Path, manifest: Manifest) -> Path | None:
             return path
         if manifest.version > 1 and _checksum(path, size) != checksum:
             return path
+    images, size = folder / IMAGES_FILE, IMAGE_ENTRY.itemsize * manifest.images
+    if size and not (images.exists() and _checksum(images, size) == manifest.images_checksum):
+        return images
     prompts = folder / HELD_OUT_FILE
     if manifest.held_out and not (prompts.exists() and prompts.stat().st_size >= manifest.held_out_bytes):
         return prompts
-    return folder if manifest.version == 1 and _fingerprint(folder) != manifest.fingerprint else None
+    return folder if manifest.version == 1 and _fingerprint(folder, manifest) != manifest.fingerprint else None
 
 
 def _checksum(path: Path, size: int) -> int:
@@ -101,9 +111,10 @@ def _checksum(path: Path, size: int) -> int:
     return checksum
 
 
-def _fingerprint(folder: Path) -> str:
+def _fingerprint(folder: Path, manifest: Manifest) -> str:
     lengths = np.fromfile(folder / "rows.bin", INDEX_ENTRY)["length"].tolist()
-    return digest([lengths, *(file_digest(folder / name) for name in FILES[:2])])
+    images = [file_digest(folder / IMAGES_FILE), manifest.processor] if manifest.images else []
+    return digest([lengths, *(file_digest(folder / name) for name in FILES[:2]), *images])
 
 
 class CorpusWriter:
@@ -114,8 +125,9 @@ class CorpusWriter:
         self._folder = folder
         self.manifest = manifest = Manifest.read(folder)
         self._file_numbers = {name: number for number, name in enumerate(manifest.files)}
-        self._outputs = [(folder / name).open("ab") for name in (*FILES, HELD_OUT_FILE)]
-        for output, size in zip(self._outputs, (*manifest.sizes, manifest.held_out_bytes), strict=True):
+        self._outputs = [(folder / name).open("ab") for name in (*FILES, IMAGES_FILE, HELD_OUT_FILE)]
+        sizes = (*manifest.sizes, IMAGE_ENTRY.itemsize * manifest.images, manifest.held_out_bytes)
+        for output, size in zip(self._outputs, sizes, strict=True):
             output.truncate(size)
 
     def append(self, example: Example, source: int, where: str) -> None:
@@ -126,8 +138,17 @@ class CorpusWriter:
         for index, array in enumerate((example.tokens.astype("<i4"), example.mask, entry)):
             self._outputs[index].write(data := array.tobytes())
             checksums[index] = zlib.crc32(data, checksums[index])
+        if example.images:
+            self._append_images(example.images)
         self.manifest.conversations += 1
         self.manifest.tokens += len(example.tokens)
+
+    def _append_images(self, images: Images) -> None:
+        manifest, folder = self.manifest, self._folder / IMAGES_FOLDER
+        kept = [image if image.source == folder else image.kept_in(folder) for image in images]
+        self._outputs[-2].write(data := entries_of(manifest.conversations, kept))
+        manifest.images_checksum = zlib.crc32(data, manifest.images_checksum)
+        manifest.images += len(images)
 
     def hold_out(self, prompt_line: bytes) -> None:
         self.manifest.held_out += 1
@@ -142,7 +163,7 @@ class CorpusWriter:
 
     def finish(self) -> None:
         self.commit()
-        self.manifest.fingerprint = _fingerprint(self._folder)
+        self.manifest.fingerprint = _fingerprint(self._folder, self.manifest)
         self.commit()
 
     def close(self) -> None:

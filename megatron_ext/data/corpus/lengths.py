@@ -21,7 +21,7 @@ def sample_lengths(
     lengths = []
     for record in _sample(sources, config, poll):
         with suppress(BadRecord):  # Reading the data in earnest refuses it, or counts it.
-            lengths.append(measure(parse(record, set())))
+            lengths.append(measure(parse(record, set(), config.image_rules)))
         poll()
     return lengths
 

@@ -7,13 +7,16 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from megatron_ext.data.chat.images import Images
 from megatron_ext.data.chat.rows import Rows
 from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.corpus.files import FORMAT_VERSION, CorpusWriter, Manifest, read_checked
 from megatron_ext.data.corpus.held_out import HeldOutPrompt, draw_of
+from megatron_ext.data.corpus.images import IMAGES_FOLDER
 from megatron_ext.data.corpus.workers import in_workers
 from megatron_ext.data.reading import omissions
+from megatron_ext.data.reading.image_sources import image_files_digest
 from megatron_ext.data.reading.records import BadRecord, Record, source_digest
 from megatron_ext.data.reading.shapes import models_of, parse, refusal
 from megatron_ext.data.reading.sources import read_sources, require_most_usable
@@ -23,6 +26,8 @@ from megatron_ext.files import content_digest, digest
 _BLOCK_RECORDS = 256
 _BLOCK_MESSAGES = 2048
 """Each answer may become a row of its own, so a block of long conversations holds fewer."""
+_BLOCK_BYTES = 32 << 20
+"""Records may hold their images."""
 _VERSION_1_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".jsonl.gz", ".ndjson.gz", ".json.gz")
 BROKEN = "broken record"
 NO_ANSWER = "no assistant tokens"
@@ -52,12 +57,21 @@ def corpus_folders(sources: Sequence[Source], chat: ChatFormat, config: DataConf
     contents = [source_digest(source, memo) for source in sources]
     reading = [config.max_record_chars, config.on_bad_record]
     settings = [min(config.max_length, chat.context_length), *reading, float(config.held_out)]
-    keys = [[FORMAT_VERSION, contents, chat.fingerprint, settings, chat.circumstances, config.models()]]
+    of_text = [contents, chat.fingerprint, settings, chat.circumstances, config.models()]
+    keys = [[FORMAT_VERSION, *of_text, images_key(sources, chat, config, memo)], [3, *of_text]]
     if not (config.models() or config.held_out):  # Earlier versions trained on every answer.
         settings = [config.max_length, *reading]
         keys.append([2, contents, chat.fingerprint, settings, chat.circumstances])
         keys.append([1, [_version_1_digest(source, memo) for source in sources], chat.fingerprint, settings])
     return [cache / f"corpus-{digest(key)}" for key in keys]
+
+
+def images_key(sources: Sequence[Source], chat: ChatFormat, config: DataConfig, memo: Path) -> list[object]:
+    """What the sources' images depend on, besides the sources' own bytes. Nothing, if the target takes none."""
+    if chat.images is None:
+        return []
+    allowed = [config.image_rules.hosts, config.max_image_bytes, config.max_image_pixels]
+    return [image_files_digest(sources, config, memo), chat.images.fingerprint, allowed]
 
 
 def prepare_corpus(
@@ -69,11 +83,12 @@ def prepare_corpus(
         return folder
 
     def encode(block: _Block) -> list[_Outcome]:
-        return [_encode(source, record, chat, config) for source, record in block]
+        return [_encode(source, record, chat, config, folder / IMAGES_FOLDER) for source, record in block]
 
     with ExitStack() as stack:
         writer = stack.enter_context(closing(CorpusWriter(folder)))
         writer.manifest.held_out_fraction = config.held_out
+        writer.manifest.processor = chat.images.fingerprint if chat.images else ""
         records = itertools.islice(read_sources(sources, config.max_record_chars, poll), writer.manifest.records, None)
         workers = config.workers or min(len(os.sched_getaffinity(0)), 16)
         for outcomes in stack.enter_context(closing(in_workers(encode, _blocks(records), workers, poll))):
@@ -97,34 +112,52 @@ def _version_1_digest(source: Source, memo: Path) -> str:
 
 
 def _blocks(records: Iterable[tuple[int, Record]]) -> Iterator[_Block]:
-    block, messages = [], 0
+    block, messages, size = [], 0, 0
     for source, record in records:
         block.append((source, record))
         values = record.value.values() if isinstance(record.value, dict) else []
         messages += sum(len(value) for value in values if isinstance(value, list) and value and type(value[0]) is dict)
-        if len(block) == _BLOCK_RECORDS or messages >= _BLOCK_MESSAGES:
+        size += _size(record.value)
+        if len(block) == _BLOCK_RECORDS or messages >= _BLOCK_MESSAGES or size >= _BLOCK_BYTES:
             yield block
-            block, messages = [], 0
+            block, messages, size = [], 0, 0
     if block:
         yield block
 
 
-def _encode(source: int, record: Record, chat: ChatFormat, config: DataConfig) -> _Outcome:
+def _size(value: object) -> int:
+    """Of the strings and bytes in a record."""
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list):
+        return sum(map(_size, value)) if value and type(value[0]) is not int else 0
+    return len(value) if isinstance(value, str | bytes) else 0
+
+
+def _encode(source: int, record: Record, chat: ChatFormat, config: DataConfig, images: Path) -> _Outcome:
+    """It keeps the record's images in the folder `images`, so that the outcome holds none."""
     outcome, wanted = _Outcome(source, record.where), config.models()
+
+    def kept(found: Images) -> Images:
+        return tuple(image.kept_in(images) for image in found)
+
     try:
         models = models_of(record)
         if wanted and not models.issubset(wanted):
             return replace(outcome, models=models, dropped=OTHER_MODEL)
-        conversation = parse(record, outcome.left_out)
+        conversation = parse(record, outcome.left_out, config.image_rules)
         rows = chat.encode(conversation, config.max_length)
         if (rows.examples or rows.cut) and draw_of(conversation) < config.held_out:
-            outcome.held_out = HeldOutPrompt(chat.prompt(conversation, last=True), conversation.group)
+            prompt = chat.prompt(conversation, last=True)
+            shown = kept(chat.images_in(prompt, conversation.messages))
+            outcome.held_out = HeldOutPrompt(prompt, conversation.group, shown)
     except BadRecord as error:
         if config.on_bad_record == "stop":
             raise refusal(record, error) from error
         return replace(outcome, dropped=BROKEN, problem=f"{record.where}: {error}")
     if not rows.examples:
         return replace(outcome, dropped=LONG_PROMPT if rows.cut else NO_ANSWER)
+    rows.examples = [replace(row, images=kept(row.images)) if row.images else row for row in rows.examples]
     return replace(outcome, models=models, rows=rows)
 
 

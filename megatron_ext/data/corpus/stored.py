@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron_ext.data.chat.images import keyed
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.data.corpus.files import FILES, INDEX_ENTRY, Manifest
+from megatron_ext.data.corpus.images import IMAGES_FILE, ImageIndex
 from megatron_ext.data.corpus.shares import ALONE, Ranks, carried
 from megatron_ext.files import DamagedFile
 
@@ -49,6 +51,10 @@ class Corpus:
         self._index = np.fromfile(folder / "rows.bin", INDEX_ENTRY)
         is_checked = self.manifest.version > 1
         self._require(not is_checked or zlib.crc32(self._index.data) == self.manifest.checksums[_ROWS], "rows.bin")
+        self.has_images = bool(self.manifest.images)
+        self._require(not self.has_images or (folder / IMAGES_FILE).is_file(), IMAGES_FILE)
+        self.images = ImageIndex(folder, self.manifest.images)
+        self._require(zlib.crc32(self.images.entries.tobytes()) == self.manifest.images_checksum, IMAGES_FILE)
         self.lengths, self.sources = self._index["length"].astype(np.int64), self._index["source"]
         self.trained = np.flatnonzero(self.sources >= 0)
         """The rows that are not held out."""
@@ -70,7 +76,7 @@ class Corpus:
     def __getitem__(self, index: int) -> Example:
         tokens = self._read(_TOKENS, *self.starts[index : index + 2]).view("<i4")
         self._require(tokens.sum(dtype=np.int32) == self._sums[index], "tokens.bin")
-        return Example(tokens, self.mask(index))
+        return Example(tokens, self.mask(index), self.images.of_row(index))
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
@@ -114,6 +120,15 @@ class Corpus:
         for starts, tokens, mask in self._blocks(rows):
             block = self.starts.searchsorted(starts)
             yield starts, tokens, mask & np.repeat(self.sources[block] >= 0, self.lengths[block])
+
+    def keyed_blocks(self, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """As `trained_blocks`, with each row's `key` in place of its tokens."""
+        for starts, tokens, mask in self.trained_blocks(rows):
+            first = int(self.starts.searchsorted(starts[0]))
+            for row in self.images.rows_in(first, first + len(starts)):
+                span = slice(*self.starts[row : row + 2] - starts[0])
+                tokens[span] = keyed(tokens[span], self.images.of_row(row))
+            yield starts, tokens, mask
 
     def _blocks(self, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Some whole rows at a time: where each starts in the corpus, and their tokens and mask."""

@@ -23,10 +23,12 @@ def summarise(
     if manifest.split:
         whole = manifest.records - sum(manifest.dropped.values())
         rows = f"{whole:,} conversations in {len(corpus):,} rows ({manifest.split:,} split, as their history changes)"
+    with_images = len(corpus.images.rows_in(0, len(corpus)))
     lines = [
         f"Data: {rows}, {manifest.tokens:,} tokens, {supervised:,} supervised ({supervised / manifest.tokens:.1%})",
         f"cut at data.max_length: {manifest.cut:,}; dropped: {dropped or 0}",
         *([f"held out for evaluation: {manifest.held_out:,} (data.held_out)"] if manifest.held_out else []),
+        *([f"images: {manifest.images:,}, in {with_images:,} rows"] if with_images else []),
         *(f"skipped {problem}" for problem in manifest.first_broken),
         *describe(manifest.left_out, sources),
         *(f"{count:,} record{'s' * (count > 1)}: {doubt}" for doubt, count in manifest.notes.items()),
@@ -50,11 +52,17 @@ def sample_rows(corpus: Corpus, tokenizer: Any, count: int) -> str:
     return "\n".join(rows)
 
 
+def spelt_out(key: Sequence[int] | np.ndarray, tokenizer: Any) -> str:
+    """The text of a row's or a prompt's `key`, with a count in place of the tokens of images."""
+    runs = ((is_image, list(run)) for is_image, run in itertools.groupby(key, lambda token: token < 0))
+    return "".join(f"<{len(run):,} image tokens>" if is_image else tokenizer.decode(run) for is_image, run in runs)
+
+
 def mark_supervised(example: Example, tokenizer: Any, span_chars: int | None = None) -> str:
     """The row's text with `[[` and `]]` around what is trained on. A span over `span_chars` loses its middle."""
     spans = []
-    for supervised, pairs in itertools.groupby(zip(example.tokens, example.mask, strict=True), lambda pair: pair[1]):
-        text = tokenizer.decode([token for token, _ in pairs])
+    for supervised, pairs in itertools.groupby(zip(example.key, example.mask, strict=True), lambda pair: pair[1]):
+        text = spelt_out([token for token, _ in pairs], tokenizer)
         if span_chars and len(text) > span_chars:
             text = f"{text[: span_chars // 2]} ... {text[-span_chars // 2 :]}"
         spans.append(f"[[{text}]]" if supervised else text)

@@ -7,6 +7,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -75,6 +76,8 @@ class _Worker:
 def _serve(function: Callable[[Any], Any], pipe: Connection, parents_ends: list[Connection]) -> None:
     gc.freeze()  # A forked process must never free a CUDA tensor that it inherited.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):  # An image's processor uses it, and OpenMP's threads don't survive a fork.
+        torch.set_num_threads(1)
     for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):  # Slurm signals every process of a job.
         signal.signal(number, signal.SIG_IGN)
     for end in parents_ends:  # So that the parent's death closes the pipe.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from megatron_ext.data.reading.fields import Names, renamed_message
-from megatron_ext.data.reading.messages import Message, expect, filled, unquoted
+from megatron_ext.data.reading.messages import Message, expect, filled, is_image, unquoted
 
 _HIDDEN_REASONING = "reasoning that is encrypted or only summarised"
 
@@ -72,8 +72,7 @@ def _from_blocks(message: Message, notes: set[str]) -> list[Message]:
         elif kind == "tool_use":
             _add_call(message, block.get("id"), block.get("name"), block.get("input"))
         elif kind == "tool_result":
-            content = _joined(block.get("content") or "", "\n")
-            results.append(filled({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}))
+            results += _tool_result(block)
         else:
             parts.append({"type": "text", "text": block.get("refusal")} if kind == "refusal" else block)
     if results and not parts:
@@ -81,6 +80,15 @@ def _from_blocks(message: Message, notes: set[str]) -> list[Message]:
     if parts or not message.keys() & {"reasoning", "tool_calls"}:
         message["content"] = parts or ""
     return [*results, message]
+
+
+def _tool_result(block: dict[str, Any]) -> list[Message]:
+    """Its images follow it as a user's message."""
+    content = block.get("content") or ""
+    images = list(filter(is_image, content)) if isinstance(content, list) else []
+    text = _joined([part for part in content if not is_image(part)] if images else content, "\n")
+    result = filled({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text})
+    return [result, {"role": "user", "content": images}] if images else [result]
 
 
 def _add_call(message: Message, call_id: Any, name: Any, arguments: Any) -> None:

@@ -7,12 +7,14 @@ CHATS = ("messages", "conversations", "conversation")
 REQUESTS = ("request", "request_body", "body", "params")
 RESPONSES = ("response", "response_body", "result")
 ANSWERS = ("completion", "response", "output", "answer")
+IMAGES = ("image", "images")
+OTHER_MEDIA = ("audio", "audios", "video", "videos")
 SHAPES = (*CHATS, "instruction", "turns", "prompt", "input_ids", "text", "question", "input", "request")
 """The first of these that a record has says what it is."""
 
 IN_RECORD = {*SHAPES, *REQUESTS, *RESPONSES, *ANSWERS, "system", "instructions", "context", "history", "custom_id"}
 IN_RECORD |= {"tools", "source", "category", "finish_reason", "chat_template_kwargs", "reasoning_effort"}
-IN_RECORD |= {"loss_mask", "labels", "attention_mask", "model"}
+IN_RECORD |= {"loss_mask", "labels", "attention_mask", "model", *IMAGES, *OTHER_MEDIA}
 IN_MESSAGE = ("role", "content", "reasoning_content", "tool_calls", "weight")
 ROLES = ("user", "assistant", "tool")
 

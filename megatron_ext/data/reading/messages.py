@@ -1,19 +1,23 @@
 """A conversation, and the parsing of one message: its role, content, reasoning and tool calls."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_ext.data.reading.records import BadRecord, decode_json
 
 Message = dict[str, Any]
-"""In OpenAI's form. `content` is a string, a list of text parts, or None beside reasoning or tool calls."""
+"""In OpenAI's form. `content` is a string, a list of text and image parts, or None beside reasoning or tool calls."""
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MESSAGE_FIELDS = {"role", "from", "content", "value", "name", "tool_call_id", "tool_calls", "function_call", "weight"}
 MESSAGE_FIELDS |= {*_REASONING_FIELDS, "finish_reason", "token_ids", "prompt_token_ids", "prompt_shared", "regenerated"}
+MESSAGE_FIELDS |= {"images"}
 RECORD_FIELDS = {"tools", "source", "category", "finish_reason", "chat_template_kwargs", "reasoning_effort"}
 CUT_OFF = ("length", "repetition", "content_filter", "abort", "error")
 """The finish reasons of an answer that has no stop token."""
+_IMAGE_TYPES = ("image_url", "input_image", "image")
 
 _ROLES = {
     "system": "system",
@@ -43,6 +47,8 @@ class Conversation:
     """False if the server was sent the prompt's text as it is."""
     separate_turns: bool = False
     """The user's messages are turns, each to be answered before the next, as in MT-Bench."""
+    logged: bool = field(default=False, compare=False)
+    """It is a call from a server's log."""
 
 
 def conversation_of(messages: list[Message], fields: dict[str, Any]) -> Conversation:
@@ -85,9 +91,49 @@ def first(fields: dict[str, Any], *keys: str) -> Any:
 
 def turn_of(role: str, content: Any) -> Message:
     """Several parts stay apart, since templates join them in different ways."""
-    if isinstance(content, list) and len(content) > 1:
-        return {"role": role, "content": [{"type": "text", "text": _part(part)} for part in content]}
+    if isinstance(content, list) and (len(content) > 1 or any(map(is_image, content))):
+        expect(role != "assistant" or not any(map(is_image, content)), "an answer has an image, which no target writes")
+        return {"role": role, "content": [_parsed_part(part) for part in content]}
     return {"role": role, "content": text_of(content)}
+
+
+def _parsed_part(part: Any) -> dict[str, Any]:
+    return image_part(reference_in(part)) if is_image(part) else {"type": "text", "text": _part(part)}
+
+
+def is_image(part: Any) -> bool:
+    return isinstance(part, dict) and (part.get("type") in _IMAGE_TYPES or ("type" not in part and "image" in part))
+
+
+def image_part(reference: str | bytes | None) -> dict[str, Any]:
+    """With None, it is a place for one of the record's `images`."""
+    return {"type": "image_url", "image_url": {"url": reference}}
+
+
+def reference_in(image: Any) -> str | bytes | None:
+    """The bytes, path or URL in a content part, or in a cell of a column of images."""
+    if not isinstance(image, dict):
+        expect(isinstance(image, str | bytes | None), f"an image is a {type(image).__name__}, not a path, URL or bytes")
+        return image
+    if image.get("type") == "base64" and isinstance(image.get("data"), str):  # Anthropic's source.
+        return f"data:{image.get('media_type')};base64,{image['data']}"
+    if isinstance(image.get("bytes"), str) and image["bytes"]:  # A table that was saved as JSON.
+        return f"data:image;base64,{image['bytes']}"
+    inner = next(filter(None, map(image.get, ("image_url", "source", "image", "bytes", "url", "path"))), None)
+    expect(inner or not image.get("file_id"), "an image is given by its file_id, so the log lacks its bytes")
+    expect(inner or image.get("type") not in ("image_url", "input_image"), f"an {image.get('type')} part has no URL")
+    return reference_in(inner)
+
+
+def parts_of(message: Message) -> list[dict[str, Any]]:
+    content = message["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+
+def image_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Of parsed messages, in order. Once `parse` has returned, each one's `image_url` has a `data:` URL."""
+    contents = (message.get("content") for message in messages)
+    return [part for content in contents if isinstance(content, list) for part in content if is_image(part)]
 
 
 def parse_message(given: Any) -> Message:
@@ -103,11 +149,14 @@ def parse_message(given: Any) -> Message:
     reasoning = next(filter(None, map(given.get, _REASONING_FIELDS)), None)
     if name == "function_call":
         content, calls = None, content
+    if isinstance(given.get("images"), list) and given["images"]:  # Ollama's.
+        texts = content if isinstance(content, list) else [content] if content else []
+        content = [*(image_part(reference_in(image)) for image in given["images"]), *texts]
     expect(content is not None or calls or reasoning or given.get("token_ids"), f"a {name} message has no content")
     message: Message = {"role": _ROLES[name], "content": None} if content is None else turn_of(_ROLES[name], content)
     message |= {key: str(given[key]) for key in ("name", "tool_call_id") if key in given}
     if reasoning:
-        message["reasoning_content"] = text_of(reasoning)
+        message["reasoning_content"] = only_text(reasoning)
     if calls:
         calls = unquoted(calls, "tool_calls")
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
@@ -143,6 +192,11 @@ def _tool_call(call: Any) -> dict[str, Any]:
     return filled({"id": call.get("id"), "type": "function", "function": named})
 
 
+def with_quoted_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    return {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+
+
 def parse_tools(tools: Any) -> list[Any] | None:
     tools = unquoted(tools or [], "tools")
     expect(isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools), "tools must list objects")
@@ -158,6 +212,11 @@ def unquoted(value: Any, what: str) -> Any:
 
 
 def text_of(content: Any) -> str:
+    """Without any images."""
+    return only_text([part for part in content if not is_image(part)] if isinstance(content, list) else content)
+
+
+def only_text(content: Any) -> str:
     if isinstance(content, list):
         return "\n".join(map(_part, content))  # As vLLM joins content parts.
     expect(type(content) in (str, int, float), f"a content is a {type(content).__name__}, not text")
@@ -166,7 +225,9 @@ def text_of(content: Any) -> str:
 
 def _part(part: Any) -> str:
     if not isinstance(part, dict):
-        return text_of(part)
+        return only_text(part)
     expect(part.get("text") is not None or part.get("type") != "text", "a text part has no text")
-    expect(part.get("text") is not None, f"a content part is {part.get('type')!r}, and only text can be trained on")
-    return text_of(part["text"])
+    expect(not is_image(part), "an image stands where only text can")
+    kind = part.get("type")
+    expect(part.get("text") is not None, f"a content part is {kind!r}, and only text and images can be trained on")
+    return only_text(part["text"])

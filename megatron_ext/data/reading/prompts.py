@@ -32,11 +32,12 @@ def read_located[T](
     """As `read_conversations`, with the file and line of each."""
     total, skipped, first = 0, 0, list[str]()
     left_out: dict[str, int] = {}
+    rules = config.image_rules
     for _, record in read_sources(sources, config.max_record_chars, poll):
         total += 1
         notes: set[str] = set()
         try:
-            yield record.where, convert(parse(record, notes))
+            yield record.where, convert(parse(record, notes, rules))
         except BadRecord as error:
             if config.on_bad_record == "stop":
                 raise refusal(record, error) from error

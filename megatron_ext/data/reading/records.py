@@ -23,6 +23,10 @@ _OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
 _JSON = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
 _MOST_READ = 1 << 27
 """`read` sets aside as much memory as it is asked for, however short the file is."""
+MOST_INLINE_CHARS = 128_000_000
+"""Of one record's images in base64, which `data.max_record_chars` doesn't count."""
+_BASE64_IMAGE = re.compile(r'(?:;base64,|"(?:iVBORw0KGgo|\\?/9j\\?/|R0lGOD|UklGR))')
+_HOLD_IMAGES = {"url", "image_url", "image", "images", "data", "bytes"}
 _DEEPEST = 100
 _TOO_DEEP = f"lists and objects nest more than {_DEEPEST} levels deep"
 _SHEETS = "Save it as CSV in UTF-8"
@@ -49,6 +53,12 @@ class Record:
     first: bool = False
     """No record of its file came before it, so nothing shows that the file has any that can be used."""
 
+    @property
+    def folder(self) -> Path | None:
+        """Its file's. A hub dataset has none."""
+        file = Path(self.where.rpartition(", ")[0])
+        return file.parent if file.is_file() else None
+
 
 def decode_json(text: str) -> Any:
     """Raises `ValueError` if it isn't JSON, and `BadRecord` if it nests too deep for what will recurse through it."""
@@ -73,7 +83,7 @@ def _nests_too_deep(value: Any) -> bool:
 
 def read_records(source: Source, max_chars: int) -> Iterator[Record]:
     files = [_file(path, source.fields, max_chars) for path in files_of(source)]
-    for records in files or [_table(source.path, _hub_dataset(source), max_chars)]:
+    for records in files or [_table(source.path, _undecoded(_hub_dataset(source)), max_chars)]:
         for index, record in enumerate(records):
             yield replace(record, names=source.fields, first=index == 0)
 
@@ -99,6 +109,20 @@ def _hub_dataset(source: Source) -> Any:
         ) from error
 
 
+def _undecoded(dataset: Any) -> Any:
+    """Or else `datasets` would open whatever path or address a cell of images, audio or video holds."""
+    features = list(dataset.features.values())
+    while features:
+        feature = features.pop()
+        if isinstance(feature, dict | list):
+            features += feature.values() if isinstance(feature, dict) else feature
+        elif hasattr(feature, "feature"):
+            features.append(feature.feature)
+        elif hasattr(feature, "embed_storage") and hasattr(feature, "decode"):
+            feature.decode = False
+    return dataset
+
+
 def _file(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
     kind = format_of(path)
     require(kind not in _UNREAD, f"{path} is a {kind} file, which can't be read as it is. {_UNREAD.get(kind)}.")
@@ -108,7 +132,7 @@ def _file(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
         elif kind == ".arrow":
             import datasets
 
-            yield from _table(str(path), datasets.Dataset.from_file(str(path)), max_chars)
+            yield from _table(str(path), _undecoded(datasets.Dataset.from_file(str(path))), max_chars)
         else:
             yield from _text(path, names, max_chars)
     except (OSError, ValueError) as error:
@@ -118,15 +142,34 @@ def _file(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
 def _parquet(path: Path) -> Iterator[dict[str, Any]]:
     from pyarrow.parquet import ParquetFile
 
-    with ParquetFile(path) as file:
-        for batch in file.iter_batches(256):
+    with ParquetFile(path, buffer_size=1 << 20) as file:
+        has_bytes = "binary" in file.schema_arrow.to_string(show_schema_metadata=False)
+        for batch in file.iter_batches(8 if has_bytes else 256):
             yield from batch.to_pylist()
 
 
 def _table(name: str, table: Iterable[dict[str, Any]], max_chars: int) -> Iterator[Record]:
     for number, cells in enumerate(table, 1):
-        value = dict.fromkeys(cells) | _without_gaps(cells) if len(str(cells)) <= max_chars else _too_big(max_chars)
+        fits = len(str(_without_images(cells))) <= max_chars
+        value = dict.fromkeys(cells) | _without_gaps(cells) if fits else _too_big(max_chars)
         yield Record(f"{name}, row {number}", value)
+
+
+def _without_images(value: Any, key: str = "") -> Any:
+    """What counts towards `data.max_record_chars`."""
+    if isinstance(value, dict):
+        return {name: _without_images(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_images(item, key) for item in value] if value and type(value[0]) is not int else value
+    is_image = key in _HOLD_IMAGES and isinstance(value, str) and _BASE64_IMAGE.search(f'"{value[:64]}')
+    return "" if is_image or isinstance(value, bytes) else value
+
+
+def _within_limit(value: Any, chars: int, max_chars: int) -> Any:
+    """The `value` of a text that has `chars`, or else a `BadRecord`."""
+    if chars <= max_chars or isinstance(value, BadRecord):
+        return value
+    return value if len(json.dumps(_without_images(value), ensure_ascii=False)) <= max_chars else _too_big(max_chars)
 
 
 def _without_gaps(value: Any) -> Any:
@@ -142,7 +185,7 @@ def _too_big(max_chars: int) -> BadRecord:
     return BadRecord(f"the record is longer than data.max_record_chars={max_chars}")
 
 
-def _open(path: Path) -> TextIO:
+def open_text(path: Path) -> TextIO:
     """Bytes that aren't UTF-8 become surrogates, which are refused later with their record's line."""
     import pyarrow
 
@@ -151,11 +194,11 @@ def _open(path: Path) -> TextIO:
 
 
 def _text(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
-    with _open(path) as text:
+    with open_text(path) as text:
         head = text.read(4096).lstrip(_BLANK)
     require("\0" not in head[:8], f"{path} is not UTF-8 text (UTF-16, or compressed?). Save it as UTF-8.")
     kind = ".json" if _OPENS_JSON.match(head) else format_of(path)
-    with _open(path) as text:
+    with open_text(path) as text:
         if kind in (".csv", ".tsv") and head:
             values = _sheet_values(path, text, names, max_chars)
         elif kind != ".txt" and head.startswith(("[", "{\n")):
@@ -166,21 +209,25 @@ def _text(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
             yield Record(f"{path}, line {line}", value)
 
 
-def _lines(text: TextIO, max_chars: int) -> Iterator[str | None]:
-    """None stands for a line that is too long, which is never held whole."""
+def _lines(text: TextIO, max_chars: int, image_chars: int = 0) -> Iterator[str | None]:
+    """None stands for a line that is too long, which is never held whole. One with images may be longer."""
     while line := text.readline(max_chars + 1):
         fits = len(line.removesuffix("\n")) <= max_chars
+        if not fits and image_chars and _BASE64_IMAGE.search(line):
+            line += text.readline(image_chars)
+            fits = len(line.removesuffix("\n")) <= max_chars + image_chars
         yield line if fits else None
         while not fits and line and not line.endswith("\n"):
             line = text.readline(max_chars)
 
 
 def _line_values(text: TextIO, kind: str, max_chars: int) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(_lines(text, max_chars), 1):
+    for number, line in enumerate(_lines(text, max_chars, 0 if kind == ".txt" else MOST_INLINE_CHARS), 1):
         if line is None:
             yield number, _too_big(max_chars)
         elif line := line.strip(_BLANK):
-            yield number, {"prompt": line} if kind == ".txt" else _json_line(line, kind)
+            value = {"prompt": line} if kind == ".txt" else _json_line(line, kind)
+            yield number, _within_limit(value, len(line), max_chars)
 
 
 def _sheet_values(path: Path, text: TextIO, names: Names, max_chars: int) -> Iterator[tuple[int, Any]]:
@@ -225,11 +272,16 @@ def _json_values(path: Path, text: TextIO, max_chars: int) -> Iterator[tuple[int
             except RecursionError as error:
                 raise UserError(f"{path}, line {line}: {_TOO_DEEP}. Mend it; only JSON Lines can skip one.") from error
             except ValueError as error:
+                held = len(buffer) - start
+                may_go_on = held <= max_chars + MOST_INLINE_CHARS and _BASE64_IMAGE.search(buffer, start)
+                if may_go_on and (more := text.read(held)):
+                    buffer, start = buffer[start:] + more, 0
+                    continue
                 # Nothing marks where the next record begins, so this can't be skipped as a line can.
                 raise UserError(
                     f"{path}, line {line}: the record is not valid JSON ({getattr(error, 'msg', error)}), or is "
                     f"longer than data.max_record_chars={max_chars}. Mend it; only JSON Lines can skip one."
                 ) from error
             value = BadRecord(_TOO_DEEP) if _nests_too_deep(value) else value
-            yield line, value if end - start <= max_chars else _too_big(max_chars)
+            yield line, _within_limit(value, end - start, max_chars)
         line, start = line + buffer.count("\n", start, end), end

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from megatron_ext.data.config import ImageRules
 from megatron_ext.data.reading.dialects import chat_messages, chat_tool, system_text
 from megatron_ext.data.reading.fields import (
     ANSWERS,
@@ -15,6 +16,7 @@ from megatron_ext.data.reading.fields import (
     plain,
     renamed,
 )
+from megatron_ext.data.reading.images import place_images, read_images
 from megatron_ext.data.reading.logs import Reply, lift_request, lift_settings, take_reply
 from megatron_ext.data.reading.messages import (
     MESSAGE_FIELDS,
@@ -25,12 +27,19 @@ from megatron_ext.data.reading.messages import (
     expect,
     filled,
     first,
+    image_parts,
+    only_text,
     parse_message,
-    text_of,
     unquoted,
+    with_quoted_arguments,
 )
 from megatron_ext.data.reading.records import BadRecord, Record
 from megatron_ext.errors import UserError
+
+_DEFAULT_RULES = ImageRules()
+_HOW_ASKED = "megatron_eagle"
+"""The field in which `record_of` keeps what other shapes say by their form."""
+_FLAGS = ("templated", "separate_turns", "logged")
 
 
 def refusal(record: Record, error: BadRecord) -> UserError:
@@ -38,8 +47,44 @@ def refusal(record: Record, error: BadRecord) -> UserError:
     return UserError(f"{record.where}: {error}.{advice}")
 
 
-def parse(record: Record, notes: set[str]) -> Conversation:
-    """Adds to `notes` what the conversation leaves out of the record."""
+def parse(record: Record, notes: set[str], rules: ImageRules = _DEFAULT_RULES) -> Conversation:
+    """Adds to `notes` what the conversation leaves out of the record. `rules` are `DataConfig.image_rules`."""
+    conversation = parse_without_reading(record, notes)
+    if image_parts(conversation.messages):
+        read_images(conversation, record.folder, rules)
+    return conversation
+
+
+def record_of(conversation: Conversation) -> dict[str, Any]:
+    """A JSON object that needs no other file, and that `parse` reads as an equal conversation."""
+    record: dict[str, Any] = {"messages": list(map(_as_given, conversation.messages)), "tools": conversation.tools}
+    if conversation.token_ids is not None:
+        record = {"input_ids": conversation.token_ids, "loss_mask": conversation.loss_mask}
+    elif not conversation.messages:
+        record = {"text": conversation.text}
+    flags = {name: getattr(conversation, name) for name in _FLAGS}
+    unusual = {name: flag for name, flag in flags.items() if flag != getattr(Conversation, name)}
+    record |= {
+        "source": conversation.group,
+        "finish_reason": "length" if conversation.cut_off else None,
+        "chat_template_kwargs": conversation.chat_template_kwargs or None,
+        "reasoning_effort": conversation.reasoning_effort,
+        _HOW_ASKED: unusual or None,
+    }
+    return filled(record)
+
+
+def _as_given(message: Message) -> Message:
+    given = dict(message)
+    if "tool_calls" in given:
+        given["tool_calls"] = list(map(with_quoted_arguments, given["tool_calls"]))
+    if "regenerated" in given:
+        given["regenerated"] = _as_given(given["regenerated"])
+    return given
+
+
+def parse_without_reading(record: Record, notes: set[str]) -> Conversation:
+    """As `parse`, but each image is still the bytes, path or URL that the record gives."""
     notes.update(record.notes)
     if isinstance(record.value, BadRecord):
         raise record.value
@@ -55,7 +100,7 @@ def parse(record: Record, notes: set[str]) -> Conversation:
         conversation.token_ids, conversation.loss_mask = _tokens(fields)
     elif shape == "text":
         conversation = conversation_of([], fields)
-        conversation.text = text_of(fields["text"])
+        conversation.text = only_text(fields["text"])
     else:
         logged |= shape == "input" and isinstance(fields[shape], list)  # The Responses API's items.
         asked = _asked(shape, fields, record.names, notes)
@@ -63,9 +108,12 @@ def parse(record: Record, notes: set[str]) -> Conversation:
         unanswered = bool(asked) and not _is_answer(asked[-1])
         logged |= shape in CHATS and unanswered and any(name in given for name in (*RESPONSES, "error"))
         conversation = _dialogue(shape, fields, asked, logged, record.names, notes)
+    place_images(conversation, fields)
+    if isinstance(flags := fields.pop(_HOW_ASKED, None), dict):
+        vars(conversation).update({name: bool(flags[name]) for name in _FLAGS if name in flags})
     note_ignored(fields, notes, read={shape, *RECORD_FIELDS})
     try:
-        json.dumps(vars(conversation), ensure_ascii=False, default=str).encode()
+        json.dumps(vars(conversation), ensure_ascii=False, default=lambda _: None).encode()
     except UnicodeEncodeError as error:
         raise BadRecord("the text is not valid UTF-8; save the file in that encoding") from error
     return conversation
@@ -109,7 +157,7 @@ def _shape_beside_text(fields: Fields) -> str:
     answer = next((name for name in ANSWERS if _is_text(fields.get(name)) and fields[name] != ""), None)
     if answer is None:
         return "text"
-    text = text_of(fields["text"])
+    text = only_text(fields["text"])
     question = next((name for name in ("question", "input", "request") if _is_text(fields.get(name))), None)
     if question is None:
         expect(
@@ -140,7 +188,7 @@ def _asked(shape: str, fields: Fields, names: Names, notes: set[str]) -> list[Me
     if all(isinstance(passage, str) for passage in passages):
         parts += passages
         del fields["context"]
-    return [*_history(fields, names, notes), _turn("user", "\n\n".join(filter(None, map(text_of, parts))))]
+    return [*_history(fields, names, notes), _turn("user", "\n\n".join(filter(None, map(only_text, parts))))]
 
 
 def _history(fields: Fields, names: Names, notes: set[str]) -> list[Message]:
@@ -183,6 +231,7 @@ def _dialogue(
     conversation = conversation_of([parse_message(message) for message in messages], fields)
     conversation.tools = conversation.tools and [chat_tool(tool, flat=shape == "input") for tool in conversation.tools]
     conversation.separate_turns &= shape == "turns"
+    conversation.logged = logged or reply is not None
     conversation.templated = not (reply and reply.raw and shape == "prompt")
     return conversation
 

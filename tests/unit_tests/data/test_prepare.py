@@ -154,7 +154,11 @@ def test_each_versions_folder_is_found_and_only_the_newest_is_used(tmp_path):
     chat = ChatFormat(AutoTokenizer.from_pretrained(stored / "v1" / "target"), config, VOCAB_SIZE)
     folders = corpus_folders(sources, chat, config, tmp_path)
     assert folders[0] == prepare_corpus(sources, chat, config, tmp_path, lambda: None)
-    assert [folder.name for folder in folders[1:]] == ["corpus-de138cf50e3d20c2", "corpus-440ef4734e53d11d"]
+    assert [folder.name for folder in folders[1:]] == [
+        "corpus-bd6d581139ff1511",
+        "corpus-de138cf50e3d20c2",
+        "corpus-440ef4734e53d11d",
+    ]
     assert Corpus(stored / "v3_tokens").manifest.fingerprint == Corpus(folders[0]).manifest.fingerprint
 
 

@@ -1,0 +1,89 @@
+"""Gives a record's images their places in its messages, and reads them in."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.data.config import ImageRules
+from megatron_ext.data.reading.fields import IMAGES, OTHER_MEDIA, Fields
+from megatron_ext.data.reading.image_files import inlined
+from megatron_ext.data.reading.messages import (
+    Conversation,
+    Message,
+    expect,
+    image_part,
+    image_parts,
+    is_image,
+    parts_of,
+    reference_in,
+    unquoted,
+)
+from megatron_ext.data.reading.records import MOST_INLINE_CHARS
+
+_MARK = re.compile(r"\n?<image>\n?")
+"""LLaVA's. The line break beside it is that model's template's, and each template writes its own."""
+_MOST_IMAGES = 500
+
+
+def place_images(conversation: Conversation, fields: Fields) -> None:
+    """Those of an `image` or `images` field go where the messages leave room for them, or else before the question."""
+    for name in OTHER_MEDIA:
+        expect(
+            not fields.get(name),
+            f"it has {name.removesuffix('s')}, and only text and images can be trained on; "
+            f"to train without that field, set +data.fields.{name}=null",
+        )
+    given = [reference_in(value) for name in IMAGES for value in _listed(fields.pop(name, None), name)]
+    asking = [message for message in conversation.messages if message["role"] != "assistant"]
+    if given and not any(_empty_places(asking)):
+        for message in asking:
+            _split_at_marks(message)
+    if given and not any(_empty_places(asking)):
+        question = next((message for message in asking if message["role"] == "user"), None)
+        expect(question, "it has an image, and no user's message to put it in")
+        assert question is not None
+        question["content"] = [*(image_part(None) for _ in given), *filter(_is_filled, parts_of(question))]
+    places = list(_empty_places(asking))
+    expect(len(places) == len(given), f"its messages have places for {len(places)} images, and it has {len(given)}")
+    for place, reference in zip(places, given, strict=True):
+        expect(reference is not None, "one of its images has no bytes, path or address")
+        place["url"] = reference
+
+
+def read_images(conversation: Conversation, folder: Path | None, rules: ImageRules) -> None:
+    """Afterwards each is a `data:` URL."""
+    parts, chars = image_parts(conversation.messages), 0
+    expect(len(parts) <= _MOST_IMAGES, f"it has {len(parts):,} images, and a record may have {_MOST_IMAGES}")
+    for part in parts:
+        url = part["image_url"]["url"] = inlined(part["image_url"]["url"], folder, rules)
+        chars += len(url)
+        expect(chars <= MOST_INLINE_CHARS, f"its images have more than {MOST_INLINE_CHARS * 3 // 4:,} bytes in all")
+
+
+def _listed(value: Any, name: str) -> list[Any]:
+    if isinstance(value, str) and value.startswith("["):
+        value = unquoted(value, name)
+    values = value if isinstance(value, list) else [value]
+    return [one for one in values if one]
+
+
+def _empty_places(messages: list[Message]) -> Iterator[dict[str, Any]]:
+    return (part["image_url"] for part in image_parts(messages) if part["image_url"]["url"] is None)
+
+
+def _split_at_marks(message: Message) -> None:
+    parts = []
+    for part in parts_of(message):
+        if is_image(part):
+            parts.append(part)
+            continue
+        for number, text in enumerate(_MARK.split(part["text"])):
+            parts += [image_part(None)] if number else []
+            parts.append({"type": "text", "text": text})
+    if len(parts) > len(parts_of(message)):
+        message["content"] = list(filter(_is_filled, parts))
+
+
+def _is_filled(part: dict[str, Any]) -> bool:
+    return is_image(part) or bool(part["text"])

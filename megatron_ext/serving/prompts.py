@@ -1,0 +1,63 @@
+"""Asks vLLM to go on from token ids, with or without images among them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+from megatron_ext.errors import require
+
+IMAGE_FLAG = "--enable-scale-out"
+"""It opens the one endpoint that takes token ids together with images."""
+
+
+class PlacedImage(Protocol):
+    """An image among a prompt's tokens."""
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
+
+    def url(self) -> str: ...
+
+
+class HasPlaceholder(Protocol):
+    """A model's format for images."""
+
+    @property
+    def placeholder_id(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class EnginePrompt:
+    """Token ids, the images among them, and the id that a chat template writes for an image."""
+
+    tokens: list[int]
+    images: Sequence[PlacedImage] = ()
+    placeholder: int | None = None
+
+    @classmethod
+    def of(cls, tokens: list[int], images: Sequence[PlacedImage], image_format: HasPlaceholder | None) -> Self:
+        return cls(tokens, images, image_format.placeholder_id if images and image_format else None)
+
+    def request(self, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+        """The path and the body, with these `settings` of sampling. Only now are the images read."""
+        if not self.images:
+            return "/v1/completions", {"prompt": self.tokens, "return_token_ids": True, **settings}
+        assert self.placeholder is not None
+        tokens = list(self.tokens)
+        for image in reversed(self.images):  # vLLM writes out each image's tokens itself.
+            tokens[image.start : image.end] = [self.placeholder]
+        parts = [{"type": "image_url", "url": image.url()} for image in self.images]
+        body = {"token_ids": tokens, "content_parts": parts, "sampling_params": dict(settings)}
+        return "/inference/v1/generate", body | {"return_token_ids": True}
+
+    def require_read(self, reply: Mapping[str, Any], url: str) -> None:
+        """Refuses a reply to other tokens than these."""
+        read = (reply.get("prompt_token_ids") or []) if self.images else self.tokens
+        require(
+            read == self.tokens,
+            f"{url} made {len(read):,} tokens of a prompt with images, which are not the {len(self.tokens):,} that the "
+            "target's processor makes here. Give data.processor_args what the server has in --mm-processor-kwargs.",
+        )
