@@ -8,7 +8,7 @@ from megatron_ext.target.model import Target
 
 
 def compute_features(target: Target, batch: Batch) -> Features:
-    return Features.of(target.read(batch.tokens, batch.lengths), target.head, batch.supervised)
+    return Features.of(target.read(batch.tokens, batch.lengths, batch.images), target.head, batch.supervised)
 
 
 @dataclass(frozen=True)

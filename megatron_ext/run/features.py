@@ -122,7 +122,7 @@ def filled_cache(session: Session, corpus: Corpus, spec: Spec) -> FeatureCache:
 
 def _write_shards(session: Session, cache: FeatureCache, corpus: Corpus, spec: Spec, missing: list[int]) -> None:
     world, captured = session.world, captured_for(session, spec.taps)
-    wanted = (corpus[index].tokens for shard in missing for index in cache.conversations(shard))
+    wanted = (corpus[index].key for shard in missing for index in cache.conversations(shard))
     all_captured, repeated = world.by_leader(lambda _: captured.survey(wanted))
     if all_captured:
         logger.info("Generation captured them all, so the target reads nothing again.")
@@ -135,6 +135,6 @@ def _write_shards(session: Session, cache: FeatureCache, corpus: Corpus, spec: S
             with world.watchdog():
                 if features := captured.features(corpus, mine, head, target):
                     cache.write(shards[world.rank], features)
-            captured.discard((corpus[index].tokens for index in mine), but=repeated)
+            captured.discard((corpus[index].key for index in mine), but=repeated)
             bar.advance(len(shards))
             poll()
