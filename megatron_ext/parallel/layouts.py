@@ -56,6 +56,9 @@ def wrap(model: nn.Module, layout: Layout, world: World) -> Any:
     parallel, fsdp = layout.parallel, layout.parallel.name == "fsdp"
     # A loss arrives already divided by the step's tokens, so gradients are summed over ranks and not averaged.
     sizes = {"num_layers": 1, "hidden_size": 1, "num_attention_heads": 1}  # Required, and not read.
+    if any(".experts." in name for name, _ in model.named_parameters()):
+        # Megatron-FSDP knows experts by that name, and needs this to make their mesh. It is over all ranks too.
+        sizes |= {"num_moe_experts": 1, "moe_ffn_hidden_size": 1}
     config = mcore.TransformerConfig(calculate_per_token_loss=True, **sizes, **_dtype_flags(layout.dtype(world.device)))
     root = _Root(model, config)
     flags = {"grad_reduce_in_fp32": True, "use_distributed_optimizer": parallel.name != "ddp"}
