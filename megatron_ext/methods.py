@@ -31,14 +31,26 @@ def _dflash() -> AnyMethod:
     return DFlash()
 
 
-METHODS: dict[str, Callable[[], AnyMethod]] = {"eagle3": _eagle3, "dspark": _dspark, "dflash": _dflash}
+def _mtp() -> AnyMethod:
+    from megatron_ext.mtp.method import Mtp
+
+    return Mtp()
+
+
+METHODS: dict[str, Callable[[], AnyMethod]] = {"eagle3": _eagle3, "dspark": _dspark, "dflash": _dflash, "mtp": _mtp}
 _OF_A_BLOCK_DRAFTER = {"draft.depth_decay": math.exp(-1 / 4)}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "eagle3": {"draft.fc_norm": True, "draft.norm_output": True},
     "dspark": {"draft.loss": "dspark", **_OF_A_BLOCK_DRAFTER},
     "dflash": {"draft.loss": "hard_cross_entropy", **_OF_A_BLOCK_DRAFTER},
+    "mtp": {
+        "draft.attention_init": "random",
+        "draft.freeze_head": True,
+        "draft.loss_vocab_size": None,
+        "optimizer.name": "adamw",
+    },
 }
-"""Where a method's defaults differ from `DraftConfig`'s plain values."""
+"""Where a method's defaults differ from `DraftConfig`'s plain values, or from the rules."""
 
 
 def method_named(name: str) -> AnyMethod:

@@ -18,6 +18,7 @@ from megatron_ext.features.batch import Batch
 from megatron_ext.features.source import Sample
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.hub import Source
 from megatron_ext.target.served import ServedTarget
 
 
@@ -145,8 +146,15 @@ class Method[S: Spec, D: Drafter](ABC):
     """A field that is added to it needs a default, which must describe the drafts that were stored without it."""
     lacks: ClassVar[tuple[str, ...]] = ()
     """The `draft` keys of other methods' features."""
-    config_keys: ClassVar[frozenset[str]]
-    """The keys of a `config.json` that `read_spec` and `read` follow, beyond the layers' shape."""
+    config_keys: ClassVar[frozenset[str] | None]
+    """The keys of a `config.json` that `read_spec` and `read` follow, beyond the layers' shape.
+
+    None if the engines build the draft from the target's config.
+    """
+
+    def is_in(self, target: TargetFiles) -> bool:
+        """Whether the target ships with a draft of this method, which may still be of a kind that is refused."""
+        return False
 
     @abstractmethod
     def new_spec(self, target: TargetFiles, config: DraftConfig) -> S: ...
@@ -160,6 +168,15 @@ class Method[S: Spec, D: Drafter](ABC):
     def warm_spec(self, published: S, config: DraftConfig) -> S:
         """For training on from a draft with that spec."""
         return published
+
+    def spec_beside(self, spec: S, target: TargetFiles) -> S:
+        """That of an exported or published draft, as an engine builds it for this target."""
+        return spec
+
+    def draft_beside(self, draft: D, spec: S, target: TargetFiles) -> D:
+        """The draft that `read` gave, with the spec that it has for this target and this run."""
+        draft.spec = spec
+        return draft
 
     def spec_for_data(self, spec: S, uses: np.ndarray, embedding: Tensor) -> S:
         """May settle what depends on the corpus. `uses` says how often it has each token, supervised or not."""
@@ -183,6 +200,10 @@ class Method[S: Spec, D: Drafter](ABC):
     @abstractmethod
     def recognises(self, config: dict[str, Any]) -> bool:
         """Whether a draft with this `config.json` is one of this method's."""
+
+    def fetch(self, source: Source, cache: Path) -> Path:
+        """A folder with a draft's config and its weights alone. One that has to be made goes in `cache`."""
+        return source.locate(["config.json", "model*.safetensors"])
 
     @abstractmethod
     def read_spec(self, folder: Path, target_layers: int) -> S:

@@ -25,8 +25,8 @@ class Matrix:
         """[rows, in] -> [rows, out]."""
         return _Product.apply(inputs, self.value, self)
 
-    def __getitem__(self, index: slice | tuple[slice, slice]) -> "Matrix":
-        """Some of its rows and columns, with no copy."""
+    def __getitem__(self, index: int | slice | tuple[slice, slice]) -> "Matrix":
+        """Some of its rows and columns, or one of a stack of matrices, with no copy."""
         return Matrix(self.value[index], None if self.grad is None else self.grad[index])
 
     def accumulate(self, output_grad: Tensor, inputs: Tensor) -> None:
@@ -70,9 +70,10 @@ class _Product(torch.autograd.Function):
 class Weights:
     """A module's parameters by name, without `.weight`, cut off from autograd until `attach`."""
 
-    def __init__(self, module: nn.Module, eps: float, kernels: Kernels) -> None:
+    def __init__(self, module: nn.Module, eps: float, kernels: Kernels, norm_offset: int = 0) -> None:
+        """A norm multiplies by `norm_offset + weight`."""
         self._parameters = {name.removesuffix(".weight"): weight for name, weight in module.named_parameters()}
-        self._eps, self._kernels = eps, kernels
+        self._eps, self._kernels, self._norm_offset = eps, kernels, norm_offset
         self._trained = [name for name, p in self._parameters.items() if p.requires_grad and torch.is_grad_enabled()]
         self._own: dict[str, Matrix] = {}
 
@@ -92,11 +93,14 @@ class Weights:
         return whole
 
     def norm(self, name: str, states: Tensor) -> Tensor:
-        return self._kernels.rms_norm(states, self[name].value, self._eps)
+        return self._kernels.rms_norm(states, self._gain(name), self._eps)
 
     def add_norm(self, name: str, states: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The norm of `states + residual`, and that sum."""
-        return self._kernels.add_rms_norm(states, residual, self[name].value, self._eps)
+        return self._kernels.add_rms_norm(states, residual, self._gain(name), self._eps)
+
+    def _gain(self, name: str) -> Tensor:
+        return self[name].value + self._norm_offset if self._norm_offset else self[name].value
 
     def attach(self, loss: Tensor) -> Tensor:
         """The same loss, whose backward pass hands each parameter the gradient gathered here, still in fp32."""
@@ -114,7 +118,7 @@ def hand_over(loss: Tensor, tensors: Sequence[Tensor], grads: Sequence[Tensor | 
 def _with_buffer(value: Tensor, trained: bool) -> Matrix:
     """A norm's weight is widened, so that autograd's own sums of its gradient are in fp32 too."""
     wide = torch.promote_types(value.dtype, torch.float32)
-    value = value if value.ndim == 2 else value.to(wide)
+    value = value if value.ndim >= 2 else value.to(wide)
     if trained:
         value.requires_grad_().grad_dtype = wide
         value.grad = torch.zeros_like(value, dtype=wide)

@@ -43,8 +43,9 @@ def _variants() -> Iterator[tuple[str, Layout]]:
 
 
 LAYOUTS = dict([*_allowed(), *_variants()])
-# Each block drafter's run is named for a layout, and then for its method.
+# Another method's run is named for a layout, and then for its method.
 BLOCK_LAYOUTS = [f"{name}+dspark" for name in LAYOUTS] + ["ddp-fp16-adamw+dflash", "fsdp-bf16_moments+dflash"]
+MTP_LAYOUTS = [f"{name}+mtp" for name in LAYOUTS if "frozen_head" not in name]
 _references: dict[str, Outcome] = {}
 
 
@@ -87,7 +88,7 @@ def run_layouts(journal: Journal) -> None:
                 check_fused_adam(world, journal.scratch)
         else:
             journal.skip("FusedAdam", "it needs a GPU and Transformer Engine")
-        names = [*LAYOUTS, *BLOCK_LAYOUTS]
+        names = [*LAYOUTS, *BLOCK_LAYOUTS, *MTP_LAYOUTS]
         random.Random(0).shuffle(names)  # So that the first few already differ widely.
         for name in names if world.device.type == "cuda" else names[:2]:
             if journal.seconds_left() < 20:

@@ -58,7 +58,7 @@ def _optimizers(tiny: TinyRun, weights: dict[str, Tensor]) -> list[torch.optim.O
     matrices = {name for name, weight in weights.items() if weight.ndim == 2 and "_head" not in name}
     by_muon = matrices if config.name == "muon" else set()
     groups = [
-        {"params": [weight], "weight_decay": config.weight_decay if weight.ndim == 2 else 0.0}
+        {"params": [weight], "weight_decay": config.weight_decay if weight.ndim >= 2 else 0.0}
         for name, weight in weights.items()
         if name not in by_muon
     ]

@@ -16,7 +16,7 @@ from megatron_ext.data.corpus.order import Order
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Objective
-from megatron_ext.drafting.spec import DecoderSpec
+from megatron_ext.drafting.spec import DecoderSpec, block_of
 from megatron_ext.drafting.task import DraftingTask
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.features.batch import Features
@@ -24,6 +24,7 @@ from megatron_ext.features.cache import FeatureCache
 from megatron_ext.methods import METHODS
 from megatron_ext.monitoring.config import LogConfig
 from megatron_ext.monitoring.straggler import StragglerDetector
+from megatron_ext.mtp.spec import spec_of
 from megatron_ext.parallel.layouts import Layout
 from megatron_ext.parallel.updater import Updater
 from megatron_ext.parallel.world import World
@@ -36,10 +37,23 @@ from megatron_ext.training.trainer import Trainer
 _SHAPE = DecoderSpec(32, 40, 2, 1, 16, 1e-5, {"rope_type": "default", "rope_theta": 1e4}, 64, 29, 24, [1, 2, 3])
 SPEC = Eagle3Spec(**vars(_SHAPE), fc_norm=True)
 _DFLASH = BlockSpec(**vars(replace(_SHAPE, layers=2)), depth=3, mask_token_id=28, own_head=True)
+_WITH_EXPERTS = {
+    "model_type": "glm4_moe",
+    "vocab_size": SPEC.target_vocab_size,
+    "hidden_size": SPEC.hidden_size,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+}
+# The last expert never gets a token, and those before it get none in some steps.
+_MTP = replace(spec_of(_WITH_EXPERTS, "The tiny run"), router_bias=[0, 0, 0, 0, -0.1, -0.2, -0.3, -1])
 _DRAFTS: dict[str, tuple[Any, str]] = {
     "eagle3": (SPEC, "cross_entropy"),
     "dflash": (_DFLASH, "hard_cross_entropy"),
     "dspark": (replace(_DFLASH, anchor_predicts=True, markov_rank=8, confidence_inputs=40), "dspark"),
+    "mtp": (_MTP, "cross_entropy"),
 }
 EPOCHS = 2
 
@@ -77,7 +91,7 @@ class TinyRun:
         if loss == "dspark" and layout.dtype(world.device) != torch.float32:
             loss = "cross_entropy"  # One rounding flips a sign in the L1 distance's gradient, and two runs then drift.
         # Some of a block drafter's micro-batches are then recomputed, and some are not.
-        rows = 48 if method == "eagle3" else 16
+        rows = 16 if block_of(self._spec) else 48
         self.draft = DraftConfig(method, depth=3, chunk_rows=rows, freeze_head=freeze_head, loss=loss)
         random = torch.Generator().manual_seed(0)
         embedding, head = torch.randn(2, SPEC.target_vocab_size, SPEC.hidden_size, generator=random).to(world.device)
@@ -93,7 +107,7 @@ class TinyRun:
         """With the same new weights each time."""
         torch.manual_seed(0)
         method = METHODS[self.draft.method]()
-        draft = method.draft_type(self._spec, torch.arange(SPEC.vocab_size))
+        draft = method.draft_type(self._spec, torch.arange(self._spec.vocab_size))
         objective = method.objective(draft, self._frozen, self.draft)
         return objective, DraftingTask(objective, self.corpus, self._cache, self.world.device, seed=0)
 

@@ -1,7 +1,7 @@
 """A draft's folder, whatever the method: `config.json` beside safetensors weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +21,25 @@ VERSION_KEY = "megatron_eagle_format"
 _LEAST_LIKENESS = 0.5  # Unrelated models are near 0, and a fine-tune is near 1.
 
 
-@contextmanager
 def exporting(
     draft: Drafter, config: dict[str, Any], folder: Path, dtype: torch.dtype, weights: dict[str, Tensor] | None = None
-) -> Iterator[Path]:
-    """Writes the draft to the yielded folder, for the block to check. If that succeeds, it becomes `folder`.
+) -> AbstractContextManager[Path]:
+    """As `writing_draft`, with the draft's weights in `dtype` and its vocabulary.
 
     `weights` are for a draft that the engines want in another form than its `state_dict`.
     """
     weights = {name: weight.to("cpu", dtype) for name, weight in (weights or draft.state_dict()).items()}
-    broken = [name for name, weight in weights.items() if not weight.isfinite().all()]
-    require(not broken, f"The draft's {broken[:3]} are not finite in {dtype}. Export an earlier checkpoint.")
+    return writing_draft(weights | vocabulary_maps(draft.vocabulary.cpu(), draft.spec), config, folder)
+
+
+@contextmanager
+def writing_draft(tensors: dict[str, Tensor], config: dict[str, Any], folder: Path) -> Iterator[Path]:
+    """Writes a draft to the yielded folder, for the block to check. If that succeeds, it becomes `folder`."""
+    if broken := [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]:
+        dtype = tensors[broken[0]].dtype
+        raise UserError(f"The draft's {broken[:3]} are not finite in {dtype}. Export an earlier checkpoint.")
     with staging(folder) as staged:
         staged.mkdir()
-        tensors = weights | vocabulary_maps(draft.vocabulary.cpu(), draft.spec)
         (staged / "model.safetensors").write_bytes(save(tensors, {"format": "pt"}))
         write_json(staged / "config.json", {VERSION_KEY: FORMAT_VERSION, **config})
         yield staged

@@ -22,4 +22,5 @@ def with_method_defaults(config: Config) -> Config:
     # Every method's runs once went to EAGLE-3's folder.
     is_begun_there = config.is_open("output_dir") and RunFolder(plain.folder).has_run_of(method)
     values["output_dir"] = plain.output_dir if is_begun_there else str(Path(plain.output_dir).with_name(method))
-    return config.fill(values, f"the default for {method}").fill_each(_FOR_EVERY_METHOD)
+    common = {key: filled for key, filled in _FOR_EVERY_METHOD.items() if key not in DEFAULTS.get(method, {})}
+    return config.fill(values, f"the default for {method}").fill_each(common)

@@ -9,6 +9,7 @@ from megatron_ext.data.corpus.stored import TokenCounts
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.spec import Spec, as_in_loss, require_fits, require_window_holds
 from megatron_ext.drafting.vocabulary import most_frequent
+from megatron_ext.errors import UserError
 from megatron_ext.files import digest, file_digest
 from megatron_ext.methods import METHODS, AnyMethod, method_of_folder
 from megatron_ext.publishing.config_keys import require_known_keys
@@ -16,14 +17,31 @@ from megatron_ext.publishing.families import SGLANG, VLLM
 from megatron_ext.publishing.launch_lines import no_line
 from megatron_ext.run.session import Session
 from megatron_ext.run.vocabulary import with_vocabulary
-from megatron_ext.target.hub import locate
+from megatron_ext.target.hub import INDEX, Source
 from megatron_ext.target.served import ServedTarget
 
 logger = logging.getLogger(__name__)
 
+SHIPPED_METHOD = "mtp"
+SHIPPED = f"target:{SHIPPED_METHOD}"
+"""Names the head that the target ships with, wherever a draft is named."""
+
 
 def training_method(session: Session) -> AnyMethod:
     return METHODS[session.config.draft.method]()
+
+
+def shipped_head(session: Session) -> str | None:
+    """`SHIPPED`, if the target has a head that can be read. If it has one that can't, this says why."""
+    files = session.files
+    try:
+        if not session.world.by_leader(lambda _: METHODS[SHIPPED_METHOD]().is_in(files)):
+            return None
+        draft_folder(session, SHIPPED, with_weights=not session.config.dry_run)
+    except UserError as error:
+        logger.warning("No draft is compared with the target's own MTP head, which an engine may serve: %s", error)
+        return None
+    return SHIPPED
 
 
 def published_spec(session: Session, name: str, key: str = "draft.path") -> Spec:
@@ -31,9 +49,10 @@ def published_spec(session: Session, name: str, key: str = "draft.path") -> Spec
     folder = draft_folder(session, name, key, with_weights=False)
     method = method_of_folder(folder)
     spec = method.read_spec(folder, session.files.layer_count)
-    require_known_keys(folder, method.config_keys)
+    if method.config_keys is not None:
+        require_known_keys(folder, method.config_keys)
     require_fits(spec, session.files)
-    return spec
+    return method.spec_beside(spec, session.files)
 
 
 def warn_of_missing_lines(session: Session, spec: Spec) -> None:
@@ -51,17 +70,18 @@ def require_chains_fit(session: Session, spec: Spec) -> None:
 
 def load_draft(session: Session, name: str) -> Drafter:
     """An exported or published draft, of whichever method it is, as vLLM would serve it."""
-    published_spec(session, name)
-    draft = _read(session, name)
+    spec = published_spec(session, name)
+    method, draft = _read(session, name)
+    draft = method.draft_beside(draft, spec, session.files)
     if copies := _copies_in(draft):
         logger.info("%s brings another %s than the target's. It is used, as in vLLM and unlike SGLang.", name, copies)
     return draft
 
 
-def _read(session: Session, name: str) -> Drafter:
+def _read(session: Session, name: str) -> tuple[AnyMethod, Drafter]:
     folder, layers = draft_folder(session, name), session.files.layer_count
-    frozen = session.embedding_and_head
-    return method_of_folder(folder).read(folder, layers, frozen.embedding, frozen.head.weight)
+    method, frozen = method_of_folder(folder), session.embedding_and_head
+    return method, method.read(folder, layers, frozen.embedding, frozen.head.weight)
 
 
 def _copies_in(draft: Drafter) -> str:
@@ -77,11 +97,12 @@ def initial_draft(session: Session, spec: Spec, counts: TokenCounts) -> Drafter:
         draft = _new_draft(session, spec, counts)
     else:
         logger.info("Starting from %s, and keeping its shape, flags and taps.", config.path)
-        draft = _read(session, config.path)
+        method, draft = _read(session, config.path)
         if copies := _copies_in(draft):
             logger.info("It brings another %s than the target's, and goes on with the target's.", copies)
         draft = with_vocabulary(session, draft, spec, counts.supervised)
-        draft.spec, draft.brought_embedding, draft.brought_head = spec, None, None
+        draft = method.draft_beside(draft, spec, session.files)
+        draft.brought_embedding = draft.brought_head = None
     if (size := as_in_loss(spec, config).vocab_size) < spec.vocab_size:
         draft.loss_rows = torch.from_numpy(most_frequent(counts.supervised[draft.vocabulary.numpy()], size))
     return draft
@@ -110,5 +131,14 @@ def draft_digest(folder: Path) -> str:
 
 
 def draft_folder(session: Session, name: str, key: str = "draft.path", with_weights: bool = True) -> Path:
-    patterns = ["config.json", *(["model*.safetensors"] if with_weights else [])]
-    return session.world.by_leader(lambda _: locate(key, name, None, patterns))
+    """Without the weights, it may be the folder of a whole model that holds the draft."""
+    files = session.files if name == SHIPPED else None
+    source = files.source if files else Source(key, name)
+
+    def find(_: object) -> Path:
+        folder = files.folder if files else source.locate(["config.json", INDEX])
+        if files:
+            METHODS[SHIPPED_METHOD]().new_spec(files, session.config.draft)  # It refuses a target with no such head.
+        return method_of_folder(folder).fetch(source, session.config.cache_folder) if with_weights else folder
+
+    return session.world.by_leader(find)

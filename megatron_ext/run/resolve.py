@@ -18,7 +18,14 @@ from megatron_ext.kernels.selection import choose_kernels
 from megatron_ext.kernels.trial import Trial
 from megatron_ext.methods import method_of_folder
 from megatron_ext.run.data_limits import settle_data
-from megatron_ext.run.drafts import draft_folder, published_spec, require_chains_fit, training_method
+from megatron_ext.run.drafts import (
+    SHIPPED,
+    SHIPPED_METHOD,
+    draft_folder,
+    published_spec,
+    require_chains_fit,
+    training_method,
+)
 from megatron_ext.run.rules import with_rules
 from megatron_ext.run.scale import CorpusSize, Devices, Scale
 from megatron_ext.run.session import Session
@@ -34,6 +41,8 @@ _KEPT_FROM_A_START = ("vocab_size", "fc_norm", "norm_output")
 def outline(session: Session) -> Spec:
     """The draft's shape as far as it is known without a corpus. Its taps are final. It needs no weights."""
     settle_data(session)
+    if session.config.draft.method == SHIPPED_METHOD:
+        session.config = session.config.fill({"draft.path": SHIPPED}, "the target's own head")
     config, start, method = session.config, session.config.draft.path, training_method(session)
     plain = {f"draft.{key}": getattr(DraftConfig, key) for key in method.lacks}
     if lacking := {key: value for key, value in plain.items() if config.get(key) != value}:
@@ -55,7 +64,8 @@ def resolve(session: Session, scale: Scale) -> Spec:
     before_the_rules = outline(session)
     session.config = with_rules(session.config, scale, before_the_rules)
     spec, config, start = outline(session), session.config, session.config.draft.path
-    shape = {f"draft.{key}": getattr(spec, key) for key in _SHAPE if hasattr(spec, key)}
+    lacks = training_method(session).lacks
+    shape = {f"draft.{key}": getattr(spec, key) for key in _SHAPE if hasattr(spec, key) and key not in lacks}
     unset = {key: value for key, value in shape.items() if config.get(key) is None and (start or value is not None)}
     config = config.fill(unset, "draft.path" if start else "the target's shape", overrule=True)
     if start:
@@ -101,6 +111,7 @@ def _warm_spec(session: Session, name: str) -> Spec:
     require(kind == method.name, f"{name} is no {method.title} draft. Set draft.method={kind}, or draft={kind}.")
     if session.begun:  # An earlier release may have read this draft otherwise, and a run goes on as it began.
         spec, begun = method.read_spec(folder, session.files.layer_count), session.begun.spec
+        spec = method.spec_beside(spec, session.files)
         spec = replace(spec, **{key: begun[key] for key in ("taps", "depth") if key in begun and hasattr(spec, key)})
     else:
         spec = published_spec(session, name)

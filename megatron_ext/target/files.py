@@ -21,7 +21,7 @@ from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import content_digest, read_json
 from megatron_ext.target import lora
 from megatron_ext.target.config import TargetConfig
-from megatron_ext.target.hub import locate
+from megatron_ext.target.hub import Source, locate
 from megatron_ext.target.unasked import make_plain, nothing_unasked
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -71,16 +71,18 @@ class TargetFiles:
         self.settings = settings
         self.name = str(settings.name)
         self._patterns = [*_SMALL_FILES, *(["*.py"] if settings.trust_remote_code else [])]
-        self._source = "target.name", self.name, settings.revision
-        self.folder = self._tokenizer_folder = named = locate(*self._source, self._patterns, newest=False)
+        self.source = Source("target.name", self.name, settings.revision, newest=False)
+        """Of the weights."""
+        self.folder = self._tokenizer_folder = named = self.source.locate(self._patterns)
         self.adapter: dict[str, Any] | None = None
         """The config of the LoRA adapter, if the target is one."""
         if (named / lora.CONFIG).is_file() and not any(named.glob("model*.safetensors*")):
             self.adapter = adapter = read_json(named / lora.CONFIG)
-            self._source = f"{self.name}'s base model", lora.base_of(self.name, adapter), adapter.get("revision")
-            self.folder = locate(*self._source, self._patterns, newest=False)
+            base = lora.base_of(self.name, adapter)
+            self.source = Source(f"{self.name}'s base model", base, adapter.get("revision"), newest=False)
+            self.folder = self.source.locate(self._patterns)
             self._tokenizer_folder = named if (named / "tokenizer.json").is_file() else self.folder
-        self.base_name = self._source[1]
+        self.base_name = self.source.name
         require(
             (self.folder / "config.json").is_file(), f"{self.base_name} has no config.json. Name a transformers model."
         )
@@ -108,7 +110,7 @@ class TargetFiles:
     @cached_property
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
-        folder = locate(*self._source, [*self._patterns, "model*.safetensors"], newest=False)
+        folder = self.source.locate([*self._patterns, "model*.safetensors"])
         require(folder == self.folder, f"{self.base_name} changed on the hub after its config was read. Run again.")
         paths = sorted(folder.glob("model*.safetensors"))
         require(paths, f"{self.base_name} {_NO_SAFETENSORS}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from huggingface_hub import constants, get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
@@ -25,7 +25,8 @@ from megatron_ext.files import read_json
 logger = logging.getLogger(__name__)
 
 _CONFIGS = ("config.json", "adapter_config.json")
-_WEIGHTS, _INDEX, _ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
+INDEX = "model.safetensors.index.json"
+_WEIGHTS, _ADAPTER = "model.safetensors", "adapter_model.safetensors"
 _TOKENIZER = ("tokenizer_config.json", "tokenizer.json")
 _EXTRAS = (
     *("special_tokens_map.json", "added_tokens.json", "chat_template.json", "hf_quant_config.json"),
@@ -34,6 +35,18 @@ _EXTRAS = (
 )
 """Files that few models need. They are fetched first, so a cache that has the others has these too."""
 _NOT_SERVED = (403, 404)
+
+
+class Source(NamedTuple):
+    """A folder or a repository, and the config key that names it."""
+
+    key: str
+    name: str
+    revision: str | None = None
+    newest: bool = True
+
+    def locate(self, patterns: list[str]) -> Path:
+        return locate(self.key, self.name, self.revision, patterns, self.newest)
 
 
 def locate(key: str, name: str, revision: str | None, patterns: list[str], newest: bool = True) -> Path:
@@ -138,11 +151,11 @@ def _needed(folder: Path) -> Iterator[str]:
         yield "preprocessor_config.json"
     yield from _code(folder, [config.get("auto_map"), tokenizer.get("auto_map")])
     yield "generation_config.json" if config else _ADAPTER
-    if not (folder / _INDEX).exists():
+    if not (folder / INDEX).exists():
         yield _WEIGHTS
     if not (folder / _WEIGHTS).exists():
-        yield _INDEX
-        yield from sorted(set(read(_INDEX).get("weight_map", {}).values()))
+        yield INDEX
+        yield from sorted(set(read(INDEX).get("weight_map", {}).values()))
 
 
 def _code(folder: Path, auto_maps: list) -> Iterator[str]:

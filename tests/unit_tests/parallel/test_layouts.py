@@ -8,7 +8,14 @@ import pytest
 import torch
 
 from megatron_ext.data.corpus.order import balance_ranks, pack
-from megatron_ext.gpu_report.layouts import BLOCK_LAYOUTS, LAYOUTS, check_layouts, reference_for, tiny_run_for
+from megatron_ext.gpu_report.layouts import (
+    BLOCK_LAYOUTS,
+    LAYOUTS,
+    MTP_LAYOUTS,
+    check_layouts,
+    reference_for,
+    tiny_run_for,
+)
 from megatron_ext.preflight.checks import Outcome, difference
 from megatron_ext.training.feed import feed
 from tests.support.ranks import on_ranks
@@ -17,7 +24,9 @@ MAIN = [name for name in LAYOUTS if "no_overlap" not in name]
 # One for each wrapper and precision. EVERY_LAYOUT=1 runs them all, as the GPU report does.
 SOME_BLOCKS = ["ddp-bf16-muon+dspark", "distributed_optimizer-fp16-adamw+dspark", "fsdp-bf16_moments+dflash"]
 SOME_BLOCKS += ["fsdp_optim_grads_params-fp32-muon+dspark", "fsdp_optim_grads_params-no_overlap-frozen_head+dspark"]
-BLOCKS = BLOCK_LAYOUTS if os.environ.get("EVERY_LAYOUT") else SOME_BLOCKS
+SOME_MTP = ["ddp-bf16-muon+mtp", "distributed_optimizer-fp16-adamw+mtp", "fsdp-bf16_moments+mtp"]
+SOME_MTP += ["fsdp_optim_grads_params-fp32-muon+mtp"]
+OTHER_METHODS = [*BLOCK_LAYOUTS, *MTP_LAYOUTS] if os.environ.get("EVERY_LAYOUT") else [*SOME_BLOCKS, *SOME_MTP]
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +42,7 @@ def findings(request, folder):
     return on_ranks(2, check_layouts, names, folder)
 
 
-@pytest.mark.parametrize("name", [*LAYOUTS, *BLOCKS])
+@pytest.mark.parametrize("name", [*LAYOUTS, *OTHER_METHODS])
 def test_the_five_guarantees_and_an_exact_resume_on_two_ranks(findings, name):
     for rank in findings:
         assert len(rank[name]) == 6

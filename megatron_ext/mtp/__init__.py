@@ -1,0 +1,1 @@
+"""Tuning a model's own multi-token-prediction (MTP) head."""

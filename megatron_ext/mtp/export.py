@@ -1,0 +1,64 @@
+"""Writes the head's folder, which vLLM serves beside the untouched target, and checks it."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_ext.mtp.families import text_part
+from megatron_ext.mtp.model import MtpDraft
+from megatron_ext.mtp.published import read_draft
+from megatron_ext.mtp.spec import MtpSpec
+from megatron_ext.mtp.tensors import to_tensors
+from megatron_ext.publishing.folders import require_same_draft, writing_draft
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
+
+_FP8_ROUNDING = 2**-4
+"""The most by which 3 bits of mantissa move a matrix, against its norm."""
+
+
+def export_draft(draft: MtpDraft, folder: Path, dtype: torch.dtype) -> None:
+    """The folder appears only if the head read back from it is this one, and decodes as it unrolls."""
+    with writing_draft(to_tensors(draft, dtype), engine_config(draft.spec), folder) as staged:
+        check_export(draft, dtype, staged)
+
+
+def engine_config(spec: MtpSpec) -> dict[str, Any]:
+    """The target's, saying truly that there is a head and how it is stored."""
+    config = copy.deepcopy(spec.config)
+    text_part(config)[spec.family.count_key] = 1
+    if not spec.fp8:
+        for part in (config, text_part(config)):
+            part.pop("quantization_config", None)
+    return config
+
+
+@torch.no_grad()
+def check_export(draft: MtpDraft, dtype: torch.dtype, folder: Path, context: int = 12, depth: int = 3) -> None:
+    """Our unroll against a decode by transformers' layer, on made-up tokens and states, so it needs no target."""
+    loaded, hidden, length = read_draft(folder), draft.spec.hidden_size, context + depth
+    embedding, states = torch.randn(2, length, hidden, generator=torch.Generator().manual_seed(0))
+    frozen = EmbeddingAndHead(embedding, Head(embedding), final_norm=lambda last: last)
+    taps = torch.cat([embedding, states], 1)[:, -len(draft.spec.taps) * hidden :]
+    (expected,) = loaded.unrolled(frozen, np.arange(length), taps, np.array([context - 1]), depth)
+
+    read, found = states[:context], []
+    for _ in range(depth):
+        outputs, fed = loaded(embedding[1 : len(read) + 1], read)
+        found.append(outputs[-1])
+        read = torch.cat([read, fed[-1:]])
+    is_described_alike = replace(loaded.spec, config={}) == replace(draft.spec, config={})
+    require_same_draft(torch.stack(found), expected[0], is_described_alike and _has_same_weights(loaded, draft, dtype))
+
+
+def _has_same_weights(loaded: MtpDraft, draft: MtpDraft, dtype: torch.dtype) -> bool:
+    def is_same(name: str, trained: torch.Tensor) -> bool:
+        found = loaded.get_parameter(name)
+        if name in draft.spec.fp8:
+            return bool(torch.dist(found, trained) <= _FP8_ROUNDING * trained.norm())
+        return torch.equal(found, trained.to(dtype).float())
+
+    return all(is_same(name, weight.cpu().float()) for name, weight in draft.state_dict().items())

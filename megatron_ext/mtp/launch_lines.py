@@ -1,0 +1,35 @@
+"""Which engines can serve a tuned head from its own folder, and by what command."""
+
+import json
+import shlex
+from typing import Any
+
+from megatron_ext.mtp.families import text_part
+from megatron_ext.mtp.spec import MtpSpec
+from megatron_ext.publishing.families import SGLANG, TENSORRT_LLM
+from megatron_ext.publishing.launch_lines import no_line, sglang_line, vllm_line
+from megatron_ext.target.served import ServedTarget
+
+_OTHER_CHAIN = "for this family it feeds each step the state after the head's norm, and the head is tuned for vLLM's."
+_NO_FOLDER = "not known to read a head from another folder than the model's."
+
+
+def launch_lines(spec: MtpSpec, target: ServedTarget, draft: str, count: int) -> list[str]:
+    vllm = vllm_line(target, {"method": "mtp", "model": draft, "num_speculative_tokens": count})
+    if overrides := _overrides(spec):
+        vllm += f" --hf-overrides {shlex.quote(json.dumps(overrides))}"
+    sglang = {"algorithm": "EAGLE", "draft-model-path": draft, "num-steps": count, "eagle-topk": 1}
+    sglang["num-draft-tokens"] = count + 1  # SGLang counts the target's own token too.
+    return [
+        vllm,
+        sglang_line(target, sglang) if spec.family.feeds_normed else no_line(SGLANG, _OTHER_CHAIN),
+        no_line(TENSORRT_LLM, _NO_FOLDER),
+    ]
+
+
+def _overrides(spec: MtpSpec) -> dict[str, Any]:
+    """vLLM builds as many layers of a head as the target's config says, and a fine-tune's may say none."""
+    key = spec.family.count_key
+    if text_part(spec.config).get(key, 1) == 1:
+        return {}
+    return {"text_config": {key: 1}} if "text_config" in spec.config else {key: 1}

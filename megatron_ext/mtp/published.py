@@ -1,0 +1,169 @@
+"""Finds a head in a model's files or in an export, and makes it fit a target."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megatron_ext.errors import UserError, one_line, require
+from megatron_ext.files import digest, read_json, staging, write_json
+from megatron_ext.mtp.families import declared_layers, family_of
+from megatron_ext.mtp.model import MtpDraft
+from megatron_ext.mtp.spec import MtpSpec, spec_of
+from megatron_ext.mtp.tensors import (
+    fp8_formats,
+    from_tensors,
+    head_names,
+    quantisation_of,
+    require_whole_head,
+    skeleton,
+)
+from megatron_ext.publishing.folders import read_config
+from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.hub import INDEX, Source
+
+logger = logging.getLogger(__name__)
+
+_WHOLE_MODELS = ("ForCausalLM", "ForConditionalGeneration")
+
+
+def is_mtp(config: dict[str, Any]) -> bool:
+    """A model's config, or an export's copy of one. Other drafts copy a target's keys, under another architecture."""
+    is_models = all(str(name).endswith(_WHOLE_MODELS) for name in config.get("architectures") or [])
+    return is_models and "draft_vocab_size" not in config and bool(family_of(config) or declared_layers(config))
+
+
+def has_head(target: TargetFiles) -> bool:
+    """Of whatever kind. Where a model's tensors aren't listed yet, its config is believed."""
+    config, files = read_config(target.folder), _files_by_tensor(target.folder)
+    if files is None or family_of(config) is None:
+        return bool(declared_layers(config))
+    return bool(head_names(spec_of(config, target.name), files))
+
+
+def read_spec(folder: Path, name: str) -> MtpSpec:
+    """Also refuses a head by its tensors' names, if those are known without a download."""
+    spec, files = spec_of(read_config(folder), name), _files_by_tensor(folder)
+    if files is not None:
+        _head_files(spec, files, name)
+    return spec
+
+
+def head_folder(source: Source, cache: Path) -> Path:
+    """A folder with the head alone. From a whole model, only the shards that hold it are fetched, and it is copied."""
+    folder = source.locate(["config.json", INDEX])
+    if not (folder / INDEX).exists():
+        folder = source.locate(["config.json", "model*.safetensors"])
+    spec, files = spec_of(read_config(folder), source.name), _files_by_tensor(folder)
+    require(files is not None, f"{source.name} has no safetensors weights, and pickles can run code. Convert it.")
+    wanted = _head_files(spec, files or {}, source.name)
+    shards = sorted(set(wanted.values()))
+    folder = source.locate(["config.json", *shards])
+    if wanted == files and shards == ["model.safetensors"]:
+        return folder
+    with _reading(source.name):
+        stats = [
+            (str(path.resolve()), path.stat().st_size, path.stat().st_ctime_ns) for path in map(folder.joinpath, shards)
+        ]
+    extracted = cache / f"mtp-head-{digest([spec.config, stats])}"
+    if not extracted.exists():
+        with staging(extracted) as staged:
+            staged.mkdir()
+            save_file(_load(folder, wanted), staged / "model.safetensors", {"format": "pt"})
+            write_json(staged / "config.json", spec.config)
+        logger.info("Copied the MTP head of %s to %s.", source.name, extracted)
+    return extracted
+
+
+def read_draft(folder: Path) -> MtpDraft:
+    """In fp32, on the host."""
+    spec = spec_of(read_config(folder), str(folder))
+    return from_tensors(spec, _head_tensors(spec, folder), str(folder))
+
+
+def spec_beside(head: MtpSpec, target: TargetFiles) -> MtpSpec:
+    """vLLM builds a head from the target's config, whatever the head's folder says, so that is the one to train by."""
+    spec = spec_of(read_config(target.folder), target.name)
+    ours, theirs = ({key: list(w.shape) for key, w in skeleton(one).state_dict().items()} for one in (head, spec))
+    unlike = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+    require(
+        head.family == spec.family and head.target_layers == spec.target_layers and not unlike,
+        f"The head is of a {head.family.title} model with {head.target_layers} layers, and doesn't fit {target.name}"
+        f"{f' in {unlike[:3]}' if unlike else ''}. Name the model that the target was tuned from.",
+    )
+    if has_head(target):
+        read_spec(target.folder, target.name)  # The export takes the form of that one.
+    else:
+        require(
+            quantisation_of(spec.config) in ({}, quantisation_of(head.config)),
+            f"{target.name} is quantised and has no head of its own, so the form in which vLLM would read one is "
+            "unknown. Set draft.path to a model with the same quantization_config, or name the unquantised target.",
+        )
+    return spec
+
+
+def draft_beside(draft: MtpDraft, spec: MtpSpec, target: TargetFiles) -> MtpDraft:
+    """vLLM reads a head in the quantisation of the target's own, too."""
+    if not quantisation_of(spec.config):
+        formats = {}
+    elif target.weight_files and has_head(target):
+        formats = fp8_formats(spec, _head_tensors(spec, target.folder), target.name)
+    else:
+        formats = draft.spec.fp8
+    spec = replace(spec, router_bias=draft.spec.router_bias, fp8=formats)
+    return MtpDraft.from_weights(spec, draft.vocabulary, draft.state_dict())
+
+
+def _files_by_tensor(folder: Path) -> dict[str, str] | None:
+    """None if the folder has neither an index nor weights, as before a download."""
+    if (folder / INDEX).exists():
+        index = read_json(folder / INDEX)
+        files = index.get("weight_map") if isinstance(index, dict) else None
+        is_sound = isinstance(files, dict) and all(Path(str(file)).name == file for file in files.values())
+        require(is_sound, f"{folder / INDEX} doesn't map tensors to files of its folder. Fetch it again.")
+        return files
+    files = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with _reading(str(folder)), safe_open(path, "pt") as file:
+            files |= dict.fromkeys(file.keys(), path.name)
+    return files or None
+
+
+def _head_files(spec: MtpSpec, files: dict[str, str], model: str) -> dict[str, str]:
+    names = head_names(spec, files)
+    require(
+        names,
+        f"{model} has no MTP head in its files. transformers leaves it out when it saves a model, so for a fine-tune "
+        "set draft.path to the model that it was tuned from.",
+    )
+    require_whole_head(spec, names, model)
+    return {name: files[name] for name in names}
+
+
+def _head_tensors(spec: MtpSpec, folder: Path) -> dict[str, Tensor]:
+    return _load(folder, _head_files(spec, _files_by_tensor(folder) or {}, str(folder)))
+
+
+def _load(folder: Path, files: dict[str, str]) -> dict[str, Tensor]:
+    """They are mapped, and read from the disk only as they are used."""
+    tensors: dict[str, Tensor] = {}
+    for shard in set(files.values()):
+        with _reading(str(folder)), safe_open(folder / shard, "pt") as file:
+            tensors |= {name: file.get_tensor(name) for name, place in files.items() if place == shard}
+    return tensors
+
+
+@contextmanager
+def _reading(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, FileNotFoundError) as error:
+        raise UserError(
+            f"The weights of {model} are damaged or missing ({one_line(error)}). Fetch it again."
+        ) from error

@@ -1,0 +1,92 @@
+"""An MTP head's layer in the training-time test."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from megatron_ext.drafting import ttt
+from megatron_ext.drafting.chain_plan import Chunk
+from megatron_ext.drafting.wgrad import Weights
+from megatron_ext.features.batch import Batch
+from megatron_ext.kernels.paths import Kernels
+from megatron_ext.mtp.attention import GroupedAttention, LatentAttention
+from megatron_ext.mtp.mlp import Mlp
+
+if TYPE_CHECKING:
+    from megatron_ext.mtp.model import MtpDraft
+
+
+class Unroll(ttt.Unroll):
+    """Every token's row, made of the target's state and the next token, and that row's key and value."""
+
+    def __init__(
+        self,
+        draft: "MtpDraft",
+        embedding: Tensor,
+        batch: Batch,
+        taps: Tensor,
+        final: Tensor,
+        depth: int,
+        kernels: Kernels,
+    ) -> None:
+        """`final` is the target's last state, after its norm."""
+        self.spec = spec = draft.spec
+        weights = Weights(draft, spec.layer_config.rms_norm_eps, kernels, norm_offset=int(spec.family.is_qwens))
+        super().__init__(weights, batch, draft.rotary, depth, kernels)
+        attention = LatentAttention if spec.family.has_latent_attention else GroupedAttention
+        self.attention = attention(draft.layer.self_attn, weights, spec, kernels)
+        self.mlp = Mlp(draft.layer.mlp, weights, kernels)
+        self.embedding = embedding
+
+        self.stream = self.from_token(self._next_embeddings(taps)) + self.from_state(final)
+        normed = weights.norm("layer.input_layernorm", self.stream)
+        self.share(*self.attention.key_and_value(normed, self.angles[batch.positions]))
+
+    def chains(self, chunk: Chunk) -> "Chains":
+        return Chains(self, chunk)
+
+    def from_token(self, embeddings: Tensor) -> Tensor:
+        """The embedding's half of a row."""
+        normed = self.weights.norm("pre_fc_norm_embedding", embeddings.to(self.dtype))
+        return self.weights["fc"][:, : self.spec.hidden_size](normed)
+
+    def from_state(self, states: Tensor) -> Tensor:
+        normed = self.weights.norm("pre_fc_norm_hidden", states.to(self.dtype))
+        return self.weights["fc"][:, self.spec.hidden_size :](normed)
+
+    def _next_embeddings(self, taps: Tensor) -> Tensor:
+        """No chain sees the row of a conversation's last token, which gets the next conversation's first."""
+        spec, tokens = self.spec, self.batch.tokens
+        embeddings = F.embedding(tokens, self.embedding)
+        if (image_token := spec.image_token_id) is not None:
+            embeddings = torch.where((tokens == image_token)[:, None], taps[:, : spec.hidden_size], embeddings)
+        embeddings = embeddings.roll(-1, 0)
+        return embeddings * (self.batch.positions > 0)[:, None] if spec.family.hides_first_token else embeddings
+
+
+class Chains(ttt.Chains):
+    """From depth 1 on, each makes a row of its last output and its next token."""
+
+    def __init__(self, unroll: Unroll, chunk: Chunk) -> None:
+        super().__init__(unroll, chunk)
+        self._unroll = unroll
+
+    @cached_property
+    def _from_token(self) -> Tensor:
+        """It is the same at every depth, only shifted."""
+        unroll = self._unroll
+        return unroll.from_token(F.embedding(unroll.batch.tokens[self.chunk.labelled], unroll.embedding))
+
+    def run_layers(self, feature: Tensor, places: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        unroll, attention, weights = self._unroll, self._unroll.attention, self._unroll.weights
+        rows = self._from_token.index_select(0, places) + unroll.from_state(feature) if self.depth else feature
+        normed = weights.norm("layer.input_layernorm", rows)
+        query, gate = attention.query(normed, angles)
+        own = attention.key_and_value(normed, angles) if self.depth else ()
+        attended = attention.output(self.attend(0, query, *own), gate)
+        inner, residual = weights.add_norm("layer.post_attention_layernorm", attended, rows)
+        output, hidden = weights.add_norm("norm", unroll.mlp(inner), residual)
+        return output, output if unroll.spec.family.feeds_normed else hidden
