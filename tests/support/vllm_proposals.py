@@ -40,9 +40,10 @@ def serve(job):
     speculation = {"method": job["method"], "model": job["draft"], "num_speculative_tokens": job["num_draft_tokens"]}
     limits = {"max_model_len": 512, "max_num_batched_tokens": 1024, "max_num_seqs": 64, "enable_prefix_caching": False}
     options = {"dtype": "float32", "enforce_eager": True, "disable_log_stats": False, "async_scheduling": False}
-    llm = LLM(job["target"], speculative_config=speculation, **limits, **options)
+    llm = LLM(job["target"], speculative_config=speculation, **limits | options | job.get("options", {}))
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     runner, proposals = llm.llm_engine.model_executor.driver_worker.worker.model_runner, []
+    asked = []
     hand_over = scheduler.update_draft_token_ids
 
     def note(drafted):
@@ -51,15 +52,26 @@ def serve(job):
                 kept = getattr(runner, "req_states", None)  # The V2 runner gives the scheduler placeholders.
                 real = kept.draft_tokens[kept.req_id_to_index[name]].tolist() if kept else guesses
                 proposals.append([list(scheduler.requests[name].all_token_ids), list(real)])
+                asked.append(name.partition("-")[0])
         hand_over(drafted)
 
     scheduler.update_draft_token_ids = note
-    prompts = [{"prompt_token_ids": tokens} for tokens in job["prompts"]]
-    llm.generate(prompts, SamplingParams(temperature=0, max_tokens=job["max_new_tokens"]), use_tqdm=False)
+    sampling = SamplingParams(temperature=0, max_tokens=job["max_new_tokens"])
+    if "chats" in job:  # vLLM then applies the template and the processor itself.
+        done = llm.chat(job["chats"], sampling, use_tqdm=False)
+    else:
+        done = llm.generate([{"prompt_token_ids": tokens} for tokens in job["prompts"]], sampling, use_tqdm=False)
+    names = [one.request_id for one in done]
     counters = {metric.name: metric for metric in llm.get_metrics()}
     rounds, accepted = (counters[f"vllm:spec_decode_num_{name}"].value for name in ("drafts", "accepted_tokens"))
     llm.llm_engine.engine_core.shutdown()
-    return {"proposals": proposals, "acceptance_length": 1 + accepted / rounds}
+    return {
+        "proposals": proposals,
+        "asked": list(map(names.index, asked)),
+        "prompts": [list(one.prompt_token_ids) for one in done],
+        "answers": [list(one.outputs[0].token_ids) for one in done],
+        "acceptance_length": 1 + accepted / rounds,
+    }
 
 
 if __name__ == "__main__":
@@ -67,7 +79,7 @@ if __name__ == "__main__":
 
     jobs = json.load(sys.stdin)
     if not torch.cuda.is_available():
-        if any(job["method"] == "dspark" for job in jobs):
+        if any(job["method"] == "dspark" or job.get("runner") == "V2" for job in jobs):
             let_the_cpu_run_v2()
         norm_each_layers_keys_by_its_own_weight()
     print("\nRESULT", json.dumps(list(map(serve, jobs))), flush=True)
