@@ -2,23 +2,30 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import save
+from torch import Tensor
 
+from megatron_ext.data.corpus.prefixes import Piece, Prefixes
 from megatron_ext.data.corpus.shares import ALONE, Ranks
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.features.batch import Batch, Features
 from megatron_ext.features.checked import CHECKSUM_CHARS, checksum, reading, require_checksum
 from megatron_ext.files import digest, require_version, staging
+from megatron_ext.target.model import packing_limit
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_BLOCK_TOKENS = 256
+"""Under one checksum, so that a prefix can be checked without the rest of the conversation that owns it."""
 _NAMES = ("taps", "final", "top")
 _NAMING_VERSION = 1  # Part of a cache's name. It stays when the format grows, so that older caches are still found.
 
@@ -27,10 +34,18 @@ def bytes_per_token(taps: int, hidden_size: int, dtype: torch.dtype) -> int:
     return (taps + 1) * hidden_size * dtype.itemsize + torch.long.itemsize
 
 
+def usable_prefixes(corpus: Corpus, target_config: Any) -> Prefixes:
+    """None, if the states of a row's beginning depend on how long the row is, as with LongRoPE."""
+    if corpus.lengths.max() > packing_limit(target_config):
+        return Prefixes.unshared(corpus.lengths)
+    return corpus.prefixes
+
+
 class FeatureCache:
     """The `FeatureSource` on disk.
 
-    A shard holds consecutive conversations, and is whole once it has its name. Any rank may write any shard.
+    A shard holds the tokens that some conversations own, and is whole once it has its name. Any rank may write any
+    shard.
     """
 
     def __init__(
@@ -42,8 +57,9 @@ class FeatureCache:
         hidden_size: int,
         dtype: torch.dtype,
         shard_tokens: int,
+        prefixes: Prefixes | None = None,
     ) -> None:
-        """`target` is the fingerprint of its weights and config."""
+        """`target` is the fingerprint of its weights and config. The `prefixes` are stored once."""
         self._shaped_by = {
             "version": _NAMING_VERSION,
             "corpus": corpus.manifest.fingerprint,
@@ -52,9 +68,19 @@ class FeatureCache:
             "dtype": str(dtype),
             "shard_tokens": shard_tokens,
         }
-        self.folder = root / digest(self._shaped_by)
+        # Such a cache may be an earlier release's, and is used as it is.
+        has_whole_rows = any((root / digest(self._shaped_by)).glob("shard-*"))
+        if prefixes and prefixes.shared.any() and not has_whole_rows:
+            self._shaped_by["prefixes"] = corpus.manifest.prefixes_checksum
+        else:
+            prefixes = Prefixes.unshared(corpus.lengths)
+        self.folder, self.prefixes = root / digest(self._shaped_by), prefixes
         self._tap_count, self._hidden_size, self._dtype = len(taps), hidden_size, dtype
-        self._starts = corpus.starts
+        self._order = prefixes.order()
+        owned = (corpus.lengths - prefixes.shared)[self._order]
+        self._starts = np.concatenate([[0], owned.cumsum()])
+        """Of each conversation's tokens in all the shards, by its place in the order. So is the next."""
+        self._first_blocks = np.concatenate([[0], (-(-owned // _BLOCK_TOKENS)).cumsum()])
         firsts = [0]
         while (first := firsts[-1]) < len(corpus):
             fitting = np.searchsorted(self._starts, self._starts[first] + shard_tokens, "right") - 1
@@ -64,8 +90,8 @@ class FeatureCache:
     def __len__(self) -> int:
         return len(self._firsts) - 1
 
-    def conversations(self, shard: int) -> range:
-        return range(self._firsts[shard], self._firsts[shard + 1])
+    def conversations(self, shard: int) -> list[int]:
+        return self._order[self._firsts[shard] : self._firsts[shard + 1]].tolist()
 
     def size(self, shard: int) -> int:
         """In bytes, without the header."""
@@ -82,9 +108,14 @@ class FeatureCache:
         return self._path(shard).exists() and self._path(shard).stat().st_size > self.size(shard)
 
     def write(self, shard: int, features: Features) -> None:
+        """`features` are of the tokens that its conversations own."""
         tensors = {name: getattr(features, name).cpu() for name in _NAMES}
-        spans = map(self._span, self.conversations(shard), itertools.repeat(shard))
-        checksums = "".join(checksum(tensor[span] for tensor in tensors.values()) for span in spans)
+        starts = self._starts[self._firsts[shard] : self._firsts[shard + 1] + 1]
+        checksums = "".join(
+            checksum(block)
+            for start, stop in itertools.pairwise((starts - starts[0]).tolist())
+            for block in _blocks([tensor[start:stop] for tensor in tensors.values()])
+        )
         metadata = self._shaped_by | {"version": FORMAT_VERSION, "checksums": checksums}
         with staging(self._path(shard)) as staged:
             staged.write_bytes(save(tensors, {key: str(value) for key, value in metadata.items()}))
@@ -98,25 +129,41 @@ class FeatureCache:
     def fetch(self, conversations: Sequence[int]) -> Features:
         if not conversations:
             return Features.of_filler(self._tap_count, self._hidden_size, self._dtype)
-        return Features(*(torch.cat(parts) for parts in zip(*map(self._read, conversations), strict=True)))
+        parts: list[tuple[Tensor, ...]] = []
+        for conversation in conversations:
+            *borrowed, own = map(self._read, self.prefixes.pieces(conversation))
+            parts += [(taps, final, torch.zeros_like(top)) for taps, final, top in borrowed]  # No answer is borrowed.
+            parts.append(own)
+        return Features(*map(torch.cat, zip(*parts, strict=True)))
 
-    def _read(self, conversation: int) -> list[torch.Tensor]:
-        shard = int(np.searchsorted(self._firsts, conversation, "right")) - 1
-        path, place = self._path(shard), (conversation - self._firsts[shard]) * CHECKSUM_CHARS
+    def _read(self, piece: Piece) -> tuple[Tensor, ...]:
+        place, wanted = int(self.prefixes.entries["place"][piece.owner]), piece.stop - piece.start
+        shard = int(np.searchsorted(self._firsts, place, "right")) - 1
+        path, first = self._path(shard), self._firsts[shard]
+        start, end = (self._starts[place : place + 2] - self._starts[first]).tolist()
+        stop = min(start + _BLOCK_TOKENS * math.ceil(wanted / _BLOCK_TOKENS), end)
         with reading(path), safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            version = int(metadata.get("version", ""))
+            version, checksums = int(metadata.get("version", "")), metadata.get("checksums", "")
             require_version(version, FORMAT_VERSION, path)
-            tensors = [file.get_slice(name)[self._span(conversation, shard)] for name in _NAMES]
-            if version > 1:
-                require_checksum(tensors, metadata.get("checksums", "")[place : place + CHECKSUM_CHARS])
+            tensors = [file.get_slice(name)[start:stop] for name in _NAMES]
+            if version > 2:
+                _check(_blocks(tensors), checksums, self._first_blocks[place] - self._first_blocks[first])
+            elif version == 2:
+                _check([tensors], checksums, place - first)
             elif not self._told_of_unchecked:
                 logger.warning("The cache in %s is of version 1 and has no checksums, so it is unchecked.", self.folder)
                 self._told_of_unchecked = True
-        return tensors
-
-    def _span(self, conversation: int, shard: int) -> slice:
-        return slice(*(self._starts[conversation : conversation + 2] - self._starts[self._firsts[shard]]).tolist())
+        return tuple(tensor[:wanted] for tensor in tensors)
 
     def _path(self, shard: int) -> Path:
         return self.folder / f"shard-{shard:06d}.safetensors"
+
+
+def _blocks(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    return zip(*(tensor.split(_BLOCK_TOKENS) for tensor in tensors), strict=True)
+
+
+def _check(blocks: Iterable[Sequence[Tensor]], checksums: str, first: int) -> None:
+    for number, block in enumerate(blocks, first):
+        require_checksum(block, checksums[number * CHECKSUM_CHARS : (number + 1) * CHECKSUM_CHARS])

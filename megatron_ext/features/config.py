@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_ext.errors import require, require_choice, require_positive
+from megatron_ext.errors import require, require_at_least, require_choice, require_positive
 
 
 @dataclass
@@ -13,6 +13,7 @@ class FeaturesConfig:
     cache: str = "auto"
     dir: str | None = None
     shard_tokens: int = 8192
+    kept_tokens: int = 8192
     capture: bool = True
     server: Any = None
     api_key_env: str | None = None
@@ -21,6 +22,7 @@ class FeaturesConfig:
     def __post_init__(self) -> None:
         require_choice("features.cache", self.cache, ["auto", "always", "never"])
         require_positive("features", self, "shard_tokens", "timeout_s")
+        require_at_least(0, "features", self, "kept_tokens")
         for url in self.servers:
             require(
                 isinstance(url, str) and url.startswith(("http://", "https://")) and not set("@?#") & set(url),

@@ -1,10 +1,27 @@
 """Online training's features: the target reads each batch just before the draft does."""
 
+import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_ext.data.corpus.prefixes import Prefixes
+from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.features.batch import Batch, Features
-from megatron_ext.target.model import Target
+from megatron_ext.features.reading import Call, Planner
+from megatron_ext.files import gigabytes
+from megatron_ext.target.attention import views
+from megatron_ext.target.continuing import Kept, keep_runs, read_runs, reason_not_to_continue
+from megatron_ext.target.model import States, Target
+
+logger = logging.getLogger(__name__)
+
+_LEAST_USERS, _LEAST_USED = 3, 0.01
+"""A prefix stays on the device only if that many rows have it, and that fraction of all."""
 
 
 def compute_features(target: Target, batch: Batch) -> Features:
@@ -20,9 +37,86 @@ class LiveFeatures:
     def cost(self, length: int, supervised: int) -> float:
         return self.target.size.flops([length], supervised)
 
-    def fetch(self, conversations: Sequence[int]) -> None:
+    def fetch(self, conversations: Sequence[int]) -> Features | None:
         return None
 
     def finish[B: Batch](self, batch: B) -> tuple[B, float]:
         flops = self.target.size.flops(batch.lengths, len(batch.supervised))
         return replace(batch, features=compute_features(self.target, batch)), flops
+
+
+@dataclass(frozen=True)
+class _Planned(Features):
+    """Features that have no states yet, only the calls that will give them."""
+
+    rows: list[int]
+    calls: list[Call]
+
+
+@dataclass(frozen=True)
+class SharingFeatures(LiveFeatures):
+    """It reads the commonest prefixes once and for all, and any other once for the rows that come together.
+
+    The corpus alone decides what is kept, so no result depends on what a rank has read before.
+    """
+
+    corpus: Corpus
+    planner: Planner
+    kept: Kept | None
+
+    def can_share(self, conversations: Sequence[int]) -> bool:
+        return not any(map(self.corpus.images.of_row, conversations))
+
+    def fetch(self, conversations: Sequence[int]) -> Features | None:
+        if not (conversations and self.can_share(conversations)):
+            return None
+        calls, nothing = self.planner.calls(conversations, False, self.target.mode.packed_tokens), torch.zeros(1)
+        return _Planned(nothing, nothing, nothing, list(conversations), calls)
+
+    def finish[B: Batch](self, batch: B) -> tuple[B, float]:
+        if not isinstance(planned := batch.features, _Planned):
+            return super().finish(batch)
+        features = Features.of(self._read(planned.rows, planned.calls), self.target.head, batch.supervised)
+        pieces, size = [piece for call in planned.calls for piece in call.pieces], self.target.size
+        spared = size.flops([piece.start for piece in pieces], 0)
+        flops = size.flops([piece.stop for piece in pieces], len(batch.supervised)) - spared
+        return replace(batch, features=features), flops
+
+    def owned(self, conversations: Sequence[int]) -> Features:
+        """Of just the tokens that these rows own, end to end."""
+        device, shared = self.target.device, self.corpus.prefixes.shared
+        calls = self.planner.calls(conversations, True, self.target.mode.packed_tokens)
+        states = self._read(conversations, [call.to(device) for call in calls])
+        mask = np.concatenate([self.corpus.mask(index)[shared[index] :] for index in conversations])
+        return Features.of(states, self.target.head, torch.from_numpy(np.flatnonzero(mask)).to(device))
+
+    def _read(self, rows: Sequence[int], calls: Sequence[Call]) -> States:
+        taps: dict[int, list[Tensor]] = {}
+        final: dict[int, list[Tensor]] = {}
+        for call in calls:
+            new = read_runs(self.target, call.tokens, call.positions, call.runs, self.kept)
+            kept = self.kept.states if self.kept else new
+            for row, stretches in call.results.items():
+                taps[row] = views(stretches, kept.taps, new.taps)
+                final[row] = views(stretches, kept.final, new.final)
+        return States(*(torch.cat([part for row in rows for part in parts[row]]) for parts in (taps, final)))
+
+
+def live_features(target: Target, corpus: Corpus, prefixes: Prefixes, kept_tokens: int) -> LiveFeatures:
+    """All ranks of a sharded target must call it."""
+    if not prefixes.shared.any():
+        return LiveFeatures(target)
+    if reason := reason_not_to_continue(target):
+        logger.info("The target reads a shared prefix again for each row, since %s.", reason)
+        return LiveFeatures(target)
+    least_users = max(_LEAST_USERS, math.ceil(_LEAST_USED * len(corpus)))
+    planner = Planner(corpus, prefixes, prefixes.most_used(kept_tokens, least_users))
+    call, kept = planner.first_call.to(target.device), None
+    if call.pieces:
+        kept = keep_runs(target, call.tokens, call.positions, call.runs)
+        logger.info(
+            "The target has read %d tokens that many rows share, and keeps them in %s (features.kept_tokens).",
+            len(call.tokens),
+            gigabytes(kept.size),
+        )
+    return SharingFeatures(target, corpus, planner, kept)

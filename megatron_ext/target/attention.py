@@ -2,14 +2,18 @@
 
 transformers lets a caller supply both a model's attention and its masks. Our "mask" is a `Visible`, which holds only
 lengths. The model hands each layer the one of its kind, so its own code still decides which layers slide.
+With a `Past`, a run of tokens is the rest of a conversation, and also sees the keys of its beginning.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -20,7 +24,52 @@ from megatron_ext.kernels.spans import Context, Spans
 
 _NAME = "megatron_eagle"
 _MOST_ROWS = 512
+_MOST_KEYS = 1 << 16
+"""In one launch. Each run gets its own copy of the keys before it, so that all it sees is one span."""
+
+
+class Stretch(NamedTuple):
+    """Consecutive tokens, by their places among the kept ones or else among those of the call."""
+
+    is_kept: bool
+    start: int
+    stop: int
+
+
+def views(stretches: Sequence[Stretch], kept: Tensor, new: Tensor) -> list[Tensor]:
+    return [(kept if is_kept else new)[start:stop] for is_kept, start, stop in stretches]
+
+
+@dataclass
+class Past:
+    """What stands before each run of one call."""
+
+    before: Sequence[Sequence[Stretch]]
+    kept: Sequence[Context]
+    """For each layer, in the order in which they attend."""
+    keeping: list[Context] | None = None
+    """Gets this call's keys and values."""
+    layer: int = 0
+
+    def next_layer(self, new: Context) -> Context:
+        """Its kept keys and values. If there are none, no stretch refers to what this returns."""
+        if self.keeping is not None:  # A view would hold on to the queries of a fused projection too.
+            self.keeping.append(Context(new.keys.clone(), new.values.clone()))
+        self.layer += 1
+        return self.kept[self.layer - 1] if self.kept else new
+
+
+class _Group(NamedTuple):
+    """Runs that attend together."""
+
+    queries: slice
+    keys: list[Stretch]
+    spans: Spans | None
+    """For the fused path."""
+
+
 _packed: ContextVar[tuple[Sequence[int], str]] = ContextVar("packed")
+_past: ContextVar[Past | None] = ContextVar("past", default=None)
 
 
 class Visible:
@@ -28,10 +77,36 @@ class Visible:
 
     def __init__(self, runs: Sequence[int], window: int | None, kernels: str, device: torch.device) -> None:
         self.runs, self.window, self.kernels, self._device = list(runs), window, kernels, device
+        self._groups: dict[bool, list[_Group]] = {}
 
     @cached_property
     def spans(self) -> Spans:
         return Spans.causal(self.runs, self._device, self.window)
+
+    def groups(self, past: Past, fused: bool) -> list[_Group]:
+        """On the torch path, one for each run."""
+        if fused not in self._groups:
+            ends = list(accumulate(self.runs, initial=0))
+            own = [Stretch(False, start, stop) for start, stop in pairwise(ends)]
+            seen = [[*before, run] for before, run in zip(past.before, own, strict=True)]
+            keys = np.array([sum(stop - start for _, start, stop in stretches) for stretches in seen])
+            launches = keys.cumsum() // _MOST_KEYS if fused else np.arange(len(keys))
+            self._groups[fused] = [
+                _Group(
+                    slice(ends[first], ends[end]),
+                    [stretch for stretches in seen[first:end] for stretch in stretches],
+                    self._spans_after(keys[first:end], self.runs[first:end]) if fused else None,
+                )
+                for first, end in pairwise([0, *(np.flatnonzero(np.diff(launches)) + 1).tolist(), len(keys)])
+            ]
+        return self._groups[fused]
+
+    def _spans_after(self, keys: np.ndarray, runs: Sequence[int]) -> Spans:
+        """Each run is the last of its `keys`, and those are laid end to end."""
+        ends = keys.cumsum()
+        first = np.repeat(ends - keys, runs)
+        last = np.concatenate([np.arange(end - length, end) for end, length in zip(ends, runs, strict=True)])
+        return Spans.of(np.maximum(first, last - self.window + 1) if self.window else first, last, self._device)
 
 
 @contextmanager
@@ -44,6 +119,16 @@ def packed_attention(config: Any, lengths: Sequence[int], kernels: str) -> Itera
     finally:
         config._attn_implementation = own
         _packed.reset(token)
+
+
+@contextmanager
+def following(past: Past) -> Iterator[None]:
+    """Within the block, one call with `packed_attention` goes on from this past."""
+    token = _past.set(past)
+    try:
+        yield
+    finally:
+        _past.reset(token)
 
 
 def scores_per_block(device_type: str) -> int:
@@ -69,15 +154,30 @@ def _attend(
     query, key, value = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
     scale, soft_cap, sinks = options.get("scaling"), options.get("softcap"), options.get("s_aux")
     scale = query.shape[2] ** -0.5 if scale is None else scale
-    if visible.kernels == "triton" and query.shape[2] in HEAD_DIMS and key.shape == value.shape:
-        output, log_sum_exp = attend_forward(query, Context(key, value), visible.spans, scale, soft_cap)
+    fused = visible.kernels == "triton" and query.shape[2] in HEAD_DIMS and key.shape == value.shape
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans | None = None) -> Tensor:
+        if spans is None:
+            return _attend_in_torch(query, key, value, visible.window, scale, soft_cap, sinks)
+        output, log_sum_exp = attend_forward(query, Context(key, value), spans, scale, soft_cap)
         if sinks is not None:  # A sink is one more score in the softmax, with no value.
             output *= torch.sigmoid(log_sum_exp - sinks)[..., None]
+        return output
+
+    if past := _past.get():
+        kept, parts = past.next_layer(Context(key, value)), []
+        for group in visible.groups(past, fused):
+            keys, values = _joined(views(group.keys, kept.keys, key)), _joined(views(group.keys, kept.values, value))
+            parts.append(attend(query[group.queries], keys, values, group.spans))
+    elif fused:
+        parts = [attend(query, key, value, visible.spans)]
     else:
-        runs = zip(*(part.split(visible.runs) for part in (query, key, value)), strict=True)
-        parts = [_attend_in_torch(q, k, v, visible.window, scale, soft_cap, sinks) for q, k, v in runs]
-        output = parts[0] if len(parts) == 1 else torch.cat(parts)
-    return output.unflatten(0, (batch, -1)), None
+        parts = list(map(attend, query.split(visible.runs), key.split(visible.runs), value.split(visible.runs)))
+    return _joined(parts).unflatten(0, (batch, -1)), None
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _attend_in_torch(
@@ -89,28 +189,32 @@ def _attend_in_torch(
     soft_cap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """One run: [tokens, heads, head_dim] -> the same."""
-    (length, heads, _), device = query.shape, query.device
+    """One run: [tokens, heads, head_dim] -> the same. If there are more keys, the run is the last of them."""
+    length, (rows, heads, _), device = len(key), query.shape, query.device
+    before = length - rows
     window = min(window or length, length)
     needs_scores = bool(soft_cap) or sinks is not None or key.shape != value.shape
     # Key-value heads stand as the batch and their groups as its heads, so that no key is copied.
     query = query.unflatten(1, (key.shape[1], -1)).movedim(0, 2)
     key, value = key.transpose(0, 1)[:, None], value.transpose(0, 1)[:, None]
     if not needs_scores:
-        key, value = key.expand_as(query), value.expand_as(query)
-    if window == length and not needs_scores:
+        key, value = (part.expand(-1, query.shape[1], -1, -1) for part in (key, value))
+    if window == rows == length and not needs_scores:
         output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
         return output.movedim(2, 0).flatten(1, 2)
-    output = query.new_empty(length, *query.shape[:2], value.shape[3])
+    output = query.new_empty(rows, *query.shape[:2], value.shape[3])
     step = min(max(scores_per_block(device.type) // (heads * (window + _MOST_ROWS)), 1), _MOST_ROWS)
-    for first in range(0, length, step):
+    if before and not needs_scores:  # SDPA holds no scores, and every block reads the keys before the run.
+        step = _MOST_ROWS
+    for first in range(before, length, step):
         start, stop = max(first - window + 1, 0), min(first + step, length)
         back = torch.arange(first, stop, device=device)[:, None] - torch.arange(start, stop, device=device)
-        block = query[:, :, first:stop], key[:, :, start:stop], value[:, :, start:stop], (back >= 0) & (back < window)
+        own = slice(first - before, stop - before)
+        block = query[:, :, own], key[:, :, start:stop], value[:, :, start:stop], (back >= 0) & (back < window)
         if needs_scores:
-            output[first:stop] = _through_scores(*block, scale, soft_cap, sinks).movedim(2, 0)
+            output[own] = _through_scores(*block, scale, soft_cap, sinks).movedim(2, 0)
         else:
-            output[first:stop] = F.scaled_dot_product_attention(*block, scale=scale).movedim(2, 0)
+            output[own] = F.scaled_dot_product_attention(*block, scale=scale).movedim(2, 0)
     return output.flatten(1, 2)
 
 

@@ -1,0 +1,79 @@
+"""The target's pass over tokens whose beginnings it reads only once: earlier, or elsewhere in the same call."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_ext.kernels.spans import Context
+from megatron_ext.target.attention import Past, Stretch, following
+from megatron_ext.target.model import States, Target
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Tokens that have been read, and that later calls go on from."""
+
+    states: States
+    layers: list[Context]
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        keys_and_values = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers)
+        return self.states.taps.nbytes + self.states.final.nbytes + keys_and_values
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Runs of consecutive tokens, laid end to end, each with what stands before it in its conversation."""
+
+    lengths: list[int]
+    before: list[list[Stretch]]
+
+
+def read_runs(target: Target, tokens: Tensor, positions: Tensor, runs: Runs, kept: Kept | None) -> States:
+    """In one call: [tokens] -> [tokens, ...]."""
+    return _read(target, tokens, positions, runs.lengths, Past(runs.before, kept.layers if kept else []))
+
+
+def keep_runs(target: Target, tokens: Tensor, positions: Tensor, runs: Runs) -> Kept:
+    layers: list[Context] = []
+    return Kept(_read(target, tokens, positions, runs.lengths, Past(runs.before, [], layers)), layers)
+
+
+def _read(target: Target, tokens: Tensor, positions: Tensor, lengths: Sequence[int], past: Past) -> States:
+    with following(past):
+        states = target.run(tokens[None], lengths=lengths, position_ids=positions[None])
+    return States(states.taps[0], states.final[0])
+
+
+def reason_not_to_continue(target: Target) -> str | None:
+    """None if the target can. All ranks of a sharded one must call it."""
+    config = target.decoder.config
+    if not target.can_rewind:
+        return "it has recurrent layers"
+    if not target.mode.attention:
+        return "it runs its own attention"
+    if getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", False):
+        return "its attention depends on a token's place in the call"
+    error = _continuing_error(target)
+    if error <= math.sqrt(torch.finfo(target.embedding.dtype).eps):
+        return None
+    return f"going on from a prefix is {error:.1e} away from its plain pass"
+
+
+def _continuing_error(target: Target) -> float:
+    """The median token's, in a conversation that is read in three runs: one kept, and two out of order."""
+    length, first, second = 24, 9, 14
+    ids = torch.randint(len(target.embedding), (length,), generator=torch.Generator().manual_seed(0))
+    tokens, positions = ids.to(target.device), torch.arange(length, device=target.device)
+    kept = keep_runs(target, tokens[:first], positions[:first], Runs([first], [[]]))
+    swapped = torch.cat([positions[second:], positions[first:second]])
+    opening, middle = Stretch(True, 0, first), Stretch(False, length - second, length - first)
+    runs = Runs([length - second, second - first], [[opening, middle], [opening]])
+    found = read_runs(target, tokens[swapped], swapped, runs, kept).final.float()
+    expected = target.read(tokens, [length]).final[swapped].float()
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).median())
