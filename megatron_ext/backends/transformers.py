@@ -12,7 +12,8 @@ from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript, speculate, transcribe
 from megatron_ext.errors import require
-from megatron_ext.features.live import LiveFeatures
+from megatron_ext.features.cache import usable_prefixes
+from megatron_ext.features.live import LiveFeatures, live_features
 from megatron_ext.generation.local import LocalModel
 from megatron_ext.kernels.launch import INTERPRETED
 from megatron_ext.parallel.world import Poll
@@ -69,7 +70,9 @@ class TransformersBackend(Reader, Writer):
             f"Past {limit} tokens at once, a conversation's states from {self.host.files.name} depend on what it is "
             f"packed with. Set {key}={limit}, or target.shard=false.",
         )
-        return LiveFeatures(self.target(taps, corpus.has_images))
+        target, prefixes = self.target(taps, corpus.has_images), usable_prefixes(corpus, self.host.files.config)
+        with self.host.world.together():
+            return live_features(target, corpus, prefixes, self.host.config.features.kept_tokens)
 
     def transcriber(
         self,

@@ -11,7 +11,8 @@ import numpy as np
 from megatron_ext.data.chat.images import Images
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.data.corpus.images import IMAGE_ENTRY, IMAGES_FILE, IMAGES_FOLDER, entries_of
-from megatron_ext.files import digest, file_digest, read_sealed, remove, require_version, write_sealed
+from megatron_ext.data.corpus.prefixes import PREFIX_ENTRY, PREFIXES_FILE, Prefixes
+from megatron_ext.files import digest, file_digest, read_sealed, remove, require_version, staging, write_sealed
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,8 @@ INDEX_ENTRY = np.dtype([("length", "<i4"), ("source", "<i4"), ("file", "<i4"), (
 """What rows.bin says of each row. A held-out row has the complement of its source's index, which is negative."""
 FILES = ("tokens.bin", "mask.bin", "rows.bin")
 HELD_OUT_FILE = "held_out.lines"
+CALLS_FILE = "calls.bin"
+"""Until the corpus is whole: each row's `call_number`, in eight bytes."""
 
 
 @dataclass
@@ -50,6 +53,13 @@ class Manifest:
     images_checksum: int = 0
     processor: str = ""
     """Names the settings by which the target's processor reads the images."""
+    merged: int = 0
+    """The rows that went into a longer one, or only repeated another."""
+    repeated_tokens: int = 0
+    """Of answers that another row has too, and that are trained on only there."""
+    shared_tokens: int = 0
+    """Those that a row borrows from another. If there are any, prefixes.bin says which."""
+    prefixes_checksum: int = 0
     first_broken: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     checksums: list[int] = field(default_factory=lambda: [0] * len(FILES))
@@ -97,6 +107,9 @@ def _damaged_file(folder: Path, manifest: Manifest) -> Path | None:
     images, size = folder / IMAGES_FILE, IMAGE_ENTRY.itemsize * manifest.images
     if size and not (images.exists() and _checksum(images, size) == manifest.images_checksum):
         return images
+    prefixes, size = folder / PREFIXES_FILE, PREFIX_ENTRY.itemsize * manifest.conversations
+    if manifest.shared_tokens and not (prefixes.exists() and _checksum(prefixes, size) == manifest.prefixes_checksum):
+        return prefixes
     prompts = folder / HELD_OUT_FILE
     if manifest.held_out and not (prompts.exists() and prompts.stat().st_size >= manifest.held_out_bytes):
         return prompts
@@ -125,12 +138,17 @@ class CorpusWriter:
         self._folder = folder
         self.manifest = manifest = Manifest.read(folder)
         self._file_numbers = {name: number for number, name in enumerate(manifest.files)}
-        self._outputs = [(folder / name).open("ab") for name in (*FILES, IMAGES_FILE, HELD_OUT_FILE)]
-        sizes = (*manifest.sizes, IMAGE_ENTRY.itemsize * manifest.images, manifest.held_out_bytes)
+        self._outputs = [(folder / name).open("ab") for name in (*FILES, CALLS_FILE, IMAGES_FILE, HELD_OUT_FILE)]
+        sizes = (
+            *manifest.sizes,
+            8 * manifest.conversations,
+            IMAGE_ENTRY.itemsize * manifest.images,
+            manifest.held_out_bytes,
+        )
         for output, size in zip(self._outputs, sizes, strict=True):
             output.truncate(size)
 
-    def append(self, example: Example, source: int, where: str) -> None:
+    def append(self, example: Example, source: int, where: str, call: int = 0) -> None:
         name, _, number = where.rpartition(" ")
         file = self._file_numbers.setdefault(name, len(self._file_numbers))
         entry = np.array((len(example.tokens), source, file, int(number)), INDEX_ENTRY)
@@ -138,6 +156,7 @@ class CorpusWriter:
         for index, array in enumerate((example.tokens.astype("<i4"), example.mask, entry)):
             self._outputs[index].write(data := array.tobytes())
             checksums[index] = zlib.crc32(data, checksums[index])
+        self._outputs[len(FILES)].write(call.to_bytes(8, "little"))
         if example.images:
             self._append_images(example.images)
         self.manifest.conversations += 1
@@ -154,6 +173,12 @@ class CorpusWriter:
         self.manifest.held_out += 1
         self.manifest.held_out_bytes += self._outputs[-1].write(prompt_line)
 
+    def store_prefixes(self, prefixes: Prefixes) -> None:
+        if shared := int(prefixes.shared.sum()):
+            with staging(self._folder / PREFIXES_FILE) as staged:
+                staged.write_bytes(data := prefixes.entries.tobytes())
+            self.manifest.shared_tokens, self.manifest.prefixes_checksum = shared, zlib.crc32(data)
+
     def commit(self) -> None:
         for output in self._outputs:
             output.flush()
@@ -165,6 +190,7 @@ class CorpusWriter:
         self.commit()
         self.manifest.fingerprint = _fingerprint(self._folder, self.manifest)
         self.commit()
+        remove(self._folder / CALLS_FILE)
 
     def close(self) -> None:
         for output in self._outputs:

@@ -12,8 +12,10 @@ from megatron_ext.data.chat.rows import Rows
 from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.corpus.files import FORMAT_VERSION, CorpusWriter, Manifest, read_checked
+from megatron_ext.data.corpus.finishing import finish_corpus
 from megatron_ext.data.corpus.held_out import HeldOutPrompt, draw_of
 from megatron_ext.data.corpus.images import IMAGES_FOLDER
+from megatron_ext.data.corpus.merging import call_number, weight_groups
 from megatron_ext.data.corpus.workers import in_workers
 from megatron_ext.data.reading import omissions
 from megatron_ext.data.reading.image_sources import image_files_digest
@@ -42,6 +44,7 @@ class _Outcome:
     left_out: set[str] = field(default_factory=set)
     models: set[str] = field(default_factory=set)
     rows: Rows | None = None
+    call: int = 0
     held_out: HeldOutPrompt | None = None
     dropped: str = ""
     """The reason, if it gives no row."""
@@ -58,7 +61,7 @@ def corpus_folders(sources: Sequence[Source], chat: ChatFormat, config: DataConf
     reading = [config.max_record_chars, config.on_bad_record]
     settings = [min(config.max_length, chat.context_length), *reading, float(config.held_out)]
     of_text = [contents, chat.fingerprint, settings, chat.circumstances, config.models()]
-    keys = [[FORMAT_VERSION, *of_text, images_key(sources, chat, config, memo)], [3, *of_text]]
+    keys = [[FORMAT_VERSION, *of_text, images_key(sources, chat, config, memo), weight_groups(sources)], [3, *of_text]]
     if not (config.models() or config.held_out):  # Earlier versions trained on every answer.
         settings = [config.max_length, *reading]
         keys.append([2, contents, chat.fingerprint, settings, chat.circumstances])
@@ -98,7 +101,7 @@ def prepare_corpus(
             poll()
         _require_one_model(writer.manifest, config.models())
         _require_most_kept(writer.manifest, sources, config.max_length, chat.context_length)
-        writer.finish()
+        finish_corpus(writer, folder, weight_groups(sources), poll)
     return folder
 
 
@@ -158,7 +161,7 @@ def _encode(source: int, record: Record, chat: ChatFormat, config: DataConfig, i
     if not rows.examples:
         return replace(outcome, dropped=LONG_PROMPT if rows.cut else NO_ANSWER)
     rows.examples = [replace(row, images=kept(row.images)) if row.images else row for row in rows.examples]
-    return replace(outcome, models=models, rows=rows)
+    return replace(outcome, models=models, rows=rows, call=call_number(record, conversation, rows))
 
 
 def _write(outcome: _Outcome, writer: CorpusWriter) -> None:
@@ -177,7 +180,7 @@ def _write(outcome: _Outcome, writer: CorpusWriter) -> None:
     manifest.cut += rows.cut
     manifest.split += len(rows.examples) > 1
     for example in rows.examples:
-        writer.append(example, ~outcome.source if outcome.held_out else outcome.source, outcome.where)
+        writer.append(example, ~outcome.source if outcome.held_out else outcome.source, outcome.where, outcome.call)
 
 
 def _require_one_model(manifest: Manifest, wanted: list[str]) -> None:

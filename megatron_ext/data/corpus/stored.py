@@ -16,6 +16,7 @@ from megatron_ext.data.chat.images import keyed
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.data.corpus.files import FILES, INDEX_ENTRY, Manifest
 from megatron_ext.data.corpus.images import IMAGES_FILE, ImageIndex
+from megatron_ext.data.corpus.prefixes import PREFIX_ENTRY, PREFIXES_FILE, Prefixes
 from megatron_ext.data.corpus.shares import ALONE, Ranks, carried
 from megatron_ext.files import DamagedFile
 
@@ -59,6 +60,7 @@ class Corpus:
         self.trained = np.flatnonzero(self.sources >= 0)
         """The rows that are not held out."""
         self.starts = np.concatenate([[0], self.lengths.cumsum()])
+        self.prefixes = self._stored_prefixes() if self.manifest.shared_tokens else Prefixes.unshared(self.lengths)
         self._descriptors = [os.open(folder / name, os.O_RDONLY) for name in FILES[:2]]
         for descriptor in self._descriptors:
             weakref.finalize(self, os.close, descriptor)
@@ -80,6 +82,9 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
+
+    def tokens_from(self, index: int, start: int) -> np.ndarray:
+        return self._read(_TOKENS, self.starts[index] + start, self.starts[index + 1]).view("<i4")
 
     def mask(self, index: int) -> np.ndarray:
         """It reads no file."""
@@ -104,6 +109,12 @@ class Corpus:
         for _, tokens, mask in self.trained_blocks(self.share(ranks)):
             counts += [np.bincount(ids, minlength=vocab_size) for ids in (tokens[mask], tokens)]
         return TokenCounts(*ranks.total(counts))
+
+    def _stored_prefixes(self) -> Prefixes:
+        self._require((self.folder / PREFIXES_FILE).is_file(), PREFIXES_FILE)
+        entries = np.fromfile(self.folder / PREFIXES_FILE, PREFIX_ENTRY, len(self))
+        self._require(zlib.crc32(entries.data) == self.manifest.prefixes_checksum, PREFIXES_FILE)
+        return Prefixes(self.lengths, entries)
 
     def _survey(self, ranks: Ranks) -> _Survey:
         share, edges, sums, checksums = self.share(ranks), [np.zeros(0, np.int64)], [np.zeros((2, 0), np.int32)], [0, 0]

@@ -8,6 +8,7 @@ import numpy as np
 
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.data.config import Source
+from megatron_ext.data.corpus.finishing import describe_repeats
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.data.reading.omissions import describe
 from megatron_ext.errors import printable
@@ -29,6 +30,7 @@ def summarise(
         f"cut at data.max_length: {manifest.cut:,}; dropped: {dropped or 0}",
         *([f"held out for evaluation: {manifest.held_out:,} (data.held_out)"] if manifest.held_out else []),
         *([f"images: {manifest.images:,}, in {with_images:,} rows"] if with_images else []),
+        *describe_repeats(manifest),
         *(f"skipped {problem}" for problem in manifest.first_broken),
         *describe(manifest.left_out, sources),
         *(f"{count:,} record{'s' * (count > 1)}: {doubt}" for doubt, count in manifest.notes.items()),

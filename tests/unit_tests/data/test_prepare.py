@@ -130,7 +130,8 @@ def logged_by(model, text, asked="alias"):
 )
 def test_only_one_models_answers_are_trained_on(tmp_path, other):
     failed = {"request": {"model": "third", "prompt": "q"}, "response": {"error": "down"}}
-    rows = [logged_by("ours", "yes"), {"prompt": "q", "response": '{"model": "T"}'}, failed, *[other] * 9]
+    rows = [logged_by("ours", "yes"), {"prompt": "q", "response": '{"model": "T"}'}, failed]
+    rows += [other | {"id": number} for number in range(9)]
     path = write_lines(tmp_path / "log.jsonl", rows)
     with pytest.raises(UserError, match=r"models: ours \(1 record\), theirs \(9 records\)\. Set data.model"):
         prepare(path, tmp_path)
