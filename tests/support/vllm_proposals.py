@@ -82,4 +82,7 @@ if __name__ == "__main__":
         if any(job["method"] == "dspark" or job.get("runner") == "V2" for job in jobs):
             let_the_cpu_run_v2()
         norm_each_layers_keys_by_its_own_weight()
+        from vllm.model_executor.models import registry
+
+        registry._run_in_subprocess = lambda inspect: inspect()  # It only keeps CUDA out of this process, slowly.
     print("\nRESULT", json.dumps(list(map(serve, jobs))), flush=True)
