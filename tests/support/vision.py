@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 import transformers as T
 from PIL import Image
+from safetensors.torch import load_file, save
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from megatron_ext.data.chat.templating import ChatFormat
@@ -29,6 +31,7 @@ TOWER = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "nu
 TILED = {**TOWER, "image_size": 28, "patch_size": 7}
 QWEN_TOWER = {"hidden_size": 64, "intermediate_size": 32, "depth": 3, "num_heads": 2, "out_hidden_size": 128}
 QWEN_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+_LONG_SYSTEM_PROMPT = r"(?s)(set default_system_message =).*?(?=-?%})"  # Mistral's would fill the context.
 SQUARE = {"height": 28, "width": 28}
 
 
@@ -126,7 +129,8 @@ def save_vision_target(folder, family="llava", **text_changes):
     torch.manual_seed(0)
     processor, template, settings = FAMILIES[family]()
     tokenizer = processor.tokenizer
-    processor.chat_template = tokenizer.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
+    source = (TEMPLATES / f"{template}.jinja").read_text()
+    processor.chat_template = tokenizer.chat_template = re.sub(_LONG_SYSTEM_PROMPT, r"\1 '' ", source)
     ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     settings["text_config"] = TEXT | ids | settings["text_config"] | text_changes
     model = T.AutoModelForImageTextToText.from_config(T.AutoConfig.for_model(family, **settings))
@@ -139,6 +143,10 @@ def save_vision_target(folder, family="llava", **text_changes):
     model.generation_config.eos_token_id = tokenizer.eos_token_id
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    if family == "llava":  # The hub's checkpoints have these names, and vLLM knows no others.
+        weights = load_file(path := Path(folder) / "model.safetensors")
+        named = {name.replace("vision_tower.", "vision_tower.vision_model."): one for name, one in weights.items()}
+        path.write_bytes(save(named, {"format": "pt"}))
     return Path(folder)
 
 

@@ -111,7 +111,7 @@ def _hub_dataset(source: Source) -> Any:
 
 def _undecoded(dataset: Any) -> Any:
     """Or else `datasets` would open whatever path or address a cell of images, audio or video holds."""
-    features = list(dataset.features.values())
+    features = list(dataset.info.features.values())  # `dataset.features` is a copy.
     while features:
         feature = features.pop()
         if isinstance(feature, dict | list):
