@@ -1,7 +1,6 @@
 """Online training's features: the target reads each batch just before the draft does."""
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -19,9 +18,6 @@ from megatron_ext.target.continuing import Kept, keep_runs, read_runs, reason_no
 from megatron_ext.target.model import States, Target
 
 logger = logging.getLogger(__name__)
-
-_LEAST_USERS, _LEAST_USED = 3, 0.01
-"""A prefix stays on the device only if that many rows have it, and that fraction of all."""
 
 
 def compute_features(target: Target, batch: Batch) -> Features:
@@ -109,8 +105,7 @@ def live_features(target: Target, corpus: Corpus, prefixes: Prefixes, kept_token
     if reason := reason_not_to_continue(target):
         logger.info("The target reads a shared prefix again for each row, since %s.", reason)
         return LiveFeatures(target)
-    least_users = max(_LEAST_USERS, math.ceil(_LEAST_USED * len(corpus)))
-    planner = Planner(corpus, prefixes, prefixes.most_used(kept_tokens, least_users))
+    planner = Planner(corpus, prefixes, prefixes.most_used(kept_tokens))
     call, kept = planner.first_call.to(target.device), None
     if call.pieces:
         kept = keep_runs(target, call.tokens, call.positions, call.runs)

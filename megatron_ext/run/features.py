@@ -9,8 +9,9 @@ from contextlib import ExitStack
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.errors import require
-from megatron_ext.features.cache import FeatureCache
+from megatron_ext.features.cache import FeatureCache, usable_prefixes
 from megatron_ext.features.captured import Captured
+from megatron_ext.features.filling import Filler
 from megatron_ext.features.source import FeatureSource
 from megatron_ext.files import clear_leftovers, digest, gigabytes
 from megatron_ext.locks import locked
@@ -83,10 +84,9 @@ def reason_not_to_cache(session: Session, reused: bool) -> str | None:
 
 def _cache(session: Session, corpus: Corpus, spec: Spec) -> FeatureCache:
     config, dtype = session.config, session.files.dtype(session.world.device.type)
-    target = session.states_digest
-    return FeatureCache(
-        config.features_folder, corpus, target, spec.taps, spec.hidden_size, dtype, config.features.shard_tokens
-    )
+    target, prefixes = session.states_digest, usable_prefixes(corpus, session.files.config)
+    root, shard_tokens = config.features_folder, config.features.shard_tokens
+    return FeatureCache(root, corpus, target, spec.taps, spec.hidden_size, dtype, shard_tokens, prefixes)
 
 
 def _survey(world: World, cache: FeatureCache, captured: Captured) -> tuple[list[int], int, int]:
@@ -127,14 +127,15 @@ def _write_shards(session: Session, cache: FeatureCache, corpus: Corpus, spec: S
     if all_captured:
         logger.info("Generation captured them all, so the target reads nothing again.")
     target = None if all_captured else session.backend.reader.features(corpus, spec.taps, beside_training=False)
-    head = session.embedding_and_head.head
+    head, shard_tokens = session.embedding_and_head.head, session.config.features.shard_tokens
+    filler = Filler(cache, corpus, captured, head, target, shard_tokens)
     with world.together() as poll, progress("caching shard", len(cache), len(cache) - len(missing)) as bar:
         for shards in itertools.batched(missing, world.size):
-            # A rank with no shard left still reads one token, since a sharded target needs every rank.
-            mine = cache.conversations(shards[world.rank]) if world.rank < len(shards) else range(0)
+            shard = shards[world.rank] if world.rank < len(shards) else None
+            calls = max(map(filler.calls, shards)) if session.backend.reader.in_step else 0
             with world.watchdog():
-                if features := captured.features(corpus, mine, head, target):
-                    cache.write(shards[world.rank], features)
+                filler.fill(shard, calls, world.watchdog.heartbeat)
+            mine = [] if shard is None else cache.conversations(shard)
             captured.discard((corpus[index].key for index in mine), but=repeated)
             bar.advance(len(shards))
             poll()

@@ -1,5 +1,6 @@
 """Which rows begin with the same tokens, such as a system prompt. Each such token belongs to just one of them."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -10,6 +11,8 @@ PREFIX_ENTRY = np.dtype([("parent", "<i4"), ("shared", "<i4"), ("users", "<i4"),
 """A row's first `shared` tokens are its `parent`'s too. `users` counts it and its descendants, which follow it in the
 order of `place`."""
 NO_PARENT = -1
+_LEAST_USERS, _LEAST_USED = 3, 0.01
+"""A token is common if that many rows have it, and that fraction of all."""
 
 
 class Piece(NamedTuple):
@@ -68,8 +71,9 @@ class Prefixes:
             row, end = int(self.entries["parent"][row]), min(start, end)
         return pieces[::-1]
 
-    def most_used(self, tokens: int, least_users: int) -> dict[int, int]:
-        """At most that many of the tokens that the most rows have: for each owner, the position where they stop."""
+    def most_used(self, tokens: int) -> dict[int, int]:
+        """At most that many common tokens, those that the most rows have: for each owner, where they stop."""
+        least_users = max(_LEAST_USERS, math.ceil(_LEAST_USED * len(self.entries)))
         entries, stretches = self.entries, []
         by_parent = np.lexsort((entries["shared"], entries["parent"]))
         parents = entries["parent"][by_parent]
@@ -88,3 +92,9 @@ class Prefixes:
             if taken := min(stop - start, tokens):
                 chosen[owner], tokens = start + taken, tokens - taken
         return chosen
+
+    def common(self) -> tuple[int, np.ndarray]:
+        """How many tokens are common, and about how many of those each row borrows."""
+        stops = self.most_used(int(self.lengths.sum()))
+        tokens = sum(stop - int(self.shared[owner]) for owner, stop in stops.items())
+        return tokens, np.minimum(self.shared, max(stops.values(), default=0))
