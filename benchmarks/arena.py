@@ -95,8 +95,13 @@ def write_case(
 
 
 def corpus_case(folder: Path, workload: Workload) -> Path:
-    shards, members = sorted(workload.cache.folder.glob("shard-*")), workload.members
     require(workload.session.config.draft.method == "eagle3", "This benchmark is EAGLE-3's. Remove draft.method.")
+    shards, members = sorted(workload.cache.folder.glob("shard-*")), workload.members
+    if workload.cache.prefixes.shared.any():  # A contestant reads whole conversations, in the corpus's order.
+        folder.mkdir(parents=True, exist_ok=True)
+        shards = [folder / f"row-{index}.safetensors" for index in range(len(workload.corpus))]
+        for index, path in enumerate(shards):
+            save_file(vars(workload.cache.fetch([index])), path)
     return write_case(
         folder, workload.new_draft(), workload.session.embedding_and_head, list(workload.corpus), shards, members
     )
