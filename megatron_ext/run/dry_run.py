@@ -46,7 +46,8 @@ def dry_run(session: Session) -> None:
     spec = resolve(session, scale)
     warn_of_missing_lines(session, spec)
     config, files = session.config, session.files
-    found = estimate(config, files, spec, devices.type, devices.ranks, session.backend.reader.loads_layers)
+    kept = min(scale.corpus.common_tokens, config.features.kept_tokens)
+    found = estimate(config, files, spec, devices.type, devices.ranks, session.backend.reader.loads_layers, kept)
     per_token = bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(devices.type))
     lines = [
         f"Dry run for {devices.ranks} x {devices.type} (the slurm keys and parallel.device change that)",
@@ -102,7 +103,7 @@ def _length(session: Session, scale: Scale, manifest: Manifest | None, per_token
     about = "about " if session.config.train.minutes else ""
     return (
         f"steps: {about}{steps:,} ({per_epoch:,} an epoch) over {len(scale.corpus.lengths):,} conversations; "
-        f"feature cache: {gigabytes(per_token * manifest.tokens)}"
+        f"feature cache: {gigabytes(per_token * (manifest.tokens - manifest.shared_tokens))}"
     )
 
 

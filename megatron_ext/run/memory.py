@@ -14,6 +14,7 @@ from megatron_ext.target.size import measure
 from megatron_ext.training.checkpoint import BYTES_PER_PARAMETER
 
 _TARGET_LAYERS, _TARGET_ACTIVATIONS = "target's layers", "target's activations"
+_KEPT = "shared prefixes"
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,19 @@ class Estimate:
     @property
     def peak_from_cache(self) -> int:
         passing = max(size for part, size in self.in_turn.items() if part != _TARGET_ACTIVATIONS)
-        return sum(self.held.values()) - self.held[_TARGET_LAYERS] + passing
+        return sum(self.held.values()) - self.held[_TARGET_LAYERS] - self.held.get(_KEPT, 0) + passing
 
 
 def estimate(
-    config: Config, files: TargetFiles, spec: Spec, device_type: str, ranks: int, loads_layers: bool = True
+    config: Config,
+    files: TargetFiles,
+    spec: Spec,
+    device_type: str,
+    ranks: int,
+    loads_layers: bool = True,
+    kept_tokens: int = 0,
 ) -> Estimate:
+    """`kept_tokens` are those of shared prefixes that the target keeps."""
     method = METHODS[config.draft.method]()
     size, target_item = measure(files), files.dtype(device_type).itemsize
     item = getattr(torch, config.precision.dtype_name(device_type)).itemsize
@@ -63,6 +71,9 @@ def estimate(
         _TARGET_ACTIVATIONS: TargetMemory(files, device_type).reading(tokens, config.data.max_length, len(spec.taps)),
         "draft's activations": method.activation_bytes(spec, config.draft, tokens, item, device_type),
     }
+    if loads_layers and kept_tokens:
+        states = bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(device_type))
+        held[_KEPT] = kept_tokens * (TargetMemory(files, device_type).cached_token() + states)
     if not loads_layers:
         del in_turn[_TARGET_ACTIVATIONS]
     if device_type == "cpu":  # A save is staged in host memory, while training goes on.

@@ -36,12 +36,17 @@ class CorpusSize:
     """Each row's supervised tokens."""
     repeats: np.ndarray
     """How often an epoch has each row."""
+    common_tokens: int = 0
+    """Of prefixes that many rows share, which the target reads once."""
+    borrowed: Sequence[int] = ()
+    """How many of those each row has from another."""
 
     @classmethod
     def of(cls, corpus: Corpus, weights: Sequence[float]) -> Self:
         rows = corpus.trained
         repeats = np.array(weights, float)[corpus.sources[rows]]
-        return cls(corpus.lengths[rows], corpus.supervised[rows], repeats)
+        common_tokens, borrowed = corpus.prefixes.common()
+        return cls(corpus.lengths[rows], corpus.supervised[rows], repeats, common_tokens, borrowed[rows].tolist())
 
     @classmethod
     def guessed(cls, config: Config) -> Self:
@@ -110,7 +115,8 @@ class Scale:
         """For the target to read the corpus once."""
         if self.is_cached:
             return 0.0
-        return self.target.flops(self.corpus.lengths.tolist(), int(self.corpus.answers.sum())) / self.devices.flops
+        whole = self.target.flops(self.corpus.lengths.tolist(), int(self.corpus.answers.sum()))
+        return (whole - self.target.flops(list(self.corpus.borrowed), 0)) / self.devices.flops
 
     def answering_s(self, prompts: int, new_tokens: int, batch_size: int) -> float:
         """For the target to answer that many prompts like the corpus's."""
