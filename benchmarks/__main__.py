@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import context, counts, lengths, overheads, pipeline, preparation, scale, states, step, sweep
+from benchmarks import context, counts, lengths, overheads, pipeline, preparation, repeats, scale, states, step, sweep
 from benchmarks.arena import PEERS
 from benchmarks.race import Race
 from benchmarks.workload import open_workload
@@ -14,7 +14,7 @@ from megatron_ext import api
 from megatron_ext.parallel.world import choose_device
 
 NAMES = ["step", "memory", "dspark", "race", "loop", "counts", "lengths", "monitoring", "preparation", "estimate"]
-NAMES += ["pipeline", "scale", "states", "sweep", "context"]
+NAMES += ["pipeline", "scale", "states", "sweep", "context", "repeats"]
 
 
 def main() -> None:
@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=300, help="the peer's time in the race")
     parser.add_argument("--trial-seconds", type=float, default=40, help="of each training in sweep and context")
     parser.add_argument("--peer-lr", action="append", type=float, help="rates to tune the peer over")
+    parser.add_argument("--chats", type=int, default=2, help="of the repeats benchmark")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_intermixed_args()
     overrides = ["experiment=smollm2_cpu", "output_dir=outputs/bench", *arguments.overrides]
@@ -75,6 +76,8 @@ def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: 
             preparation.measure(overrides, scratch, tiny)
         case "pipeline":
             pipeline.compare(overrides, scratch)
+        case "repeats":
+            repeats.compare(overrides, scratch, arguments.chats, tiny)
         case "scale":
             scale.measure(scratch, tiny)
         case "states":

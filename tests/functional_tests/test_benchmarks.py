@@ -27,6 +27,7 @@ LAST_LINES = {
     "monitoring": r"Straggler detector: \d",
     "preparation": r"One conversation of 20 turns: \d",
     "estimate": r"GB estimated, [\d.]+ GB measured",
+    "repeats": r"of its time: \d.*of its bytes: 0\.[2-5]",
     "pipeline": r"capture=false: generate \d.*\n  with capture it takes \d",
 }
 
@@ -34,7 +35,7 @@ LAST_LINES = {
 @pytest.fixture(scope="module")
 def settings(tiny_settings, tmp_path_factory):
     small = ["draft.intermediate_size=48", "draft.attention_init=random", "data.eval=null", "train.epochs=1"]
-    small += ["generate.max_new_tokens=4"]
+    small += ["generate.max_new_tokens=4", "data.held_out=0.2"]
     return [*tiny_settings, *small, f"output_dir={tmp_path_factory.mktemp('benchmarks')}"]
 
 
