@@ -10,7 +10,7 @@ import yaml
 
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.reading.folders import files_of
-from megatron_ext.drafting.config import DraftConfig, EvalConfig, ExportConfig
+from megatron_ext.drafting.config import DraftConfig, EvalConfig, ExportConfig, RefreshConfig
 from megatron_ext.errors import require, require_choice
 from megatron_ext.features.config import FeaturesConfig
 from megatron_ext.generation.config import GenerateConfig
@@ -26,8 +26,9 @@ from megatron_ext.training.config import CheckpointConfig, TrainConfig
 METHOD_KEYS = (
     *(f"draft.{key}" for key in ("loss", "depth_decay", "chain_top_k", "fc_norm", "norm_output", "attention_init")),
     *(f"optimizer.{key}" for key in ("name", "schedule", "warmup_fraction", "min_lr_ratio")),
+    "data.on_bad_record",
 )
-"""Their defaults depend on `draft.method` at most, and are filled when the config is loaded."""
+"""Their defaults depend on `draft.method` and the recipe at most, and are filled when the config is loaded."""
 RULED_KEYS = (
     *(f"data.{key}" for key in ("max_length", "held_out")),
     *(f"draft.{key}" for key in ("vocab_size", "loss_vocab_size", "freeze_head")),
@@ -77,6 +78,7 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
+    refresh: RefreshConfig = field(default_factory=RefreshConfig)
     speedup: SpeedupConfig = field(default_factory=SpeedupConfig)
     log: LogConfig = field(default_factory=LogConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
@@ -162,14 +164,20 @@ class Config:
 
     @property
     def trains_on_generated(self) -> bool:
-        return not self.data.train or self.data.train == self.generate.output
+        """Whether the target writes some of the corpus, or all of it."""
+        return bool(self.generate.prompts) or not self.answered_sources()
+
+    def answered_sources(self) -> list[Source]:
+        """What is trained on as it is."""
+        return [] if self.data.train == self.generate.output else self.data.train_sources()
 
     def given_sources(self) -> list[Source]:
         """What `generate` answers, or else what is trained on as it is. None, if the target writes its own prompts."""
-        return self.prompt_sources() or ([] if self.trains_on_generated else self.data.train_sources())
+        return self.prompt_sources() or self.answered_sources()
 
     def training_sources(self) -> list[Source]:
-        return [Source(str(self.generated_file))] if self.trains_on_generated else self.data.train_sources()
+        generated = [Source(str(self.generated_file))] if self.trains_on_generated else []
+        return [*self.answered_sources(), *generated]
 
     def check(self, recipe: str) -> None:
         """Refuses what `recipe` can't run with, as far as that is known without reading a file."""
@@ -177,7 +185,7 @@ class Config:
             if is_dataclass(section):
                 section.__post_init__()  # type: ignore[union-attr]
         require(
-            self.target.name or recipe in ("export", "preflight"),
+            self.target.name or recipe in ("export", "preflight", "rollback"),
             "target.name is not set. Give a hub id or a folder, as in target.name=Qwen/Qwen3-8B.",
         )
         require(
@@ -197,19 +205,33 @@ class Config:
             not (self.target.shard and (self.engine.python or self.features.server)),
             "target.shard=true splits a target that the ranks load, and here vLLM runs it. Set target.shard=false.",
         )
+
         require(
-            self.trains_on_generated
-            or not self.generate.prompts
-            or recipe not in ("train", "prepare_data", "cache_features"),
-            "Both data.train and generate.prompts are set. Keep data.train to train on its answers as they are, "
-            "or generate.prompts to train on the target's.",
+            recipe != "measure_speedup" or not self.speedup.as_logged or self.data.train or self.data.eval,
+            "speedup.as_logged=true sends logged requests again. Give the logs as data.train.",
+        )
+        if recipe == "refresh":
+            self._check_refresh()
+
+    def _check_refresh(self) -> None:
+        logs = [*self.data.train_sources(), *self.prompt_sources()]
+        require(logs, "refresh needs logs. Give their folder, or a glob, as data.train.")
+        require(
+            all(log.weight == 1 for log in logs), "refresh takes the traffic as it comes. Remove the logs' weights."
+        )
+        require(not self.generate.output, "refresh keeps the target's answers in its home. Remove generate.output.")
+        require(
+            self.data.held_out or self.is_open("data.held_out"),
+            "refresh judges a draft on held-out conversations. Set data.held_out above 0, or leave it out.",
         )
 
     def inputs(self, recipe: str) -> list[tuple[str, Path]]:
         """The files and data folders here that `recipe` reads, each after its key. Raises if data is missing."""
         sources = {}
         if recipe in ("train", "prepare_data", "generate", "cache_features"):
-            sources["generate.prompts" if self.generate.prompts else "data.train"] = self.given_sources()
+            sources["generate.prompts"] = self.prompt_sources()
+            if not (recipe == "generate" and self.generate.prompts):
+                sources["data.train"] = self.answered_sources()
         if recipe in ("train", "prepare_data", "evaluate", "measure_speedup"):
             sources["data.eval"] = self.data.eval_sources()
         inputs = [
@@ -219,6 +241,8 @@ class Config:
             for path in [Path(source.path).expanduser(), *files_of(source)]
         ]
         models = {"target.name": self.target.name, "draft.path": self.draft.path, "eval.baseline": self.eval.baseline}
+        if recipe in ("evaluate", "measure_speedup"):
+            models["eval.draft"] = self.eval.draft
         for key, name in models.items():
             inputs += [(key, Path(name).expanduser() / file) for file in ("config.json", "model.safetensors") if name]
         if self.data.chat_template:

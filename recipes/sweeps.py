@@ -34,8 +34,8 @@ def folder_name(swept: list[str]) -> str:
 
 
 def shared_corpus(config: Config, recipes: list[str], swept: list[str]) -> SharedCorpus | None:
-    """None if the run generates nothing, or has begun a corpus of its own, or no other run could use its corpus."""
-    if not config.trains_on_generated or not {"train", "train_eagle3", "cache_features"} & set(recipes):
+    """None if the run has the user's answers, or has begun a corpus of its own, or no other run could use it."""
+    if config.answered_sources() or not {"train", "train_eagle3", "cache_features"} & set(recipes):
         return None
     samples = config.generate.temperature != 0 or not config.given_sources()
     seeds = [override for override in swept if key_of(override) == "train.seed"]

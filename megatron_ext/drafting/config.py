@@ -1,4 +1,4 @@
-"""Settings for the draft, its evaluation and its export."""
+"""Settings for the draft, its evaluation, its refresh and its export."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -99,6 +99,7 @@ class EvalConfig(Section):
     every: int | None = 1000
     temperatures: list[float] = field(default_factory=list)
     longest_chain: int | None = None
+    draft: str | None = None
     baseline: str | None = None
     seen: bool = False
     sample: bool = False
@@ -125,6 +126,19 @@ class EvalConfig(Section):
     def chain_lengths(self) -> range:
         """The rows of the table."""
         return range(1, max(self.longest_chain or USUAL_DEPTH, self.guesses) + 1)
+
+
+@dataclass
+class RefreshConfig:
+    """The `refresh` keys."""
+
+    max_new: int = 100_000
+    max_old: int = 50_000
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        require_positive("refresh", self, "max_new", "keep")
+        require_at_least(0, "refresh", self, "max_old")
 
 
 @dataclass

@@ -25,12 +25,12 @@ _SHAPE_ANSWERS = ("num_prompts", "max_new_tokens", "max_prompt_tokens", "tempera
 
 
 def training_corpus(session: Session, generate: Callable[[], Path]) -> Corpus:
-    """With no `data.train`, the target writes it first."""
+    """The target first answers `generate.prompts`, or with no data at all, prompts of its own."""
     settle_data(session)
     if kept := _corpus_without_its_file(session):
         return kept
     if session.config.trains_on_generated:
-        logger.info("With no data.train of yours, the target writes the conversations (see the generate keys).")
+        logger.info("The target writes conversations to train on (see the generate keys).")
         generate()
     return tokenised(session)
 
@@ -90,7 +90,7 @@ def stored_corpus(cache: Path, record: RunRecord) -> Path | None:
 def _corpus_without_its_file(session: Session) -> Corpus | None:
     """A run whose generated file was deleted goes on from its tokens, if it would generate the same again."""
     config, world, begun, _ = session.config, session.world, session.begun, session.chat
-    if not (begun and config.trains_on_generated) or world.by_leader(lambda _: config.generated_file.exists()):
+    if not begun or config.answered_sources() or world.by_leader(lambda _: config.generated_file.exists()):
         return None
     if begun.origin:
         is_same = begun.origin.generation_digest == world.by_leader(lambda _: generation_digest(session))

@@ -8,13 +8,14 @@ from megatron_ext.config import Filled
 from megatron_ext.data.corpus.files import Manifest
 from megatron_ext.data.corpus.lengths import sample_lengths
 from megatron_ext.data.reading.messages import Conversation
+from megatron_ext.parallel.world import Poll
 from megatron_ext.run.session import Session
 from megatron_ext.run.stored_values import stored_values
 
 logger = logging.getLogger(__name__)
 
-_SHORTEST_LIMIT, _LONGEST_LIMIT = 4096, 32_768
-_HELD_OUT = 0.05
+_SHORTEST_LIMIT, LONGEST_LIMIT = 4096, 32_768
+HELD_OUT = 0.05
 _FEWEST_HELD_OUT = 5
 """An interval needs that many prompts."""
 
@@ -28,9 +29,9 @@ def settle_data(session: Session) -> None:
         return
     if config.data.eval:
         config = config.fill({"data.held_out": 0.0}, "the rule: none, since data.eval is set", overrule=True)
-    config = config.settle({"data.held_out": Filled(_HELD_OUT, "the rule: one conversation in 20")})
+    config = config.settle({"data.held_out": Filled(HELD_OUT, "the rule: one conversation in 20")})
     if "data.max_length" in config.pending():
-        rule = f"the rule: the power of two that holds 99% of the data, from {_SHORTEST_LIMIT:,} to {_LONGEST_LIMIT:,}"
+        rule = f"the rule: the power of two that holds 99% of the data, from {_SHORTEST_LIMIT:,} to {LONGEST_LIMIT:,}"
         config = config.settle({"data.max_length": Filled(_length_for_the_data(session), rule)})
     session.config = config
 
@@ -58,12 +59,17 @@ def _length_for_the_data(session: Session) -> int:
     if chat.context_length <= _SHORTEST_LIMIT:
         return _SHORTEST_LIMIT
 
-    def measure(conversation: Conversation) -> int:
-        if config.trains_on_generated:
-            return len(chat.prompt(conversation, last=True)) + config.generate.max_new_tokens
-        rows = chat.encode(conversation, _LONGEST_LIMIT)
-        return _LONGEST_LIMIT if rows.cut else max((len(row.tokens) for row in rows.examples), default=0)
+    def once_answered(conversation: Conversation) -> int:
+        return len(chat.prompt(conversation, last=True)) + config.generate.max_new_tokens
 
-    lengths = session.world.by_leader(lambda poll: sample_lengths(config.given_sources(), config.data, measure, poll))
-    usual = int(np.quantile([0, *lengths], 0.99, method="higher"))
-    return min(max(1 << (usual - 1).bit_length(), _SHORTEST_LIMIT), _LONGEST_LIMIT)
+    def as_it_is(conversation: Conversation) -> int:
+        rows = chat.encode(conversation, LONGEST_LIMIT)
+        return LONGEST_LIMIT if rows.cut else max((len(row.tokens) for row in rows.examples), default=0)
+
+    def usual_length(poll: Poll) -> int:
+        kinds = [(config.prompt_sources(), once_answered), (config.answered_sources(), as_it_is)]
+        samples = [sample_lengths(sources, config.data, measure, poll) for sources, measure in kinds]
+        return max(int(np.quantile([0, *lengths], 0.99, method="higher")) for lengths in samples)
+
+    usual = session.world.by_leader(usual_length)
+    return min(max(1 << (usual - 1).bit_length(), _SHORTEST_LIMIT), LONGEST_LIMIT)

@@ -36,6 +36,7 @@ class SpeedupConfig:
     chain_lengths: list[int] = field(default_factory=lambda: [1, 3, 5])
     waves: int = 4
     repeats: int = 3
+    as_logged: bool = False
 
     def __post_init__(self) -> None:
         require_positive("speedup", self, "waves", "repeats")

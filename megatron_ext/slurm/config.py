@@ -33,12 +33,17 @@ class SlurmConfig:
     python: str | None = None
     master_addr: str | None = None
     max_requeues: int = 20
+    schedule: str | None = None
 
     def __post_init__(self) -> None:
         require_positive("slurm", self, "nodes", "cpus_per_task")
         require_at_least(0, "slurm", self, "gpus_per_node", "max_requeues")
         require(seconds_of(self.time), f"slurm.time={self.time!r} must be like 4:00:00.")
         require(re.fullmatch(r"\d+(:\d+)*", self.after or "0"), f"slurm.after={self.after!r} must be a job id.")
+        require(
+            re.fullmatch(r"@[a-z]+|[\w*/,-]+( [\w*/,-]+){4}", self.schedule or "@weekly", re.ASCII),
+            f"slurm.schedule={self.schedule!r} must be a time in cron's form, such as '0 3 * * 1' or @weekly.",
+        )
         for key in ("partition", "cpu_partition", "account", "job_name"):
             require_directive(f"slurm.{key}", getattr(self, key) or "")
         for name, value in self.options.items():
@@ -53,6 +58,13 @@ class SlurmConfig:
     @property
     def tasks_per_node(self) -> int:
         return max(self.gpus_per_node, 1)
+
+    def for_one_engine(self, gpus: int) -> "SlurmConfig":
+        """For a job that runs a single engine, on one node."""
+        options = {name: value for name, value in self.options.items() if name != "nodelist"}
+        return replace(
+            self, nodes=1, gpus_per_node=gpus if self.gpus_per_node else 0, options=options, master_addr=None
+        )
 
     def without_gpus(self, cpus: int | None) -> "SlurmConfig":
         """For a job of one task that needs only CPUs: `cpus` of them, or else `cpus_per_task`."""
