@@ -11,6 +11,7 @@ from megatron_ext.files import json_text, read_json, require_version
 from megatron_ext.monitoring.report import render_report
 from megatron_ext.monitoring.trackers import read_metrics
 from megatron_ext.names import public_name
+from megatron_ext.run.drafts import draft_digest
 from megatron_ext.run.folder import EVALUATION, METRICS, REPORT, SPEEDUP, RunFolder
 
 logger = logging.getLogger(__name__)
@@ -36,10 +37,20 @@ class Subject:
         return {"version": FORMAT_VERSION, **names, **vars(self)}
 
 
-def store(folder: RunFolder, name: str, measurement: Measurement) -> None:
-    """A measurement of another draft or target is kept in `earlier`."""
-    _set_aside_unless_of(Subject(measurement["draft_digest"], measurement["target_digest"]), folder, name)
+def store(folder: RunFolder, name: str, measurement: Measurement) -> bool:
+    """Returns whether it is the folder's own. In a folder that has a draft, another draft's goes in `others`.
+
+    The one that it replaces is kept in `earlier`, if that is of another draft or target.
+    """
+    subject = Subject(measurement["draft_digest"], measurement["target_digest"])
+    has_draft = any(folder.own_draft.glob("model*.safetensors"))
+    is_own = not has_draft or draft_digest(folder.own_draft) == subject.draft_digest
+    if not is_own:
+        name = f"others/{subject.draft_digest}/{name}"
+        logger.info("It is not the draft of %s, so its figures go in %s.", folder.path, folder / name)
+    _set_aside_unless_of(subject, folder, name)
     folder.write(name, json_text(measurement))
+    return is_own
 
 
 def measurements_of(subject: Subject, folder: RunFolder) -> dict[str, Measurement]:

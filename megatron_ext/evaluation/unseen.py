@@ -25,14 +25,16 @@ def eval_prompts(session: Session) -> list[Prompt]:
     config, chat = session.config, session.chat
     if not config.data.eval:
         return []
-    return _answerable(session, session.world.by_leader(lambda _: read_eval_prompts(chat, config.data)))
+    return _answerable(
+        session, session.world.by_leader(lambda _: read_eval_prompts(chat, config.data, config.cache_folder))
+    )
 
 
 def held_out_prompts(session: Session, corpus: Path) -> list[Prompt]:
     """Those of the conversations that the corpus in this folder holds out. Of very many, a fair part."""
     most = session.config.eval.max_prompts
     stored = session.world.by_leader(lambda _: list(read_held_out(corpus, most and _DRAWN_FROM * most)))
-    return _answerable(session, [Prompt(prompt.tokens, prompt.group) for prompt in stored]) if stored else []
+    return _answerable(session, [Prompt(*prompt) for prompt in stored]) if stored else []
 
 
 def unseen_prompts(session: Session, draft: str) -> Selection:
@@ -79,7 +81,7 @@ def choose_prompts(session: Session, prompts: Sequence[Prompt], trained: Trained
     if config.baseline:
         trained = trained.with_hashes_of(trained_before(session, config.baseline, "eval.baseline"))
     selection = select(prompts, trained, _chat_digest(session), config)
-    session.longest_prompt = max((len(prompt.tokens) for prompt in selection.prompts), default=0)
+    session.longest_prompt = max([session.longest_prompt, *(len(prompt.tokens) for prompt in selection.prompts)])
     return selection
 
 

@@ -25,12 +25,14 @@ def describe(evaluation: dict[str, Any], with_groups: bool = True) -> str:
     rates = " ".join(f"{count / max(evaluation['rounds'], 1):.1%}" for count in evaluation["accepted_per_position"])
     lines.append(f"accepted by position: {rates}")
     lines += [f"{_quoted(name)}: {_figure(part)}" for name, part in evaluation["by_group"].items() if with_groups]
+    lines += [f"{name}: {_figure(part)}" for name, part in evaluation.get("by_images", {}).items()]
     lines += [f"after {span} tokens of context: {_figure(part)}" for span, part in evaluation["by_context"].items()]
     if baseline := evaluation["baseline"]:
         lines += [
             f"the baseline {_quoted(baseline['draft'])}: {_figure(baseline)}",
             f"{_VERDICTS[baseline['verdict']]}: {_difference(baseline)}",
             *(f"  {_quoted(name)}: {_difference(part)}" for name, part in baseline["by_group"].items() if with_groups),
+            *(f"  {name}: {_difference(part)}" for name, part in baseline.get("by_images", {}).items()),
         ]
     for best in evaluation["recommended"]:
         rows = [row for row in evaluation["by_chain_length"] if row["temperature"] == best["temperature"]]

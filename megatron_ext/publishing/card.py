@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from megatron_ext.drafting.protocols import Method
 from megatron_ext.drafting.spec import Spec
-from megatron_ext.names import public_name
+from megatron_ext.publishing.images import image_caveats
 from megatron_ext.publishing.launch_lines import MERGED
 from megatron_ext.target.served import ServedTarget
 
@@ -21,13 +20,16 @@ class ModelCard:
     method: Method
     spec: Spec
     target: ServedTarget
-    about: dict[str, Any]
-    """The names of the `data`, and the numbers of `conversations` and `steps`."""
+    training: str
+    """One line on what it learned from."""
     num_draft_tokens: int
     acceptance: str | None = None
     speedup: str | None = None
     gains: bool = True
     """False if no chain length is estimated to be faster than no draft."""
+    is_beaten: bool = False
+    """Whether its baseline accepted more."""
+    lineage: str | None = None
 
     def text(self, draft: str = "/path/to/draft") -> str:
         """`draft` is what the launch lines call it."""
@@ -40,6 +42,7 @@ class ModelCard:
             _verbatim(self._facts()),
             "## Acceptance",
             _verbatim(self.acceptance) if self.acceptance else _NOT_MEASURED,
+            *(["## Lineage", _verbatim(self.lineage)] if self.lineage else []),
             *([_speedup_section(self.speedup)] if self.speedup else []),
             _SERVING,
             *map(_verbatim, [*self.caveats(), *lines]),
@@ -48,7 +51,7 @@ class ModelCard:
 
     def caveats(self) -> list[str]:
         """Shell comments, to stand before a launch line."""
-        caveats = []
+        caveats = image_caveats(self.target.architecture, self.method.name)
         if self.target.architecture is None:
             caveats.append(
                 "# The target's family is unknown, so this is unchecked. `export target.name=...` checks it."
@@ -57,15 +60,24 @@ class ModelCard:
             caveats.append(f"# The target is a LoRA adapter. Merge it into its base, and save that in {MERGED}.")
         if not self.gains:
             caveats.append("# No chain length is estimated to gain, so serving this draft is not recommended.")
+        if self.is_beaten:
+            caveats.append("# Its baseline accepts more, so serving this draft in that one's place is not recommended.")
         return caveats
 
+    def command(self, draft: Path) -> str:
+        """For the log: the first engine's line for the draft in that folder, or why there is none."""
+        lines = self.method.serve_commands(self.spec, self.target, str(draft.absolute()), self.num_draft_tokens)
+        command = next((line for line in lines if not line.startswith("#")), None)
+        if command is None:
+            return "\n".join(["No engine is known to serve this draft:", *lines])
+        return "\n".join(["Its launch line:" if self.is_beaten else "Serve it with:", *self.caveats(), command])
+
     def _facts(self) -> str:
-        spec, target, about = self.spec, self.target, self.about
-        data = ", ".join(map(public_name, about["data"]))
+        spec, target = self.spec, self.target
         name = target.name if target.on_hub else Path(target.name).name
         facts = [
             f"target: {name}" + (f", revision {target.revision}" if target.revision else ""),
-            f"data: {data} ({about['conversations']:,} conversations, {about['steps']:,} steps)",
+            f"data: {self.training}",
             f"auxiliary hidden states (taps): the inputs of layers {spec.taps}",
             f"draft vocabulary: {spec.vocab_size:,} of {spec.target_vocab_size:,}",
         ]

@@ -35,12 +35,18 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.cache = path / "cache"
         self.earlier = path / "earlier"
+        self.current = path / "current"
+        """In the home of a refresh, the link to the draft to serve."""
         self.traces = path / "traces"
         self.engine_logs = path / "engines"
         self.lock = path / ".lock"
 
     def __truediv__(self, name: str) -> Path:
         return self.path / name
+
+    @property
+    def own_draft(self) -> Path:
+        return self.current if self.current.is_symlink() else self.draft
 
     def has_run_of(self, method: str) -> bool:
         named = f'"method": "{method}"'.encode()

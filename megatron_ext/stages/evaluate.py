@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.data.corpus.summary import spelt_out
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.errors import require
 from megatron_ext.evaluation.acceptance import best_chains, by_context, compare, tally_prompts
-from megatron_ext.evaluation.answers import Answer, Answering, answer_prompts, by_group
+from megatron_ext.evaluation.answers import Answer, Answering, answer_prompts, by_group, by_images
 from megatron_ext.evaluation.intervals import CONFIDENCE
 from megatron_ext.evaluation.measurements import store
 from megatron_ext.evaluation.prompts import Prompt, Selection, public_group_names
+from megatron_ext.evaluation.subjects import draft_to_measure, settle_baseline
 from megatron_ext.evaluation.unseen import header, unseen_prompts
 from megatron_ext.evaluation.wording import SPEED_UP_ASSUMES, describe, sample_pieces
 from megatron_ext.names import public_name
@@ -28,14 +31,15 @@ def evaluate(session: Session) -> dict[str, Any]:
     """Returns what it writes to `eval.json`."""
     session.claim("evaluate", EVALUATION)
     session.backend.reader.check()
-    name = session.config.draft.path or str(session.folder.draft)
+    name = draft_to_measure(session)
+    settle_baseline(session, name)
     return evaluate_draft(session, name, unseen_prompts(session, name))
 
 
 def find_baseline(session: Session, draft: str) -> Path | None:
     """The folder of `eval.baseline`, once its config is known to fit the target. `draft` need not exist yet."""
     name = session.config.eval.baseline
-    if name is None:
+    if not name:
         return None
     folder = draft_folder(session, name, "eval.baseline")
     require(
@@ -74,6 +78,7 @@ def evaluate_draft(
         "confidence": CONFIDENCE,
         "max_new_tokens": config.max_new_tokens,
         "by_group": {group: tally_prompts(rounds, count) for group, rounds in by_group(greedy).items()},
+        "by_images": {name: tally_prompts(rounds, count) for name, rounds in by_images(greedy).items()},
         "by_context": by_context(((len(one.prompt.tokens), one.accepted) for one in greedy), count),
         "draft_cost": cost,
         "speed_up_assumes": SPEED_UP_ASSUMES,
@@ -87,6 +92,11 @@ def evaluate_draft(
     return evaluation
 
 
+def greedy_acceptance(session: Session, name: str, prompts: Sequence[Prompt], answer: Answering) -> float:
+    answers = answer(session, load_to_evaluate(session, name), prompts, 0.0)
+    return tally_prompts([one.accepted for one in answers], session.config.eval.guesses)["acceptance_length"] or 1.0
+
+
 def _with_shareable_groups(session: Session, prompts: list[Prompt]) -> list[Prompt]:
     if session.config.eval.sample:
         return prompts
@@ -94,23 +104,24 @@ def _with_shareable_groups(session: Session, prompts: list[Prompt]) -> list[Prom
     for group, name in names.items():
         if name != group:
             logger.info("The source %r is reported as %s, since it is no plain label.", group[:80], name)
-    return [Prompt(prompt.tokens, None if prompt.group is None else names[prompt.group]) for prompt in prompts]
+    return [replace(prompt, group=None if prompt.group is None else names[prompt.group]) for prompt in prompts]
 
 
 def _sample(tokenizer: Any, answer: Answer) -> dict[str, Any]:
     pieces = sample_pieces(tokenizer, answer.tokens, answer.accepted)
-    return {"prompt": tokenizer.decode(answer.prompt.tokens), "pieces": pieces}
+    return {"prompt": spelt_out(answer.prompt.key, tokenizer), "pieces": pieces}
 
 
 def _against(session: Session, baseline: Path, ours: Sequence[Answer], answer: Answering) -> dict[str, Any]:
     """The baseline answers the same prompts itself, since it may read other taps."""
     config, count = session.config.eval, session.config.eval.guesses
     theirs = answer(session, load_to_evaluate(session, str(baseline)), [one.prompt for one in ours], 0.0)
-    groups = by_group(theirs)
+    groups, kinds = by_group(theirs), by_images(theirs)
     return {
         "draft": public_name(str(config.baseline)),
         **compare([one.accepted for one in ours], [one.accepted for one in theirs], count),
         "by_group": {group: compare(rounds, groups[group], count) for group, rounds in by_group(ours).items()},
+        "by_images": {name: compare(rounds, kinds[name], count) for name, rounds in by_images(ours).items()},
     }
 
 

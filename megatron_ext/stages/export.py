@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 
 from megatron_ext.config import Config
-from megatron_ext.drafting.spec import require_fits
+from megatron_ext.drafting.spec import Spec, require_fits
 from megatron_ext.errors import UserError, require
 from megatron_ext.evaluation.measurements import Subject, measurements_of, write_report
 from megatron_ext.evaluation.speedup import describe_speedup
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.evaluation.wording import describe
 from megatron_ext.files import scratch_beside
+from megatron_ext.names import public_name
 from megatron_ext.publishing.card import ModelCard
 from megatron_ext.publishing.hub import Repository, sealed
 from megatron_ext.run.drafts import draft_digest, draft_from
@@ -43,6 +44,7 @@ def export(session: Session) -> Path:
         record = _with_target(RunRecord.of(checkpoint), config.target)
         subject = export_checkpoint(checkpoint, record, folder)
         card = write_card_and_report(config, checkpoint, record, subject)
+        logger.info("%s", card.command(folder.draft))
         if repository:
             folder.write(CARD, sealed(card.text(draft=repository.name), folder.draft))
             logger.info("Pushed it to %s.", repository.push(folder.draft, f"Export step {checkpoint.step}"))
@@ -79,38 +81,45 @@ def export_checkpoint(checkpoint: Checkpoint, record: RunRecord, folder: RunFold
     draft = draft_from(method, record.draft_spec, checkpoint.read("vocabulary"), checkpoint.weights())
     with scratch_beside(folder.draft) as exported:
         method.export(draft, exported, getattr(torch, record.dtype), record.served)
-        subject = Subject(draft_digest(exported), record.target_digest)
-        if trained := TrainedPrompts.in_checkpoint(checkpoint):
-            with folder.writing(TRAINED_PROMPTS) as staged:
-                trained.save(staged, subject.draft_digest)
-        folder.withdraw(CARD)  # Its figures may be another draft's.
-        for name in (DRAFT_CONFIG, WEIGHTS):
-            with folder.writing(name) as staged:
-                shutil.move(exported / Path(name).name, staged)
+        subject = place_draft(exported, checkpoint, record, folder)
     logger.info("Exported step %d to %s. Reloaded, it decodes as it was trained.", checkpoint.step, folder.draft)
     return subject
 
 
-def write_card_and_report(config: Config, checkpoint: Checkpoint, record: RunRecord, subject: Subject) -> ModelCard:
-    """Both quote what was measured on this draft and target. Also logs how to serve the draft."""
-    folder, method, spec = RunFolder(config.folder), record.drafting_method, record.draft_spec
+def place_draft(source: Path, checkpoint: Checkpoint, record: RunRecord, folder: RunFolder) -> Subject:
+    """Moves a draft's two files from `source` to the run's draft folder."""
+    subject = Subject(draft_digest(source), record.target_digest)
+    if trained := TrainedPrompts.in_checkpoint(checkpoint):
+        with folder.writing(TRAINED_PROMPTS) as staged:
+            trained.save(staged, subject.draft_digest)
+    folder.withdraw(CARD)  # Its figures may be another draft's.
+    for name in (DRAFT_CONFIG, WEIGHTS):
+        with folder.writing(name) as staged:
+            shutil.move(source / Path(name).name, staged)
+    return subject
+
+
+def write_card_and_report(
+    config: Config, checkpoint: Checkpoint, record: RunRecord, subject: Subject, start: Spec | None = None
+) -> ModelCard:
+    """Both quote what was measured on this draft and target. `start` is given if the draft is the one it began with."""
+    folder, method, spec = RunFolder(config.folder), record.drafting_method, start or record.draft_spec
+    data = ", ".join(map(public_name, record.data.names))
+    training = f"{data} ({record.data.conversations:,} conversations, {checkpoint.step:,} steps)"
     measured = measurements_of(subject, folder)
     evaluation, speedup = measured.get(EVALUATION), measured.get(SPEEDUP)
+    baseline = evaluation and evaluation["baseline"]
     card = ModelCard(
         method,
         spec,
         record.served,
-        about={"data": record.data.names, "conversations": record.data.conversations, "steps": checkpoint.step},
+        training=f"that of the starting draft, which training on {training} did not improve" if start else training,
         num_draft_tokens=with_chain_lengths(config, spec).eval.guesses,
         acceptance=describe(evaluation, with_groups=False) if evaluation else None,
         speedup=describe_speedup(speedup) if speedup else None,
         gains=not evaluation or any(best["num_draft_tokens"] for best in evaluation["recommended"]),
+        is_beaten=bool(baseline and (baseline["difference"] or 0) < 0),
     )
     folder.write(CARD, card.text())
     write_report(folder, measured)
-    lines = method.serve_commands(spec, record.served, str(folder.draft.absolute()), card.num_draft_tokens)
-    if command := next((line for line in lines if not line.startswith("#")), None):
-        logger.info("Serve it with:\n%s", "\n".join([*card.caveats(), command]))
-    else:
-        logger.warning("No engine is known to serve this draft:\n%s", "\n".join(lines))
     return card

@@ -11,7 +11,7 @@ from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.served import ServedTarget
 from tests.support.drafts import SPEC
 
-ABOUT = {"data": ["chats.jsonl"], "conversations": 9, "steps": 2}
+ABOUT = "chats.jsonl (9 conversations, 2 steps)"
 
 
 def test_the_card_names_no_local_path(tmp_path, monkeypatch):
@@ -20,12 +20,12 @@ def test_the_card_names_no_local_path(tmp_path, monkeypatch):
     target = ServedTarget.of(TargetFiles(TargetConfig("secret/model")))
     assert ServedTarget(**json.loads(json.dumps(asdict(target)))) == target
     assert shlex.split(Eagle3().serve_commands(SPEC, target, "draft", 3)[0])[2] == str(tmp_path / "secret" / "model")
-    about, speedup = ABOUT | {"data": ["/secret/*.jsonl", "someone/chats"]}, "on CPU\n# 1, greedy"
+    about, speedup = ABOUT, "on CPU\n# 1, greedy"
     card = ModelCard(Eagle3(), SPEC, target, about, 3, "1.5", speedup, gains=False).text()
     assert with_speedup(ModelCard(Eagle3(), SPEC, target, about, 3, "1.5", gains=False).text(), speedup) == card
     assert with_speedup(with_speedup(card, "another"), speedup) == card
     assert not [word for word in ("secret", str(tmp_path), "base_model") if word in card]
-    expected = ["vllm serve /path/to/target", "*.jsonl, someone/chats", "not recommended", "on CPU\n    # 1, greedy"]
+    expected = ["vllm serve /path/to/target", ABOUT, "not recommended", "on CPU\n    # 1, greedy"]
     assert [part for part in expected if part in card] == expected
 
 

@@ -1,0 +1,47 @@
+"""Which draft a command measures, and which it is compared with."""
+
+import logging
+from pathlib import Path
+
+from megatron_ext.run.drafts import SHIPPED, draft_digest, draft_folder, shipped_head
+from megatron_ext.run.session import Session
+
+logger = logging.getLogger(__name__)
+
+
+def draft_to_measure(session: Session) -> str:
+    """`eval.draft`, or else the folder's own. `draft.path` stands for the first only where nothing started from it."""
+    config, own = session.config, str(session.folder.own_draft)
+    if config.eval.draft:
+        return config.eval.draft
+    if not config.draft.path:
+        is_untrained = not (session.begun or session.folder.own_draft.exists())
+        return SHIPPED if config.draft.method == "mtp" and is_untrained else own
+    if not (session.folder.current.is_symlink() or _started_from_draft_path(session)):
+        return config.draft.path
+    logger.info("draft.path is where %s started, so %s is measured. eval.draft names another.", config.folder, own)
+    return own
+
+
+def settle_baseline(session: Session, draft: str) -> None:
+    """By default it is what the user would serve otherwise: the target's own head, or the run's starting draft."""
+    config, folder, start = session.config, session.folder, session.config.draft.path
+    if draft == SHIPPED or not config.is_open("eval.baseline"):
+        return
+    if head := shipped_head(session):
+        advice = "" if config.draft.method == "mtp" else " draft=mtp tunes that head."
+        logger.info("The target ships with an MTP head, so the draft is compared with it.%s", advice)
+        session.config = config.fill({"eval.baseline": head}, "the target, which has an MTP head")
+    elif start and draft == str(folder.draft) and Path(start).expanduser().resolve() != folder.draft.resolve():
+        session.config = config.fill({"eval.baseline": start}, "draft.path")
+
+
+def _started_from_draft_path(session: Session) -> bool:
+    origin = session.begun and session.begun.origin
+    if not (origin and origin.draft):
+        return False
+    name = str(session.config.draft.path)
+    if origin.draft in (name, str(Path(name).expanduser().absolute())):
+        return True
+    folder = draft_folder(session, name)
+    return origin.draft_digest == session.world.by_leader(lambda _: draft_digest(folder))

@@ -1,0 +1,18 @@
+"""Copies an exported or published draft."""
+
+import shutil
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+
+
+def copy_draft(source: Path, folder: Path) -> None:
+    """Its config and its tensors, unchanged, in one file."""
+    folder.mkdir(parents=True)
+    shutil.copyfile(source / "config.json", folder / "config.json")
+    shards, weights = sorted(source.glob("model*.safetensors")), folder / "model.safetensors"
+    if len(shards) == 1:
+        shutil.copyfile(shards[0], weights)
+    else:
+        tensors = {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
+        save_file(tensors, weights, {"format": "pt"})
