@@ -32,7 +32,10 @@ _ONE_A_SOURCE = "put each batch's input and output in a folder of their own, and
 
 
 def read_sources(
-    sources: Sequence[Source], max_chars: int, poll: Callable[[], None] = lambda: None
+    sources: Sequence[Source],
+    max_chars: int,
+    poll: Callable[[], None] = lambda: None,
+    read: Callable[[Source, int], Iterator[Record]] = read_records,
 ) -> Iterator[tuple[int, Record]]:
     """Gives each record with its source's index. Batches come last, in the order of their requests.
 
@@ -43,7 +46,7 @@ def read_sources(
         try:
             halves.executescript(_SCHEMA)
             for index, source in enumerate(sources):
-                for count, record in enumerate(read_records(source, max_chars), 1):
+                for count, record in enumerate(read(source, max_chars), 1):
                     if count % 1024 == 0:
                         poll()
                     if not _set_aside(halves, index, record):

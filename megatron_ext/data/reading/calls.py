@@ -1,0 +1,65 @@
+"""A conversation as a server was asked for it: with its temperature."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from megatron_ext.data.config import ImageRules
+from megatron_ext.data.reading.fields import plain, renamed
+from megatron_ext.data.reading.logs import lift_request, lift_settings
+from megatron_ext.data.reading.messages import Conversation, filled, is_answer
+from megatron_ext.data.reading.records import BadRecord, Record
+from megatron_ext.data.reading.shapes import parse
+from megatron_ext.files import digest, read_json
+
+_HOTTEST = 100
+
+
+@dataclass(frozen=True)
+class Call:
+    """One record of a log."""
+
+    conversation: Conversation
+    temperature: float | None
+    """None if the record is no request to a server, and names none."""
+
+    @cached_property
+    def chat_id(self) -> str:
+        """The same for every call of one conversation, since each repeats its first question and answer."""
+        conversation = self.conversation
+        firsts = [next((m for m in conversation.messages if m["role"] == role), {}) for role in ("user", "assistant")]
+        contents = json.dumps([message.get("content") for message in firsts], default=str)
+        return digest([contents, conversation.text, conversation.token_ids])
+
+    @property
+    def has_answer(self) -> bool:
+        messages = self.conversation.messages
+        return not messages or any(is_answer(message.get("regenerated", message)) for message in messages)
+
+
+def default_temperature(model_folder: Path) -> float:
+    """That at which an engine serves a request that names none."""
+    path = model_folder / "generation_config.json"
+    listed = (read_json(path) if path.exists() else {}).get("temperature")
+    return 1.0 if listed is None else float(listed)
+
+
+def read_call(record: Record, notes: set[str], rules: ImageRules, default: float | None) -> Call:
+    """A request that names no temperature was served at the `default`."""
+    conversation = parse(record, notes, rules)
+    fields = filled(renamed(record.value, record.names, set()))
+    is_request = lift_request(fields) or isinstance(fields.get("response"), dict)
+    if is_request:
+        lift_settings(fields)
+    given = next((value for name, value in fields.items() if plain(name) == "temperature"), "")
+    if given == "":
+        return Call(conversation, default if is_request else None)
+    problem = BadRecord(f"its temperature is {given!r:.40}, and must be a number from 0 to {_HOTTEST}")
+    try:
+        temperature = float(given)  # A table keeps it as text.
+    except (TypeError, ValueError) as error:
+        raise problem from error
+    if not 0 <= temperature <= _HOTTEST:
+        raise problem
+    return Call(conversation, temperature)
