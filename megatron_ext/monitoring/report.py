@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-_TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
 _MOST_POINTS = 400
 _SECTIONS = ("data", "target", "draft", "optimizer", "waiting")
 
@@ -33,14 +33,14 @@ def render_report(
     caveats: Callable[[dict[str, Any]], str],
 ) -> str:
     """`rows` are those of `metrics.jsonl`. `caveats` says what a measurement's prompts were."""
-    return _TEMPLATES.get_template("report.html.jinja").render(
+    return TEMPLATES.get_template("report.html.jinja").render(
         name=name,
         caveats=caveats,
         last=rows[-1] if rows else None,
         evaluation=evaluation,
-        charts=[_chart(title, lines) for title, lines in _plots(rows, evaluation).items() if any(lines.values())],
+        charts=[chart(title, lines) for title, lines in _plots(rows, evaluation).items() if any(lines.values())],
         speedup=speedup,
-        speedup_chart=speedup and _chart("Speed-up, by draft tokens", _ratios(speedup["rows"])),
+        speedup_chart=speedup and chart("Speed-up, by draft tokens", _ratios(speedup["rows"])),
         ranks=_rank_times(rows),
     )
 
@@ -82,7 +82,7 @@ def _ratios(rows: Sequence[dict[str, Any]]) -> dict[str, Series]:
     return lines
 
 
-def _chart(title: str, lines: dict[str, Series]) -> Chart:
+def chart(title: str, lines: dict[str, Series]) -> Chart:
     lines = {name: points[:: -math.ceil(len(points) / _MOST_POINTS)][::-1] for name, points in lines.items() if points}
     xs, ys = zip(*(point for points in lines.values() for point in points), strict=True)
     x_ticks, y_ticks = _ticks(0, max(*xs, 4)), _ticks(min(ys), max(ys))

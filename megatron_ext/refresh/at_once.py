@@ -1,0 +1,44 @@
+"""What can be done in a home without torch, and so at once."""
+
+import logging
+
+from megatron_ext.config import Config
+from megatron_ext.errors import require
+from megatron_ext.locks import locked
+from megatron_ext.refresh.home import Home
+from megatron_ext.refresh.ledger import Outcome
+from megatron_ext.refresh.steps import Step, next_step, nothing_new
+from megatron_ext.refresh.wording import describe_outcome
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT = 0.1
+
+
+def with_refresh_defaults(config: Config) -> Config:
+    """Nobody watches a refresh, and a week of logs has a broken line or two."""
+    values = {"output_dir": "outputs/refresh", "data.held_out": _HELD_OUT, "data.on_bad_record": "skip"}
+    return config.fill(values, "the default for refresh")
+
+
+def outcome_without_training(config: Config) -> Outcome | None:
+    """None if there is work to do. Refuses if another refresh is live."""
+    home = Home(config.folder)
+    with locked(home.lock):
+        ledger, outcome = home.open()
+        if outcome is None and next_step(config, home, ledger) is Step.NOTHING:
+            outcome = nothing_new(home)
+    if outcome:
+        logger.info("%s", describe_outcome(outcome))
+    return outcome
+
+
+def rollback(config: Config) -> Outcome:
+    home = Home(with_refresh_defaults(config).folder)
+    require(
+        home.ledger.exists(), f"output_dir={home.path} is not the home of a refresh. Name the one that has current."
+    )
+    with locked(home.lock):
+        outcome = home.roll_back(home.open()[0])
+    logger.info("%s", describe_outcome(outcome))
+    return outcome

@@ -1,0 +1,172 @@
+"""The folder of a refresh: its numbered versions, the link to the one to serve, and the text that it keeps."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from megatron_ext.errors import require
+from megatron_ext.files import clear_leftovers, flush, read_json, remove, require_version, staging, write_json
+from megatron_ext.refresh.ledger import Attempt, Ledger, Outcome
+from megatron_ext.refresh.page import write_page
+from megatron_ext.run.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+LINEAGE = "lineage.json"
+
+
+class Home:
+    """`output_dir`. Only the holder of its lock may change it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.lock, self.current = path, RunFolder(path).lock, RunFolder(path).current
+        self.versions, self.text = path / "versions", path / "text"
+        self.ledger, self.page = path / "refresh.json", path / "refresh.html"
+        self.ours = [self.current, self.versions, self.text, self.ledger, self.page]
+
+    def version(self, number: int) -> RunFolder:
+        return RunFolder(self.versions / f"{number:04d}")
+
+    def text_of(self, attempt: int) -> Path:
+        return self.text / f"{attempt:04d}"
+
+    def run_of(self, attempt: int) -> Path:
+        return self.text_of(attempt) / "run"
+
+    @property
+    def served(self) -> int | None:
+        """The version that `current` leads to."""
+        if not self.current.is_symlink() and not self.current.exists():
+            return None
+        number = next((n for n in self._numbers() if self.version(n).draft.resolve() == self.current.resolve()), None)
+        require(number, f"{self.current} is no link to a draft in {self.versions}. Remove it, and it is made again.")
+        return number
+
+    def open(self) -> tuple[Ledger, Outcome | None]:
+        """Mends what a kill left. Gives the outcome of an attempt that was decided, and not yet carried out."""
+        if not self.ledger.exists():
+            for path in [*self.ours, RunFolder(self.path).checkpoints]:
+                require(not path.exists(), f"{path} was not written by a refresh. Choose another output_dir.")
+            Ledger().write(self.ledger)
+        ledger = Ledger.read(self.ledger)
+        for folder in (self.versions, self.text):
+            clear_leftovers(folder)
+        for number in self._numbers():
+            if number > ledger.versions:  # It was never served.
+                remove(self.version(number).path)
+        if ledger.attempt and ledger.attempt.state == "decided":
+            return ledger, self._carry_out(ledger, ledger.attempt)
+        if self.served is None and self._numbers():
+            logger.info("%s was missing, and now leads to the newest version.", self.current)
+            self._serve(self._numbers()[-1])
+        return ledger, None
+
+    @contextmanager
+    def new_version(self, ledger: Ledger, outcome: Outcome) -> Iterator[RunFolder]:
+        """Yields the folder to fill. The version counts once `decide` has been given the same outcome."""
+        with staging(self.version(ledger.versions + 1).path) as staged:
+            staged.mkdir()
+            yield RunFolder(staged)
+            write_json(staged / LINEAGE, {"version": FORMAT_VERSION, **outcome})
+            for path in filter(Path.is_file, staged.rglob("*")):
+                path.chmod(path.stat().st_mode & 0o555)
+
+    def adopt(self, ledger: Ledger, outcome: Outcome) -> None:
+        """Serves the new version that holds the user's own draft."""
+        ledger.versions += 1
+        ledger.history.append(outcome)
+        ledger.write(self.ledger)
+        self._serve(ledger.versions)
+
+    def begin(self, ledger: Ledger, attempt: Attempt) -> None:
+        """Its text is whole by now, so that of the attempt before it can go."""
+        if ledger.attempt:
+            self._clear_work(ledger.attempt)
+        ledger.attempt = attempt
+        ledger.write(self.ledger)
+        self._clear_earlier_text(attempt)
+
+    def decide(self, ledger: Ledger, outcome: Outcome, keep: int) -> Outcome:
+        """`keep` is how many versions stay, `current` and those that it came from."""
+        attempt = ledger.attempt
+        assert attempt is not None
+        attempt.state, attempt.is_promoted = "decided", outcome["outcome"] == "promoted"
+        ledger.versions += attempt.is_promoted
+        ledger.history.append(outcome)
+        ledger.write(self.ledger)
+        self._carry_out(ledger, attempt)
+        kept = self._ancestry(self.served)[:keep]
+        for number in set(self._numbers()).difference(kept) if attempt.is_promoted else []:
+            self._discard(number)
+        return outcome
+
+    def roll_back(self, ledger: Ledger) -> Outcome:
+        require(self.served, f"{self.current} leads to no version yet, so there is none to go back to.")
+        served, *earlier = self._ancestry(self.served)
+        require(
+            earlier,
+            f"{self.versions} has no version before {served}. refresh.keep sets how many are kept from now on.",
+        )
+        self._serve(earlier[0])
+        outcome = new_outcome("rolled back", before=served, after=earlier[0])
+        ledger.history.append(outcome)
+        ledger.write(self.ledger)
+        write_page(self.page, ledger.history)
+        return outcome
+
+    def _carry_out(self, ledger: Ledger, attempt: Attempt) -> Outcome:
+        """Doing it again changes nothing."""
+        if attempt.is_promoted:
+            self._serve(ledger.versions)
+        write_page(self.page, ledger.history)
+        self._clear_work(attempt)
+        self._clear_earlier_text(attempt)
+        attempt.state = "closed"
+        ledger.write(self.ledger)
+        return ledger.history[-1]
+
+    def _serve(self, number: int) -> None:
+        """By one rename. The link is relative, so the home can be moved or mounted elsewhere."""
+        link = self.path / ".current"
+        link.unlink(missing_ok=True)
+        link.symlink_to(self.version(number).draft.relative_to(self.path))
+        link.replace(self.current)
+        flush(self.path)
+
+    def _numbers(self) -> list[int]:
+        return sorted(int(path.name) for path in self.versions.glob("[0-9]*") if path.name.isdecimal())
+
+    def _ancestry(self, number: int | None) -> list[int]:
+        """That version, and those that it came from, as far as they are still here."""
+        if number is None or not (path := self.version(number) / LINEAGE).exists():
+            return []
+        lineage = read_json(path)
+        require_version(lineage["version"], FORMAT_VERSION, path)
+        return [number, *self._ancestry(lineage["served_before"])]
+
+    def _discard(self, number: int) -> None:
+        """A version is there whole, or not at all."""
+        remove(self.version(number).path.rename(self.versions / f".{number}.old"))
+
+    def _clear_work(self, attempt: Attempt) -> None:
+        for folder in [self.run_of(attempt.number), *map(Path, attempt.scratch)]:
+            remove(folder)
+
+    def _clear_earlier_text(self, attempt: Attempt) -> None:
+        for folder in set(self.text.glob("[0-9]*")) - {self.text_of(attempt.number)}:
+            remove(folder)
+
+
+def new_outcome(what: str, before: int | None, after: int | None, cause: str | None = None) -> Outcome:
+    now = datetime.now(UTC).strftime("%Y-%m-%d %H:%M")
+    versions = {"served_before": before, "served": after}
+    return {
+        "outcome": what,
+        "date": now,
+        **versions,
+        "cause": cause,
+        **dict.fromkeys(["source", "calls", "new", "old"]),
+    }
