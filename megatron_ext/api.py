@@ -30,6 +30,8 @@ __all__ = [
     "measure_speedup",
     "parameter_statistics",
     "prepare_data",
+    "refresh",
+    "rollback",
     "train",
 ]
 
@@ -37,6 +39,16 @@ __all__ = [
 def train(config: Config) -> Result:
     """Trains, exports and evaluates, as the `train` recipe does. Under a launcher, call it on every rank."""
     return run("train", config)
+
+
+def refresh(config: Config) -> dict[str, Any]:
+    """Trains `output_dir/current` on what is new in the logs. Returns the entry that it adds to the history."""
+    return run("refresh", config)
+
+
+def rollback(config: Config) -> dict[str, Any]:
+    """Points `output_dir/current` at the version that it came from, and returns that entry of the history."""
+    return run("rollback", config)
 
 
 def generate(config: Config) -> Path:
@@ -55,12 +67,12 @@ def cache_features(config: Config) -> Path:
 
 
 def evaluate(config: Config) -> dict[str, Any]:
-    """Measures `draft.path`, and returns what it writes to `eval.json`."""
+    """Measures `eval.draft`, and returns what it writes to `eval.json`."""
     return run("evaluate", config)
 
 
 def measure_speedup(config: Config) -> dict[str, Any]:
-    """Times vLLM with and without `draft.path`, and returns what it writes to `speedup.json`."""
+    """Times vLLM with and without `eval.draft`, and returns what it writes to `speedup.json`."""
     return run("measure_speedup", config)
 
 

@@ -6,6 +6,7 @@ import sys
 RECIPES = (
     "train",
     "train_eagle3",
+    "refresh",
     "generate",
     "prepare_data",
     "cache_features",
@@ -15,7 +16,7 @@ RECIPES = (
     "preflight",
     "submit",
 )
-COMMANDS = (*RECIPES, "gpu_report")
+COMMANDS = (*RECIPES, "rollback", "gpu_report")
 
 
 def main() -> None:

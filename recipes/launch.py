@@ -23,19 +23,24 @@ from megatron_ext.training.preemption import TERMINATED, StopRequest
 
 logger = logging.getLogger("megatron_ext")
 
+_UNFINISHED = os.EX_TEMPFAIL
+_NOT_PROMOTED = {"kept": 3, "paused": _UNFINISHED}
+
 
 def launch(name: str, description: str | None, stage: str | None = None) -> None:
     """Runs the `stage`, or that of the recipe's `name`. torch is imported only once the config is known to be good."""
     atexit.register(gc.freeze)  # Or the exit takes seconds to walk all that was imported.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # A second warning, during the exit, must not kill the process.
-    with logged_exit(), StopRequest().listening() as stop:
+    with logged_exit(_UNFINISHED if name == "refresh" else 0), StopRequest().listening() as stop:
         arguments = parse_arguments(name, description)
         require(not arguments.multirun, "A sweep runs through Slurm. Use the submit recipe with --multirun.")
         config = load_config(arguments.overrides, arguments.config_dir)
         if arguments.cfg:
             print(config.as_yaml(), end="")
             return
-        run(stage or name, config, stop)
+        result = run(stage or name, config, stop)
+        if name == "refresh" and result["outcome"] in _NOT_PROMOTED:
+            sys.exit(_NOT_PROMOTED[result["outcome"]])
 
 
 def parse_arguments(name: str, description: str | None) -> argparse.Namespace:
@@ -64,7 +69,8 @@ def _groups() -> list[Path]:
 
 
 @contextmanager
-def logged_exit() -> Iterator[None]:
+def logged_exit(unfinished: int = 0) -> Iterator[None]:
+    """`unfinished` is the status after a stop that no job script will follow with a requeue."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Format("%(asctime)s %(message)s", "%H:%M:%S"))
     logger.addHandler(handler)
@@ -82,6 +88,8 @@ def logged_exit() -> Iterator[None]:
             sys.exit(128 + signal.SIGTERM)
         if REQUEUE_FILE in os.environ:
             Path(os.environ[REQUEUE_FILE]).touch()
+        elif unfinished:
+            sys.exit(unfinished)
 
 
 class _Format(logging.Formatter):

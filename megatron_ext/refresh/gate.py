@@ -1,0 +1,154 @@
+"""Compares a candidate with the draft that is served, on held-out requests at their own temperatures."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.data.reading.calls import Call
+from megatron_ext.drafting.protocols import Drafter
+from megatron_ext.evaluation import rehearsal
+from megatron_ext.evaluation.acceptance import tally_prompts
+from megatron_ext.evaluation.answers import Answer
+from megatron_ext.evaluation.held_out import replayed_answers
+from megatron_ext.evaluation.intervals import FEWEST_PROMPTS, paired_difference
+from megatron_ext.evaluation.ngram import lookup_rounds
+from megatron_ext.evaluation.prompts import Prompt, prompt_of
+from megatron_ext.evaluation.unseen import choose_prompts, trained_in_run
+from megatron_ext.refresh.samples import SAMPLES, Sample, read_calls
+from megatron_ext.run.corpus import tokenised
+from megatron_ext.run.session import Session
+
+_MOST_LOST = 0.02
+"""A candidate that loses more of the acceptance is worse, even if the requests are too few to be sure of that."""
+
+type Comparison = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A held-out call."""
+
+    prompt: Prompt
+    temperature: float
+    """To one decimal, so that requests share batches."""
+    chat_id: str
+
+
+class Gate:
+    """The target answers each request once. Its answers don't depend on a draft, so each is judged by replay."""
+
+    def __init__(self, session: Session, text: Path, has_new_target: bool) -> None:
+        self._session = session
+        new, old = session.world.by_leader(
+            lambda _: [self._read(one, text) for one in SAMPLES if one.kind == "held_out"]
+        )
+        if has_new_target and _chats(new) < FEWEST_PROMPTS:  # To this target, the old requests are new too.
+            new, old = [*new, *old], []
+        self._held_out = {"new": new, "old": old}
+        session.longest_prompt = max((len(request.prompt.tokens) for request in [*new, *old]), default=0)
+
+    def shortage(self) -> str | None:
+        """Why no candidate could pass."""
+        chats = _chats(self._held_out["new"])
+        if chats >= FEWEST_PROMPTS:
+            return None
+        return (
+            f"the new logs are too few to judge a draft on: {chats} of their conversations are held out, and it takes "
+            f"{FEWEST_PROMPTS}. They wait for more. For little traffic, raise data.held_out"
+        )
+
+    def rehearse(self, drafts: Sequence[Drafter]) -> float:
+        """Has the target answer now. Returns the seconds that `compare` will take for these drafts."""
+        groups = [group for requests in self._requests.values() for group in _by_temperature(requests)]
+        return sum(
+            rehearsal.evaluation_s(self._session, draft, prompts, [temperature])
+            for draft in drafts
+            for temperature, prompts in groups
+        )
+
+    def compare(self, candidate: Drafter, served: Drafter | None) -> dict[str, Comparison | None]:
+        """For `new` and `old` traffic. With no draft served, every round gains one token."""
+        return {
+            age: self._compare(requests, candidate, served) if requests else None
+            for age, requests in self._requests.items()
+        }
+
+    def _read(self, sample: Sample, text: Path) -> list[Request]:
+        """Those that leave the target room for an answer."""
+        chat, config = self._session.chat, self._session.config.eval
+
+        images = self._session.config.cache_folder / "eval-prompts" / "images"
+
+        def request_of(call: Call) -> Request:
+            prompt = prompt_of(chat, call.conversation, last=True, folder=images)
+            return Request(prompt, round(call.temperature or 0.0, 1), call.chat_id)
+
+        room = chat.context_length - config.max_new_tokens - config.chain_lengths[-1]
+        return [one for one in map(request_of, read_calls(sample.path(text))) if 0 < len(one.prompt.tokens) <= room]
+
+    @cached_property
+    def _requests(self) -> dict[str, list[Request]]:
+        """Once the run has settled `eval.max_prompts`: a sample of those that neither draft was trained on."""
+        session, chosen = self._session, {}
+        trained = trained_in_run(session, tokenised(session))
+        for age, requests in self._held_out.items():
+            selection = choose_prompts(session, [request.prompt for request in requests], trained)
+            kept = set(map(id, selection.prompts))
+            chosen[age] = sorted((one for one in requests if id(one.prompt) in kept), key=lambda one: one.temperature)
+        return chosen
+
+    def _compare(self, requests: list[Request], candidate: Drafter, served: Drafter | None) -> Comparison:
+        count, answers = self._session.config.eval.guesses, self._answers(candidate, requests)
+        plain = [[0] * (len(answer.tokens) - 1) for answer in answers]
+        rounds = {
+            "candidate": [answer.accepted for answer in answers],
+            "served": [answer.accepted for answer in self._answers(served, requests)] if served else plain,
+            "ngram": [lookup_rounds(answer.prompt.tokens, answer.tokens, count) for answer in answers],
+        }
+        by_chat = {name: _joined(requests, its_rounds) for name, its_rounds in rounds.items()}
+        tallies = {name: tally_prompts(its_rounds, count) for name, its_rounds in by_chat.items()}
+        return {
+            "requests": len(requests),
+            "conversations": _chats(requests),
+            "temperatures": {f"{temperature:g}": len(prompts) for temperature, prompts in _by_temperature(requests)},
+            "num_draft_tokens": count,
+            **{name: tally["acceptance_length"] or 1.0 for name, tally in tallies.items()},
+            **paired_difference(by_chat["candidate"], by_chat["served"]),
+        }
+
+    def _answers(self, draft: Drafter, requests: list[Request]) -> list[Answer]:
+        groups = _by_temperature(requests)
+        return [answer for heat, prompts in groups for answer in replayed_answers(self._session, draft, prompts, heat)]
+
+
+def cause_to_keep(new: Comparison | None, old: Comparison | None) -> str | None:
+    """None for a candidate that is better on new traffic, and no worse on old."""
+    if new is None:
+        return "the served draft was trained on all the held-out requests, so they can't judge it"
+    if new["verdict"] == "worse" or new["candidate"] < (1 - _MOST_LOST) * new["served"]:
+        return "training made the draft worse on new traffic. Lower optimizer.lr, and it is tried again"
+    if new["verdict"] != "better":
+        return "the candidate is not clearly better on new traffic. More logs or train.minutes may show a gain"
+    if old and (old["verdict"] == "worse" or old["candidate"] < (1 - _MOST_LOST) * old["served"]):
+        return "the candidate is worse on old traffic. Raise refresh.max_old, or lower optimizer.lr"
+    return None
+
+
+def _chats(requests: Sequence[Request]) -> int:
+    return len({request.chat_id for request in requests})
+
+
+def _by_temperature(requests: Sequence[Request]) -> Iterator[tuple[float, list[Prompt]]]:
+    for temperature, group in itertools.groupby(requests, lambda request: request.temperature):
+        yield temperature, [request.prompt for request in group]
+
+
+def _joined(requests: Sequence[Request], rounds: Sequence[list[int]]) -> list[list[int]]:
+    """The calls of one conversation are not independent, so the interval resamples them as one."""
+    chats: dict[str, list[int]] = {}
+    for request, its_rounds in zip(requests, rounds, strict=True):
+        chats.setdefault(request.chat_id, []).extend(its_rounds)
+    return list(chats.values())

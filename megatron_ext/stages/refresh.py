@@ -1,0 +1,165 @@
+"""Trains the served draft on what is new in its logs, and promotes the result if it is better."""
+
+import logging
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from megatron_ext.drafting.protocols import Drafter
+from megatron_ext.errors import UserError
+from megatron_ext.evaluation.unseen import trained_before
+from megatron_ext.files import staging
+from megatron_ext.methods import method_of_folder
+from megatron_ext.names import public_name
+from megatron_ext.parallel.world import Poll
+from megatron_ext.publishing.card import ModelCard
+from megatron_ext.publishing.copies import copy_draft
+from megatron_ext.refresh.authorship import foreign_cause
+from megatron_ext.refresh.gate import Gate, cause_to_keep
+from megatron_ext.refresh.home import Home, new_outcome
+from megatron_ext.refresh.intake import Intake
+from megatron_ext.refresh.ledger import Attempt, Ledger, Outcome
+from megatron_ext.refresh.samples import GENERATED, Sample
+from megatron_ext.refresh.steps import Step, next_step, nothing_new, target_sign
+from megatron_ext.refresh.training import scratch_folders, training_session
+from megatron_ext.refresh.wording import describe_calls, describe_gate, describe_lineage, describe_outcome
+from megatron_ext.run.drafts import draft_digest, draft_folder, load_draft, published_spec, shipped_head
+from megatron_ext.run.folder import CARD, CONFIG, EVALUATION, METRICS, REPORT, TRAINED_PROMPTS
+from megatron_ext.run.resolve import with_chain_lengths
+from megatron_ext.run.session import Session
+from megatron_ext.stages.evaluate import load_to_evaluate
+from megatron_ext.stages.train import Exported, card_of, train_and_export
+from megatron_ext.target.served import ServedTarget
+
+logger = logging.getLogger(__name__)
+
+
+def refresh(session: Session) -> Outcome:
+    """Returns its entry in the history. Only rank 0 writes in the home."""
+    world, home = session.world, Home(session.config.folder)
+    session.lock(home.lock)
+    ledger, outcome = world.by_leader(lambda _: home.open())
+    if outcome is None:
+        if session.config.draft.path and not ledger.versions:
+            ledger = _adopt_start(session, home, ledger)
+        _ = session.chat, session.target_digest  # Every rank takes part in these.
+        ledger = world.by_leader(lambda poll: _with_attempt(session, home, ledger, poll))
+        is_open = ledger.attempt and ledger.attempt.state != "closed"
+        outcome = _try(session, home, ledger) if is_open else world.by_leader(lambda _: nothing_new(home))
+    logger.info("%s", describe_outcome(outcome))
+    return outcome
+
+
+def _adopt_start(session: Session, home: Home, ledger: Ledger) -> Ledger:
+    """A copy of `draft.path` is the first version, so that there is one to keep, and one to go back to."""
+    name = str(session.config.draft.path)
+    spec, source, trained = published_spec(session, name), draft_folder(session, name), trained_before(session, name)
+    load_draft(session, name)  # It is never served unless it loads.
+    outcome = new_outcome("adopted", before=None, after=1) | {"source": public_name(name)}
+    count = with_chain_lengths(session.config, spec).eval.guesses
+    card = ModelCard(method_of_folder(source), spec, ServedTarget.of(session.files), "that of its source", count)
+
+    def adopt(_: Poll) -> Ledger:
+        with home.new_version(ledger, outcome) as version:
+            copy_draft(source, version.draft)
+            trained.save(version / TRAINED_PROMPTS, draft_digest(version.draft))
+            (version / CARD).write_text(replace(card, lineage=describe_lineage([outcome])).text(), encoding="utf-8")
+        home.adopt(ledger, outcome)
+        return ledger
+
+    return session.world.by_leader(adopt)
+
+
+def _with_attempt(session: Session, home: Home, ledger: Ledger, poll: Poll) -> Ledger:
+    """Its attempt is left closed if there is nothing to do."""
+    config, last = session.config, ledger.attempt
+    step = next_step(config, home, ledger, session.target_digest)
+    if last and step is Step.NOTHING:
+        last.target = target_sign(config)  # Its files may have been touched.
+        ledger.write(home.ledger)
+    elif last and step is Step.RESUME:
+        logger.info("Finishing the refresh that was begun. Newer logs wait for the next.")
+    else:
+        attempt = Intake(session, home, last, step).take(poll)
+        attempt.scratch = list(map(str, scratch_folders(config, home, attempt.number).values()))
+        if attempt.has_new_target:
+            logger.warning("The target has changed, so it answers its predecessor's requests anew.")
+        home.begin(ledger, attempt)
+    return ledger
+
+
+def _try(session: Session, home: Home, ledger: Ledger) -> Outcome:
+    """A failure is noted, so that the next call adds newer logs, and isn't stuck on these."""
+    attempt = ledger.attempt
+    assert attempt is not None
+    try:
+        return _train_and_judge(training_session(session, home, attempt), home, ledger, attempt)
+    except UserError:
+        if session.world.leads and attempt.state == "training":
+            attempt.state = "failed"
+            ledger.write(home.ledger)
+        raise
+
+
+def _train_and_judge(session: Session, home: Home, ledger: Ledger, attempt: Attempt) -> Outcome:
+    world, text, keep = session.world, home.text_of(attempt.number), session.config.refresh.keep
+    gate = Gate(session, text, attempt.has_new_target)
+    _look_for_obstacles(session, gate, text, attempt)
+    kept = new_outcome("kept", attempt.served, attempt.served, attempt.cause) | {"calls": attempt.counts}
+    if attempt.obstacle:
+        return world.by_leader(lambda _: home.decide(ledger, kept, keep))
+
+    logger.info("Training on %s.", describe_calls(attempt.counts))
+    served = session.config.draft.path or shipped_head(session)
+
+    def rival() -> Drafter | None:
+        """It is loaded twice, so that it takes no memory in training."""
+        return load_to_evaluate(session, served) if served else None
+
+    exported = train_and_export(session, lambda draft: gate.rehearse([draft, *filter(None, [rival()])]))
+    if exported is None:
+        return new_outcome("paused", attempt.served, attempt.served)
+    figures = gate.compare(load_to_evaluate(session, str(session.folder.draft)), rival())
+    outcome = kept | figures | {"cause": cause_to_keep(figures["new"], figures["old"])}
+
+    def decide(_: Poll) -> Outcome:
+        _keep_generated(session, text)
+        if outcome["cause"]:
+            return home.decide(ledger, outcome, keep)
+        source = None if attempt.served else public_name(session.config.draft.path or "nothing")
+        promoted = outcome | {"outcome": "promoted", "served": ledger.versions + 1, "source": source}
+        card = _write_version(session, home, ledger, exported, promoted)
+        home.decide(ledger, promoted, keep)
+        logger.info("%s", card.command(home.current))
+        return promoted
+
+    return world.by_leader(decide)
+
+
+def _look_for_obstacles(session: Session, gate: Gate, text: Path, attempt: Attempt) -> None:
+    answers = attempt.counts["new_answers"]
+    if attempt.obstacle or session.begun:
+        return
+    if cause := gate.shortage():
+        attempt.refuse("too_few", cause)
+    elif answers and (cause := foreign_cause(session, Sample("new", "answers").path(text), answers)):
+        attempt.refuse("bad_logs", cause)
+
+
+def _keep_generated(session: Session, text: Path) -> None:
+    if session.config.trains_on_generated:
+        with staging(text / GENERATED) as staged:
+            shutil.copyfile(session.config.generated_file, staged)
+
+
+def _write_version(session: Session, home: Home, ledger: Ledger, exported: Exported, outcome: Outcome) -> ModelCard:
+    card = card_of(session, exported)
+    acceptance = "\n".join([*describe_gate(outcome), *filter(None, [card.acceptance])])
+    card = replace(card, acceptance=acceptance, lineage=describe_lineage([*ledger.history, outcome]))
+    with home.new_version(ledger, outcome) as version:
+        copy_draft(session.folder.draft, version.draft)
+        (version / CARD).write_text(card.text(), encoding="utf-8")
+        for name in (TRAINED_PROMPTS, CONFIG, METRICS, REPORT, EVALUATION):
+            if (session.folder / name).exists():
+                shutil.copy(session.folder / name, version / name)
+    return card

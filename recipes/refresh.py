@@ -1,0 +1,6 @@
+"""Train output_dir/current on what is new in the logs of data.train, and promote the result if it is better."""
+
+from megatron_ext.recipes.launch import launch
+
+if __name__ == "__main__":
+    launch("refresh", __doc__)

@@ -1,0 +1,225 @@
+"""`refresh`, as a user runs it week after week."""
+
+import gzip
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+from safetensors.torch import load_file
+
+from megatron_ext import api
+from megatron_ext.locks import locked
+from tests.support.ranks import ENVIRONMENT, on_ranks
+from tests.support.runs import command, contents, evaluate, recipe, started
+from tests.support.weeks import RUINOUS, Site, calls, predictable_target
+
+
+@pytest.fixture(scope="module")
+def _after_one_week(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("site"), predictable_target(tmp_path_factory.mktemp("target")))
+    site.log(1)
+    return site, site.refresh("train.max_steps=10")
+
+
+@pytest.fixture
+def site(_after_one_week, tmp_path):
+    """It serves version 1. Its home and its logs have been moved since."""
+    first, _ = _after_one_week
+    shutil.copytree(first.home.parent, tmp_path / "site", symlinks=True)
+    return Site(tmp_path / "site", first.target)
+
+
+def status_of(site, tmp_path, *more):
+    with started("refresh", [*site.settings, *more], tmp_path) as (process,):
+        return process.wait(600), (tmp_path / "rank-0.log").read_text()
+
+
+def test_weeks_of_one_command(site, _after_one_week, tmp_path):
+    first = _after_one_week[1]
+    assert (first["outcome"], first["served"], first["old"], first["new"]["served"]) == ("promoted", 1, None, 1)
+    version_1 = contents(site.home / "versions" / "0001")
+    site.log(1).unlink()
+    site.log(2)
+    status, said = status_of(site, tmp_path)
+    assert (status, "Promoted version 2" in said, f"{site.home}/current" in said) == (0, True, True), said
+    assert contents(site.home / "versions" / "0001") == version_1
+    site.log(3)
+    third = site.refresh()
+    assert (third["outcome"], third["served_before"], third["served"]) == ("promoted", 2, 3)
+    assert third["new"]["difference_interval"][0] > 0
+    assert third["new"]["requests"] == third["calls"]["new_held_out"]
+    assert third["calls"]["new_answers"] + third["calls"]["new_held_out"] == 60
+    assert ("week 1" in site.kept_text("old_answers"), "week 1" in site.kept_text("old_held_out")) == (True, True)
+    assert len(site.kept_text("old_*").splitlines()) < 70
+    assert sorted(path.name for path in site.home.glob("*/0*")) == ["0002", "0003", "0003"]
+    assert not list(site.home.glob("text/*/run"))
+
+    card, page = ((site.home / name).read_text() for name in ("current/README.md", "refresh.html"))
+    assert all(part in card for part in ("version 3", "from version 2", "from version 1", "from nothing", "n-gram"))
+    assert not [word for word in ("week", str(tmp_path)) if word in card]
+    assert all(f"{third[age][key]:.3f}" in page for age in ("new", "old") for key in ("candidate", "served", "ngram"))
+
+
+def test_the_gates_figures_are_those_of_evaluate(site, tmp_path):
+    site.log(2)
+    outcome = site.refresh("train.minutes=30")
+    (held_out,) = site.home.glob("text/*/new_held_out.jsonl")
+    baseline = f"eval.baseline={site.home}/versions/0001/draft"
+    found = evaluate(*site.settings, f"data.eval={held_out}", baseline, "draft.path=long/gone")
+    assert found["seen_left_out"] == 0
+    assert found["acceptance_length"] == pytest.approx(outcome["new"]["candidate"])
+    assert found["baseline"]["acceptance_length"] == pytest.approx(outcome["new"]["served"])
+
+
+def test_with_nothing_new_it_ends_before_torch_is_imported(site):
+    log = site.logs / "week-1.jsonl"
+    (site.logs / "week-1.jsonl.1.gz").write_bytes(gzip.compress(log.read_bytes()))
+    log.write_text("")
+    before = contents(site.home / "versions") | contents(site.home / "text")
+    variables = ENVIRONMENT | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run(command("refresh", *site.settings), env=variables, capture_output=True, text=True)
+    assert (done.returncode, "nothing new" in done.stderr, " torch\n" in done.stderr) == (0, True, False)
+    assert contents(site.home / "versions") | contents(site.home / "text") == before
+
+
+def test_a_second_refresh_is_refused(site):
+    site.log(2)
+    with locked(site.home / ".lock"):
+        for name in ("refresh", "rollback"):
+            assert "Another run is live" in recipe(name, *site.settings, succeeds=False)
+
+
+def test_a_ruinous_rate_is_not_promoted_and_a_mended_one_is_tried_on_the_same_logs(site, tmp_path):
+    served = site.weights
+    site.log(2)
+    status, said = status_of(site, tmp_path, *RUINOUS)
+    assert (status, "Kept version 1, as training made the draft worse" in said, site.weights) == (3, True, served)
+    assert "Serve it with" not in said
+    assert site.refresh(*RUINOUS)["outcome"] == "nothing new"
+    site.log(2).unlink()
+    outcome = site.refresh()
+    assert (outcome["outcome"], outcome["calls"]["new_answers"] + outcome["calls"]["new_held_out"]) == ("promoted", 60)
+
+
+@pytest.mark.parametrize("kind", ["garbage", "another name", "another model"])
+def test_a_week_of_bad_logs_is_not_promoted_or_remembered(site, kind, tmp_path):
+    served, other = site.weights, predictable_target(tmp_path / "other", seed=1)
+    if kind == "garbage":
+        (site.logs / "week-2.jsonl").write_bytes(b'{"request": \xff week 2\n' * 40)
+    else:
+        site.log(2, calls(other, 2, model="other" if kind == "another name" else "served"))
+    outcome = site.refresh()
+    causes = {"garbage": "corrupt: 40 of 40 .*week-2.jsonl, line 1", "another name": "foreign: .* by other"}
+    assert (outcome["outcome"], site.weights) == ("kept", served)
+    assert re.search(causes.get(kind, "foreign: .* would hardly choose"), outcome["cause"])
+    site.log(3)
+    assert site.refresh()["outcome"] == "promoted"
+    assert ("week 1" in site.kept_text(), "week 2" in site.kept_text()) == (True, False)
+
+
+def test_sampled_answers_are_the_targets_own_and_are_judged_at_their_temperatures(site):
+    unsaid = [row | {"request": row["request"] | {"temperature": None}} for row in calls(site.target, 3, 30, 1)]
+    rows = [*calls(site.target, 2, 30, 0.7), *unsaid]
+    site.log(2, [*rows, {"request": {"messages": []}}, {"request": rows[0]["request"], "status": 500}])
+    outcome = site.refresh()
+    assert (set(outcome["new"]["temperatures"]), set(outcome["old"]["temperatures"])) == ({"0.7", "1"}, {"0"})
+    assert (outcome["calls"]["broken"], outcome["calls"]["new_prompts"]) == (1, 0)
+
+
+def test_too_few_logs_wait_for_more(site):
+    site.log(2, count=5)
+    assert "too few" in site.refresh()["cause"]
+    site.log(3)
+    counts = site.refresh("train.max_steps=1")["calls"]
+    assert counts["new_answers"] + counts["new_held_out"] == 65
+
+
+def test_a_new_target_answers_its_predecessors_requests_anew(site, tmp_path):
+    site.log(2)
+    site.target = predictable_target(tmp_path / "successor", seed=1)
+    site.log(3, model="successor")
+    outcome = site.refresh()
+    counts = outcome["calls"]
+    assert (outcome["outcome"], counts["old_answers"]) == ("promoted", 0)
+    assert min(counts["old_prompts"], counts["new_prompts"], counts["new_answers"]) > 30
+    assert ("week 2" in site.kept_text("new_answers"), "week 3" in site.kept_text("*_prompts")) == (False, False)
+    site.log(4, model="successor")
+    assert site.refresh()["calls"]["old_prompts"] == 0
+    successors = {
+        tuple(row["response"]["choices"][0]["token_ids"][:3]) for n in (1, 2, 3) for row in calls(site.target, n)
+    }
+    replayed = [json.loads(line)["messages"][-1]["token_ids"] for line in site.kept_text("old_answers").splitlines()]
+    assert {tuple(ids[:3]) for ids in replayed} <= successors
+    assert "week 1" in site.kept_text("old_answers")
+
+
+def test_a_starting_draft_is_the_first_version_and_one_command_goes_back_to_it(site, tmp_path):
+    fresh = Site(tmp_path / "fresh", site.target)
+    fresh.log(2)
+    assert fresh.refresh(f"draft.path={site.home / 'current'}")["served"] == 2
+    assert "a copy of current" in (fresh.home / "current" / "README.md").read_text()
+    assert "Went back from version 2 to version 1" in recipe("rollback", f"output_dir={fresh.home}")
+    assert fresh.weights == site.weights
+    with pytest.raises(api.UserError, match="no version before 1"):
+        fresh.roll_back()
+    assert fresh.refresh()["outcome"] == "nothing new"
+    fresh.log(3)
+    outcome = fresh.refresh()
+    assert (outcome["served_before"], outcome["served"]) == (1, 3)
+
+
+def test_the_vocabulary_follows_the_traffic(site, tmp_path):
+    fresh = Site(tmp_path / "fresh", site.target)
+    fresh.log(1)
+    fresh.refresh("draft.vocab_size=6")
+    before = load_file(fresh.home / "current" / "model.safetensors")["t2d"]
+    fresh.log(2, count=120, letters="XYZ!?")
+    assert fresh.refresh()["outcome"] == "promoted"
+    after = load_file(fresh.home / "current" / "model.safetensors")["t2d"]
+    assert (int(after.sum()), after.equal(before)) == (6, False)
+
+
+def test_purged_text_is_gone_and_is_not_read_again(site, tmp_path):
+    shutil.rmtree(site.home / "text")
+    assert not [name for name, data in contents(site.home).items() if b"week 1" in data]
+    site.log(2)
+    elsewhere = [f"features.dir={tmp_path / 'scratch'}", f"data.cache_dir={tmp_path / 'scratch'}"]
+    assert site.refresh(*elsewhere, "features.cache=always")["calls"]["old_answers"] == 0
+    assert "week 1" not in site.kept_text()
+    assert [path.name for path in (tmp_path / "scratch").iterdir()] == ["digests"]
+    assert next(site.home.glob("text/*")).stat().st_mode & 0o077 == 0
+
+
+def test_a_failure_loses_nothing_and_does_not_hold_up_the_next_week(site):
+    site.log(2)
+    served = site.weights
+    with pytest.raises(api.UserError, match=r"were not finite.*optimizer\.lr"):
+        site.refresh("optimizer.lr=1e6")
+    assert site.weights == served
+    site.log(2).unlink()
+    site.log(3)
+    counts = site.refresh("train.max_steps=1")["calls"]
+    assert counts["new_answers"] + counts["new_held_out"] == 120
+
+
+def test_a_folder_of_another_use_is_no_home(site, evaluated_run):
+    folder, _ = evaluated_run
+    with pytest.raises(api.UserError, match="checkpoints was not written by a refresh"):
+        site.refresh(f"output_dir={folder}")
+
+
+def refresh_on_rank(_, settings):
+    api.refresh(api.load_config(settings))
+
+
+def test_two_ranks_judge_as_one_does(site, tmp_path):
+    site.log(2)
+    two = Site(shutil.copytree(site.home.parent, tmp_path / "two", symlinks=True), site.target)
+    expected = site.refresh()
+    for _ in range(2):
+        on_ranks(2, refresh_on_rank, two.settings)
+    _, found = json.loads((two.home / "refresh.json").read_text())["history"]
+    assert (found["outcome"], found["new"]["served"]) == ("promoted", expected["new"]["served"])
+    assert found["new"]["candidate"] == pytest.approx(expected["new"]["candidate"], rel=0.03)

@@ -1,0 +1,70 @@
+"""A refresh that is killed at any point."""
+
+import json
+import os
+import random
+import signal
+import sys
+
+from megatron_ext.eagle3.published import read_draft
+from tests.support.ranks import fork
+from tests.support.weeks import Site, predictable_target
+
+KILLS = 50
+CHANGES = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.symlink", "os.chmod"}
+
+
+def refresh_until(site, last_change, count_file):
+    """Dies just before its `last_change`th change in the home. With none, it counts them."""
+    changes = 0
+
+    def watch(event, arguments):
+        nonlocal changes
+        is_read = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        is_in_a_removed_tree = event in ("os.remove", "os.rmdir") and arguments[1] not in (None, -1)
+        if event in CHANGES and not is_read and (is_in_a_removed_tree or str(site.home) in str(arguments[:2])):
+            changes += 1
+            if changes == last_change:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+    site.refresh("checkpoint.every=3")
+    count_file.write_text(str(changes))
+
+
+def ends(site, last_change, count_file):
+    process = fork(refresh_until, site, last_change, count_file)
+    process.join(600)
+    assert process.exitcode in (0, -signal.SIGKILL)
+    return process.exitcode == 0
+
+
+def history(site):
+    return [outcome | {"date": None} for outcome in json.loads((site.home / "refresh.json").read_text())["history"]]
+
+
+def test_current_always_loads_and_the_last_draft_is_an_unbroken_runs(tmp_path):
+    target, generator, count_file = predictable_target(tmp_path / "target"), random.Random(0), tmp_path / "count"
+    unbroken, killed = Site(tmp_path / "unbroken", target), Site(tmp_path / "killed", target)
+    kills, week, served = 0, 0, []
+    while kills < KILLS:
+        week += 1
+        for site in (unbroken, killed):
+            site.log(week)
+        assert ends(unbroken, None, count_file)
+        served.append(unbroken.weights)
+        changes = int(count_file.read_text())
+        # Short lives creep through every phase, and a long one now and then gets past what each start does again.
+        while not ends(killed, 1 + int(changes * generator.random() ** 3), count_file):
+            kills += 1
+            if week > 1 or (killed.home / "current").is_symlink():
+                assert killed.weights in served[-2:]
+                read_draft(killed.home / "current")
+        assert (killed.weights, killed.kept_text(), history(killed)) == (
+            served[-1],
+            unbroken.kept_text(),
+            history(unbroken),
+        )
+    assert len(set(served)) > 2
+    assert not list(killed.home.rglob("*.partial"))
+    print(f"{kills} kills in {week} weeks")
