@@ -22,8 +22,12 @@ def recommend(rows: Sequence[dict[str, Any]]) -> list[dict[str, int | None]]:
 
 
 def describe_speedup(speedup: dict[str, Any]) -> str:
+    how = "greedy"
+    if speedup.get("as_logged"):
+        temperatures = ", ".join(f"{value:g}" for value in speedup["temperatures"])
+        how = f"on logged requests at their temperatures ({temperatures}), with prefix caching"
     lines = [
-        f"Measured in vLLM on {speedup['device']}, greedy: the median and range of {speedup['repeats']} repeats",
+        f"Measured in vLLM on {speedup['device']}, {how}: the median and range of {speedup['repeats']} repeats",
         describe_subject(speedup),
         "requests  draft tokens  tokens/s                    ratio  acceptance  same text",
     ]

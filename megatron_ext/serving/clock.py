@@ -1,4 +1,4 @@
-"""Times a server on greedy answers, by the wall clock and with the engine's own counters."""
+"""Times a server by the wall clock and with the engine's own counters."""
 
 import re
 import time
@@ -10,6 +10,18 @@ from typing import Any
 
 from megatron_ext.errors import UserError
 from megatron_ext.serving.http import RequestFailed, Server
+from megatron_ext.serving.prompts import EnginePrompt
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt, and how to sample its answer."""
+
+    prompt: EnginePrompt
+    settings: dict[str, Any]
+
+    def with_settings(self, **settings: Any) -> "Request":
+        return Request(self.prompt, self.settings | settings)
 
 
 @dataclass(frozen=True)
@@ -26,20 +38,20 @@ class Timing:
         return sum(map(len, self.answers)) / self.seconds
 
 
-def time_answers(
-    url: str, prompts: Sequence[list[int]], concurrency: int, settings: dict[str, Any], timeout_s: float
-) -> Timing:
-    """Keeps `concurrency` requests in flight, each with the further fields `settings`."""
+def time_answers(url: str, requests: Sequence[Request], concurrency: int, timeout_s: float) -> Timing:
+    """Keeps `concurrency` of these requests in flight."""
+    posts = [request.prompt.request(request.settings) for request in requests]  # Images are read off the clock.
     with closing(Server(url, timeout_s)) as server:
 
-        def answer(prompt: list[int]) -> list[int]:
-            reply = server.post("/v1/completions", {"prompt": prompt, "return_token_ids": True, **settings})
+        def answer(request: Request, post: tuple[str, dict[str, Any]]) -> list[int]:
+            reply = server.post(*post)
+            request.prompt.require_read(reply, url)
             return reply["choices"][0]["token_ids"]
 
         try:
             before, started = _counters(server), time.perf_counter()
             with ThreadPoolExecutor(concurrency) as pool:
-                answers = list(pool.map(answer, prompts))
+                answers = list(pool.map(answer, requests, posts))
             seconds = time.perf_counter() - started
             return Timing(answers, seconds, *(now - then for now, then in zip(_counters(server), before, strict=True)))
         except RequestFailed as failure:

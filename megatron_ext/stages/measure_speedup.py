@@ -13,17 +13,21 @@ import torch
 from megatron_ext.backends.engines import Engines
 from megatron_ext.errors import require
 from megatron_ext.evaluation.measurements import Subject, measurements_of, store, write_report
+from megatron_ext.evaluation.prompts import Selection
 from megatron_ext.evaluation.speedup import describe_speedup, recommend
+from megatron_ext.evaluation.subjects import draft_to_measure
 from megatron_ext.evaluation.unseen import header, unseen_prompts
 from megatron_ext.generation.sampling import request_fields
 from megatron_ext.methods import method_of_folder
 from megatron_ext.parallel.world import Poll
 from megatron_ext.publishing.card import with_speedup
+from megatron_ext.refresh.traffic import logged_requests
 from megatron_ext.run.drafts import draft_folder
 from megatron_ext.run.folder import CARD, REPORT, SPEEDUP, RunFolder
 from megatron_ext.run.record import newest_record
 from megatron_ext.run.session import Session
-from megatron_ext.serving.clock import Timing, time_answers
+from megatron_ext.serving.clock import Request, Timing, time_answers
+from megatron_ext.serving.prompts import EnginePrompt
 from megatron_ext.target.decoding import Sampling
 
 logger = logging.getLogger(__name__)
@@ -39,18 +43,20 @@ def measure_speedup(session: Session) -> dict[str, Any]:
     session.claim("measure_speedup", SPEEDUP, REPORT)
     engines = Engines(session)
     engines.check(needs_states=False)
-    name = config.draft.path or str(session.folder.draft)
-    folder, selection = draft_folder(session, name), unseen_prompts(session, name)
-    prompts, about = [prompt.tokens for prompt in selection.prompts], header(session, name, selection)
+    name = draft_to_measure(session)
+    selection, requests = _requests(session, name)
+    folder, about = draft_folder(session, name), header(session, name, selection)
     speculation = {"method": method_of_folder(folder).name, "model": str(folder.absolute())}
-    # A repeat would find its prompt in the prefix cache, which a new request doesn't.
-    flags = ["--no-enable-prefix-caching", f"--max-num-seqs={max(config.speedup.concurrencies)}"]
+    caching = "--enable-prefix-caching" if config.speedup.as_logged else "--no-enable-prefix-caching"
+    flags = [caching, f"--max-num-seqs={max(config.speedup.concurrencies)}"]
+    if any(prompt.images for prompt in selection.prompts):  # A repeated image is then encoded as a new one is.
+        flags.append("--mm-processor-cache-gb=0")
     timings = {}
     for count in dict.fromkeys([0, *config.speedup.chain_lengths]):
         logger.info("Timing %s.", f"{count} draft tokens" if count else "the target alone")
         settings = speculation | {"num_speculative_tokens": count} if count else None
         with engines.started(speculation=settings, flags=flags) as url:
-            timings[count] = world.by_leader(partial(_time_engine, session, url, prompts))
+            timings[count] = world.by_leader(partial(_time_engine, session, url, requests))
     rows = [
         _row(concurrency, count, runs, timings[0][concurrency])
         for concurrency in timings[0]
@@ -61,6 +67,8 @@ def measure_speedup(session: Session) -> dict[str, Any]:
         "device": _device_name(session),
         "max_new_tokens": config.eval.max_new_tokens,
         "repeats": config.speedup.repeats,
+        "as_logged": config.speedup.as_logged,
+        "temperatures": sorted({request.settings["temperature"] for request in requests}),
         "rows": rows,
         "recommended": recommend(rows),
     }
@@ -71,7 +79,8 @@ def measure_speedup(session: Session) -> dict[str, Any]:
 
 def _publish(measured: dict[str, Any], folder: RunFolder, draft: Path) -> None:
     """Another run's draft keeps its card, and so does one whose card has been edited."""
-    store(folder, SPEEDUP, measured)
+    if not store(folder, SPEEDUP, measured):
+        return
     write_report(folder, measurements_of(Subject(measured["draft_digest"], measured["target_digest"]), folder))
     record = newest_record(folder)
     is_runs_own = (
@@ -81,20 +90,52 @@ def _publish(measured: dict[str, Any], folder: RunFolder, draft: Path) -> None:
         folder.write(CARD, with_speedup((folder / CARD).read_text(encoding="utf-8"), describe_speedup(measured)))
 
 
-def _time_engine(session: Session, url: str, prompts: Sequence[list[int]], poll: Poll) -> dict[int, list[Timing]]:
-    """Each concurrency's repeats. They alternate, so that a drift in the machine's speed shows as spread."""
+def _requests(session: Session, draft: str) -> tuple[Selection, list[Request]]:
     config = session.config
-    settings = request_fields(Sampling(config.eval.max_new_tokens, session.stop_ids))
-    runs: dict[int, list[Timing]] = {concurrency: [] for concurrency in config.speedup.concurrencies}
+    if config.speedup.as_logged:
+        selection, temperatures = logged_requests(session, draft)
+    else:
+        selection = unseen_prompts(session, draft)
+        temperatures = [0.0] * len(selection.prompts)
+    samplings = [Sampling(config.eval.max_new_tokens, session.stop_ids, temperature) for temperature in temperatures]
+    return selection, [
+        Request(
+            EnginePrompt.of(prompt.tokens, prompt.images, session.chat.images),
+            request_fields(sampling) | {"seed": seed},
+        )
+        for seed, (prompt, sampling) in enumerate(zip(selection.prompts, samplings, strict=True))
+    ]
+
+
+def _time_engine(session: Session, url: str, requests: Sequence[Request], poll: Poll) -> dict[int, list[Timing]]:
+    """Each concurrency's repeats. They alternate, so that a drift in the machine's speed shows as spread."""
+    config, timeout_s = session.config.speedup, session.config.generate.timeout_s
+    runs: dict[int, list[Timing]] = {concurrency: [] for concurrency in config.concurrencies}
     for concurrency in runs:  # Kernels are compiled for each size of batch.
-        warm_up = list(itertools.islice(itertools.cycle(prompts), concurrency))
-        time_answers(url, warm_up, concurrency, settings | {"max_tokens": 8}, config.generate.timeout_s)
-    for _, concurrency in itertools.product(range(config.speedup.repeats), runs):
+        first = itertools.islice(itertools.cycle(requests), concurrency)
+        time_answers(url, [request.with_settings(max_tokens=8) for request in first], concurrency, timeout_s)
+    for repeat, concurrency in itertools.product(range(config.repeats), runs):
         poll()
-        count = concurrency * config.speedup.waves
-        asked = [prompts[index * len(prompts) // count] for index in range(count)]
-        runs[concurrency].append(time_answers(url, asked, concurrency, settings, config.generate.timeout_s))
+        count = concurrency * config.waves
+        if config.as_logged:
+            warm_up, asked = _in_a_fresh_cache(requests, count, f"{repeat}-{concurrency}")
+            time_answers(url, warm_up, 1, timeout_s)
+        else:
+            asked = [requests[index * len(requests) // count] for index in range(count)]
+        runs[concurrency].append(time_answers(url, asked, concurrency, timeout_s))
     return runs
+
+
+def _in_a_fresh_cache(requests: Sequence[Request], count: int, salt: str) -> tuple[list[Request], list[Request]]:
+    """Some that warm the prefix cache, as earlier traffic does with a system prompt, and `count` that are timed.
+
+    vLLM shares a prefix only under one salt. So no request finds there what an earlier sending of it left.
+    """
+    *timed, earlier = requests
+    require(timed, "The logs have only one unseen request to time. Give more of them.")
+    laps = [divmod(index, len(timed)) for index in range(count)]
+    warm_up = [earlier.with_settings(max_tokens=1, cache_salt=f"{salt}-{lap}") for lap in range(laps[-1][0] + 1)]
+    return warm_up, [timed[place].with_settings(cache_salt=f"{salt}-{lap}") for lap, place in laps]
 
 
 def _row(concurrency: int, count: int, runs: Sequence[Timing], plain: Sequence[Timing]) -> dict[str, Any]:
