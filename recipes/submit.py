@@ -13,7 +13,10 @@ from megatron_ext.recipes.sweeps import folder_name, shared_corpus
 
 from megatron_ext.config import Config
 from megatron_ext.errors import require, require_choice
+from megatron_ext.refresh.at_once import with_refresh_defaults
 from megatron_ext.run.folder import RunFolder
+from megatron_ext.slurm.config import SlurmConfig
+from megatron_ext.slurm.schedule import install, scrontab_entry, submitting_script
 from megatron_ext.slurm.submission import Job, submit
 
 
@@ -25,6 +28,10 @@ def main() -> None:
         shared, sweep = arguments.overrides, [[]]
     # Every run is checked before any is queued.
     runs = [plan(shared, swept, arguments.config_dir) for swept in sweep]
+    if runs[0][0].slurm.schedule:
+        require(not arguments.multirun, "A sweep can't recur. Remove slurm.schedule or --multirun.")
+        _schedule(runs[0][0], shared, arguments.config_dir)
+        return
     generating: dict[Path, str] = {}
     for config, common, jobs in runs:
         queue, after = _show if config.dry_run else partial(submit, save=_save), config.slurm.after
@@ -34,6 +41,20 @@ def main() -> None:
             after = generating[common.folder]
         for job in jobs:
             after = queue(job, after)
+
+
+def _schedule(config: Config, overrides: Sequence[str], config_dir: str | None) -> None:
+    """Installs the scrontab entry that submits these overrides, or in a dry run prints it."""
+    words = [override for override in overrides if key_of(override) not in ("slurm.schedule", "dry_run")]
+    words += ["slurm.schedule=null", *([f"--config-dir={Path(config_dir).absolute()}"] if config_dir else [])]
+    folder, name = RunFolder(config.folder.absolute()), "slurm/scheduled.sh"
+    entry = scrontab_entry(config.slurm, folder / name)
+    script = submitting_script(config.slurm, [sys.executable, "-m", "megatron_ext.recipes.submit", *words])
+    folder.write(name, script, private=True)  # The printed entry needs it too.
+    if not config.dry_run:
+        install(entry, folder / name)
+        print("Installed in your scrontab, which `scrontab -e` edits:")
+    print(entry, end="")
 
 
 def _save(job: Job) -> Path:
@@ -52,6 +73,7 @@ def plan(shared: list[str], swept: list[str], config_dir: str | None) -> tuple[C
     overrides = [*shared, *swept]
     config = load_config(overrides, config_dir)
     recipes, common = _checked_recipes(replace(config, dry_run=False)), None
+    config = with_refresh_defaults(config) if "refresh" in recipes else config
     places = {"output_dir": config.folder}
     if swept:  # Each run has a folder of its own, and all share the tokens and the features.
         places["output_dir"] /= folder_name(swept)
@@ -71,10 +93,18 @@ def _job(config: Config, recipe: str, overrides: Sequence[str], places: dict[str
     words = [override for override in overrides if key_of(override) not in ("recipe", "dry_run", *places)]
     words += [literal(key, str(path.absolute())) for key, path in places.items()]
     words += [f"--config-dir={Path(config_dir).absolute()}"] if config_dir else []
-    slurm = config.slurm.without_gpus(config.data.workers) if recipe == "prepare_data" else config.slurm
+    slurm = _allocation(config, recipe)
     python = slurm.python or ("python" if slurm.container_image else sys.executable)
     command, folder = [python, "-m", f"megatron_ext.recipes.{recipe}", *words], places["output_dir"].absolute()
     return Job(recipe, folder, slurm, command, config.train.exit_margin_s, uses_gpus=recipe != "prepare_data")
+
+
+def _allocation(config: Config, recipe: str) -> SlurmConfig:
+    if recipe == "prepare_data":
+        return config.slurm.without_gpus(config.data.workers)
+    if recipe == "measure_speedup":
+        return config.slurm.for_one_engine(config.engine.tensor_parallel)
+    return config.slurm
 
 
 def _checked_recipes(config: Config) -> list[str]:

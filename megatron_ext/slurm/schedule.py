@@ -1,0 +1,69 @@
+"""A recurring job, as an entry of the user's scrontab.
+
+Slurm never requeues such a job, and gives it none of the user's environment. So the entry only runs a script that
+submits the real one.
+"""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from megatron_ext.errors import require
+from megatron_ext.files import digest
+from megatron_ext.slurm.config import SlurmConfig, require_directive
+from megatron_ext.slurm.environment import slurm_command
+
+_PASSED_ON = ("PATH", "SLURM_CONF", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE")
+"""Where programs and models are. A secret is the business of `slurm.setup`."""
+
+
+def submitting_script(config: SlurmConfig, command: Sequence[str]) -> str:
+    variables = [f"export {name}={shlex.quote(os.environ[name])}" for name in _PASSED_ON if name in os.environ]
+    lines = ["#!/bin/bash", "set -e", *variables, f"cd {shlex.quote(str(Path.cwd()))}", *config.setup]
+    return "\n".join([*lines, f"exec {shlex.join(command)}", ""])
+
+
+def scrontab_entry(config: SlurmConfig, script: Path) -> str:
+    require_directive("output_dir", str(script))
+    require(
+        not set("#%$") & set(str(script)),
+        f"scrontab can't name {script}. Choose an output_dir without #, % and $.",
+    )
+    small = config.without_gpus(cpus=1)
+    options = {
+        "job-name": f"submit-{config.job_name or 'megatron-eagle'}",
+        "time": "10",
+        "partition": small.partition,
+        "account": small.account,
+        "output": script.with_suffix(".log"),
+        "open-mode": "append",
+    }
+    directives = [f'#SCRON --{name}="{value}"' for name, value in options.items() if value]
+    first, last = _fences(script)
+    return "\n".join([first, *directives, f"{config.schedule} /bin/bash {shlex.quote(str(script))}", last, ""])
+
+
+def install(entry: str, script: Path) -> None:
+    """It takes the place of an earlier entry for that script. The rest of the table stays."""
+    require(shutil.which("scrontab"), "scrontab is not on the PATH. Run this where Slurm is, or add dry_run=true.")
+    listed = subprocess.run(["scrontab", "-l"], capture_output=True, text=True, check=False)
+    require(
+        not listed.returncode or "no crontab" in listed.stdout + listed.stderr,
+        f"scrontab failed: {' '.join(listed.stderr.split())}. If the cluster has none, have cron run {script}.",
+    )
+    first, last = map(re.escape, _fences(script))
+    others = re.sub(rf"^{first}$.*?^{last}$\n?", "", "" if listed.returncode else listed.stdout, flags=re.M | re.S)
+    with NamedTemporaryFile("w", encoding="utf-8") as table:
+        table.write(f"{others.rstrip()}\n{entry}".lstrip("\n"))
+        table.flush()
+        slurm_command("scrontab", table.name)
+
+
+def _fences(script: Path) -> tuple[str, str]:
+    name = f"megatron-eagle {digest(str(script))}"
+    return f"# Begin {name}", f"# End {name}"
