@@ -74,6 +74,7 @@ class Drafter(nn.Module, ABC):
         """For each of `counts`, the [anchors, count] target ids that an engine would get for one conversation.
 
         At anchor t the target has read up to token t and chosen token t + 1, and the guesses are for t + 2 onwards.
+        A chain may be fed `tokens` in place of its own guesses, which differ only after its first miss.
         """
 
     @abstractmethod

@@ -17,6 +17,7 @@ from megatron_ext.target.files import head_dim_of
 _NOT_OF_THE_HEAD = ("_name_or_path", "auto_map", "transformers_weights", VERSION_KEY)
 """A private path, and files that a head's folder lacks."""
 _ONE_VALUE = {"hidden_act": "silu", "rope_interleave": True, "attn_output_gate": True}
+_ONE_VALUE |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 """With another value, vLLM and transformers compute different layers, or ours isn't theirs."""
 
 

@@ -1,17 +1,12 @@
 """vLLM as the judge of each proposal, for block drafters and deeper EAGLE-3. VLLM_PYTHON is its Python."""
 
-import json
-import os
-import re
-import subprocess
-
 import pytest
 import torch
 from safetensors.torch import load_file, save
 
 from megatron_ext import api
-from tests.support.proposals import WORDS, export_scrambled, our_proposals, prompts_of
-from tests.support.runs import ROOT, train
+from tests.support.proposals import WORDS, export_scrambled, our_proposals, prompts_of, served_by_vllm
+from tests.support.runs import train
 from tests.support.targets import greedy_rows, save_target, write_lines
 
 pytestmark = pytest.mark.serving
@@ -44,8 +39,6 @@ def job_for(config, draft):
 
 @pytest.mark.parametrize("runner", DRAFTS)
 def test_vllms_proposals_and_acceptance_are_ours(runner, tiny_settings, tmp_path):
-    python = os.environ.get("VLLM_PYTHON")
-    assert python, "Set VLLM_PYTHON to the Python of an environment that has vLLM."
     target = save_target(tmp_path / "target", hidden_size=128, vocab_size=268, initializer_range=0.1)
     data = write_lines(tmp_path / "answers.jsonl", greedy_rows(target, WORDS, 20))
     settings = [*tiny_settings, f"target.name={target}", f"data.train={data}", f"data.eval={data}", "eval.every=null"]
@@ -64,11 +57,7 @@ def test_vllms_proposals_and_acceptance_are_ours(runner, tiny_settings, tmp_path
             folders.append(result.draft)
             trained[number] = result.evaluation["acceptance_length"]
 
-    judge = [python, "-P", str(ROOT / "tests" / "support" / "vllm_proposals.py")]
-    jobs = json.dumps(list(map(job_for, configs, folders)))
-    done = subprocess.run(judge, input=jobs, capture_output=True, text=True, timeout=1800)
-    assert done.returncode == 0, done.stdout + done.stderr
-    results = json.loads(re.search("^RESULT (.*)", done.stdout, re.MULTILINE)[1])
+    results = served_by_vllm(list(map(job_for, configs, folders)))
     for number, (config, result) in enumerate(zip(configs, results, strict=True)):
         texts, proposals = map(list, zip(*result["proposals"], strict=True))
         print(f"{config.draft.method}: {len(texts)} proposals, acceptance {result['acceptance_length']:.4f}")

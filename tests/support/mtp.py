@@ -33,6 +33,7 @@ _GROUPED_EXPERTS = {
     "routed_scaling_factor": 1.5,
 }
 _LATENT = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+_LATENT |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # vLLM reads these, and transformers assumes them.
 _DEEPSEEKS_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
 FAMILIES = {
     "qwen3_5_text": _QWEN | {"mtp_num_hidden_layers": 1},

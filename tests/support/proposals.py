@@ -1,10 +1,17 @@
 """Drafts for an engine to judge, and the proposals that it should make with them."""
 
+import json
+import os
+import re
 import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
+from megatron_ext.drafting.spec import block_of
 from megatron_ext.evaluation.unseen import eval_prompts
 from megatron_ext.run.drafts import load_draft, training_method
 from megatron_ext.run.session import open_session
@@ -47,5 +54,27 @@ def our_proposals(config, folder, texts, count=3):
                 decoder.keep(torch.tensor([0]), torch.tensor([0]))
                 found += decoder.guess(count).tolist()
             else:
-                found += draft.guess_at(frozen, np.array(text), taps, np.array([len(text) - 2]), [count])[0].tolist()
+                found.append(replayed_proposal(draft, frozen, text, taps, count))
     return found
+
+
+def replayed_proposal(draft, frozen, text, taps, count=3):
+    """A chain in `guess_at` is fed the text's tokens, so its own guesses are added to the text, one by one."""
+    guesses, anchor = [], np.array([len(text) - 2])
+    for _ in range(count):
+        tokens, padded = np.array(text + guesses), F.pad(taps, (0, 0, 0, len(guesses)))
+        (chain,) = draft.guess_at(frozen, tokens, padded, anchor, [count])[0].tolist()
+        if block_of(draft.spec):
+            return chain
+        guesses.append(chain[len(guesses)])
+    return guesses
+
+
+def served_by_vllm(jobs):
+    """What vllm_proposals.py gives for each job."""
+    python = os.environ.get("VLLM_PYTHON")
+    assert python, "Set VLLM_PYTHON to the Python of an environment that has vLLM."
+    judge = [python, "-P", str(Path(__file__).with_name("vllm_proposals.py"))]
+    done = subprocess.run(judge, input=json.dumps(jobs), capture_output=True, text=True, timeout=1800)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(re.search("^RESULT (.*)", done.stdout, re.MULTILINE)[1])
