@@ -14,7 +14,7 @@ import torch
 from megatron_ext.recipes.overrides import load_config
 
 from megatron_ext.data.corpus.order import Order
-from megatron_ext.data.corpus.stored import TokenCounts
+from megatron_ext.data.corpus.stored import Corpus, TokenCounts
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
 from megatron_ext.errors import require
@@ -41,7 +41,6 @@ PLAIN_DRAFT = [
     *("draft.window=null", "draft.freeze_head=false", "draft.loss_vocab_size=null"),
 ]
 """EAGLE-3 as the peers train it."""
-_VALIDATION_EVERY = 20
 
 
 @dataclass(frozen=True)
@@ -56,15 +55,15 @@ class Point:
 class Workload:
     """A corpus with cached features.
 
-    Every twentieth conversation is held out for tuning. Replaying it is exact if its answer is the target's greedy one.
+    What `data.held_out` keeps from training, and from the start's fit, is for tuning. Replaying a conversation is exact
+    if its answer is the target's greedy one.
     """
 
     def __init__(self, session: Session, fraction: float) -> None:
         """It trains on that `fraction` of the other conversations."""
         self.session, world = session, session.world
-        self.corpus = corpus = training_corpus(session, partial(generate, session, cached_next=True))
-        self.held_out = np.arange(len(corpus)) % _VALIDATION_EVERY == 0
-        others = np.random.default_rng(0).permutation(np.flatnonzero(~self.held_out))
+        self.corpus = corpus = _split_corpus(session)
+        others = np.random.default_rng(0).permutation(corpus.trained)
         self.members = rows = np.sort(others[: round(fraction * len(others))])
         """The conversations to train on."""
         size = CorpusSize(corpus.lengths[rows], corpus.supervised[rows], np.ones(len(rows)))
@@ -87,7 +86,8 @@ class Workload:
     @cached_property
     def tuning(self) -> list[Transcript]:
         """The held-out conversations."""
-        examples = {index: self.corpus[index] for index in np.flatnonzero(self.held_out).tolist()}
+        examples = {index: self.corpus[index] for index in np.flatnonzero(self.corpus.sources < 0).tolist()}
+        require(examples, "No conversation is held out to tune on. Raise data.held_out.")
         return [
             Transcript(int(example.mask.argmax()), example.tokens.tolist(), [self.cache.fetch([index]).taps[:-1]])
             for index, example in examples.items()
@@ -131,12 +131,21 @@ class Workload:
         return Point(clock() - started, tokens, draft)
 
 
+def _split_corpus(session: Session) -> Corpus:
+    """A run with `data.eval` holds nothing out, and a benchmark needs both."""
+    prompts = session.config.data.eval
+    session.config.data.eval = None
+    corpus = training_corpus(session, partial(generate, session, cached_next=True))
+    session.config.data.eval = prompts
+    return corpus
+
+
 @contextmanager
 def open_workload(overrides: Sequence[str], seconds: float | None = None, fraction: float = 1.0) -> Iterator[Workload]:
     """The open settings are those of a run that has `seconds` for training."""
     logging.getLogger("megatron_ext").setLevel(logging.ERROR)
     minutes = [f"train.minutes={seconds / 60 / budget.TRAINING}"] if seconds else []
-    ours = ["output_dir=outputs/bench", "features.cache=always", "data.held_out=0", "eval.max_prompts=null", *minutes]
+    ours = ["output_dir=outputs/bench", "features.cache=always", "eval.max_prompts=null", *minutes]
     config = load_config([*ours, *overrides])
     with open_session(config, StopRequest()) as session:  # There is nothing to save, so a signal may simply end it.
         yield Workload(session, fraction)
