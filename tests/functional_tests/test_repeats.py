@@ -16,6 +16,7 @@ from megatron_ext.data.corpus import prepare
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.features.live import SharingFeatures, live_features
 from megatron_ext.features.source import read
+from megatron_ext.files import gigabytes
 from megatron_ext.run.corpus import tokenised
 from megatron_ext.run.features import filled_cache
 from megatron_ext.run.resolve import outline
@@ -240,3 +241,10 @@ def test_a_cache_of_whole_rows_is_still_found_for_a_corpus_that_now_shares(setti
     assert cache.folder == old.folder
     assert "Using the cached features" in log.text
     assert torch.equal(cache.fetch([3]).taps, old.fetch([3]).taps)
+
+
+def test_the_dry_run_counts_a_shared_prefix_once(settings, rewriting, log):
+    train(*settings, rewriting, "dry_run=true")
+    _, cache = cached(*settings, rewriting)
+    assert f"feature cache: {gigabytes(sum(map(cache.size, range(len(cache)))))}" in log.text
+    assert "shared prefixes" in log.text

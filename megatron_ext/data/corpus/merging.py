@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from megatron_ext.data.chat.images import keyed
 from megatron_ext.data.chat.rows import Example, Rows
 from megatron_ext.data.config import Source
 from megatron_ext.data.corpus.files import CALLS_FILE
@@ -96,7 +97,8 @@ class Merger:
 
 
 def _answers(mask: np.ndarray) -> set[_Span]:
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    padded = np.concatenate([[False], mask, [False]])
+    edges = np.flatnonzero(padded[1:] != padded[:-1]).tolist()
     return set(zip(edges[::2], edges[1::2], strict=True))
 
 
@@ -126,6 +128,11 @@ def _is_first(rows: np.ndarray) -> np.ndarray:
     return is_first
 
 
+def _key(corpus: Corpus, row: int) -> np.ndarray:
+    """The row's `Example.key`. Making its mask too would take longer than reading it."""
+    return keyed(corpus.tokens_from(row, 0), corpus.images.of_row(row))
+
+
 def _longest_beginnings(corpus: Corpus, pools: np.ndarray, poll: Callable[[], None]) -> np.ndarray:
     """For each row, the longest other in its pool that it begins with. Of equal rows, the first stands for all."""
     random = np.random.default_rng(0)
@@ -139,7 +146,7 @@ def _longest_beginnings(corpus: Corpus, pools: np.ndarray, poll: Callable[[], No
     whole = np.zeros(len(corpus), np.uint64)
     for row in range(len(corpus)):
         poll()
-        whole[row] = running_hashes(row, corpus[row].key)[-1]
+        whole[row] = running_hashes(row, _key(corpus, row))[-1]
     hashes, firsts = np.unique(whole, return_index=True)
     bits = (_SLOTS_FOR_A_ROW * len(corpus)).bit_length()
     may_be_an_end = np.zeros(1 << bits, bool)
@@ -148,12 +155,12 @@ def _longest_beginnings(corpus: Corpus, pools: np.ndarray, poll: Callable[[], No
     parents = np.full(len(corpus), _NONE)
     for row in range(len(corpus)):
         poll()
-        key = corpus[row].key
+        key = _key(corpus, row)
         running = running_hashes(row, key)
         likely = running[may_be_an_end[running >> 64 - bits]]
         places = hashes.searchsorted(likely).clip(max=len(hashes) - 1)
         for other in firsts[places[hashes[places] == likely]][::-1].tolist():
-            if other != row and np.array_equal(corpus[other].key, key[: corpus.lengths[other]]):
+            if other != row and np.array_equal(_key(corpus, other), key[: corpus.lengths[other]]):
                 parents[row] = other
                 break
     return parents

@@ -22,10 +22,9 @@ def find_prefixes(corpus: Corpus, poll: Callable[[], None]) -> Prefixes:
     # A row must own its answers, so that with the shorter prompt goes first and owns what the two have in common.
     for row in np.argsort(prompts, kind="stable").tolist():
         poll()
-        example = corpus[row]
-        if example.images:
+        if corpus.images.of_row(row):
             continue
-        parent, common = _insert(row, example.tokens, branches, corpus)
+        parent, common = _insert(row, corpus.tokens_from(row, 0), branches, corpus)
         common = min(common, prompts[row])
         if common >= _SHORTEST:
             while shared[parent] >= common:
