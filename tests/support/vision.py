@@ -36,7 +36,8 @@ SQUARE = {"height": 28, "width": 28}
 
 
 def _tokenizer(eos, special, **named):
-    alphabet = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    """Padding is id 0, as in Gemma 4, where vLLM counts on that."""
+    alphabet = {symbol: index for index, symbol in enumerate(["<pad>", *sorted(pre_tokenizers.ByteLevel.alphabet())])}
     backend = Tokenizer(models.BPE(alphabet, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.add_special_tokens([eos, "<pad>", "<bos>", *special, *named.values()])
