@@ -19,6 +19,7 @@ from megatron_ext.serving.config import EngineConfig
 from megatron_ext.serving.process import EngineProcess, Launch
 from megatron_ext.serving.prompts import EnginePrompt
 from megatron_ext.serving.states import StatesClient
+from tests.support.logs import chat_calls
 from tests.support.ranks import on_ranks
 from tests.support.runs import column, started, train, train_on_rank, wait_until
 from tests.support.targets import save_target, write_lines
@@ -89,6 +90,21 @@ def test_a_server_of_another_model_is_refused(server, settings, tmp_path, other,
     with pytest.raises(api.UserError, match=f"{cause}.*Serve the target with: --speculative-config"):
         train(*settings, f"target.name={target}", f"features.server={server}")
     assert not files_in_flight()
+
+
+def test_a_shared_prefix_comes_from_vllms_prefix_cache_and_is_stored_once(server, settings, tmp_path):
+    def hits():
+        lines = httpx.get(f"{server}/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:prefix_cache_hits_total"))
+
+    settings = [*settings, f"data.train={write_lines(tmp_path / 'log.jsonl', chat_calls(4))}"]
+    before = hits()
+    served, local = (
+        load_file(api.cache_features(api.load_config([*settings, *reader])) / "shard-000000.safetensors")
+        for reader in ([f"features.server={server}"], [])
+    )
+    torch.testing.assert_close(served, local, rtol=1e-3, atol=1e-3)
+    assert hits() - before >= 3 * 128
 
 
 def test_a_server_with_another_number_of_taps_is_refused(server):
