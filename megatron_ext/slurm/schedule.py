@@ -40,12 +40,14 @@ def scrontab_entry(config: SlurmConfig, script: Path) -> str:
         "time": "10",
         "partition": small.partition,
         "account": small.account,
-        "output": script.with_suffix(".log"),
-        "open-mode": "append",
+        "output": os.devnull,
     }
-    directives = [f'#SCRON --{name}="{value}"' for name, value in options.items() if value]
+    for name, value in options.items():  # Unlike sbatch, scrontab takes no quotes.
+        require(re.fullmatch(r"[^\s'#]*", value or ""), f"scrontab can't take {value!r} as a {name}. Make it one word.")
+    directives = [f"#SCRON --{name}={value}" for name, value in options.items() if value]
+    command = f"/bin/bash {shlex.quote(str(script))} >>{shlex.quote(str(script.with_suffix('.log')))} 2>&1"
     first, last = _fences(script)
-    return "\n".join([first, *directives, f"{config.schedule} /bin/bash {shlex.quote(str(script))}", last, ""])
+    return "\n".join([first, *directives, f"{config.schedule} {command}", last, ""])
 
 
 def install(entry: str, script: Path) -> None:

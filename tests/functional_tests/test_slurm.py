@@ -3,6 +3,8 @@
 import json
 import re
 import shlex
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from tests.support.ranks import ROOT, on_ranks
 from tests.support.runs import ENVIRONMENT, column, command, draft_difference, recipe, rows, train_on_rank, wait_until
 from tests.support.states_server import stand_in_python
 from tests.support.targets import write_lines
+from tests.support.weeks import Site, predictable_target
 
 pytestmark = pytest.mark.slurm
 PROBE = ROOT / "tests" / "support" / "probe.py"
@@ -188,3 +191,35 @@ def test_an_engine_has_the_cores_of_all_its_ranks(binding_cluster, tiny_run, tmp
     ((job, log),) = submit(binding_cluster, *tiny_run, "recipe=cache_features", f"engine.python={python}", *layout)
     binding_cluster.outcome(job)
     assert "vLLM ended as it started: 2 See" in log.read_text()
+
+
+def test_the_script_of_a_printed_entry_submits_a_refresh_whose_status_is_the_jobs(cluster, tmp_path):
+    site = Site(tmp_path / "it's a site", predictable_target(tmp_path / "target"))
+    site.log(1, count=3)
+    settings = ["recipe=refresh", "slurm=cpu", "slurm.nodes=2", *site.settings, "slurm.schedule=0 3 * * 1"]
+    line = recipe("submit", *settings, "dry_run=true", env=cluster.env).splitlines()[-2]
+    assert line.startswith("0 3 * * 1 ")
+    subprocess.run(["/bin/sh", "-c", line.removeprefix("0 3 * * 1 ")], env={}, cwd="/", check=True)
+    said = (site.home / "slurm" / "scheduled.log").read_text()
+    job, log = re.search(r"Submitted job (\d+) .*?Log: (.*)", said).groups()
+    assert (cluster.outcome(job), cluster.field(job, "ExitCode")) == (("FAILED", 0), "3:0"), Path(log).read_text()
+    assert "too few" in Path(log).read_text()
+
+
+@pytest.mark.skipif(not shutil.which("scrontab"), reason="Debian 12's Slurm comes without scrontab")
+def test_a_scheduled_refresh_runs_and_its_entry_is_replaced_and_never_doubled(tmp_path):
+    site = Site(tmp_path / "it's a site", predictable_target(tmp_path / "target"))
+    site.log(1)
+    with private_cluster(ScronParameters="enable") as cluster:
+        cluster.env = ENVIRONMENT | cluster.env
+        (tmp_path / "mine").write_text("@yearly /bin/true\n")
+        cluster.run("scrontab", str(tmp_path / "mine"))
+        for schedule in ("@weekly", "* * * * *"):
+            submit(cluster, "recipe=refresh", *site.settings, f"slurm.schedule={schedule}")
+        table = cluster.run("scrontab", "-l")
+        assert ("@yearly" in table, "@weekly" in table, table.count("scheduled.sh")) == (True, False, 1)
+        said = site.home / "slurm" / "scheduled.log"
+        job = wait_until(lambda: said.exists() and re.search(r"Submitted job (\d+)", said.read_text()), 150, 0.5)[1]
+        cluster.run("scrontab", "-r")
+        assert cluster.outcome(job) == ("COMPLETED", 0)
+    assert site.weights
