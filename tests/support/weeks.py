@@ -13,12 +13,12 @@ ANSWER_TOKENS = 12
 SMALL = [f"eval.max_new_tokens={ANSWER_TOKENS}", f"generate.max_new_tokens={ANSWER_TOKENS}", "eval.longest_chain=3"]
 SMALL += ["data.held_out=0.3", "train.max_steps=20", "train.global_batch_size=8", "draft.attention_init=random"]
 SMALL += ["optimizer.lr=1e-2", "log.tensorboard=false", "parallel.device=cpu", "data.workers=1"]
-RUINOUS = ["optimizer.lr=1"]
+RUINOUS = ["optimizer.lr=30", "train.max_steps=3"]
 
 
 def predictable_target(folder, seed=3, **changes):
     """Its next token mostly follows from its last few, which a draft learns in a few steps."""
-    save_target(folder, seed=seed, initializer_range=0.04, **changes)
+    save_target(folder, seed=seed, **{"initializer_range": 0.04, **changes})
     tensors = load_file(folder / "model.safetensors")
     tensors["lm_head.weight"] *= 30  # It is as sure of itself as a real model.
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
