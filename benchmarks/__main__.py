@@ -6,7 +6,20 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks import context, counts, lengths, overheads, pipeline, preparation, repeats, scale, states, step, sweep
+from benchmarks import (
+    context,
+    counts,
+    lengths,
+    mtp,
+    overheads,
+    pipeline,
+    preparation,
+    repeats,
+    scale,
+    states,
+    step,
+    sweep,
+)
 from benchmarks.arena import PEERS
 from benchmarks.race import Race
 from benchmarks.workload import open_workload
@@ -15,13 +28,14 @@ from megatron_ext.parallel.world import choose_device
 
 NAMES = ["step", "memory", "dspark", "race", "loop", "counts", "lengths", "monitoring", "preparation", "estimate"]
 NAMES += ["pipeline", "scale", "states", "sweep", "context", "repeats"]
+NAMES += ["mtp", "mtp_memory"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--only", action="append", choices=NAMES)
-    parser.add_argument("--rounds", type=int, default=15, help="of the step, dspark and states benchmarks")
+    parser.add_argument("--rounds", type=int, default=15, help="of the step, dspark, mtp and states benchmarks")
     parser.add_argument(
         "--peer",
         action="append",
@@ -45,6 +59,7 @@ def main() -> None:
 
 def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: argparse.Namespace) -> None:
     peers, tiny = arguments.peer or PEERS, arguments.tiny
+    mtp_peer = "ours" if "ours" in peers else "speculators"
     match name:
         case "step":
             with open_workload([*overrides, *step.SETTINGS]) as workload:
@@ -55,6 +70,10 @@ def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: 
         case "dspark":
             with open_workload([*overrides, *step.DSPARK]) as workload:
                 step.compare_dspark(workload, scratch, peers, arguments.rounds, tiny)
+        case "mtp":
+            mtp.compare_speed(api.load_config(overrides).draft, device, scratch, mtp_peer, arguments.rounds, tiny)
+        case "mtp_memory":
+            mtp.compare_memory(api.load_config(overrides).draft, device, scratch, mtp_peer, tiny)
         case "race":
             rates = arguments.peer_lr or [5e-4, 1e-3, 2e-3]
             Race(overrides, peers[0], arguments.seconds, rates, arguments.seeds, scratch).run()

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.dspark_contestants import DSPARK_PEERS, OurDSpark
 from benchmarks.gauges import LiveBytes, extra_peak_bytes
+from benchmarks.mtp_contestants import MTP_PEERS, OurMtp
 from megatron_ext.gpu_report.cases import Case, Conversation, seconds
 from megatron_ext.gpu_report.contestants import Contestant, Ours
 from megatron_ext.gpu_report.peers import PEERS
@@ -30,6 +31,12 @@ def read_conversations(folder: Path, stored: dict[str, torch.Tensor]) -> Iterato
         features = (shard[name][start : start + len(tokens)] for name in ("taps", "final", "top"))
         yield Conversation(tokens, mask, *features)
         start += len(tokens)
+
+
+def _contestants_for(config: dict[str, Any]) -> tuple[type[Ours], dict[str, Any]]:
+    if "mtp_num_hidden_layers" in config:
+        return OurMtp, MTP_PEERS
+    return (OurDSpark, DSPARK_PEERS) if "markov_rank" in config else (Ours, PEERS)
 
 
 def _product_flops(_: torch.Size, left: torch.Size, right: torch.Size, *__: Any, **___: Any) -> int:
@@ -53,7 +60,7 @@ class Worker:
         embedding, head = (stored[key].to(device, dtype) for key in ("embedding", "head"))
         self.case = case = Case(spec, config, weights, stored["vocabulary"], embedding, head, device, dtype)
         self.conversations, self.members = list(read_conversations(path, stored)), stored["members"].tolist()
-        ours, peers = (OurDSpark, DSPARK_PEERS) if "markov_rank" in config else (Ours, PEERS)
+        ours, peers = _contestants_for(config)
         self.contestant = ours(case, depth, kernels, chunk_rows) if name == "ours" else peers[name](case, depth)
         return list(self.contestant.batchings)
 

@@ -16,6 +16,8 @@ LAST_LINES = {
     "step": r"from a gradient of ours: 0\.0e\+00\n  useful FLOP/s: \d",
     "memory": r"256 tokens against 32: \d.*K = 3: \d",
     "dspark": r"from a gradient of ours: 0\.0e\+00\n.*\n  1\.00 of the",
+    "mtp": r"64 experts, K = 3.*Gradients differ by 0\.0e\+00",
+    "mtp_memory": r"64 experts, K = 3.* 1\.00 of the",
     "scale": r"With ten times as many: step \d",
     "states": r"against one plain copy: \d",
     "race": r"acceptance that ours has after 0\.2 s: \d",
