@@ -46,7 +46,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "mtp": {
         "draft.attention_init": "random",
         "draft.freeze_head": True,
-        "draft.loss_vocab_size": None,
+        **dict.fromkeys(["draft.loss_vocab_size", "draft.layers", "draft.window", "draft.intermediate_size"]),
         "optimizer.name": "adamw",
     },
 }

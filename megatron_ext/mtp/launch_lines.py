@@ -12,6 +12,7 @@ from megatron_ext.target.served import ServedTarget
 
 _OTHER_CHAIN = "for this family it feeds each step the state after the head's norm, and the head is tuned for vLLM's."
 _NO_FOLDER = "not known to read a head from another folder than the model's."
+_NO_PIPELINE = "# Not with pipeline parallelism, whose last stage would need an embedding from this folder."
 
 
 def launch_lines(spec: MtpSpec, target: ServedTarget, draft: str, count: int) -> list[str]:
@@ -24,6 +25,7 @@ def launch_lines(spec: MtpSpec, target: ServedTarget, draft: str, count: int) ->
         vllm,
         sglang_line(target, sglang) if spec.family.feeds_normed else no_line(SGLANG, _OTHER_CHAIN),
         no_line(TENSORRT_LLM, _NO_FOLDER),
+        _NO_PIPELINE,
     ]
 
 

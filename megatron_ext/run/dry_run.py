@@ -143,6 +143,8 @@ def _row_flops(session: Session, spec: Spec, corpus: CorpusSize) -> float:
 def _memory(session: Session, found: Estimate, target: TargetMemory, taps: int) -> list[str]:
     return [
         f"checkpoint: {gigabytes(BYTES_PER_PARAMETER * found.draft_parameters)} each",
+        f"host memory: {gigabytes(4 * found.draft_parameters)} for each rank's first weights, in fp32. The export "
+        "needs about three times that, on one rank",
         f"memory per device: {gigabytes(found.peak)}, or {gigabytes(found.peak_from_cache)} from a cache",
         *(f"  {part}: {gigabytes(size)}" for part, size in found.held.items()),
         "  and the largest of",
