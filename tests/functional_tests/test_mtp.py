@@ -14,8 +14,9 @@ from megatron_ext.mtp.published import read_draft
 from megatron_ext.run.drafts import SHIPPED, load_draft, shipped_head
 from megatron_ext.run.session import open_session
 from tests.support.drafts import relative_error
+from tests.support.hub import mirror
 from tests.support.mtp import FAMILIES, edit_config, save_target_with_head, split_into_shards, store_in_fp8
-from tests.support.runs import column, contents, draft_difference, export, train
+from tests.support.runs import ROOT, column, contents, draft_difference, evaluate, export, train
 from tests.support.targets import byte_tokenizer, save_target
 
 
@@ -41,6 +42,7 @@ def test_it_starts_from_the_shipped_head_and_exports_only_that(family, settings,
     assert tuned.spec.router_bias == shipped.spec.router_bias
     assert all(name.startswith(("mtp.", "model.layers.2.")) for name in tensors_in(result.draft))
     assert contents(target) == untouched
+    assert result.evaluation["baseline"]["draft"] == SHIPPED
     assert "does without" not in log.text
     card = (result.draft / "README.md").read_text()
     assert """vllm serve /path/to/target --speculative-config '{"method": "mtp", "model": "/path/to/draft",""" in card
@@ -104,6 +106,42 @@ def test_the_shipped_head_is_a_draft_by_name(settings, tiny_target, tmp_path, lo
     assert "No draft is compared" not in log.text
 
 
+@pytest.mark.parametrize("kind", ["whole", "bare"])
+def test_from_the_hub_only_the_heads_shards_are_fetched_and_none_in_a_dry_run(kind, settings, tmp_path):
+    base = save_target_with_head(tmp_path / "base", "glm4_moe")
+    save_target(tmp_path / "target", "glm4_moe", seed=1, **FAMILIES["glm4_moe"])
+    shards = split_into_shards(base)
+
+    def fetched():
+        return sorted(path.name for path in (tmp_path / "hub").glob("*/snapshots/*/*.safetensors"))
+
+    with mirror(tmp_path / "hub", kind) as hub:
+        hub.repositories["maker/base"] = base
+        for override in ("draft.path=maker/base", "target.name=maker/base"):
+            train(*settings, override, "dry_run=true")
+        assert fetched() == []
+        train(*settings, "draft.path=maker/base", "train.max_steps=1")
+    assert fetched() == shards[1:]
+
+
+def test_the_shipped_head_is_measured_untrained_and_is_another_drafts_baseline(settings, tiny_data, tmp_path, log):
+    save_target_with_head(tmp_path / "target", "glm4_moe")
+    alone = evaluate(*settings, f"data.eval={tiny_data[1]}", f"output_dir={tmp_path / 'alone'}")
+    assert (alone["draft"], alone["baseline"]) == (SHIPPED, None)
+    assert not (tmp_path / "alone" / "checkpoints").exists()
+    baseline = train(*settings, f"data.eval={tiny_data[1]}", "draft=eagle3", "draft.taps=[1]").evaluation["baseline"]
+    assert (baseline["draft"], baseline["rounds"]) == (SHIPPED, alone["rounds"])
+    assert "The target ships with an MTP head" in log.text
+
+
+def test_a_stored_checkpoint_exports_the_stored_head(tmp_path):
+    stored = shutil.copytree(ROOT / "tests" / "stored" / "v2_mtp", tmp_path / "stored")
+    expected = read_draft(stored / "draft")
+    found = read_draft(export(f"output_dir={stored / 'run'}"))
+    assert found.spec == expected.spec
+    assert all(torch.equal(found.get_parameter(name), weight) for name, weight in expected.state_dict().items())
+
+
 def save_config_alone(folder, family, **settings):
     AutoConfig.for_model(family, **settings).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
@@ -148,3 +186,4 @@ def test_a_dry_run_sizes_the_head_of_a_671b_model(settings, tmp_path, log):
     parameters = experts + attention + 256 * hidden + 2 * hidden**2 + 5 * hidden
     assert f"parameters: target 671,026,404,352, draft {parameters:,}" in log.text
     assert f"draft, gradients and optimizer: {parameters * (2 + 8 + 12 / 8) / 1e9:,.2f} GB" in log.text
+    assert f"host memory: {parameters * 4 / 1e9:,.2f} GB" in log.text

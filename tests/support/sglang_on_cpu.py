@@ -50,6 +50,11 @@ def interpret_the_triton_kernels():
         sglang(name)._is_xpu = True
 
 
+def allow_deepseeks_mtp_head():
+    """It waits for a GPU after taking the target's embedding."""
+    torch.cuda.synchronize = lambda *_: None
+
+
 def allow_block_drafters():
     """Their checks of the arguments refuse a CPU by its name."""
     checks = sglang("srt.arg_groups.speculative_hook")
@@ -126,6 +131,7 @@ def hasten(module, name, in_torch):
 
 allow_importing_the_compiled_kernels()
 interpret_the_triton_kernels()
+allow_deepseeks_mtp_head()
 allow_block_drafters()
 hasten(sglang("kernels.ops.attention.extend_attention"), "extend_attention_fwd", extend_in_torch)
 hasten(sglang("kernels.ops.attention.decode_attention"), "decode_attention_fwd", decode_in_torch)

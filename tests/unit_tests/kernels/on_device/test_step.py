@@ -1,7 +1,13 @@
 import pytest
+import torch
 
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.mtp.objective import MtpObjective
+from megatron_ext.mtp.published import read_draft
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from tests.support.blocks import assert_blocks_match_reference, random_block_step
-from tests.support.drafts import assert_matches_reference, random_step
+from tests.support.drafts import assert_matches_reference, batch_of, random_conversation, random_step, relative_error
+from tests.support.mtp import save_target_with_head
 
 
 @pytest.mark.parametrize(
@@ -28,3 +34,16 @@ def test_so_does_a_deeper_draft_with_a_window(device):
 def test_so_do_dspark_and_dflash(seed, shape, loss, device):
     draft, frozen, config, packs = random_block_step(seed, shape, kernels="triton", depth=3, chunk_rows=40, loss=loss)
     assert_blocks_match_reference(draft, frozen, config, packs[:1], device)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3"])
+def test_an_mtp_heads_fused_step_is_the_torch_paths_on_the_host(family, device, tmp_path):
+    target, matrices, grads = save_target_with_head(tmp_path, family), torch.randn(2, 288, 32), []
+    conversations = [random_conversation(length, read_draft(target).spec) for length in (19, 7)]
+    for kernels, place in (("triton", device), ("torch", "cpu")):
+        embedding, head = matrices.to(place)
+        draft, frozen = read_draft(target).to(place), EmbeddingAndHead(embedding, Head(head / 4))
+        config = DraftConfig("mtp", depth=3, kernels=kernels)
+        MtpObjective(draft, frozen, config)(batch_of(conversations, frozen, config)).loss.backward()
+        grads.append([weight.grad.cpu() for weight in draft.parameters()])
+    assert max(map(relative_error, *grads)) < 1e-4
