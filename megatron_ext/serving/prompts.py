@@ -50,8 +50,9 @@ class EnginePrompt:
         for image in reversed(self.images):  # vLLM writes out each image's tokens itself.
             tokens[image.start : image.end] = [self.placeholder]
         parts = [{"type": "image_url", "url": image.url()} for image in self.images]
-        body = {"token_ids": tokens, "content_parts": parts, "sampling_params": dict(settings)}
-        return "/inference/v1/generate", body | {"return_token_ids": True}
+        sampling = {key: value for key, value in settings.items() if key != "cache_salt"}
+        body = {"token_ids": tokens, "content_parts": parts, "sampling_params": sampling, "return_token_ids": True}
+        return "/inference/v1/generate", body | {"cache_salt": settings.get("cache_salt")}
 
     def require_read(self, reply: Mapping[str, Any], url: str) -> None:
         """Refuses a reply to other tokens than these."""

@@ -11,8 +11,14 @@ import torch
 
 from megatron_ext import api
 from megatron_ext.evaluation.prompts import prompt_of
+from megatron_ext.evaluation.unseen import eval_prompts
+from megatron_ext.generation.sampling import request_fields
 from megatron_ext.run.drafts import load_draft
 from megatron_ext.run.session import open_session
+from megatron_ext.serving.clock import Request, time_answers
+from megatron_ext.serving.prompts import EnginePrompt
+from megatron_ext.stages.train import train as train_in
+from megatron_ext.target.decoding import Sampling
 from tests.support.proposals import export_scrambled
 from tests.support.runs import ROOT, column, train
 from tests.support.targets import write_lines
@@ -99,7 +105,12 @@ def test_vllm_as_the_target_gives_what_transformers_does(python, tiny_settings, 
     settings += [f"data.eval={answered}", "eval.seen=true", "eval.max_new_tokens=6", "eval.every=null"]
     settings += ["+data.processor_args.size={shortest_edge:256,longest_edge:1024}", "data.max_length=400"]
     engine = [f"engine.python={python}", "engine.args=[--skip-mm-profiling]", f"output_dir={tmp_path / 'vllm'}"]
-    expected, found = train(*settings, f"output_dir={tmp_path / 'own'}"), train(*settings, *engine)
+    expected = train(*settings, f"output_dir={tmp_path / 'own'}")
+    with open_session(api.load_config([*settings, *engine])) as session:
+        found = train_in(session)
+        prompts = [EnginePrompt.of(one.tokens, one.images, session.chat.images) for one in eval_prompts(session)]
+        url, greedy = session.backend.reader.engines.url([1, 2, 5]), request_fields(Sampling(6, session.stop_ids))
+        timed = time_answers(url, [Request(one, greedy | {"cache_salt": "1"}) for one in prompts], 2, 600)
 
     def answers(run):
         messages = (json.loads(line)["messages"] for line in (tmp_path / run / "conversations.jsonl").open())
@@ -108,7 +119,4 @@ def test_vllm_as_the_target_gives_what_transformers_does(python, tiny_settings, 
     assert answers("vllm") == answers("own")
     assert column(tmp_path / "vllm", "loss") == pytest.approx(column(tmp_path / "own", "loss"), rel=1e-3)
     assert found.evaluation["by_images"] == expected.evaluation["by_images"]
-
-    timed = ["speedup.concurrencies=[2]", "speedup.chain_lengths=[2]", "speedup.repeats=1", "speedup.waves=3"]
-    rows = api.measure_speedup(api.load_config([*settings, *engine, *timed]))["rows"]
-    assert [(row["num_draft_tokens"], row["same_answers"]) for row in rows] == [(0, 6), (2, 6)]
+    assert timed.answers == [turns[1][1] for turns in answers("own")]

@@ -32,6 +32,10 @@ TILED = {**TOWER, "image_size": 28, "patch_size": 7}
 QWEN_TOWER = {"hidden_size": 64, "intermediate_size": 32, "depth": 3, "num_heads": 2, "out_hidden_size": 128}
 QWEN_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _LONG_SYSTEM_PROMPT = r"(?s)(set default_system_message =).*?(?=-?%})"  # Mistral's would fill the context.
+_OF_PARTS = (
+    "{% for m in messages %}{{ m.role }}: {% for part in m.content %}{{ part.text or '[IMAGE]' }}{% endfor %}"
+    "{{ eos_token }}{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+)
 SQUARE = {"height": 28, "width": 28}
 
 
@@ -130,7 +134,10 @@ def save_vision_target(folder, family="llava", **text_changes):
     torch.manual_seed(0)
     processor, template, settings = FAMILIES[family]()
     tokenizer = processor.tokenizer
-    source = (TEMPLATES / f"{template}.jinja").read_text()
+    if TEMPLATES.is_dir():
+        source = (TEMPLATES / f"{template}.jinja").read_text()
+    else:  # The trl that goes with our oldest libraries has none.
+        source = _OF_PARTS.replace("IMAGE", processor.image_token)
     processor.chat_template = tokenizer.chat_template = re.sub(_LONG_SYSTEM_PROMPT, r"\1 '' ", source)
     ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     settings["text_config"] = TEXT | ids | settings["text_config"] | text_changes

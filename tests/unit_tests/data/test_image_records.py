@@ -26,6 +26,7 @@ from megatron_ext.data.reading.shapes import record_of
 from megatron_ext.errors import UserError
 from megatron_ext.evaluation.prompts import prompt_of
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
+from tests.support.ranks import ROOT
 from tests.support.targets import byte_tokenizer, write_lines
 from tests.support.templates import CHATML
 from tests.support.vision import (
@@ -361,6 +362,16 @@ def test_an_image_tells_prompts_apart_in_holding_out_and_in_the_test_for_repeats
     assert [prompt.key in trained for prompt in prompts] == is_trained
     held_out = [prompt.images[0].read() for prompt in read_held_out(corpus.folder)]
     assert held_out == [picture(seed) for seed in range(12) if not is_trained[seed]]
+
+
+def test_a_stored_corpus_with_images_opens_whole():
+    corpus = Corpus(ROOT / "tests" / "stored" / "v4_images")
+    assert corpus.manifest.version == 4
+    assert [len(row.images) for row in corpus] == [0, 1, 1, 3, 1, 2]
+    sizes = [Image.open(io.BytesIO(image.read())).size for image in corpus[3].images]
+    assert sizes == [(97, 13), (17, 61), (5, 7)]
+    assert [image.length for image in corpus[1].images] == [20]
+    assert any(prompt.images and prompt.images[0].read() for prompt in read_held_out(corpus.folder))
 
 
 def test_memory_does_not_grow_with_the_images(target, folder, tmp_path, monkeypatch):
