@@ -13,7 +13,7 @@ from transformers import AutoConfig
 from megatron_ext import api
 from megatron_ext.evaluation.intervals import paired_difference
 from megatron_ext.evaluation.prompts import prompt_of
-from megatron_ext.run.drafts import SHIPPED, load_draft
+from megatron_ext.run.drafts import load_draft
 from megatron_ext.run.session import open_session
 from tests.support.mtp import FAMILIES, add_tensors, save_target_with_head, scrambled_head
 from tests.support.mtp_maker import bundled_chats, save_trained_target
@@ -115,19 +115,28 @@ def test_states_from_vllm_give_the_losses_of_transformers(tiny_data, tmp_path, m
         assert column(tmp_path / "vllm", key) == pytest.approx(column(tmp_path / "own", key), rel=1e-4)
 
 
-@torch.no_grad()
 def test_a_head_reads_an_images_embeddings_as_in_vllms_default_runner(tmp_path):
+    """Qwen3.5's published models have this form. The export's folder has their config, and none of their processor."""
     target = save_vision_target(tmp_path / "target", "qwen3_5", num_hidden_layers=2, mtp_num_hidden_layers=1, **IN_FP32)
     add_tensors(target, scrambled_head(AutoConfig.from_pretrained(target).get_text_config()))
-    chats, options = varied_chats()[:4], {"skip_mm_profiling": True, "limit_mm_per_prompt": {"image": 3, "video": 0}}
-    job = {"target": str(target), "draft": None, "method": "mtp", "runner": "V2", "options": options}
+    chats = varied_chats()[:4]
+    records = [{"messages": [*chat, answering("a fish")]} for chat in chats]
+    settings = [*TUNING, f"target.name={target}", f"data.train={write_lines(tmp_path / 'chats.jsonl', records)}"]
+    settings += [f"output_dir={tmp_path / 'run'}", "train.max_steps=1", "optimizer.lr=1e-2"]
+    draft = str(train(*settings).draft)
+    options = {"skip_mm_profiling": True, "limit_mm_per_prompt": {"image": 3, "video": 0}}
+    job = {"target": str(target), "draft": draft, "method": "mtp", "runner": "V2", "options": options}
     (served,) = served_by_vllm([job | {"chats": chats, "num_draft_tokens": 3, "max_new_tokens": 4}])
-    with open_session(api.load_config([*TUNING, f"target.name={target}", f"output_dir={tmp_path / 'run'}"])) as session:
-        head, ours = load_draft(session, SHIPPED), []
+
+    ours, with_placeholders = [], []
+    with open_session(api.load_config(settings)) as session:
+        head, frozen = load_draft(session, draft), session.embedding_and_head
         reader = session.backend.reader.target(head.spec.taps, has_images=True)
         for (text, _), number in zip(served["proposals"], served["asked"], strict=True):
-            prompt = prompt_of(session.chat, conversation({"messages": [*chats[number], answering("so")]}), last=True)
-            taps = reader.read(torch.tensor(text), [len(text)], [prompt.images]).taps
-            ours.append(replayed_proposal(head, session.embedding_and_head, text, taps))
-    assert len({tuple(proposal) for proposal in ours}) > 8
-    assert [proposal for _, proposal in served["proposals"]] == ours
+            images = prompt_of(session.chat, conversation(records[number]), last=True).images
+            taps = reader.read(torch.tensor(text), [len(text)], [images]).taps
+            ours.append(replayed_proposal(head, frozen, text, taps))
+            taps[:, : head.spec.hidden_size] = frozen.embedding[text]
+            with_placeholders.append(replayed_proposal(head, frozen, text, taps))
+    print(f"With images: {len(ours)} proposals")
+    assert [proposal for _, proposal in served["proposals"]] == ours != with_placeholders
