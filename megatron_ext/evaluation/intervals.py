@@ -14,6 +14,7 @@ FEWEST_PROMPTS = 5
 _RESAMPLES = 2000
 _DRAWS_AT_ONCE = 1 << 20
 _ROUNDING = 1e-12
+_LESS = np.array([1, -1])
 
 type Rounds = Sequence[Sequence[int]]
 """For each prompt, the number of guesses that stood in each round of its answer."""
@@ -27,12 +28,30 @@ def acceptance_interval(rounds: Rounds, num_draft_tokens: int, seed: int = 0) ->
 
 def paired_difference(rounds: Rounds, baseline: Rounds, seed: int = 0) -> dict[str, Any]:
     """One draft's acceptance length less another's, on the same prompts in the same order."""
-    totals, signs = _totals([rounds, baseline]), np.array([1, -1])
-    interval = _interval(totals, signs, seed)
+    totals = _totals([rounds, baseline])
+    return _compared(totals, _interval(totals, _LESS, seed))
+
+
+def paired_gain(rounds: Rounds, baseline: Rounds, seed: int = 0) -> dict[str, Any]:
+    """As `paired_difference`, with the interval of the differences on random halves of the prompts.
+
+    That is the interval of the sign-flip test (Hartigan, 1969), which is exact if either draft is as likely to lead
+    on a prompt. The bootstrap-t takes one very large gain for doubt that there is any, which would stall a gate.
+    """
+    totals, random = _totals([rounds, baseline]), np.random.default_rng(seed)
+    if len(totals) < FEWEST_PROMPTS:
+        return _compared(totals, None)
+    halves = random.integers(2, size=(_RESAMPLES, len(totals)))
+    sums = np.tensordot(halves[halves.any(1)], totals, 1)
+    differences, tail = (sums[..., 0] / sums[..., 1]) @ _LESS, (1 - CONFIDENCE) / 2
+    return _compared(totals, np.quantile(differences, [tail, 1 - tail], method="nearest").tolist())
+
+
+def _compared(totals: np.ndarray, interval: list[float] | None) -> dict[str, Any]:
     verdict = "unclear"
     if interval and not interval[0] <= 0 <= interval[1]:
         verdict = "better" if interval[0] > 0 else "worse"
-    difference = float(_estimate(totals, signs)[0]) if len(totals) else None
+    difference = float(_estimate(totals, _LESS)[0]) if len(totals) else None
     return {"difference": difference, "difference_interval": interval, "verdict": verdict}
 
 

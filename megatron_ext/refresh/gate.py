@@ -13,7 +13,7 @@ from megatron_ext.evaluation import rehearsal
 from megatron_ext.evaluation.acceptance import tally_prompts
 from megatron_ext.evaluation.answers import Answer
 from megatron_ext.evaluation.held_out import replayed_answers
-from megatron_ext.evaluation.intervals import FEWEST_PROMPTS, paired_difference
+from megatron_ext.evaluation.intervals import FEWEST_PROMPTS, paired_gain
 from megatron_ext.evaluation.ngram import lookup_rounds
 from megatron_ext.evaluation.prompts import Prompt, prompt_of
 from megatron_ext.evaluation.unseen import choose_prompts, trained_in_run
@@ -116,7 +116,7 @@ class Gate:
             "temperatures": {f"{temperature:g}": len(prompts) for temperature, prompts in _by_temperature(requests)},
             "num_draft_tokens": count,
             **{name: tally["acceptance_length"] or 1.0 for name, tally in tallies.items()},
-            **paired_difference(by_chat["candidate"], by_chat["served"]),
+            **paired_gain(by_chat["candidate"], by_chat["served"]),
         }
 
     def _answers(self, draft: Drafter, requests: list[Request]) -> list[Answer]:

@@ -3,7 +3,7 @@ import pytest
 
 from megatron_ext.evaluation import intervals
 from megatron_ext.evaluation.acceptance import best_chains, tally_prompts
-from megatron_ext.evaluation.intervals import acceptance_interval, paired_difference
+from megatron_ext.evaluation.intervals import acceptance_interval, paired_difference, paired_gain
 
 TRIALS = 400
 # Three standard errors of a 95% rate over that many trials.
@@ -43,6 +43,27 @@ def test_pairing_sees_a_gain_that_the_two_intervals_hide():
     assert found["difference"] == pytest.approx(ours["acceptance_length"] - theirs["acceptance_length"])
     assert (found["verdict"], paired_difference(baseline, better)["verdict"]) == ("better", "worse")
     assert found == paired_difference(better, baseline)
+
+
+@pytest.mark.parametrize("prompts", [10, 50])
+def test_a_draft_that_is_no_better_seldom_shows_a_gain(prompts, monkeypatch):
+    monkeypatch.setattr(intervals, "_RESAMPLES", 200)
+    random, verdicts = np.random.default_rng(0), []
+    for _ in range(TRIALS):
+        kinds = random.integers(len(EASE), size=prompts)
+        verdicts.append(paired_gain(answers(random, kinds), answers(random, kinds))["verdict"])
+    assert max(map(verdicts.count, ["better", "worse"])) / TRIALS < 0.05  # Three standard errors above 2.5%.
+
+
+def test_one_very_large_gain_does_not_hide_many_small_ones_and_a_few_alone_prove_nothing():
+    baseline = [[0] * 12] * 17
+    rounds = [[3] * 12, *([1] + [0] * (6 + index % 5) for index in range(12)), *baseline[13:]]
+    assert (paired_gain(rounds, baseline)["verdict"], paired_gain(baseline, rounds)["verdict"]) == (
+        "better",
+        "worse",
+    )
+    assert paired_difference(rounds, baseline)["verdict"] == "unclear"
+    assert paired_gain([*rounds[:4], *baseline[4:]], baseline)["verdict"] == "unclear"
 
 
 def test_too_little_evidence_gives_no_interval_and_no_verdict():
