@@ -45,7 +45,7 @@ def next_step(config: Config, home: Home, ledger: Ledger, target_digest: str | N
         require(_has_unread(config, Logs([], home.ours)), f"There are no records in {places}. Name the logs' folder.")
         return Step.NEXT
     has_same_settings = last.settings == settings_digest(config)
-    has_same_target = last.target == target_sign(config) and target_digest in (None, last.after.target_digest)
+    has_same_target = target_digest == last.after.target_digest if target_digest else last.target == target_sign(config)
     if last.state != "closed":
         can_resume = has_same_settings and has_same_target and last.served == home.served
         if not (can_resume and (home.text_of(last.number) / "new_answers.jsonl").exists()):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from megatron_ext import api
 from megatron_ext.locks import locked
 from tests.support.ranks import ENVIRONMENT, on_ranks
-from tests.support.runs import command, contents, evaluate, recipe, started
+from tests.support.runs import ROOT, command, contents, evaluate, recipe, started
 from tests.support.weeks import RUINOUS, Site, calls, predictable_target
 
 
@@ -223,3 +223,14 @@ def test_two_ranks_judge_as_one_does(site, tmp_path):
     _, found = json.loads((two.home / "refresh.json").read_text())["history"]
     assert (found["outcome"], found["new"]["served"]) == ("promoted", expected["new"]["served"])
     assert found["new"]["candidate"] == pytest.approx(expected["new"]["candidate"], rel=0.03)
+
+
+def test_the_first_releases_home_goes_on(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "stored" / "v1_refresh", tmp_path / "stored", symlinks=True)
+    site = Site(folder, folder / "target")
+    assert site.refresh()["outcome"] == "nothing new"
+    site.log(2)
+    outcome = site.refresh()
+    assert (outcome["served_before"], outcome["calls"]["old_answers"], outcome["old"]["requests"]) == (1, 22, 8)
+    assert outcome["calls"]["new_answers"] + outcome["calls"]["new_held_out"] == 60
+    assert site.roll_back()["served"] == 1
