@@ -47,7 +47,7 @@ test-sglang: $(READY) $(SGLANG)/.installed
 # The target, the draft, the main layouts and a tiny training, on the oldest libraries that pyproject.toml allows.
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest -k "not (one_process_s or no_overlap or no_shard or fsdp_optim- or optim_grads-)" \
-		$(addprefix tests/unit_tests/,target eagle3 drafting kernels parallel/test_layouts.py parallel/test_adam.py) \
+		$(addprefix tests/unit_tests/,target eagle3 mtp drafting kernels parallel/test_layouts.py parallel/test_adam.py) \
 		tests/functional_tests/test_train.py::test_the_loss_follows_the_golden_curve \
 		tests/functional_tests/test_features.py::test_no_rank_holds_all_of_a_sharded_target $(ARGS)
 

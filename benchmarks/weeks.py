@@ -1,4 +1,4 @@
-"""`refresh`, week after week. Each week is the same command, in a process of its own.
+"""`refresh`, week after week. Each week has the same settings.
 
 drift:  four weeks whose traffic moves from one source of data.train to another. Run it again, and it goes on.
 growth: the time and the disk of each of many like weeks.
@@ -8,8 +8,6 @@ import argparse
 import json
 import random
 import shutil
-import subprocess
-import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -57,12 +55,7 @@ class Site:
 
     def refresh(self) -> str:
         places = [f"data.train={self.logs}", f"output_dir={self.home}"]
-        command = [sys.executable, "-m", "megatron_ext.recipes.refresh", *self.settings, *places]
-        with (self.folder / "refresh.log").open("a") as log:
-            status = subprocess.run(command, stderr=log, check=False).returncode
-        if status not in (0, 3):
-            sys.exit(f"refresh failed. See {self.folder / 'refresh.log'}.")
-        return "kept" if status else "promoted"
+        return api.refresh(api.load_config([*self.settings, *places]))["outcome"]
 
     def _call(self, row: Row) -> Row:
         """A greedy request, and its answer as far as `max_tokens` lets it go."""
@@ -103,7 +96,7 @@ def _against_the_first(site: Site, draft: int, requests: int) -> str:
 
 
 def growth(site: Site, calls: int, weeks: int) -> None:
-    """No log is ever rotated away."""
+    """No log is ever rotated away. The first week pays for the imports, so they hide no growth."""
     costs = []
     for week in range(1, weeks + 1):
         site.log(site.logs / f"week-{week}.jsonl", [site.rows.pop() for _ in range(calls)])
