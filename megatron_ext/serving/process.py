@@ -188,6 +188,7 @@ def _speculation(launch: Launch, scratch: str) -> list[str]:
 
 def _first_error(output: str) -> str:
     """That is the cause. The later ones only say that a child process failed. pydantic's go on in indented lines."""
+    output = re.sub(r"(?m)^(?:\(.*?\) )?(?:INFO|WARNING) .*", "", output)  # A warning may quote an error that it fears.
     errors = re.findall(r"\b(?:\w+Error|error): .*(?:\n .*)?", output) or output.splitlines()[-1:]
     return " ".join(errors[0].split())[:500] if errors else "it printed nothing."
 

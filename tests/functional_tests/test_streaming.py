@@ -110,6 +110,12 @@ def test_a_version_that_the_connector_cannot_work_with_is_refused_before_any_wei
     assert "\n" not in str(refusal.value)
 
 
+def test_an_engines_warning_is_not_taken_for_the_cause_of_its_end(tiny_run, tmp_path):
+    python = stand_in_python(tmp_path, 'echo "(pid=1) WARNING it may cause OSError: this"; echo "ValueError: that"')
+    with pytest.raises(UserError, match="vLLM ended as it started: ValueError: that"):
+        train(*tiny_run, f"engine.python={python}")
+
+
 def test_an_engine_is_started_with_limits_that_follow_the_run_and_finds_its_own_tools(tiny_run, tmp_path):
     python = stand_in_python(tmp_path, 'echo "${PATH%%:*} $*"')
     with pytest.raises(UserError, match="vLLM ended as it started"):
