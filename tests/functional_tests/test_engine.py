@@ -1,7 +1,6 @@
 """Real vLLM as the target: started by the recipes, or already running. VLLM_PYTHON is its Python."""
 
 import json
-import os
 import signal
 import tempfile
 from contextlib import closing
@@ -20,6 +19,7 @@ from megatron_ext.serving.process import EngineProcess, Launch
 from megatron_ext.serving.prompts import EnginePrompt
 from megatron_ext.serving.states import StatesClient
 from tests.support.logs import chat_calls
+from tests.support.quick_vllm import quick_vllm_python
 from tests.support.ranks import on_ranks
 from tests.support.runs import column, started, train, train_on_rank, wait_until
 from tests.support.targets import save_target, write_lines
@@ -29,13 +29,7 @@ pytestmark = pytest.mark.serving
 WIDE = {"hidden_size": 128, "vocab_size": 268}  # vLLM's CPU attention has no heads under 32 wide.
 
 
-@pytest.fixture(scope="module")
-def python():
-    assert os.environ.get("VLLM_PYTHON"), "Set VLLM_PYTHON to the Python of an environment that has vLLM."
-    with pytest.MonkeyPatch.context() as patch:  # For a quicker start on a CPU: one process fewer, and a small cache.
-        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-        patch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
-        yield os.environ["VLLM_PYTHON"]
+python = pytest.fixture(scope="module")(quick_vllm_python)
 
 
 @pytest.fixture(scope="module")

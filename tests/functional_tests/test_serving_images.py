@@ -1,7 +1,6 @@
 """vLLM as the judge of prompts with images, and as the target that reads them. VLLM_PYTHON is its Python."""
 
 import json
-import os
 import re
 import subprocess
 
@@ -20,6 +19,7 @@ from megatron_ext.serving.prompts import EnginePrompt
 from megatron_ext.stages.train import train as train_in
 from megatron_ext.target.decoding import Sampling
 from tests.support.proposals import export_scrambled
+from tests.support.quick_vllm import quick_vllm_python
 from tests.support.runs import ROOT, column, train
 from tests.support.targets import write_lines
 from tests.support.vision import answering, conversation, save_vision_target, varied_chats
@@ -35,13 +35,7 @@ SERVED = {  # By vLLM's runner. V2 is the default on a GPU, and V1 gives a draft
 CHATS = varied_chats()
 
 
-@pytest.fixture(scope="module")
-def python():
-    assert os.environ.get("VLLM_PYTHON"), "Set VLLM_PYTHON to the Python of an environment that has vLLM."
-    with pytest.MonkeyPatch.context() as patch:  # For a quicker start on a CPU: one process fewer, and a small cache.
-        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-        patch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
-        yield os.environ["VLLM_PYTHON"]
+python = pytest.fixture(scope="module")(quick_vllm_python)
 
 
 @pytest.fixture
