@@ -57,7 +57,8 @@ class Gate:
             return None
         return (
             f"the new logs are too few to judge a draft on: {chats} of their conversations are held out, and it takes "
-            f"{FEWEST_PROMPTS}. They wait for more. For little traffic, raise data.held_out"
+            f"{FEWEST_PROMPTS}. They wait for more. For little traffic, raise data.held_out. "
+            "Conversations that open with the same message are all on one side"
         )
 
     def rehearse(self, drafts: Sequence[Drafter]) -> float:

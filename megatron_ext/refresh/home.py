@@ -10,12 +10,13 @@ from megatron_ext.errors import require
 from megatron_ext.files import clear_leftovers, flush, read_json, remove, require_version, staging, write_json
 from megatron_ext.refresh.ledger import Attempt, Ledger, Outcome
 from megatron_ext.refresh.page import write_page
-from megatron_ext.run.folder import RunFolder
+from megatron_ext.run.folder import DATE, EVALUATION, SPEEDUP, RunFolder
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 LINEAGE = "lineage.json"
+_OF_OTHER_RECIPES = ("slurm", "engines", "cache", "earlier", "others", EVALUATION, SPEEDUP, DATE)
 
 
 class Home:
@@ -25,7 +26,9 @@ class Home:
         self.path, self.lock, self.current = path, RunFolder(path).lock, RunFolder(path).current
         self.versions, self.text = path / "versions", path / "text"
         self.ledger, self.page = path / "refresh.json", path / "refresh.html"
-        self.ours = [self.current, self.versions, self.text, self.ledger, self.page]
+        self._ours = [self.current, self.versions, self.text, self.ledger, self.page]
+        self.no_logs = [*self._ours, *(path / name for name in _OF_OTHER_RECIPES)]
+        """The home may lie in the logs' folder, or that in the home."""
 
     def version(self, number: int) -> RunFolder:
         return RunFolder(self.versions / f"{number:04d}")
@@ -48,7 +51,7 @@ class Home:
     def open(self) -> tuple[Ledger, Outcome | None]:
         """Mends what a kill left. Gives the outcome of an attempt that was decided, and not yet carried out."""
         if not self.ledger.exists():
-            for path in [*self.ours, RunFolder(self.path).checkpoints]:
+            for path in [*self._ours, RunFolder(self.path).checkpoints]:
                 require(not path.exists(), f"{path} was not written by a refresh. Choose another output_dir.")
             Ledger().write(self.ledger)
         ledger = Ledger.read(self.ledger)
@@ -59,9 +62,9 @@ class Home:
                 remove(self.version(number).path)
         if ledger.attempt and ledger.attempt.state == "decided":
             return ledger, self._carry_out(ledger, ledger.attempt)
-        if self.served is None and self._numbers():
-            logger.info("%s was missing, and now leads to the newest version.", self.current)
-            self._serve(self._numbers()[-1])
+        if self.served is None and ledger.history and (number := ledger.history[-1]["served"]) in self._numbers():
+            logger.info("%s was missing, and leads to version %d again.", self.current, number)
+            self._serve(number)
         return ledger, None
 
     @contextmanager

@@ -15,7 +15,7 @@ from megatron_ext.data.reading.records import BadRecord, Record
 from megatron_ext.data.reading.shapes import models_of, refusal
 from megatron_ext.data.reading.sources import read_sources
 from megatron_ext.errors import UserError, require
-from megatron_ext.files import staging
+from megatron_ext.files import digest, staging
 from megatron_ext.parallel.world import Poll
 from megatron_ext.refresh.home import Home
 from megatron_ext.refresh.ledger import Attempt, Memory
@@ -35,8 +35,9 @@ _FAILED = "a request that failed or got an empty answer"
 class _Tally:
     """What the unread records were."""
 
-    records: int = 0
-    broken: int = 0
+    records: Counter[str] = field(default_factory=Counter)
+    """By file, as is `broken`."""
+    broken: Counter[str] = field(default_factory=Counter)
     first_broken: str = ""
     taken: int = 0
     models: Counter[str] = field(default_factory=Counter)
@@ -60,7 +61,7 @@ class Intake:
     def take(self, poll: Poll) -> Attempt:
         """Writes the samples. The attempt counts once the home has begun it."""
         config, number = self._config, self._last.number + 1 if self._last else 1
-        logs = Logs((self._last.after if self._last and self._carries_on else self._before).marks, self._home.ours)
+        logs = Logs((self._last.after if self._last and self._carries_on else self._before).marks, self._home.no_logs)
         try:
             with closing(Sampler({sample: self._limit(sample) for sample in SAMPLES})) as sampler:
                 for calls in (self._kept(), self._unread(logs, poll)):
@@ -70,7 +71,7 @@ class Intake:
         except sqlite3.OperationalError as error:
             raise UserError(f"The logs can't be sampled: {error}. Set TMPDIR to a folder with more room.") from error
         tally = self._tally
-        counts |= {"broken": tally.broken, "other_models": tally.other_models.total()}
+        counts |= {"broken": tally.broken.total(), "other_models": tally.other_models.total()}
         after = Memory(logs.marks, self._session.target_digest, self._models(), most_new)
         digests = settings_digest(config), reading_digest(config), target_sign(config)
         attempt = Attempt(number, self._home.served, *digests, self._before, after, counts)
@@ -106,21 +107,29 @@ class Intake:
             files = {path: sample for path, sample in files.items() if sample.age == "old"}
         if not self._is_again:
             files = {path: sample._replace(age="old") for path, sample in files.items()}
-        if not self._is_again and (folder / GENERATED).exists():
-            files = {path: sample for path, sample in files.items() if sample.kind != "prompts"}
+        answered = set()
+        if not self._is_again:
+            answered = set(map(_questions, read_calls(folder / GENERATED)))
             files[folder / GENERATED] = Sample("old", "answers")
         for path, sample in files.items():
             for call in read_calls(path):
-                if not (is_stale and sample.kind == "answers"):
+                if sample.age == "new" and self._is_held_out(call):  # data.held_out may have been raised.
+                    yield Sample("new", "held_out"), call
+                elif sample.kind == "answers" and is_stale:
+                    if self._can_be_answered(call):
+                        yield sample._replace(kind="prompts"), call
+                elif sample.kind != "prompts" or _questions(call) not in answered:
                     yield sample, call
-                elif self._can_be_answered(call):
-                    yield sample._replace(kind="prompts"), call
+
+    def _is_held_out(self, call: Call) -> bool:
+        return draw_of(call.conversation) < self._config.data.held_out
 
     def _unread(self, logs: Logs, poll: Poll) -> Iterator[tuple[Sample, Call]]:
         config, tally = self._config, self._tally
         answered = len(config.data.train_sources())
         for source, record in read_sources(log_sources(config), config.data.max_record_chars, poll, logs.unread):
-            tally.records += 1
+            file = record.where.rpartition(", ")[0] or record.where
+            tally.records[file] += 1
             notes: set[str] = set()
             try:
                 call = read_call(record, notes, config.data.image_rules, self._default_temperature)
@@ -128,7 +137,8 @@ class Intake:
             except BadRecord as error:
                 if config.data.on_bad_record == "stop":
                     raise refusal(record, error) from error
-                tally.broken, tally.first_broken = tally.broken + 1, tally.first_broken or f"{record.where}: {error}"
+                tally.broken[file] += 1
+                tally.first_broken = tally.first_broken or f"{record.where}: {error}"
                 continue
             omissions.tally(tally.ignored, notes)
             if kind:
@@ -147,7 +157,7 @@ class Intake:
                 self._tally.other_models.update(names)
                 return None
             self._tally.models.update(names)
-        if draw_of(call.conversation) < self._config.data.held_out:
+        if self._is_held_out(call):
             self._session.chat.prompt(call.conversation, last=True)  # It raises now what it would in the gate.
             return "held_out"
         if is_to_answer and not self._can_be_answered(call):
@@ -187,9 +197,12 @@ class Intake:
     def _fault(self) -> str | None:
         """Why these logs must not be learned from."""
         tally = self._tally
-        if 2 * tally.broken > tally.records and not self._carries_on:
+        # One good file is enough, since a folder of logs often holds a server's plain log too.
+        has_good_file = any(2 * tally.broken[file] <= count for file, count in tally.records.items())
+        if tally.broken and not (has_good_file or self._carries_on):
             return (
-                f"the new logs are corrupt: {tally.broken:,} of {tally.records:,} records are broken, beginning with "
+                f"the new logs are corrupt: {tally.broken.total():,} of {tally.records.total():,} records are broken, "
+                "beginning with "
                 f"{tally.first_broken}. Mend them, and they are read again"
             )
         if tally.other_models and not (tally.taken or self._carries_on):
@@ -203,10 +216,15 @@ class Intake:
 
     def _log_omissions(self) -> None:
         tally = self._tally
-        logger.info("The logs have %d new records.", tally.records)
+        logger.info("The logs have %d new records.", tally.records.total())
         if tally.broken:
-            logger.warning("Skipped %d broken records, beginning with %s.", tally.broken, tally.first_broken)
+            logger.warning("Skipped %d broken records, beginning with %s.", tally.broken.total(), tally.first_broken)
         if tally.other_models:
             logger.warning("Left out the answers of other models: %s.", omissions.counted(tally.other_models))
         for line in omissions.describe(tally.ignored, []):
             logger.warning("%s", line)
+
+
+def _questions(call: Call) -> str:
+    """What a prompt has in common with the target's answer to it."""
+    return digest([message["content"] for message in call.conversation.messages if message["role"] != "assistant"])

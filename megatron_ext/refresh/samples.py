@@ -52,7 +52,7 @@ def read_calls(path: Path) -> Iterator[Call]:
 
 
 class Sampler:
-    """Keeps, of each sample's calls, those whose conversations have the lowest hashes.
+    """Keeps, of each sample's calls, those with the lowest hashes.
 
     That is a fair sample whatever the order, and a sample of samples is a fair one of all the weeks. The calls wait
     in a temporary file, which SQLite removes even if the process is killed.
@@ -66,7 +66,8 @@ class Sampler:
     def add(self, sample: Sample, call: Call) -> None:
         """A call that is there already counts once."""
         line = json.dumps(record_of(call.conversation) | {"temperature": call.temperature})
-        rank = call.chat_id + digest(line)
+        # Whole conversations share the target's work. The gate gains more from a few calls each of many.
+        rank = digest(line) if sample.kind == "held_out" else call.chat_id + digest(line)
         self._table.execute("insert or ignore into calls values (?, ?, ?)", [str(sample), rank, line])
         self._added[sample] += 1
         if self._added[sample] % (self._limits[sample] + 1) == 0:

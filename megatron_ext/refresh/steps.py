@@ -1,6 +1,6 @@
 """What a call of `refresh` has to do. It needs no torch, so that a call with nothing to do ends at once."""
 
-import logging
+import time
 from enum import Enum, auto
 from pathlib import Path
 
@@ -12,14 +12,13 @@ from megatron_ext.refresh.home import Home, new_outcome
 from megatron_ext.refresh.ledger import Attempt, Ledger, Outcome
 from megatron_ext.refresh.logs import Logs
 
-logger = logging.getLogger(__name__)
-
+_ABANDONED_AFTER_S = 24 * 3600
+"""A requeued job is back sooner. After that, newer logs are worth more than the steps that were taken."""
 _SHAPING = ("target", "data", "generate", "draft", "train", "optimizer", "precision", "eval")
 _NOT_SHAPING = ("train.exit_after_steps", "train.exit_margin_s", "data.workers", "data.cache_dir", "draft.path")
 _READING: tuple[str, ...] = (
     "data.fields",
     "data.model",
-    "data.held_out",
     "data.max_record_chars",
     "data.on_bad_record",
 )
@@ -42,7 +41,9 @@ def next_step(config: Config, home: Home, ledger: Ledger, target_digest: str | N
     last = ledger.attempt
     if last is None:
         places = ", ".join(source.path for source in log_sources(config))
-        require(_has_unread(config, Logs([], home.ours)), f"There are no records in {places}. Name the logs' folder.")
+        require(
+            _has_unread(config, Logs([], home.no_logs)), f"There are no records in {places}. Name the logs' folder."
+        )
         return Step.NEXT
     has_same_settings = last.settings == settings_digest(config)
     has_same_target = target_digest == last.after.target_digest if target_digest else last.target == target_sign(config)
@@ -50,7 +51,8 @@ def next_step(config: Config, home: Home, ledger: Ledger, target_digest: str | N
         can_resume = has_same_settings and has_same_target and last.served == home.served
         if not (can_resume and (home.text_of(last.number) / "new_answers.jsonl").exists()):
             return Step.AGAIN
-        return Step.AGAIN if last.state == "failed" and _has_news(config, home, ledger, last) else Step.RESUME
+        is_abandoned = last.state == "failed" or time.time() - home.ledger.stat().st_mtime > _ABANDONED_AFTER_S
+        return Step.AGAIN if is_abandoned and _has_news(config, home, ledger, last) else Step.RESUME
     if not (last.is_promoted or has_same_settings):
         return Step.AGAIN
     if has_same_target and not _has_news(config, home, ledger, last):
@@ -85,7 +87,7 @@ def target_sign(config: Config) -> str:
 
 
 def _has_news(config: Config, home: Home, ledger: Ledger, last: Attempt) -> bool:
-    logs = Logs(last.after.marks, home.ours)
+    logs = Logs(last.after.marks, home.no_logs)
     if _has_unread(config, logs):
         return True
     if logs.marks != last.after.marks:  # Files were rotated, and needn't be read again to tell that.

@@ -49,7 +49,7 @@ def _held_out_calls(session: Session, poll: Poll) -> Iterator[tuple[str, Prompt,
     """All of `data.eval`, or else those of `data.train` that are held out."""
     data, default = session.config.data, default_temperature(session.files.folder)
     share = HELD_OUT if session.config.is_open("data.held_out") else data.held_out
-    logs = Logs([], Home(session.config.folder).ours)
+    logs = Logs([], Home(session.config.folder).no_logs)
     images, broken = session.config.cache_folder / "eval-prompts" / "images", []
     for _, record in read_sources(
         data.eval_sources() or data.train_sources(), data.max_record_chars, poll, logs.unread

@@ -49,6 +49,7 @@ def _on_samples(users: Config, home: Home, attempt: Attempt) -> Config:
         if counts[str(sample)]
     ]
     config.generate.prompts = [{"path": str(one.path(text)), "fields": {}} for one in prompts if counts[str(one)]]
+    config.eval.sample = False  # A version is never changed, so it must hold no text to purge.
     config.data.model, config.data.max_record_chars = None, LONGEST_RECORD
 
     # The gate's conversations are not in these files. Early stopping gets others, or it would flatter the candidate.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron_ext.drafting.protocols import Drafter
-from megatron_ext.errors import UserError
+from megatron_ext.errors import Interrupted
 from megatron_ext.evaluation.unseen import trained_before
 from megatron_ext.files import staging
 from megatron_ext.methods import method_of_folder
@@ -78,6 +78,8 @@ def _with_attempt(session: Session, home: Home, ledger: Ledger, poll: Poll) -> L
         last.target = target_sign(config)  # Its files may have been touched.
         ledger.write(home.ledger)
     elif last and step is Step.RESUME:
+        last.state = "training"
+        ledger.write(home.ledger)
         logger.info("Finishing the refresh that was begun. Newer logs wait for the next.")
     else:
         attempt = Intake(session, home, last, step).take(poll)
@@ -94,7 +96,9 @@ def _try(session: Session, home: Home, ledger: Ledger) -> Outcome:
     assert attempt is not None
     try:
         return _train_and_judge(training_session(session, home, attempt), home, ledger, attempt)
-    except UserError:
+    except Interrupted:
+        raise
+    except Exception:
         if session.world.leads and attempt.state == "training":
             attempt.state = "failed"
             ledger.write(home.ledger)
@@ -142,6 +146,8 @@ def _look_for_obstacles(session: Session, gate: Gate, text: Path, attempt: Attem
         return
     if cause := gate.shortage():
         attempt.refuse("too_few", cause)
+    elif not (session.config.data.train or session.config.generate.prompts):
+        attempt.refuse("too_few", "all conversations are held out, as happens if they open with the same message")
     elif answers and (cause := foreign_cause(session, Sample("new", "answers").path(text), answers)):
         attempt.refuse("bad_logs", cause)
 

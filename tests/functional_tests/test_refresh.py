@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -234,3 +235,40 @@ def test_the_first_releases_home_goes_on(tmp_path):
     assert (outcome["served_before"], outcome["calls"]["old_answers"], outcome["old"]["requests"]) == (1, 22, 8)
     assert outcome["calls"]["new_answers"] + outcome["calls"]["new_held_out"] == 60
     assert site.roll_back()["served"] == 1
+
+
+def test_a_servers_plain_log_and_the_homes_own_files_spoil_nothing(site):
+    site.home = site.home.rename(site.logs / "home")
+    (site.home / "slurm").mkdir()
+    (site.home / "slurm" / "scheduled.log").write_text("Submitted job 1\n")
+    assert site.refresh()["outcome"] == "nothing new"
+    site.log(2)
+    (site.logs / "server.log").write_text("INFO all is well\n" * 200)
+    outcome = site.refresh()
+    assert (outcome["outcome"], outcome["calls"]["broken"]) == ("promoted", 200)
+
+
+def test_waiting_calls_outlive_their_logs_when_more_are_held_out(site):
+    site.log(2, count=20)
+    assert "too few" in site.refresh("data.held_out=0.01")["cause"]
+    site.log(2).unlink()
+    counts = site.refresh("data.held_out=0.5", "train.max_steps=1")["calls"]
+    assert (counts["new_answers"] + counts["new_held_out"], counts["new_held_out"] >= 5) == (20, True)
+
+
+def test_prompts_that_there_was_no_time_to_answer_are_kept(site):
+    site.log(2, [{"messages": row["request"]["messages"]} for row in calls(site.target, 2, 30)])
+    site.refresh("train.max_steps=1")
+    (generated,) = site.home.glob("text/*/generated.jsonl")
+    generated.write_text("".join(generated.read_text().splitlines(keepends=True)[3:]))
+    site.log(3, count=1)
+    assert site.refresh("train.max_steps=1")["calls"]["old_prompts"] == 3
+
+
+def test_a_refresh_that_was_left_a_day_ago_takes_newer_logs_along(site):
+    site.log(2)
+    assert site.refresh("train.exit_after_steps=1")["outcome"] == "paused"
+    site.log(3)
+    os.utime(site.home / "refresh.json", (0, 0))
+    counts = site.refresh()["calls"]
+    assert counts["new_answers"] + counts["new_held_out"] == 120

@@ -49,7 +49,7 @@ def read_call(record: Record, notes: set[str], rules: ImageRules, default: float
     """A request that names no temperature was served at the `default`."""
     conversation = parse(record, notes, rules)
     fields = filled(renamed(record.value, record.names, set()))
-    is_request = lift_request(fields) or isinstance(fields.get("response"), dict)
+    is_request = lift_request(fields) or conversation.logged
     if is_request:
         lift_settings(fields)
     given = next((value for name, value in fields.items() if plain(name) == "temperature"), "")
