@@ -3,7 +3,8 @@
 import logging
 from pathlib import Path
 
-from megatron_ext.run.drafts import SHIPPED, draft_digest, draft_folder, shipped_head
+from megatron_ext.errors import UserError
+from megatron_ext.run.drafts import SHIPPED, draft_digest, draft_folder, published_spec, shipped_head
 from megatron_ext.run.session import Session
 
 logger = logging.getLogger(__name__)
@@ -25,15 +26,30 @@ def draft_to_measure(session: Session) -> str:
 
 def settle_baseline(session: Session, draft: str) -> None:
     """By default it is what the user would serve otherwise: the target's own head, or the run's starting draft."""
-    config, folder, start = session.config, session.folder, session.config.draft.path
+    config, folder = session.config, session.folder
     if draft == SHIPPED or not config.is_open("eval.baseline"):
         return
     if head := shipped_head(session):
         advice = "" if config.draft.method == "mtp" else " draft=mtp tunes that head."
         logger.info("The target ships with an MTP head, so the draft is compared with it.%s", advice)
         session.config = config.fill({"eval.baseline": head}, "the target, which has an MTP head")
-    elif start and draft == str(folder.draft) and Path(start).expanduser().resolve() != folder.draft.resolve():
+    elif draft == str(folder.draft) and (start := comparable_start(session)):
         session.config = config.fill({"eval.baseline": start}, "draft.path")
+
+
+def comparable_start(session: Session) -> str | None:
+    """`draft.path`, unless it is the run's own draft, or one that only an earlier release took."""
+    start = session.config.draft.path
+    if not start or Path(start).expanduser().resolve() == session.folder.draft.resolve():
+        return None
+    try:
+        published_spec(session, start)
+    except UserError as error:
+        if not session.begun:
+            raise
+        logger.warning("The run is not compared with its starting draft: %s", error)
+        return None
+    return start
 
 
 def _started_from_draft_path(session: Session) -> bool:

@@ -19,7 +19,7 @@ from megatron_ext.evaluation.answers import Answering, answer_prompts
 from megatron_ext.evaluation.held_out import evaluation_in_training, replayed_answers
 from megatron_ext.evaluation.measurements import Subject, write_report
 from megatron_ext.evaluation.prompts import Selection
-from megatron_ext.evaluation.subjects import settle_baseline
+from megatron_ext.evaluation.subjects import comparable_start, settle_baseline
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, held_out_prompts, trained_in_run
 from megatron_ext.evaluation.wording import describe_prompts
@@ -119,7 +119,7 @@ def _evaluate(session: Session, selection: Selection) -> dict[str, Any] | None:
 
 def _or_the_start(session: Session, exported: Exported) -> Exported:
     """The starting draft is a candidate too. It takes the trained one's place if it accepts more."""
-    start, folder, evaluation = session.config.draft.path, session.folder, exported.evaluation
+    start, folder, evaluation = comparable_start(session), session.folder, exported.evaluation
     if not (start and evaluation and evaluation["rounds"]):
         return exported
     if session.config.eval.baseline == start:
@@ -226,7 +226,7 @@ def _rehearse_ending(session: Session, plan: Plan, selection: Selection, rehears
     if selection.prompts:
         evaluations = 2 if config.draft.path else 1  # The starting draft may take the trained one's place.
         seconds += evaluations * rehearsal.evaluation_s(session, draft, selection.prompts, config.eval.all_temperatures)
-        for rival in filter(None, dict.fromkeys([config.eval.baseline, config.draft.path])):
+        for rival in filter(None, dict.fromkeys([config.eval.baseline, comparable_start(session)])):
             seconds += rehearsal.evaluation_s(session, load_to_evaluate(session, rival), selection.prompts, [0])
     return seconds + rehearse(draft)
 

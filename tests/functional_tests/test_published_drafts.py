@@ -53,7 +53,11 @@ def dflash(tiny_run, tiny_data):
     return [*open_depth, "draft=dflash", "train.max_steps=2", f"data.eval={tiny_data[1]}", "eval.max_new_tokens=6"]
 
 
-@pytest.mark.parametrize("config", [*STORED.glob("peers/*/config.json"), *STORED.glob("**/draft/config.json")], ids=str)
+# An MTP head has its target's config, which transformers reads.
+OUR_OWN = [path for path in STORED.glob("**/draft/config.json") if "mtp" not in path.parents[1].name]
+
+
+@pytest.mark.parametrize("config", [*STORED.glob("peers/*/config.json"), *OUR_OWN], ids=str)
 def test_every_key_of_the_peers_drafts_and_of_our_own_is_accounted_for_and_no_other(config, tmp_path):
     check_keys(config.parent)
     shutil.copy(config, tmp_path)

@@ -146,7 +146,7 @@ def test_a_warm_start_on_other_text_keeps_the_vocabulary_and_taps(tiny_run, tmp_
     first = train(*tiny_run, "train.max_steps=2", "draft.vocab_size=16", "draft.taps=[1,2,5]", "draft=eagle31").draft
     other = write_lines(tmp_path / "other.jsonl", [{"prompt": "?", "completion": "XYZ 0123456789"}])
     again = [f"output_dir={tmp_path / 'second'}", f"data.train={other}", f"draft.path={first}", "optimizer.lr=1e-6"]
-    second = train(*tiny_run, *again).draft
+    second = train(*(key for key in tiny_run if not key.startswith("draft.vocab_size")), *again).draft
     assert torch.equal(*(load_file(folder / "model.safetensors")["d2t"] for folder in (first, second)))
     assert (first / "config.json").read_text() == (second / "config.json").read_text()
     assert 0 < draft_difference(first.parent, second.parent) < 1e-4
