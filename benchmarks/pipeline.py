@@ -32,7 +32,7 @@ def compare(overrides: list[str], scratch: Path) -> None:
             print(f"    acceptance {report['acceptance_length']:.3f} with {report['num_draft_tokens']} draft tokens")
     print(f"  with capture it takes {totals[0] / totals[1]:.2f} of the time")
     kept = shutil.copytree(scratch / "true" / "draft", config.folder / "pipeline-draft", dirs_exist_ok=True)
-    print(f"  its draft is kept for measure_speedup: draft.path={kept}")
+    print(f"  its draft is kept for measure_speedup: eval.draft={kept}")
 
 
 def _seconds(stage: Callable[[api.Config], object], settings: list[str]) -> float:

@@ -67,9 +67,13 @@ class Selection:
         )
 
 
+def images_folder(cache: Path) -> Path:
+    return cache / "eval-prompts" / "images"
+
+
 def read_eval_prompts(chat: ChatFormat, config: DataConfig, cache: Path | None = None) -> list[Prompt]:
     """Each conversation of `data.eval` up to an answer. Their images wait in the `cache` folder."""
-    folder = cache and cache / "eval-prompts" / "images"
+    folder = cache and images_folder(cache)
     return list(read_conversations(config.eval_sources(), config, partial(prompt_of, chat, folder=folder)))
 
 

@@ -15,7 +15,7 @@ from megatron_ext.evaluation.answers import Answer
 from megatron_ext.evaluation.held_out import replayed_answers
 from megatron_ext.evaluation.intervals import FEWEST_PROMPTS, paired_gain
 from megatron_ext.evaluation.ngram import lookup_rounds
-from megatron_ext.evaluation.prompts import Prompt, prompt_of
+from megatron_ext.evaluation.prompts import Prompt, images_folder, prompt_of
 from megatron_ext.evaluation.unseen import choose_prompts, trained_in_run
 from megatron_ext.refresh.samples import SAMPLES, Sample, read_calls
 from megatron_ext.run.corpus import tokenised
@@ -80,8 +80,7 @@ class Gate:
     def _read(self, sample: Sample, text: Path) -> list[Request]:
         """Those that leave the target room for an answer."""
         chat, config = self._session.chat, self._session.config.eval
-
-        images = self._session.config.cache_folder / "eval-prompts" / "images"
+        images = images_folder(self._session.config.cache_folder)
 
         def request_of(call: Call) -> Request:
             prompt = prompt_of(chat, call.conversation, last=True, folder=images)

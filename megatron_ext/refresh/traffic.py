@@ -10,7 +10,7 @@ from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.data.reading.shapes import refusal
 from megatron_ext.data.reading.sources import read_sources
 from megatron_ext.errors import require
-from megatron_ext.evaluation.prompts import Prompt, Selection, answerable, prompt_of
+from megatron_ext.evaluation.prompts import Prompt, Selection, answerable, images_folder, prompt_of
 from megatron_ext.evaluation.unseen import choose_prompts, trained_before
 from megatron_ext.parallel.world import Poll
 from megatron_ext.refresh.home import Home
@@ -50,7 +50,7 @@ def _held_out_calls(session: Session, poll: Poll) -> Iterator[tuple[str, Prompt,
     data, default = session.config.data, default_temperature(session.files.folder)
     share = HELD_OUT if session.config.is_open("data.held_out") else data.held_out
     logs = Logs([], Home(session.config.folder).no_logs)
-    images, broken = session.config.cache_folder / "eval-prompts" / "images", []
+    images, broken = images_folder(session.config.cache_folder), []
     for _, record in read_sources(
         data.eval_sources() or data.train_sources(), data.max_record_chars, poll, logs.unread
     ):

@@ -142,7 +142,7 @@ def test_text_needs_no_extra_and_images_name_it(settings, data, tiny_data):
     done = subprocess.run(command, env=ENVIRONMENT, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
     assert "/draft\n" in done.stdout
-    assert "pip install 'megatron-eagle[images]'" in done.stdout
+    assert "pip install '.[images]'" in done.stdout
 
 
 def test_the_benchmark(target, tmp_path, monkeypatch, capsys, log):

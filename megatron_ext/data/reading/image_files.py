@@ -15,7 +15,7 @@ from megatron_ext.data.config import ImageRules
 from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.errors import UserError, one_line
 
-INSTALL = "Install the extra for them: pip install 'megatron-eagle[images]'."
+INSTALL = "Install the extra for them, in megatron-eagle's folder: pip install '.[images]'."
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 """Pillow knows more, and runs another program for some of those."""
 _BARE_BASE64 = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")
