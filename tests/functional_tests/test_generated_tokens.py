@@ -99,7 +99,7 @@ def test_each_turn_of_an_agents_trace_is_answered_in_its_logged_context(tmp_path
         asked, logged, given, last = row["messages"]
         assert logged.pop("regenerated")["content"] == JSON_CALL.removesuffix("<|im_end|>")
         assert [asked, logged, given, last["content"]] == [ASKED, call() | {"weight": 0}, result(), "No."]
-    assert trained_answers(*settings)[0] == answers * 2
+    assert trained_answers(*settings)[0] == answers  # The two traces are equal, and so are merged.
 
 
 @pytest.mark.parametrize(
