@@ -34,6 +34,8 @@ def folder(tmp_path_factory):
     (folder / "my_configs" / "experiment" / "mine.yaml").write_text("# @package _global_\ntrain: {seed: 1}\n")
     chats = write_lines(folder / "chats.jsonl", conversations(4))
     write_lines(folder / "more" / "a.jsonl", conversations(2, seed=1))
+    (folder / "logs").mkdir()
+    write_lines(folder / "logs" / "calls.jsonl", conversations(4))  # Too few to train on for the manual's hour.
     prompts = write_lines(folder / "prompts.jsonl", [{"prompt": "red"}, {"prompt": "sea"}])
     data = [f"target.name={target}", f"data.train={chats}", f"data.eval={prompts}"]
     train(*TINY, *data, f"output_dir={folder / 'outputs' / 'qwen'}", "eval.every=1")
@@ -63,7 +65,7 @@ def test_a_documented_command(line, folder, monkeypatch):
             try:
                 cli.main()
             except SystemExit as stop:
-                assert stop.code == 0
+                assert stop.code == (3 if words[0] == "refresh" else 0)
 
 
 @pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.splitlines()[0])
