@@ -42,7 +42,7 @@ test-serving: $(READY) $(if $(filter file,$(origin VLLM_PYTHON)),$(VLLM))
 
 test-sglang: $(READY) $(SGLANG)/.installed
 	SGLANG_PYTHON="$(abspath $(SGLANG))/bin/python" $(BIN)/python -m pytest -m sglang -rP \
-		tests/functional_tests/test_sglang.py $(ARGS)
+		tests/functional_tests/test_sglang*.py $(ARGS)
 
 # The target, the draft, the main layouts and a tiny training, on the oldest libraries that pyproject.toml allows.
 test-oldest: $(OLDEST)/.installed
