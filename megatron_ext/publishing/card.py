@@ -1,5 +1,6 @@
 """An exported draft's `README.md`. It is meant to be shared, so it names no path of the machine that wrote it."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from megatron_ext.drafting.spec import Spec
 from megatron_ext.publishing.images import image_caveats
 from megatron_ext.publishing.launch_lines import MERGED
 from megatron_ext.target.served import ServedTarget
+
+logger = logging.getLogger(__name__)
 
 _SPEEDUP, _SERVING = "## Measured speed-up", "## Serving"
 _NOT_MEASURED = "Not measured. `megatron-eagle evaluate` does that, and `export` then quotes it here."
@@ -64,13 +67,14 @@ class ModelCard:
             caveats.append("# Its baseline accepts more, so serving this draft in that one's place is not recommended.")
         return caveats
 
-    def command(self, draft: Path) -> str:
-        """For the log: the first engine's line for the draft in that folder, or why there is none."""
+    def log_command(self, draft: Path) -> None:
+        """The first engine's line for the draft in that folder, or why there is none."""
         lines = self.method.serve_commands(self.spec, self.target, str(draft.absolute()), self.num_draft_tokens)
-        command = next((line for line in lines if not line.startswith("#")), None)
-        if command is None:
-            return "\n".join(["No engine is known to serve this draft:", *lines])
-        return "\n".join(["Its launch line:" if self.is_beaten else "Serve it with:", *self.caveats(), command])
+        if command := next((line for line in lines if not line.startswith("#")), None):
+            heading = "Its launch line:" if self.is_beaten else "Serve it with:"
+            logger.info("%s", "\n".join([heading, *self.caveats(), command]))
+        else:
+            logger.warning("No engine is known to serve this draft:\n%s", "\n".join(lines))
 
     def _facts(self) -> str:
         spec, target = self.spec, self.target

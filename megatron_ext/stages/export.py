@@ -44,7 +44,7 @@ def export(session: Session) -> Path:
         record = _with_target(RunRecord.of(checkpoint), config.target)
         subject = export_checkpoint(checkpoint, record, folder)
         card = write_card_and_report(config, checkpoint, record, subject)
-        logger.info("%s", card.command(folder.draft))
+        card.log_command(folder.draft)
         if repository:
             folder.write(CARD, sealed(card.text(draft=repository.name), folder.draft))
             logger.info("Pushed it to %s.", repository.push(folder.draft, f"Export step {checkpoint.step}"))

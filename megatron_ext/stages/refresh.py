@@ -134,7 +134,7 @@ def _train_and_judge(session: Session, home: Home, ledger: Ledger, attempt: Atte
         promoted = outcome | {"outcome": "promoted", "served": ledger.versions + 1, "source": source}
         card = _write_version(session, home, ledger, exported, promoted)
         home.decide(ledger, promoted, keep)
-        logger.info("%s", card.command(home.current))
+        card.log_command(home.current)
         return promoted
 
     return world.by_leader(decide)

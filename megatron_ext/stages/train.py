@@ -75,7 +75,7 @@ def train(session: Session) -> Result:
     if exported is None:
         return Result(None, None)
     exported = _or_the_start(session, exported)
-    session.world.by_leader(lambda _: logger.info("%s", card_of(session, exported).command(session.folder.draft)))
+    session.world.by_leader(lambda _: card_of(session, exported).log_command(session.folder.draft))
     return Result(session.folder.draft, exported.evaluation)
 
 
