@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from megatron_ext.errors import UserError
-from megatron_ext.run.drafts import SHIPPED, draft_digest, draft_folder, published_spec, shipped_head
+from megatron_ext.run.drafts import SHIPPED, SHIPPED_METHOD, draft_digest, draft_folder, published_spec, shipped_head
 from megatron_ext.run.session import Session
 
 logger = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ def draft_to_measure(session: Session) -> str:
         return config.eval.draft
     if not config.draft.path:
         is_untrained = not (session.begun or session.folder.own_draft.exists())
-        return SHIPPED if config.draft.method == "mtp" and is_untrained else own
+        return SHIPPED if config.draft.method == SHIPPED_METHOD and is_untrained else own
     if not (session.folder.current.is_symlink() or _started_from_draft_path(session)):
         return config.draft.path
     logger.info("draft.path is where %s started, so %s is measured. eval.draft names another.", config.folder, own)
@@ -30,7 +30,7 @@ def settle_baseline(session: Session, draft: str) -> None:
     if draft == SHIPPED or not config.is_open("eval.baseline"):
         return
     if head := shipped_head(session):
-        advice = "" if config.draft.method == "mtp" else " draft=mtp tunes that head."
+        advice = "" if config.draft.method == SHIPPED_METHOD else " draft=mtp tunes that head."
         logger.info("The target ships with an MTP head, so the draft is compared with it.%s", advice)
         session.config = config.fill({"eval.baseline": head}, "the target, which has an MTP head")
     elif draft == str(folder.draft) and (start := comparable_start(session)):

@@ -70,6 +70,10 @@ class Batch(Movable):
     features: Features | None = None
     """None until a `FeatureSource` has added them."""
 
+    def inside_answers(self) -> Tensor:
+        """Indices of the assistant's tokens that another of them follows."""
+        return self.supervised[:-1][self.supervised.diff() == 1]
+
     @property
     def target_states(self) -> Features:
         assert self.features is not None

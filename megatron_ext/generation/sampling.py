@@ -10,6 +10,7 @@ from megatron_ext.files import read_json
 from megatron_ext.generation.config import GenerateConfig
 from megatron_ext.target.decoding import Sampling
 
+_DEFAULTS_FILE = "generation_config.json"
 FROM_THE_MODEL = ("top_k", "min_p", "repetition_penalty")
 """Where these keys are null, generation_config.json gives them, as it does on a server."""
 
@@ -23,8 +24,7 @@ class Samplings:
 
 
 def samplings_for(config: GenerateConfig, model_folder: Path, stop_ids: set[int], chat: ChatFormat) -> Samplings:
-    path = model_folder / "generation_config.json"
-    listed = read_json(path) if path.exists() else {}
+    path, listed = model_folder / _DEFAULTS_FILE, _listed_in(model_folder)
     defaults = {key: listed.get(key) for key in FROM_THE_MODEL if getattr(config, key) is None}
     try:
         config = replace(config, **(defaults | {"top_k": 0} if defaults.get("top_k") == -1 else defaults))
@@ -35,6 +35,17 @@ def samplings_for(config: GenerateConfig, model_folder: Path, stop_ids: set[int]
         answers=Sampling(config.max_new_tokens, stop_ids, config.temperature, config.top_p, **given),
         prompts=Sampling(config.max_prompt_tokens, stop_ids | chat.end_of_user_turn_ids(), temperature=1.0),
     )
+
+
+def default_temperature(model_folder: Path) -> float:
+    """That at which an engine serves a request that names none."""
+    listed = _listed_in(model_folder).get("temperature")
+    return 1.0 if listed is None else float(listed)
+
+
+def _listed_in(model_folder: Path) -> dict[str, Any]:
+    path = model_folder / _DEFAULTS_FILE
+    return read_json(path) if path.exists() else {}
 
 
 def request_fields(sampling: Sampling) -> dict[str, Any]:

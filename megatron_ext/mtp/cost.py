@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.spec import as_in_loss
 from megatron_ext.kernels.torch_losses import block_rows
 from megatron_ext.mtp.model import MtpDraft
 from megatron_ext.mtp.spec import MtpSpec
+from megatron_ext.mtp.tensors import skeleton
 
 
 @dataclass(frozen=True)
@@ -86,8 +85,7 @@ def activation_bytes(spec: MtpSpec, config: DraftConfig, tokens: int, itemsize: 
 
 def _mlp_widths(spec: MtpSpec) -> tuple[int, int]:
     """The elements that a row stores in the MLP, and those of its gradients there."""
-    with torch.device("meta"):
-        draft = MtpDraft(spec, torch.empty(0))
+    draft = skeleton(spec)
     mlp = draft.layer.mlp
     dense = sum(len(weight) for name, weight in mlp.named_parameters() if name.endswith("gate_proj.weight"))
     if not draft.has_experts:

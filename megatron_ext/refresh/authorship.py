@@ -61,7 +61,7 @@ def _probe(session: Session, answers: Path, count: int, poll: Poll) -> tuple[Pat
 
 def _in_tail(head: Head, batch: Batch, temperature: float) -> Tensor:
     """For some answer tokens, whether each is among the least likely ones that have `_TAIL` of the probability."""
-    places = batch.supervised[:-1][batch.supervised.diff() == 1][:_TOKENS_A_ROW]
+    places = batch.inside_answers()[:_TOKENS_A_ROW]
     probabilities = (head.logits(batch.target_states.final[places]) / temperature).softmax(-1)
     chosen = probabilities.gather(1, batch.tokens[places + 1, None])
     return (probabilities * (probabilities <= chosen)).sum(1) < _TAIL

@@ -87,7 +87,7 @@ class Gate:
             return Request(prompt, round(call.temperature or 0.0, 1), call.chat_id)
 
         room = chat.context_length - config.max_new_tokens - config.chain_lengths[-1]
-        return [one for one in map(request_of, read_calls(sample.path(text))) if 0 < len(one.prompt.tokens) <= room]
+        return [one for one in map(request_of, read_calls(sample.path(text))) if len(one.prompt.tokens) <= room]
 
     @cached_property
     def _requests(self) -> dict[str, list[Request]]:

@@ -10,17 +10,18 @@ from pathlib import Path
 
 from megatron_ext.data.corpus.held_out import draw_of
 from megatron_ext.data.reading import omissions
-from megatron_ext.data.reading.calls import Call, default_temperature, read_call
+from megatron_ext.data.reading.calls import Call, read_call
 from megatron_ext.data.reading.records import BadRecord, Record
-from megatron_ext.data.reading.shapes import models_of, refusal
+from megatron_ext.data.reading.shapes import FAILED_REQUEST, models_of, refusal
 from megatron_ext.data.reading.sources import read_sources
 from megatron_ext.errors import UserError, require
 from megatron_ext.files import digest, staging
+from megatron_ext.generation.sampling import default_temperature
 from megatron_ext.parallel.world import Poll
 from megatron_ext.refresh.home import Home
 from megatron_ext.refresh.ledger import Attempt, Memory
 from megatron_ext.refresh.logs import Logs
-from megatron_ext.refresh.samples import GENERATED, KINDS, SAMPLES, Kind, Sample, Sampler, read_calls
+from megatron_ext.refresh.samples import GENERATED, KINDS, SAMPLES, Kind, Sample, Sampler, has_samples, read_calls
 from megatron_ext.refresh.steps import Step, log_sources, reading_digest, settings_digest, target_sign
 from megatron_ext.run.data_limits import LONGEST_LIMIT
 from megatron_ext.run.session import Session
@@ -28,7 +29,6 @@ from megatron_ext.run.session import Session
 logger = logging.getLogger(__name__)
 
 _MOST_HELD_OUT = 1024
-_FAILED = "a request that failed or got an empty answer"
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Intake:
         self._is_again = step is Step.AGAIN
         self._carries_on = bool(last and self._is_again and self._can_carry(last))
         self._before = self._memory_before(last) if last else Memory()
-        self._has_new_target = self._before.target_digest not in ("", session.target_digest)
+        self._has_new_target = self._before.is_of_another_target(session.target_digest)
         self._default_temperature = default_temperature(session.files.folder)
         self._tally = _Tally()
 
@@ -89,7 +89,7 @@ class Intake:
 
     def _can_carry(self, last: Attempt) -> bool:
         """Whether its new samples stand for the logs that it read. If not, those are read again."""
-        is_whole = Sample("new", "answers").path(self._home.text_of(last.number)).exists()
+        is_whole = has_samples(self._home.text_of(last.number))
         return is_whole and last.obstacle != "bad_logs" and last.reading == reading_digest(self._config)
 
     def _limit(self, sample: Sample) -> int:
@@ -105,10 +105,9 @@ class Intake:
         files = {sample.path(folder): sample for sample in SAMPLES}
         if not (self._carries_on if self._is_again else last.obstacle != "bad_logs"):
             files = {path: sample for path, sample in files.items() if sample.age == "old"}
-        if not self._is_again:
-            files = {path: sample._replace(age="old") for path, sample in files.items()}
         answered = set()
         if not self._is_again:
+            files = {path: sample._replace(age="old") for path, sample in files.items()}
             answered = set(map(_questions, read_calls(folder / GENERATED)))
             files[folder / GENERATED] = Sample("old", "answers")
         for path, sample in files.items():
@@ -133,7 +132,7 @@ class Intake:
             notes: set[str] = set()
             try:
                 call = read_call(record, notes, config.data.image_rules, self._default_temperature)
-                kind = None if _FAILED in notes else self._kind(record, call, is_prompt=source >= answered)
+                kind = None if FAILED_REQUEST in notes else self._kind(record, call, is_prompt=source >= answered)
             except BadRecord as error:
                 if config.data.on_bad_record == "stop":
                     raise refusal(record, error) from error
@@ -202,8 +201,7 @@ class Intake:
         if tally.broken and not (has_good_file or self._carries_on):
             return (
                 f"the new logs are corrupt: {tally.broken.total():,} of {tally.records.total():,} records are broken, "
-                "beginning with "
-                f"{tally.first_broken}. Mend them, and they are read again"
+                f"beginning with {tally.first_broken}. Mend them, and they are read again"
             )
         if tally.other_models and not (tally.taken or self._carries_on):
             ours = ", ".join(self._config.data.models() or self._before.models)

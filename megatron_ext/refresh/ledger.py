@@ -24,6 +24,10 @@ class Memory:
     most_new: dict[str, int] = field(default_factory=dict)
     """For each kind of call, the most that one attempt has had. No more old ones than that are kept."""
 
+    def is_of_another_target(self, target_digest: str) -> bool:
+        """A new home's is of none."""
+        return self.target_digest not in ("", target_digest)
+
     @classmethod
     def stored(cls, fields: dict[str, Any]) -> Self:
         values: dict[str, Any] = fields | {"marks": [Mark(**mark) for mark in fields["marks"]]}
@@ -63,7 +67,7 @@ class Attempt:
 
     @property
     def has_new_target(self) -> bool:
-        return self.before.target_digest not in ("", self.after.target_digest)
+        return self.before.is_of_another_target(self.after.target_digest)
 
 
 @dataclass
@@ -77,8 +81,6 @@ class Ledger:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        if not path.exists():
-            return cls()
         stored = read_sealed(path)
         require_version(stored.pop("version"), FORMAT_VERSION, path)
         if attempt := stored["attempt"]:

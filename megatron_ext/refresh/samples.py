@@ -42,6 +42,11 @@ GENERATED = "generated.jsonl"
 """The target's answers to an attempt's prompts."""
 
 
+def has_samples(folder: Path) -> bool:
+    """False once they have been purged."""
+    return Sample("new", "answers").path(folder).exists()
+
+
 def read_calls(path: Path) -> Iterator[Call]:
     """None, if the file has been purged."""
     for record in read_records(Source(str(path)), LONGEST_RECORD) if path.exists() else []:

@@ -11,6 +11,7 @@ from megatron_ext.files import digest
 from megatron_ext.refresh.home import Home, new_outcome
 from megatron_ext.refresh.ledger import Attempt, Ledger, Outcome
 from megatron_ext.refresh.logs import Logs
+from megatron_ext.refresh.samples import has_samples
 
 _ABANDONED_AFTER_S = 24 * 3600
 """A requeued job is back sooner. After that, newer logs are worth more than the steps that were taken."""
@@ -49,7 +50,7 @@ def next_step(config: Config, home: Home, ledger: Ledger, target_digest: str | N
     has_same_target = target_digest == last.after.target_digest if target_digest else last.target == target_sign(config)
     if last.state != "closed":
         can_resume = has_same_settings and has_same_target and last.served == home.served
-        if not (can_resume and (home.text_of(last.number) / "new_answers.jsonl").exists()):
+        if not (can_resume and has_samples(home.text_of(last.number))):
             return Step.AGAIN
         is_abandoned = last.state == "failed" or time.time() - home.ledger.stat().st_mtime > _ABANDONED_AFTER_S
         return Step.AGAIN if is_abandoned and _has_news(config, home, ledger, last) else Step.RESUME

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from megatron_ext.data.corpus.held_out import draw_of
-from megatron_ext.data.reading.calls import default_temperature, read_call
+from megatron_ext.data.reading.calls import read_call
 from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.data.reading.shapes import refusal
 from megatron_ext.data.reading.sources import read_sources
 from megatron_ext.errors import require
 from megatron_ext.evaluation.prompts import Prompt, Selection, answerable, images_folder, prompt_of
 from megatron_ext.evaluation.unseen import choose_prompts, trained_before
+from megatron_ext.generation.sampling import default_temperature
 from megatron_ext.parallel.world import Poll
 from megatron_ext.refresh.home import Home
 from megatron_ext.refresh.logs import Logs

@@ -62,7 +62,7 @@ def build_trainer(
 def _warn_of_foreign_answers(batches: Iterable[Batch]) -> None:
     same = total = 0
     for batch in batches:
-        inner = batch.supervised[:-1][batch.supervised.diff() == 1]  # Those that another answer token follows.
+        inner = batch.inside_answers()
         same += int((batch.target_states.top[inner] == batch.tokens[inner + 1]).sum())
         total += len(inner)
     if same < _LEAST_AGREEMENT * total:

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from megatron_ext.data.config import ImageRules
 from megatron_ext.data.reading.fields import plain, renamed
@@ -11,7 +10,7 @@ from megatron_ext.data.reading.logs import lift_request, lift_settings
 from megatron_ext.data.reading.messages import Conversation, filled, is_answer
 from megatron_ext.data.reading.records import BadRecord, Record
 from megatron_ext.data.reading.shapes import parse
-from megatron_ext.files import digest, read_json
+from megatron_ext.files import digest
 
 _HOTTEST = 100
 
@@ -36,13 +35,6 @@ class Call:
     def has_answer(self) -> bool:
         messages = self.conversation.messages
         return not messages or any(is_answer(message.get("regenerated", message)) for message in messages)
-
-
-def default_temperature(model_folder: Path) -> float:
-    """That at which an engine serves a request that names none."""
-    path = model_folder / "generation_config.json"
-    listed = (read_json(path) if path.exists() else {}).get("temperature")
-    return 1.0 if listed is None else float(listed)
 
 
 def read_call(record: Record, notes: set[str], rules: ImageRules, default: float | None) -> Call:

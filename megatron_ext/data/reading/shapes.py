@@ -36,6 +36,7 @@ from megatron_ext.data.reading.messages import (
 from megatron_ext.data.reading.records import BadRecord, Record
 from megatron_ext.errors import UserError
 
+FAILED_REQUEST = "a request that failed or got an empty answer"
 _DEFAULT_RULES = ImageRules()
 _HOW_ASKED = "megatron_eagle"
 """The field in which `record_of` keeps what other shapes say by their form."""
@@ -258,7 +259,7 @@ def _logged_exchange(
 ) -> tuple[list[Message], list[Message]]:
     answer = chat_messages(reply.items, {}, notes)
     if not answer:
-        notes.add("a request that failed or got an empty answer")
+        notes.add(FAILED_REQUEST)
         return asked, []
     if reply.cut_off:
         fields["finish_reason"] = "length"
