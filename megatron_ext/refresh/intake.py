@@ -12,7 +12,8 @@ from megatron_ext.data.corpus.held_out import draw_of
 from megatron_ext.data.reading import omissions
 from megatron_ext.data.reading.calls import Call, read_call
 from megatron_ext.data.reading.records import BadRecord, Record
-from megatron_ext.data.reading.shapes import FAILED_REQUEST, models_of, refusal
+from megatron_ext.data.reading.shapes import FAILED_REQUEST, models_of
+from megatron_ext.data.reading.skipped import Skipped
 from megatron_ext.data.reading.sources import read_sources
 from megatron_ext.errors import UserError, require
 from megatron_ext.files import digest, staging
@@ -35,10 +36,10 @@ _MOST_HELD_OUT = 1024
 class _Tally:
     """What the unread records were."""
 
+    skipped: Skipped
     records: Counter[str] = field(default_factory=Counter)
     """By file, as is `broken`."""
     broken: Counter[str] = field(default_factory=Counter)
-    first_broken: str = ""
     taken: int = 0
     models: Counter[str] = field(default_factory=Counter)
     """Of the answers that are taken as the target's."""
@@ -56,7 +57,7 @@ class Intake:
         self._before = self._memory_before(last) if last else Memory()
         self._has_new_target = self._before.is_of_another_target(session.target_digest)
         self._default_temperature = default_temperature(session.files.folder)
-        self._tally = _Tally()
+        self._tally = _Tally(Skipped(self._config.data.on_bad_record))
 
     def take(self, poll: Poll) -> Attempt:
         """Writes the samples. The attempt counts once the home has begun it."""
@@ -134,10 +135,8 @@ class Intake:
                 call = read_call(record, notes, config.data.image_rules, self._default_temperature)
                 kind = None if FAILED_REQUEST in notes else self._kind(record, call, is_prompt=source >= answered)
             except BadRecord as error:
-                if config.data.on_bad_record == "stop":
-                    raise refusal(record, error) from error
+                tally.skipped.add(record, error)
                 tally.broken[file] += 1
-                tally.first_broken = tally.first_broken or f"{record.where}: {error}"
                 continue
             omissions.tally(tally.ignored, notes)
             if kind:
@@ -201,7 +200,7 @@ class Intake:
         if tally.broken and not (has_good_file or self._carries_on):
             return (
                 f"the new logs are corrupt: {tally.broken.total():,} of {tally.records.total():,} records are broken, "
-                f"beginning with {tally.first_broken}. Mend them, and they are read again"
+                f"beginning with {tally.skipped.first}. Mend them, and they are read again"
             )
         if tally.other_models and not (tally.taken or self._carries_on):
             ours = ", ".join(self._config.data.models() or self._before.models)
@@ -215,8 +214,7 @@ class Intake:
     def _log_omissions(self) -> None:
         tally = self._tally
         logger.info("The logs have %d new records.", tally.records.total())
-        if tally.broken:
-            logger.warning("Skipped %d broken records, beginning with %s.", tally.broken.total(), tally.first_broken)
+        tally.skipped.warn()
         if tally.other_models:
             logger.warning("Left out the answers of other models: %s.", omissions.counted(tally.other_models))
         for line in omissions.describe(tally.ignored, []):

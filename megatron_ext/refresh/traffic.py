@@ -1,13 +1,12 @@
 """Logged requests as they were served, for `measure_speedup` to send again."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
 from megatron_ext.data.corpus.held_out import draw_of
 from megatron_ext.data.reading.calls import read_call
 from megatron_ext.data.reading.records import BadRecord
-from megatron_ext.data.reading.shapes import refusal
+from megatron_ext.data.reading.skipped import Skipped
 from megatron_ext.data.reading.sources import read_sources
 from megatron_ext.errors import require
 from megatron_ext.evaluation.prompts import Prompt, Selection, answerable, images_folder, prompt_of
@@ -18,8 +17,6 @@ from megatron_ext.refresh.home import Home
 from megatron_ext.refresh.logs import Logs
 from megatron_ext.run.data_limits import HELD_OUT
 from megatron_ext.run.session import Session
-
-logger = logging.getLogger(__name__)
 
 _MOST_CONVERSATIONS = 512
 
@@ -51,7 +48,8 @@ def _held_out_calls(session: Session, poll: Poll) -> Iterator[tuple[str, Prompt,
     data, default = session.config.data, default_temperature(session.files.folder)
     share = HELD_OUT if session.config.is_open("data.held_out") else data.held_out
     logs = Logs([], Home(session.config.folder).no_logs)
-    images, broken = images_folder(session.config.cache_folder), []
+    images = images_folder(session.config.cache_folder)
+    skipped = Skipped("skip" if session.config.is_open("data.on_bad_record") else data.on_bad_record)
     for _, record in read_sources(
         data.eval_sources() or data.train_sources(), data.max_record_chars, poll, logs.unread
     ):
@@ -60,8 +58,5 @@ def _held_out_calls(session: Session, poll: Poll) -> Iterator[tuple[str, Prompt,
             if data.eval or draw_of(call.conversation) < share:
                 yield call.chat_id, prompt_of(session.chat, call.conversation, True, images), call.temperature or 0.0
         except BadRecord as error:
-            if data.on_bad_record == "stop" and not session.config.is_open("data.on_bad_record"):
-                raise refusal(record, error) from error
-            broken.append(record.where)
-    if broken:
-        logger.warning("Skipped %d broken records, beginning with %s.", len(broken), broken[0])
+            skipped.add(record, error)
+    skipped.warn()

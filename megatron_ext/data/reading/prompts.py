@@ -7,7 +7,8 @@ from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.reading import omissions
 from megatron_ext.data.reading.messages import Conversation
 from megatron_ext.data.reading.records import BadRecord
-from megatron_ext.data.reading.shapes import parse, refusal
+from megatron_ext.data.reading.shapes import parse
+from megatron_ext.data.reading.skipped import Skipped
 from megatron_ext.data.reading.sources import read_sources, require_most_usable
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def read_located[T](
     sources: Sequence[Source], config: DataConfig, convert: Callable[[Conversation], T], poll: Callable[[], None]
 ) -> Iterator[tuple[str, T]]:
     """As `read_conversations`, with the file and line of each."""
-    total, skipped, first = 0, 0, list[str]()
+    total, skipped = 0, Skipped(config.on_bad_record)
     left_out: dict[str, int] = {}
     rules = config.image_rules
     for _, record in read_sources(sources, config.max_record_chars, poll):
@@ -39,11 +40,9 @@ def read_located[T](
         try:
             yield record.where, convert(parse(record, notes, rules))
         except BadRecord as error:
-            if config.on_bad_record == "stop":
-                raise refusal(record, error) from error
-            skipped, first = skipped + 1, first or [f"{record.where}: {error}"]
-            logger.warning("Skipped %s: %s (%d so far).", record.where, error, skipped)
+            skipped.add(record, error)
+            logger.warning("Skipped %s: %s (%d so far).", record.where, error, skipped.count)
         omissions.tally(left_out, notes)
     for line in omissions.describe(left_out, sources):
         logger.warning("%s", line)
-    require_most_usable(skipped, total, first)
+    require_most_usable(skipped.count, total, [skipped.first])

@@ -1,0 +1,30 @@
+"""What becomes of a broken record, by `data.on_bad_record`."""
+
+import logging
+from dataclasses import dataclass
+
+from megatron_ext.data.reading.records import BadRecord, Record
+from megatron_ext.data.reading.shapes import refusal
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Skipped:
+    """The broken records that one reader has passed over."""
+
+    on_bad_record: str
+    count: int = 0
+    first: str = ""
+    """Its file and line, and what is wrong with it."""
+
+    def add(self, record: Record, error: BadRecord) -> None:
+        """Refuses it, unless broken records are to be skipped."""
+        if self.on_bad_record == "stop":
+            raise refusal(record, error) from error
+        self.count += 1
+        self.first = self.first or f"{record.where}: {error}"
+
+    def warn(self) -> None:
+        if self.count:
+            logger.warning("Skipped %d broken records, beginning with %s.", self.count, self.first)
