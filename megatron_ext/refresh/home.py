@@ -107,8 +107,11 @@ class Home:
         return outcome
 
     def roll_back(self, ledger: Ledger) -> Outcome:
+        """The ledger is written last. If the link is one version behind it, a kill has left that to do."""
         require(self.served, f"{self.current} leads to no version yet, so there is none to go back to.")
-        served, *earlier = self._ancestry(self.served)
+        recorded = self._ancestry(ledger.history[-1]["served"])
+        is_begun = recorded[1:2] == [self.served]
+        served, *earlier = recorded if is_begun else self._ancestry(self.served)
         require(
             earlier,
             f"{self.versions} has no version before {served}. refresh.keep sets how many are kept from now on.",
@@ -116,8 +119,8 @@ class Home:
         self._serve(earlier[0])
         outcome = new_outcome("rolled back", before=served, after=earlier[0])
         ledger.history.append(outcome)
-        ledger.write(self.ledger)
         write_page(self.page, ledger.history)
+        ledger.write(self.ledger)
         return outcome
 
     def _carry_out(self, ledger: Ledger, attempt: Attempt) -> Outcome:

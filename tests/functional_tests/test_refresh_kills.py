@@ -1,8 +1,10 @@
 """A refresh that is killed at any point."""
 
+import itertools
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 
@@ -14,7 +16,11 @@ KILLS = 50
 CHANGES = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.symlink", "os.chmod"}
 
 
-def refresh_until(site, last_change, count_file):
+def refresh(site):
+    site.refresh("checkpoint.every=3")
+
+
+def work_until(work, site, last_change, count_file):
     """Dies just before its `last_change`th change in the home. With none, it counts them."""
     changes = 0
 
@@ -28,12 +34,12 @@ def refresh_until(site, last_change, count_file):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(watch)
-    site.refresh("checkpoint.every=3")
+    work(site)
     count_file.write_text(str(changes))
 
 
-def ends(site, last_change, count_file):
-    process = fork(refresh_until, site, last_change, count_file)
+def ends(work, site, last_change, count_file):
+    process = fork(work_until, work, site, last_change, count_file)
     process.join(600)
     assert process.exitcode in (0, -signal.SIGKILL)
     return process.exitcode == 0
@@ -51,11 +57,11 @@ def test_current_always_loads_and_the_last_draft_is_an_unbroken_runs(tmp_path):
         week += 1
         for site in (unbroken, killed):
             site.log(week)
-        assert ends(unbroken, None, count_file)
+        assert ends(refresh, unbroken, None, count_file)
         served.append(unbroken.weights)
         changes = int(count_file.read_text())
         # Short lives creep through every phase, and a long one now and then gets past what each start does again.
-        while not ends(killed, 1 + int(changes * generator.random() ** 3), count_file):
+        while not ends(refresh, killed, 1 + int(changes * generator.random() ** 3), count_file):
             kills += 1
             if week > 1 or (killed.home / "current").is_symlink():
                 assert killed.weights in served[-2:]
@@ -68,3 +74,21 @@ def test_current_always_loads_and_the_last_draft_is_an_unbroken_runs(tmp_path):
     assert len(set(served)) > 2
     assert not list(killed.home.rglob("*.partial"))
     print(f"{kills} kills in {week} weeks")
+
+
+def test_a_rollback_that_is_killed_and_run_again_goes_back_one_version(tmp_path):
+    site = Site(tmp_path / "site", predictable_target(tmp_path / "target"))
+    for week, steps in ((1, 10), (2, 10), (3, 20)):
+        site.log(week)
+        assert site.refresh(f"train.max_steps={steps}", "refresh.keep=3")["served"] == week
+    for change in itertools.count(1):
+        killed = Site(shutil.copytree(site.home.parent, tmp_path / str(change), symlinks=True), site.target)
+        is_unbroken = ends(Site.roll_back, killed, change, tmp_path / "count")
+        if len(history(killed)) == 3:  # Otherwise it had done all its work.
+            killed.roll_back()
+        assert str((killed.home / "current").readlink()) == "versions/0002/draft"
+        assert [(one["served_before"], one["served"]) for one in history(killed)[3:]] == [(3, 2)]
+        assert "rolled back" in (killed.home / "refresh.html").read_text()
+        if is_unbroken:
+            break
+    assert (change > 4, killed.roll_back()["served"]) == (True, 1)
