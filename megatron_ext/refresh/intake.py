@@ -16,6 +16,7 @@ from megatron_ext.data.reading.shapes import FAILED_REQUEST, models_of
 from megatron_ext.data.reading.skipped import Skipped
 from megatron_ext.data.reading.sources import read_sources
 from megatron_ext.errors import UserError, require
+from megatron_ext.evaluation.prompts import prompt_of
 from megatron_ext.files import digest, staging
 from megatron_ext.generation.sampling import default_temperature
 from megatron_ext.parallel.world import Poll
@@ -99,10 +100,27 @@ class Intake:
         return self._config.refresh.max_new if sample.age == "new" else self._config.refresh.max_old
 
     def _kept(self) -> Iterator[tuple[Sample, Call]]:
-        """The calls of the attempt before."""
+        """The calls of the attempt before, but for those that another target or template can't take."""
         if not (last := self._last):
             return
-        folder, is_stale = self._home.text_of(last.number), last.after.target_digest != self._session.target_digest
+        is_stale = last.after.target_digest != self._session.target_digest
+        refused: Counter[str] = Counter()
+        for sample, call in self._stored(last):
+            try:
+                kind = self._kind_of_kept(sample, call, is_stale)
+            except BadRecord as error:
+                refused[str(error)] += 1
+                continue
+            yield sample._replace(kind=kind), call
+        if refused:
+            ((cause, _),) = refused.most_common(1)
+            logger.warning(
+                "Left out %d kept calls that the target can't take now. Most often, %s.", refused.total(), cause
+            )
+
+    def _stored(self, last: Attempt) -> Iterator[tuple[Sample, Call]]:
+        """With the age that each has now. A prompt that the target has since answered comes with that answer."""
+        folder = self._home.text_of(last.number)
         files = {sample.path(folder): sample for sample in SAMPLES}
         if not (self._carries_on if self._is_again else last.obstacle != "bad_logs"):
             files = {path: sample for path, sample in files.items() if sample.age == "old"}
@@ -113,13 +131,14 @@ class Intake:
             files[folder / GENERATED] = Sample("old", "answers")
         for path, sample in files.items():
             for call in read_calls(path):
-                if sample.age == "new" and self._is_held_out(call):  # data.held_out may have been raised.
-                    yield Sample("new", "held_out"), call
-                elif sample.kind == "answers" and is_stale:
-                    if self._can_be_answered(call):
-                        yield sample._replace(kind="prompts"), call
-                elif sample.kind != "prompts" or _questions(call) not in answered:
+                if sample.kind != "prompts" or _questions(call) not in answered:
                     yield sample, call
+
+    def _kind_of_kept(self, sample: Sample, call: Call, is_stale: bool) -> Kind:
+        is_newly_held_out = sample.age == "new" and self._is_held_out(call)  # data.held_out may have been raised.
+        if sample.kind == "held_out" or is_newly_held_out:
+            return self._checked("held_out", call)
+        return self._checked("prompts", call) if is_stale else sample.kind
 
     def _is_held_out(self, call: Call) -> bool:
         return draw_of(call.conversation) < self._config.data.held_out
@@ -156,11 +175,16 @@ class Intake:
                 return None
             self._tally.models.update(names)
         if self._is_held_out(call):
-            self._session.chat.prompt(call.conversation, last=True)  # It raises now what it would in the gate.
-            return "held_out"
-        if is_to_answer and not self._can_be_answered(call):
+            return self._checked("held_out", call)
+        return self._checked("prompts", call) if is_to_answer else "answers"
+
+    def _checked(self, kind: Kind, call: Call) -> Kind:
+        """Raises now what the gate or the generation would, where it would stop the refresh."""
+        if kind == "held_out":
+            prompt_of(self._session.chat, call.conversation, last=True)
+        elif not self._can_be_answered(call):
             raise BadRecord("the target has to answer it, and it has no prompt that leaves room for an answer")
-        return "prompts" if is_to_answer else "answers"
+        return kind
 
     def _can_be_answered(self, call: Call) -> bool:
         config, chat = self._config, self._session.chat

@@ -11,9 +11,12 @@ import pytest
 from safetensors.torch import load_file
 
 from megatron_ext import api
+from megatron_ext.data.corpus.held_out import draw_of
 from megatron_ext.locks import locked
 from tests.support.ranks import ENVIRONMENT, on_ranks
 from tests.support.runs import ROOT, command, contents, evaluate, recipe, started
+from tests.support.targets import CHATML
+from tests.support.vision import conversation
 from tests.support.weeks import RUINOUS, Site, calls, predictable_target
 
 
@@ -254,6 +257,22 @@ def test_waiting_calls_outlive_their_logs_when_more_are_held_out(site):
     site.log(2).unlink()
     counts = site.refresh("data.held_out=0.5", "train.max_steps=1")["calls"]
     assert (counts["new_answers"] + counts["new_held_out"], counts["new_held_out"] >= 5) == (20, True)
+
+
+def test_a_held_out_call_with_no_prompt_is_a_broken_record(site):
+    empty = {"request": {"prompt": ""}, "response": {"choices": [{"text": "hello"}]}}
+    assert draw_of(conversation(empty)) < 0.5
+    site.log(2, [empty, *calls(site.target, 2)])
+    assert site.refresh("data.held_out=0.5", "train.max_steps=1")["calls"]["broken"] == 1
+
+
+def test_kept_calls_that_a_new_targets_template_refuses_are_left_out(site, tmp_path, log):
+    refusing = "{% if 'week 1' in messages[0].content %}{{ raise_exception('Not that.') }}{% endif %}" + CHATML
+    site.target = predictable_target(tmp_path / "successor", seed=1, template=refusing)
+    site.log(2, model="successor")
+    outcome = site.refresh()
+    assert (outcome["outcome"], outcome["old"], outcome["calls"]["old_prompts"]) == ("promoted", None, 0)
+    assert re.search("Left out 60 kept calls.*Not that", log.text)
 
 
 def test_prompts_that_there_was_no_time_to_answer_are_kept(site):
