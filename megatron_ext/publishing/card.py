@@ -54,7 +54,7 @@ class ModelCard:
 
     def caveats(self) -> list[str]:
         """Shell comments, to stand before a launch line."""
-        caveats = image_caveats(self.target.architecture, self.method.name)
+        caveats = image_caveats(self.target, self.method.name)
         if self.target.architecture is None:
             caveats.append(
                 "# The target's family is unknown, so this is unchecked. `export target.name=...` checks it."

@@ -31,6 +31,8 @@ def lacks_last_layer(engine: str, target: ServedTarget, taps: list[int]) -> str 
 
 def vllm_line(target: ServedTarget, speculative_config: dict[str, Any]) -> str:
     settings = ["--speculative-config", json.dumps(speculative_config)]
+    if target.processor_args:
+        settings += ["--mm-processor-kwargs", json.dumps(target.processor_args)]
     return shlex.join(["vllm", "serve", *_loading(target, "--trust-remote-code"), *settings])
 
 

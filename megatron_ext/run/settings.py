@@ -80,7 +80,7 @@ def describe_run(session: Session, origin: Origin, corpus: Corpus, draft: Drafte
         spec=asdict(draft.spec),
         dtype=config.precision.dtype_name(session.world.device.type),
         vocabulary_digest=digest(draft.vocabulary.tolist()),
-        served=ServedTarget.of(session.files),
+        served=ServedTarget.of(session.files, config.data.processor_args),
         target_digest=session.target_digest,
         data=data,
         settings=_shaping_settings(session) | {"train.max_steps": total_steps},

@@ -57,7 +57,8 @@ def _adopt_start(session: Session, home: Home, ledger: Ledger) -> Ledger:
     load_draft(session, name)  # It is never served unless it loads.
     outcome = new_outcome("adopted", before=None, after=1) | {"source": public_name(name)}
     count = with_chain_lengths(session.config, spec).eval.guesses
-    card = ModelCard(method_of_folder(source), spec, ServedTarget.of(session.files), "that of its source", count)
+    target = ServedTarget.of(session.files, session.config.data.processor_args)
+    card = ModelCard(method_of_folder(source), spec, target, "that of its source", count)
 
     def adopt(_: Poll) -> Ledger:
         with home.new_version(ledger, outcome) as version:

@@ -1,6 +1,6 @@
 """The target as an engine meets it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,9 +23,11 @@ class ServedTarget:
     dtype: str | None = None
     context_length: int | None = None
     layers: int | None = None
+    processor_args: dict[str, Any] = field(default_factory=dict)
+    """`data.processor_args`, which decide an image's tokens."""
 
     @classmethod
-    def of(cls, files: TargetFiles) -> Self:
+    def of(cls, files: TargetFiles, processor_args: dict[str, Any] | None = None) -> Self:
         whole, text, local = files.model_config, files.config, Path(files.name).expanduser().is_dir()
         positions = next(filter(None, (getattr(text, key, None) for key in _LENGTH_KEYS)), 2048)
         return cls(
@@ -38,6 +40,7 @@ class ServedTarget:
             dtype=str(text.dtype or whole.dtype or "float32").removeprefix("torch."),
             context_length=int(positions * context_factor(getattr(text, "rope_parameters", None) or {})),
             layers=files.layer_count,
+            processor_args=processor_args or {},
         )
 
     def public(self) -> Self:

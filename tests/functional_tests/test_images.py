@@ -1,6 +1,7 @@
 """The recipes on records with images, through transformers."""
 
 import json
+import shlex
 import subprocess
 import sys
 
@@ -16,7 +17,7 @@ from megatron_ext.run.resolve import outline
 from megatron_ext.run.session import open_session
 from tests.support.drafts import relative_error
 from tests.support.ranks import ENVIRONMENT, ROOT, on_ranks
-from tests.support.runs import column, draft_difference, evaluate, train, train_on_rank
+from tests.support.runs import column, draft_difference, evaluate, export, train, train_on_rank
 from tests.support.targets import conversations, write_lines
 from tests.support.vision import answering, asking, picture, save_vision_target, varied_chats
 
@@ -95,6 +96,17 @@ def test_held_out_conversations_are_evaluated_with_their_images(settings, tmp_pa
     assert evaluation["repeats_left_out"] == evaluation["seen_left_out"] == 0
     assert list(evaluation["by_images"]) == ["with images"]
     assert evaluate(*settings)["by_images"] == evaluation["by_images"]
+
+
+def test_the_launch_line_gives_vllm_the_processors_arguments(settings, tmp_path):
+    train(*settings, "+data.processor_args.size={shortest_edge:256,longest_edge:1024}", "train.max_steps=1")
+    card = (export(f"output_dir={tmp_path / 'run'}") / "README.md").read_text()
+    *_, flag, value = shlex.split(next(line for line in card.splitlines() if "vllm serve" in line))
+    assert (flag, json.loads(value)) == (
+        "--mm-processor-kwargs",
+        {"size": {"shortest_edge": 256, "longest_edge": 1024}},
+    )
+    assert "Only vLLM's line has that" in card
 
 
 def test_a_resume_refuses_a_changed_image(settings, tmp_path):
