@@ -1,10 +1,11 @@
 """The tokenised conversations that training and feature caching start from."""
 
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from megatron_ext.data.corpus.files import Manifest, read_checked
 from megatron_ext.data.corpus.prepare import corpus_folders, prepare_corpus
@@ -39,6 +40,14 @@ def tokenised(session: Session) -> Corpus:
     settle_data(session)
     corpus = _tokenised(session)
     return _tokenised(session) if stop_holding_out_if_too_few(session, corpus.manifest) else corpus
+
+
+@contextmanager
+def answered_corpus(session: Session, poll: Poll) -> Iterator[Corpus]:
+    """`data.train` alone, for one rank to look at. It is not stored."""
+    config = session.config
+    with TemporaryDirectory() as scratch:
+        yield Corpus(prepare_corpus(config.answered_sources(), session.chat, config.data, Path(scratch), poll))
 
 
 def corpus_to_evaluate_on(session: Session) -> Path | None:

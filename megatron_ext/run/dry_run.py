@@ -4,18 +4,16 @@ import json
 import logging
 import math
 from collections.abc import Iterator
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
 from megatron_ext.data.corpus.files import Manifest
-from megatron_ext.data.corpus.prepare import prepare_corpus
-from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.features.cache import bytes_per_token
 from megatron_ext.files import gigabytes
+from megatron_ext.parallel.world import Poll
 from megatron_ext.run.budget import would_cache
+from megatron_ext.run.corpus import answered_corpus
 from megatron_ext.run.data_limits import stop_holding_out_if_too_few
 from megatron_ext.run.drafts import training_method, warn_of_missing_lines
 from megatron_ext.run.memory import Estimate, estimate
@@ -71,18 +69,18 @@ def _devices(session: Session) -> Devices:
 
 
 def _corpus(session: Session) -> tuple[Manifest | None, CorpusSize]:
-    """There is no manifest if the target has yet to write the answers."""
-    config, chat = session.config, session.chat
-    if config.trains_on_generated:
+    """There is no manifest if the target has yet to write some of the answers."""
+    config = session.config
+    weights = [source.weight for source in config.answered_sources()]
+    if not weights:
         return None, CorpusSize.guessed(config)
 
-    def survey(_: object) -> tuple[Manifest, CorpusSize]:
-        sources = config.data.train_sources()
-        with TemporaryDirectory() as scratch:
-            corpus = Corpus(prepare_corpus(sources, chat, config.data, Path(scratch), lambda: None))
-        return corpus.manifest, CorpusSize.of(corpus, [source.weight for source in sources])
+    def survey(poll: Poll) -> tuple[Manifest, CorpusSize]:
+        with answered_corpus(session, poll) as corpus:
+            return corpus.manifest, CorpusSize.of(corpus, weights)
 
-    return session.world.by_leader(survey)
+    manifest, size = session.world.by_leader(survey)
+    return (None, size.with_guessed(CorpusSize.guessed(config))) if config.trains_on_generated else (manifest, size)
 
 
 def _steps(session: Session, scale: Scale) -> tuple[int, int]:
@@ -119,7 +117,8 @@ def _time(session: Session, scale: Scale, spec: Spec, manifest: Manifest | None)
         "evaluation": scale.answering_s(int(prompts), config.eval.max_new_tokens, config.eval.batch_size),
     }
     if manifest is None:
-        answers = len(corpus.lengths), round(corpus.mean_answer), config.generate.batch_size
+        guessed = CorpusSize.guessed(config)
+        answers = len(guessed.lengths), round(guessed.mean_answer), config.generate.batch_size
         parts = {"generation": scale.answering_s(*answers), **parts}
     minutes = (_START_AND_END_S + sum(parts.values())) / 60
     basis = f"from the work counted, at {scale.devices.flops / scale.devices.ranks / 1e12:.3g} TFLOP/s a rank"

@@ -5,7 +5,7 @@ The speeds are fixed figures and not measured ones, so that a command gives the 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -53,6 +53,14 @@ class CorpusSize:
         """Of answers that are still to be written: each half as long as it may be."""
         rows, answer = np.ones(config.generate.num_prompts), config.generate.max_new_tokens // 2 + 1
         return cls(rows * (config.generate.max_prompt_tokens // 2 + answer), rows * answer, rows)
+
+    def with_guessed(self, guessed: Self) -> Self:
+        return replace(
+            self,
+            lengths=np.concatenate([self.lengths, guessed.lengths]),
+            answers=np.concatenate([self.answers, guessed.answers]),
+            repeats=np.concatenate([self.repeats, guessed.repeats]),
+        )
 
     @property
     def rows_an_epoch(self) -> float:

@@ -13,7 +13,8 @@ from megatron_ext.evaluation.prompts import prompt_of
 from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, held_out_prompts, trained_in_run
 from megatron_ext.evaluation.wording import describe_prompts
 from megatron_ext.parallel.world import Poll
-from megatron_ext.run.corpus import tokenised
+from megatron_ext.run.corpus import answered_corpus, tokenised
+from megatron_ext.run.data_limits import settle_data
 from megatron_ext.run.folder import DATA_SAMPLE
 from megatron_ext.run.session import Session
 
@@ -29,7 +30,8 @@ def prepare_data(session: Session) -> Path:
     prompts = eval_prompts(session)
     about_prompts = f"{len(prompts):,} prompts"
     if config.trains_on_generated and not world.by_leader(lambda _: config.generated_file.exists()):
-        summary, sample = world.by_leader(lambda poll: _of_prompts(session, poll))
+        settle_data(session)
+        summary, sample = world.by_leader(lambda poll: _before_generation(session, poll))
     else:
         corpus = tokenised(session)
         summary, sample = world.by_leader(lambda _: _of_corpus(session, corpus))
@@ -43,6 +45,15 @@ def prepare_data(session: Session) -> Path:
     logger.info("%s", summary)
     logger.info("A sample of rows is in %s.", path)
     return path
+
+
+def _before_generation(session: Session, poll: Poll) -> tuple[str, str]:
+    about_prompts, prompts = _of_prompts(session, poll)
+    if not session.config.answered_sources():
+        return about_prompts, prompts
+    with answered_corpus(session, poll) as corpus:
+        about_rows, rows = _of_corpus(session, corpus)
+    return f"{about_rows}\n{about_prompts}", f"{rows}\n{prompts}"
 
 
 def _of_corpus(session: Session, corpus: Corpus) -> tuple[str, str]:

@@ -46,3 +46,15 @@ def test_prompts_are_checked_and_shown_but_not_answered(tiny_run, no_weights, tm
     assert "Ignored the field 'passage' (1 record)" in output
     assert "How?<|im_end|>\n<|im_start|>assistant\n" in (tmp_path / "run" / "data_sample.txt").read_text()
     assert "no data to prepare" in recipe("prepare_data", *settings, succeeds=False)
+
+
+def test_logged_answers_beside_prompts_are_checked_and_counted_before_any_is_answered(tiny_run, no_weights, tmp_path):
+    prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": "Why?"}, {"prompt": "How?"}])
+    logs = write_lines(tmp_path / "logs.jsonl", [{"prompt": f"{n}?", "response": "Because."} for n in range(7)])
+    settings = [*tiny_run, f"target.name={no_weights}", f"data.train={logs}", f"generate.prompts={prompts}"]
+    output = recipe("prepare_data", *settings)
+    assert ("Data: 7 conversations" in output, "Prompts: 2," in output) == (True, True)
+    assert all(part in (tmp_path / "run" / "data_sample.txt").read_text() for part in ("[[Because.", "How?"))
+    assert "assumes 9 answers" in recipe("train", *settings, "generate.num_prompts=2", "dry_run=true")
+    logs.write_text(logs.read_text() + "{\n")
+    assert "logs.jsonl, line 8" in recipe("prepare_data", *settings, succeeds=False)
