@@ -29,9 +29,13 @@ def predictable_target(folder, seed=3, **changes):
 def calls(target, week, count=60, temperature=0, model="served", letters="abcdefgh "):
     generator = random.Random(week)
     asked = [f"week {week} " + "".join(generator.choices(letters, k=6)) for _ in range(count)]
-    chats = [[{"role": "user", "content": question}] for question in asked]
+    return answered(target, [[{"role": "user", "content": question}] for question in asked], temperature, model)
+
+
+def answered(target, chats, temperature=0, model="served"):
     prompts = byte_tokenizer().apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-    answers = complete(load_target(target, []), prompts, Sampling(ANSWER_TOKENS, set(), temperature), range(count))
+    sampling = Sampling(ANSWER_TOKENS, set(), temperature)
+    answers = complete(load_target(target, []), prompts, sampling, range(len(chats)))
     message = {"role": "assistant", "content": "..."}  # A random model's bytes are no text.
     return [
         {
