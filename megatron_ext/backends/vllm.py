@@ -55,8 +55,9 @@ class _RemoteReader(Reader):
     ) -> Transcriber:
         require(
             sampling.temperature == 0 or self._samples_rightly,
-            "While it gives hidden states, vLLM's CPU build samples from the wrong distribution. Remove "
-            "eval.temperatures, or evaluate without vLLM.",
+            f"Answers are needed at temperature {sampling.temperature:g}, for eval.temperatures or a logged request. "
+            "While it gives hidden states, vLLM's CPU build samples from the wrong distribution. Remove engine.python "
+            "and features.server, to use transformers.",
         )
         target = self.target(taps)
 

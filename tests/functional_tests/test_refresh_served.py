@@ -62,3 +62,13 @@ def test_vllm_serves_current_before_and_after_a_promotion_and_a_restart(python, 
     assert report["rows"][1]["acceptance_length"] == pytest.approx(second, rel=0.01)
     assert second > 1.1 * first
     assert "enable_prefix_caching=True" in (site.home / "engines" / "rank-0.log").read_text()
+
+
+def test_with_vllm_as_the_target_the_gate_finds_what_it_does_with_transformers(python, tmp_path):
+    target = predictable_target(tmp_path / "target", hidden_size=128, initializer_range=0.02)
+    own, served = Site(tmp_path / "own", target), Site(tmp_path / "served", target)
+    for site in (own, served):
+        site.log(1)
+    expected, found = own.refresh("train.max_steps=6"), served.refresh("train.max_steps=6", f"engine.python={python}")
+    assert (found["outcome"], found["new"]["ngram"]) == ("promoted", expected["new"]["ngram"])
+    assert found["new"]["candidate"] == pytest.approx(expected["new"]["candidate"], rel=0.03)
