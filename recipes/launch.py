@@ -30,7 +30,9 @@ _NOT_PROMOTED = {"kept": 3, "paused": _UNFINISHED}
 def launch(name: str, description: str | None, stage: str | None = None) -> None:
     """Runs the `stage`, or that of the recipe's `name`. torch is imported only once the config is known to be good."""
     atexit.register(gc.freeze)  # Or the exit takes seconds to walk all that was imported.
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # A second warning, during the exit, must not kill the process.
+    # A signal during the exit must not change the status. srun sends SIGTERM once another rank has exited with 3.
+    for number in (signal.SIGUSR1, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     with logged_exit(_UNFINISHED if name == "refresh" else 0), StopRequest().listening() as stop:
         arguments = parse_arguments(name, description)
         require(not arguments.multirun, "A sweep runs through Slurm. Use the submit recipe with --multirun.")

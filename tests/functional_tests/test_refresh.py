@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 from safetensors.torch import load_file
@@ -105,6 +106,14 @@ def test_a_ruinous_rate_is_not_promoted_and_a_mended_one_is_tried_on_the_same_lo
     site.log(2).unlink()
     outcome = site.refresh()
     assert (outcome["outcome"], outcome["calls"]["new_answers"] + outcome["calls"]["new_held_out"]) == ("promoted", 60)
+
+
+def test_the_status_outlasts_the_sigterm_that_another_ranks_exit_brings(site):
+    site.log(2, count=1)
+    script = "import atexit, signal; atexit.register(signal.raise_signal, signal.SIGTERM); "
+    script += "from megatron_ext.recipes.launch import launch; launch('refresh', '')"
+    done = subprocess.run([sys.executable, "-c", script, *site.settings], env=ENVIRONMENT, capture_output=True)
+    assert done.returncode == 3
 
 
 @pytest.mark.parametrize("kind", ["garbage", "another name", "another model"])
