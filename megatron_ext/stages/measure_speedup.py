@@ -94,6 +94,11 @@ def _requests(session: Session, draft: str) -> tuple[Selection, list[Request]]:
     config = session.config
     if config.speedup.as_logged:
         selection, temperatures = logged_requests(session, draft)
+        require(
+            session.world.device.type != "cpu" or not any(temperatures),
+            f"The logs have requests at temperature {max(temperatures):g}, and with a draft vLLM's CPU build samples "
+            "from the wrong distribution. Measure on a GPU, or remove speedup.as_logged to time greedy answers.",
+        )
     else:
         selection = unseen_prompts(session, draft)
         temperatures = [0.0] * len(selection.prompts)

@@ -54,11 +54,15 @@ def test_vllm_serves_current_before_and_after_a_promotion_and_a_restart(python, 
     # measure_speedup starts vLLM anew, on the same link.
     second = evaluate(*site.settings, prompts)["acceptance_length"]
     sampled = calls(site.target, 8, count=1, temperature=0.7)
-    logs = f"data.eval={write_lines(tmp_path / 'logged.jsonl', [*unseen, *sampled])}"
+    sampled_logs = f"data.eval={write_lines(tmp_path / 'sampled.jsonl', [*unseen, *sampled])}"
+    warm_up = calls(site.target, 8, count=1)
+    logs = f"data.eval={write_lines(tmp_path / 'logged.jsonl', [*unseen, *warm_up])}"
     timing = ["speedup.concurrencies=[4]", "speedup.chain_lengths=[3]", "speedup.waves=3", "speedup.repeats=1"]
     settings = [*site.settings, logs, f"engine.python={python}", "speedup.as_logged=true", *timing]
+    with pytest.raises(api.UserError, match=r"at temperature 0\.7, and with a draft vLLM's CPU build"):
+        api.measure_speedup(api.load_config([*settings, sampled_logs]))
     report = api.measure_speedup(api.load_config(settings))
-    assert (report["draft"], report["temperatures"], report["rows"][1]["same_text"]) == ("current", [0, 0.7], True)
+    assert (report["draft"], report["temperatures"], report["rows"][1]["same_text"]) == ("current", [0], True)
     assert report["rows"][1]["acceptance_length"] == pytest.approx(second, rel=0.01)
     assert second > 1.1 * first
     assert "enable_prefix_caching=True" in (site.home / "engines" / "rank-0.log").read_text()
