@@ -5,10 +5,13 @@ import logging
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from megatron_ext.data.corpus.files import Manifest
+from megatron_ext.data.reading.prompts import read_conversations
 from megatron_ext.drafting.spec import Spec
+from megatron_ext.errors import require
 from megatron_ext.features.cache import bytes_per_token
 from megatron_ext.files import gigabytes
 from megatron_ext.parallel.world import Poll
@@ -37,9 +40,10 @@ _START_AND_END_S = 30
 
 def dry_run(session: Session) -> None:
     devices, spec = _devices(session), outline(session)
-    manifest, size = _corpus(session)
+    unwritten = _unwritten(session) if session.config.trains_on_generated else None
+    manifest, size = _corpus(session, unwritten)
     if manifest and stop_holding_out_if_too_few(session, manifest):
-        manifest, size = _corpus(session)
+        manifest, size = _corpus(session, unwritten)
     scale = scale_of(session, spec, size, devices)
     spec = resolve(session, scale)
     warn_of_missing_lines(session, spec)
@@ -51,7 +55,7 @@ def dry_run(session: Session) -> None:
         f"Dry run for {devices.ranks} x {devices.type} (the slurm keys and parallel.device change that)",
         f"parameters: target {scale.target.total:,}, draft {found.draft_parameters:,}",
         _length(session, scale, manifest, per_token),
-        _time(session, scale, spec, manifest),
+        _time(session, scale, spec, manifest, unwritten),
         f"settings that you left open, for T = {planned_tokens(config, scale):,.0f} answer tokens of training:",
         *(f"  {key}={_shown(config.get(key))}, from {source}" for key, source in sorted(config.sources().items())),
         *_memory(session, found, TargetMemory(files, devices.type), len(spec.taps)),
@@ -68,19 +72,34 @@ def _devices(session: Session) -> Devices:
     return Devices.here("cuda" if gpus else "cpu", config.slurm.nodes * max(gpus, 1))
 
 
-def _corpus(session: Session) -> tuple[Manifest | None, CorpusSize]:
+def _unwritten(session: Session) -> CorpusSize:
+    """The conversations that the target has yet to write. A prompt of its own is half as long as it may be."""
+    config, chat = session.config, session.chat
+
+    def measure(poll: Poll) -> np.ndarray:
+        prompts = read_conversations(config.prompt_sources(), config.data, chat.prompt, poll)
+        return np.fromiter(map(len, prompts), np.int64)
+
+    if config.generate.prompts:
+        lengths = session.world.by_leader(measure)
+        require(len(lengths), "There are no prompts to answer in generate.prompts.")
+    else:
+        lengths = np.full(config.generate.num_prompts, config.generate.max_prompt_tokens // 2)
+    return CorpusSize.guessed(np.minimum(lengths, config.data.max_length), config.generate.max_new_tokens)
+
+
+def _corpus(session: Session, unwritten: CorpusSize | None) -> tuple[Manifest | None, CorpusSize]:
     """There is no manifest if the target has yet to write some of the answers."""
-    config = session.config
-    weights = [source.weight for source in config.answered_sources()]
-    if not weights:
-        return None, CorpusSize.guessed(config)
+    weights = [source.weight for source in session.config.answered_sources()]
+    if unwritten and not weights:
+        return None, unwritten
 
     def survey(poll: Poll) -> tuple[Manifest, CorpusSize]:
         with answered_corpus(session, poll) as corpus:
             return corpus.manifest, CorpusSize.of(corpus, weights)
 
     manifest, size = session.world.by_leader(survey)
-    return (None, size.with_guessed(CorpusSize.guessed(config))) if config.trains_on_generated else (manifest, size)
+    return (None, size.with_guessed(unwritten)) if unwritten else (manifest, size)
 
 
 def _steps(session: Session, scale: Scale) -> tuple[int, int]:
@@ -105,7 +124,7 @@ def _length(session: Session, scale: Scale, manifest: Manifest | None, per_token
     )
 
 
-def _time(session: Session, scale: Scale, spec: Spec, manifest: Manifest | None) -> str:
+def _time(session: Session, scale: Scale, spec: Spec, manifest: Manifest | None, unwritten: CorpusSize | None) -> str:
     config, corpus, error = session.config, scale.corpus, scale.devices.error
     steps, per_epoch = _steps(session, scale)
     epochs = steps / per_epoch
@@ -116,9 +135,8 @@ def _time(session: Session, scale: Scale, spec: Spec, manifest: Manifest | None)
         "the draft": epochs * corpus.rows_an_epoch * _row_flops(session, spec, corpus) / scale.devices.flops,
         "evaluation": scale.answering_s(int(prompts), config.eval.max_new_tokens, config.eval.batch_size),
     }
-    if manifest is None:
-        guessed = CorpusSize.guessed(config)
-        answers = len(guessed.lengths), round(guessed.mean_answer), config.generate.batch_size
+    if unwritten:
+        answers = len(unwritten.lengths), round(unwritten.mean_answer), config.generate.batch_size
         parts = {"generation": scale.answering_s(*answers), **parts}
     minutes = (_START_AND_END_S + sum(parts.values())) / 60
     basis = f"from the work counted, at {scale.devices.flops / scale.devices.ranks / 1e12:.3g} TFLOP/s a rank"

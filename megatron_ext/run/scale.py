@@ -12,7 +12,6 @@ from typing import Self
 import numpy as np
 import torch
 
-from megatron_ext.config import Config
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.target.size import TargetSize
 
@@ -49,10 +48,10 @@ class CorpusSize:
         return cls(corpus.lengths[rows], corpus.supervised[rows], repeats, common_tokens, borrowed[rows].tolist())
 
     @classmethod
-    def guessed(cls, config: Config) -> Self:
-        """Of answers that are still to be written: each half as long as it may be."""
-        rows, answer = np.ones(config.generate.num_prompts), config.generate.max_new_tokens // 2 + 1
-        return cls(rows * (config.generate.max_prompt_tokens // 2 + answer), rows * answer, rows)
+    def guessed(cls, prompt_lengths: np.ndarray, max_new_tokens: int) -> Self:
+        """Of answers that are still to be written: one for each prompt, half as long as it may be."""
+        rows, answer = np.ones(len(prompt_lengths)), max_new_tokens // 2 + 1
+        return cls(prompt_lengths + answer, rows * answer, rows)
 
     def with_guessed(self, guessed: Self) -> Self:
         return replace(

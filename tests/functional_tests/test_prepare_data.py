@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -48,6 +49,21 @@ def test_prompts_are_checked_and_shown_but_not_answered(tiny_run, no_weights, tm
     assert "no data to prepare" in recipe("prepare_data", *settings, succeeds=False)
 
 
+def test_a_dry_run_plans_for_the_prompts_that_are_given(tiny_run, no_weights, tmp_path):
+    settings = [*tiny_run, f"target.name={no_weights}", "data.train=null", "generate.max_new_tokens=8", "dry_run=true"]
+
+    def plan(prompts):
+        path = write_lines(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in prompts])
+        return recipe("train", *settings, f"generate.prompts={path}", succeeds=all(prompts))
+
+    short, long = plan(["a"] * 5000), plan(["a" * 200] * 5000)
+    assert "assumes 5,000 answers of 5 tokens" in short
+    minutes = [float(re.search(r"the target's pass ([\d.]+)", output)[1]) for output in (short, long)]
+    assert minutes[0] < minutes[1]
+    assert "prompts.jsonl, line 2" in plan(["a", None])
+    assert "assumes 70 answers" in recipe("train", *settings, "generate.num_prompts=70")
+
+
 def test_logged_answers_beside_prompts_are_checked_and_counted_before_any_is_answered(tiny_run, no_weights, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": "Why?"}, {"prompt": "How?"}])
     logs = write_lines(tmp_path / "logs.jsonl", [{"prompt": f"{n}?", "response": "Because."} for n in range(7)])
@@ -55,6 +71,6 @@ def test_logged_answers_beside_prompts_are_checked_and_counted_before_any_is_ans
     output = recipe("prepare_data", *settings)
     assert ("Data: 7 conversations" in output, "Prompts: 2," in output) == (True, True)
     assert all(part in (tmp_path / "run" / "data_sample.txt").read_text() for part in ("[[Because.", "How?"))
-    assert "assumes 9 answers" in recipe("train", *settings, "generate.num_prompts=2", "dry_run=true")
+    assert "assumes 9 answers" in recipe("train", *settings, "dry_run=true")
     logs.write_text(logs.read_text() + "{\n")
     assert "logs.jsonl, line 8" in recipe("prepare_data", *settings, succeeds=False)
