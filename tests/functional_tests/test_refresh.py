@@ -18,7 +18,7 @@ from tests.support.ranks import ENVIRONMENT, on_ranks
 from tests.support.runs import ROOT, command, contents, evaluate, recipe, started
 from tests.support.targets import CHATML
 from tests.support.vision import conversation
-from tests.support.weeks import RUINOUS, Site, calls, predictable_target
+from tests.support.weeks import RUINOUS, WELL_TRAINED, Site, calls, predictable_target
 
 
 @pytest.fixture(scope="module")
@@ -97,14 +97,16 @@ def test_a_second_refresh_is_refused(site):
 
 
 def test_a_ruinous_rate_is_not_promoted_and_a_mended_one_is_tried_on_the_same_logs(site, tmp_path):
-    served = site.weights
     site.log(2)
+    site.refresh(WELL_TRAINED)
+    served = site.weights
+    site.log(3)
     status, said = status_of(site, tmp_path, *RUINOUS)
-    assert (status, "Kept version 1, as training made the draft worse" in said, site.weights) == (3, True, served)
+    assert (status, "Kept version 2, as training made the draft worse" in said, site.weights) == (3, True, served), said
     assert "Serve it with" not in said
     assert site.refresh(*RUINOUS)["outcome"] == "nothing new"
-    site.log(2).unlink()
-    outcome = site.refresh()
+    site.log(3).unlink()
+    outcome = site.refresh("train.max_steps=60")
     assert (outcome["outcome"], outcome["calls"]["new_answers"] + outcome["calls"]["new_held_out"]) == ("promoted", 60)
 
 

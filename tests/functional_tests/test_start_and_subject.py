@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from tests.support.runs import evaluate, export, recipe, train
 from tests.support.targets import write_lines
-from tests.support.weeks import RUINOUS, SMALL, calls, predictable_target
+from tests.support.weeks import RUINOUS, SMALL, WELL_TRAINED, calls, predictable_target
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,7 @@ def old(tmp_path_factory):
     second = write_lines(folder / "2.jsonl", [*calls(target, 2, 30), *calls(target, 3, 30, letters="XYZ!?")])
     settings = [*SMALL, f"target.name={target}"]
     draft = train(
-        *settings, f"data.train={first}", "draft.vocab_size=6", "train.max_steps=12", f"output_dir={folder / 'run'}"
+        *settings, f"data.train={first}", "draft.vocab_size=6", WELL_TRAINED, f"output_dir={folder / 'run'}"
     ).draft
     return draft, [*settings, f"data.train={second}", f"draft.path={draft}"]
 

@@ -14,6 +14,8 @@ SMALL = [f"eval.max_new_tokens={ANSWER_TOKENS}", f"generate.max_new_tokens={ANSW
 SMALL += ["data.held_out=0.3", "train.max_steps=20", "train.global_batch_size=8", "draft.attention_init=random"]
 SMALL += ["optimizer.lr=1e-2", "log.tensorboard=false", "parallel.device=cpu", "data.workers=1"]
 RUINOUS = ["optimizer.lr=30", "train.max_steps=3"]
+WELL_TRAINED = "train.max_steps=30"
+"""It then accepts over 2. A ruined draft accepts from 1.0 to 1.6, as the processor's rounding has it."""
 
 
 def predictable_target(folder, seed=3, **changes):
