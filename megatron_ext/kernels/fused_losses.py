@@ -44,18 +44,23 @@ def _logits_at(logits: tensor, column: tensor, is_row: tensor, SIZE: constexpr) 
 
 @triton.jit
 def _survey(
-    logits: tensor, own: tensor, is_row: tensor, SIZE: constexpr, ROWS: constexpr, COLUMNS: constexpr
-) -> tuple[tensor, tensor, tensor]:
-    """Each row's largest logit, the log of its sum of `exp(logit - largest)`, and how many logits are above `own`."""
+    logits: tensor, token: tensor, own: tensor, is_row: tensor, SIZE: constexpr, ROWS: constexpr, COLUMNS: constexpr
+) -> tuple[tensor, tensor, tensor, tensor]:
+    """Each row's largest logit, and the log of its sum of `exp(logit - largest)`.
+
+    Then how many logits are above the `token`'s `own`, and whether an earlier token's ties with it.
+    """
     top, total = tl.full([ROWS, 1], -1e30, tl.float32), tl.full([ROWS, 1], 0, tl.float32)
-    above = tl.full([ROWS, COLUMNS], 0, tl.int32)
+    above, tied = tl.full([ROWS, COLUMNS], 0, tl.int32), tl.full([ROWS, COLUMNS], 0, tl.int1)
     for start in range(0, SIZE, COLUMNS):
-        x = _logits_at(logits, start + tl.arange(0, COLUMNS)[None, :], is_row, SIZE)
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        x = _logits_at(logits, column, is_row, SIZE)
         new_top = tl.maximum(top, tl.max(x, 1, keep_dims=True))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(x - new_top), 1, keep_dims=True)
         top = new_top
         above += (~(x <= own)).to(tl.int32)  # So that NaN is never a hit.
-    return top, tl.log(total), tl.sum(above, 1, keep_dims=True)
+        tied |= (x == own) & (column < token)
+    return top, tl.log(total), tl.sum(above, 1, keep_dims=True), tl.max(tied.to(tl.int32), 1, keep_dims=True)
 
 
 @triton.jit
@@ -88,8 +93,8 @@ def head_loss(
     place = tl.load(places + row, is_row, 0).to(tl.int64)
     logits, token = logits + row * SIZE, tl.load(wanted + place, is_row, -1)
     own = tl.load(logits + token, token >= 0, 0.0).to(tl.float32)
-    top, log_total, above = _survey(logits, own, is_row, SIZE, ROWS, COLUMNS)
-    tl.store(hit + row, (token >= 0) & (above == 0), is_row)
+    top, log_total, above, tied = _survey(logits, token, own, is_row, SIZE, ROWS, COLUMNS)
+    tl.store(hit + row, (token >= 0) & (above + tied == 0), is_row)
     tl.store(near + row, (token >= 0) & (above < top_k), is_row)
     if rates is not None or (LK or LOSS == "dspark"):
         rate, below = _acceptance(logits, teacher + place * SIZE, top, log_total, is_row, SIZE, ROWS, COLUMNS)

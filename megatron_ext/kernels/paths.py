@@ -34,8 +34,9 @@ class Kernels:
     """(loss, logits, teacher, wanted, places, top_k, rates=None) -> each row's loss, and two flags.
 
     Row r of `logits` is held against the probabilities `teacher[places[r]]` or the token `wanted[places[r]]`, and is
-    overwritten with its loss's gradient. The flags say whether that token was first, and in the first `top_k`. A token
-    of -1 is neither. `rates` is filled with each row's acceptance rate. Without it, a hard loss needs no teacher.
+    overwritten with its loss's gradient. The flags say whether that token is the one that `argmax` guesses, and whether
+    fewer than `top_k` are above it. A token of -1 is neither. `rates` is filled with each row's acceptance rate.
+    Without it, a hard loss needs no teacher.
     """
 
 

@@ -101,7 +101,9 @@ def _row_dot(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _placed(logits: Tensor, wanted: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    """Whether the wanted token is first, and in the first `top_k`. One outside the vocabulary (-1) is neither."""
+    """Whether the wanted token is guessed, and in the first `top_k`. One outside the vocabulary (-1) is neither."""
     own, known = logits.gather(1, wanted.clamp(min=0)[:, None]), wanted >= 0
-    first = known & (own[:, 0] >= logits.amax(1))
-    return first, first if top_k == 1 else known & ((logits > own).sum(1) < top_k)
+    top, guess = logits.max(1)
+    is_top = known & (own[:, 0] >= top)
+    near = is_top if top_k == 1 else known & ((logits > own).sum(1, dtype=torch.int32) < top_k)
+    return is_top & (guess == wanted), near

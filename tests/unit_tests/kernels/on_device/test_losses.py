@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from megatron_ext.kernels import torch_losses
 from megatron_ext.kernels.fused_losses import score
 from tests.support.kernels import assert_close
 from tests.support.reference import row_loss
@@ -33,8 +34,17 @@ def test_losses_gradients_and_ranks(loss, size, dtype, device):
     assert_close(rates, torch.minimum(wide.detach().softmax(-1), teacher[places]).sum(-1), torch.float32)
     assert_close(losses, expected.detach(), torch.float32)
     assert_close(logits, wide.grad, dtype)
-    assert hit.tolist() == [rank == 0 for rank in ranks]
+    assert hit.tolist() == (wide.argmax(1) == wanted[places]).tolist()
     assert near.tolist() == [rank < top_k for rank in ranks]
+
+
+@pytest.mark.parametrize("path", [score, torch_losses.score], ids=["triton", "torch"])
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_of_tied_tokens_only_the_one_that_is_guessed_is_a_hit(path, top_k, device):
+    logits, wanted = torch.zeros(4, 9001, device=device), torch.tensor([0, 7, 7, 9000], device=device)
+    logits[2:, [7, 9000]] = 1
+    _, hit, near = path("hard_cross_entropy", logits, None, wanted, torch.arange(4, device=device), top_k)
+    assert (hit.tolist(), near.tolist()) == ([True, False, True, False], [True] * 4)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
