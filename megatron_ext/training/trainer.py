@@ -52,8 +52,11 @@ class Position:
         if wasted < self.step and 2 * (wasted - self.overflowed) <= self.step:
             return
         if self.idle > self.skipped:
-            cause = f"{self.idle} had nothing to learn from"
-            mend = "A draft guesses from an answer's second token on, so train on longer answers"
+            cause = f"{self.idle} had a gradient of zero"
+            mend = (
+                "Either its weights blew up, or the answers end before their second token, where a draft's guesses "
+                "begin. Lower optimizer.lr, or train on longer answers"
+            )
         else:
             cause = f"{self.skipped} were skipped as not finite"
             mend = "Lower optimizer.lr, or widen precision or target.dtype"

@@ -210,8 +210,8 @@ def test_purged_text_is_gone_and_is_not_read_again(site, tmp_path):
 def test_a_failure_loses_nothing_and_does_not_hold_up_the_next_week(site):
     site.log(2)
     served = site.weights
-    with pytest.raises(api.UserError, match=r"were not finite.*optimizer\.lr"):
-        site.refresh("optimizer.lr=1e6")
+    with pytest.raises(api.UserError, match=r"ower optimizer\.lr"):
+        site.refresh("optimizer.lr=1e30")
     assert site.weights == served
     site.log(2).unlink()
     site.log(3)

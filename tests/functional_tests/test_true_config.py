@@ -74,7 +74,7 @@ def test_a_run_goes_on_without_its_generated_file_unless_it_would_generate_anoth
 
 def test_a_run_that_learnt_nothing_exports_nothing(tiny_run, tmp_path):
     data = write_lines(tmp_path / "short.jsonl", [{"input_ids": [1, 2, n], "loss_mask": [0, 0, 1]} for n in range(8)])
-    with pytest.raises(api.UserError, match="2 had nothing to learn from, so its draft is untrained"):
+    with pytest.raises(api.UserError, match=r"2 had a gradient of zero, so its draft is untrained.*longer answers"):
         train(*tiny_run, f"data.train={data}", "draft=dflash", "draft.layers=1", "draft.taps=[1,2,3]")
     assert not (tmp_path / "run" / "draft").exists()
 

@@ -116,14 +116,15 @@ def test_an_evaluation_that_names_no_draft_is_kept_aside_and_not_quoted(run):
     assert "9.999" not in (run / "report.html").read_text()
 
 
-def test_a_checkpoint_with_no_finite_step_is_not_exported(run):
+@pytest.mark.parametrize(("kind", "cause"), [("skipped", "as not finite"), ("idle", "a gradient of zero")])
+def test_a_checkpoint_with_no_useful_step_is_not_exported(run, kind, cause):
     shutil.rmtree(run / "draft")
     path = run / "checkpoints" / "step-00000001" / "manifest.json"
     manifest = read_json(path)
     del manifest["checksum"]
-    manifest["position"]["skipped"] = 1
+    manifest["position"][kind] = 1
     write_json(path, manifest | {"checksum": digest(manifest)})
-    with pytest.raises(api.UserError, match="skipped as not finite, so its draft is untrained"):
+    with pytest.raises(api.UserError, match=rf"{cause}, so its draft is untrained.*ower optimizer\.lr"):
         export(run)
     assert not (run / "draft").exists()
 
