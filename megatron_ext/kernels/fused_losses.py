@@ -51,16 +51,16 @@ def _survey(
     Then how many logits are above the `token`'s `own`, and whether an earlier token's ties with it.
     """
     top, total = tl.full([ROWS, 1], -1e30, tl.float32), tl.full([ROWS, 1], 0, tl.float32)
-    above, tied = tl.full([ROWS, COLUMNS], 0, tl.int32), tl.full([ROWS, COLUMNS], 0, tl.int1)
+    counts = tl.full([ROWS, COLUMNS], 0, tl.int32)  # The lowest bit marks a tie, since a second tile would spill.
     for start in range(0, SIZE, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         x = _logits_at(logits, column, is_row, SIZE)
         new_top = tl.maximum(top, tl.max(x, 1, keep_dims=True))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(x - new_top), 1, keep_dims=True)
         top = new_top
-        above += (~(x <= own)).to(tl.int32)  # So that NaN is never a hit.
-        tied |= (x == own) & (column < token)
-    return top, tl.log(total), tl.sum(above, 1, keep_dims=True), tl.max(tied.to(tl.int32), 1, keep_dims=True)
+        counts += tl.where(x <= own, 0, 2)  # So that NaN is never a hit.
+        counts |= ((x == own) & (column < token)).to(tl.int32)
+    return top, tl.log(total), tl.sum(counts >> 1, 1, keep_dims=True), tl.max(counts & 1, 1, keep_dims=True)
 
 
 @triton.jit
