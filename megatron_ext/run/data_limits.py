@@ -2,11 +2,9 @@
 
 import logging
 
-import numpy as np
-
 from megatron_ext.config import Filled
 from megatron_ext.data.corpus.files import Manifest
-from megatron_ext.data.corpus.lengths import sample_lengths
+from megatron_ext.data.corpus.lengths import RowSize, length_that_holds
 from megatron_ext.data.reading.messages import Conversation
 from megatron_ext.parallel.world import Poll
 from megatron_ext.run.session import Session
@@ -31,7 +29,7 @@ def settle_data(session: Session) -> None:
         config = config.fill({"data.held_out": 0.0}, "the rule: none, since data.eval is set", overrule=True)
     config = config.settle({"data.held_out": Filled(HELD_OUT, "the rule: one conversation in 20")})
     if "data.max_length" in config.pending():
-        rule = f"the rule: the power of two that holds 99% of the data, from {_SHORTEST_LIMIT:,} to {LONGEST_LIMIT:,}"
+        rule = f"the rule: the power of two that holds 99% of the tokens, from {_SHORTEST_LIMIT:,} to {LONGEST_LIMIT:,}"
         config = config.settle({"data.max_length": Filled(_length_for_the_data(session), rule)})
     session.config = config
 
@@ -59,17 +57,17 @@ def _length_for_the_data(session: Session) -> int:
     if chat.context_length <= _SHORTEST_LIMIT:
         return _SHORTEST_LIMIT
 
-    def once_answered(conversation: Conversation) -> int:
-        return len(chat.prompt(conversation, last=True)) + config.generate.max_new_tokens
+    def once_answered(conversation: Conversation) -> list[RowSize]:
+        prompt, answer = len(chat.prompt(conversation, last=True)), config.generate.max_new_tokens
+        return [RowSize(prompt + answer, answer)] if prompt < min(LONGEST_LIMIT, chat.context_length) else []
 
-    def as_it_is(conversation: Conversation) -> int:
-        rows = chat.encode(conversation, LONGEST_LIMIT)
-        return LONGEST_LIMIT if rows.cut else max((len(row.tokens) for row in rows.examples), default=0)
+    def as_it_is(conversation: Conversation) -> list[RowSize]:
+        rows = chat.encode(conversation, LONGEST_LIMIT).examples
+        return [RowSize(len(row.tokens), int(row.mask.sum())) for row in rows]
 
     def usual_length(poll: Poll) -> int:
         kinds = [(config.prompt_sources(), once_answered), (config.answered_sources(), as_it_is)]
-        samples = [sample_lengths(sources, config.data, measure, poll) for sources, measure in kinds]
-        return max(int(np.quantile([0, *lengths], 0.99, method="higher")) for lengths in samples)
+        return max(length_that_holds(0.99, sources, config.data, measure, poll) for sources, measure in kinds)
 
     usual = session.world.by_leader(usual_length)
     return min(max(1 << (usual - 1).bit_length(), _SHORTEST_LIMIT), LONGEST_LIMIT)

@@ -1,9 +1,13 @@
-"""How long the conversations of some sources are, from a sample that is taken before they are tokenised."""
+"""Estimates how long the rows of some sources are, from a sample that is taken before they are tokenised."""
 
+import heapq
 import itertools
 import random
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
 
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.reading.messages import Conversation
@@ -14,25 +18,45 @@ from megatron_ext.data.reading.sources import read_sources
 _SAMPLE, _FROM_THE_FIRST = 512, 200_000
 
 
-def sample_lengths(
-    sources: Sequence[Source], config: DataConfig, measure: Callable[[Conversation], int], poll: Callable[[], None]
-) -> list[int]:
-    """The same sample each time."""
-    lengths = []
-    for record in _sample(sources, config, poll):
+class RowSize(NamedTuple):
+    """The size of one training row."""
+
+    tokens: int
+    answer_tokens: int
+
+
+def length_that_holds(
+    share: float,
+    sources: Sequence[Source],
+    config: DataConfig,
+    measure: Callable[[Conversation], list[RowSize]],
+    poll: Callable[[], None],
+) -> int:
+    """The least length whose rows hold that `share` of all tokens, and of the answer tokens. It is 0 without rows."""
+    rows = []
+    for record, stands_for in _sample(sources, config, poll):
         with suppress(BadRecord):  # Reading the data in earnest refuses it, or counts it.
-            lengths.append(measure(parse(record, set(), config.image_rules)))
+            rows += [(*size, stands_for) for size in measure(parse(record, set(), config.image_rules))]
         poll()
-    return lengths
+    if not rows:
+        return 0
+    tokens, answer_tokens, copies = np.array(rows).T
+    lengths = (
+        np.quantile(tokens, share, weights=copies * kind, method="inverted_cdf") for kind in (tokens, answer_tokens)
+    )
+    return int(max(lengths))
 
 
-def _sample(sources: Sequence[Source], config: DataConfig, poll: Callable[[], None]) -> list[Record]:
-    """By Vitter's reservoir."""
+def _sample(sources: Sequence[Source], config: DataConfig, poll: Callable[[], None]) -> list[tuple[Record, float]]:
+    """Draws records, each with the number of records that it stands for. The sample is the same each time.
+
+    A record's chance grows with its size, so that a few long ones are not missed. This is priority sampling, by
+    Duffield, Lund and Thorup.
+    """
+    generator = random.Random(0)
     records = itertools.islice(read_sources(sources, config.max_record_chars, poll), _FROM_THE_FIRST)
-    drawn, generator = [], random.Random(0)
-    for seen, (_, record) in enumerate(records, 1):
-        if seen <= _SAMPLE:
-            drawn.append(record)
-        elif (place := generator.randrange(seen)) < _SAMPLE:
-            drawn[place] = record
-    return drawn
+    sized = ((len(repr(record.value)), record) for _, record in records)
+    ranked = ((size / (1 - generator.random()), size, record) for size, record in sized)
+    drawn = heapq.nlargest(_SAMPLE + 1, ranked, key=lambda entry: entry[0])
+    threshold = drawn.pop()[0] if len(drawn) > _SAMPLE else 0
+    return [(record, max(1, threshold / size)) for _, size, record in drawn]
