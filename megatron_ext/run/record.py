@@ -8,6 +8,7 @@ from megatron_ext.errors import require
 from megatron_ext.files import differences
 from megatron_ext.methods import AnyMethod, method_named
 from megatron_ext.run.folder import RunFolder
+from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.served import ServedTarget
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints, Damaged
 
@@ -22,6 +23,7 @@ FIXED_KEYS = (
     "optimizer.name",
 )
 """A run keeps these to its end. It can change its other settings for the steps that are still to come."""
+_TELL_TARGETS_APART = ("name", "revision", "architecture", "layers", "context_length")
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,14 @@ class RunRecord:
     def draft_spec(self) -> Any:
         """A field that is newer than the record has its default."""
         return self.drafting_method.stored_spec(self.spec)
+
+    def seems_of(self, method: str, files: TargetFiles) -> bool:
+        """Whether the run is of that method and target, as far as that can be told without reading weights."""
+        then, now = self.served, ServedTarget.of(files)
+        known = [key for key in _TELL_TARGETS_APART if getattr(then, key) is not None]  # Version 1 has only the name.
+        sizes = self.spec["hidden_size"], self.spec["target_vocab_size"]
+        fits = sizes == (files.config.hidden_size, files.config.vocab_size)
+        return self.method == method and fits and all(getattr(then, key) == getattr(now, key) for key in known)
 
     def require_same_start(self, settings: dict[str, Any], origin: Origin, folder: RunFolder) -> None:
         """Refuses another run in this one's folder, as far as that is known before there is a corpus."""

@@ -80,8 +80,15 @@ class Session:
 
     @cached_property
     def begun(self) -> RunRecord | None:
-        """That of the run in the folder, if it has a checkpoint."""
-        return self.world.by_leader(lambda _: newest_record(self.folder))
+        """The record of the run in the folder, if it has a checkpoint. A dry run passes over another run's."""
+        record = self.world.by_leader(lambda _: newest_record(self.folder))
+        if record and self.config.dry_run and not record.seems_of(self.config.draft.method, self.files):
+            logger.warning(
+                "%s holds a %s run for %s. This plan is for a new run, which needs another output_dir.",
+                *(self.folder.path, record.method, record.served.name),
+            )
+            return None
+        return record
 
     def claim(self, recipe: str, *outputs: str) -> None:
         self.world.by_leader(lambda _: self.folder.claim(outputs, self.config.inputs(recipe)))
