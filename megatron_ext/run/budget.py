@@ -1,11 +1,17 @@
 """How `train.minutes` is shared out, and how much training a run's limits leave room for."""
 
+import logging
 import math
 import time
 
 from megatron_ext.config import Config
+from megatron_ext.errors import require
 from megatron_ext.run.scale import Scale
 from megatron_ext.run.session import Session
+from megatron_ext.training.checkpoint import Checkpoint
+from megatron_ext.training.pace import Pace, Spent
+
+logger = logging.getLogger(__name__)
 
 GENERATING, EVALUATING, _CACHING = 0.5, 0.1, 0.4
 """The most of the budget that each may take."""
@@ -23,9 +29,24 @@ def time_at(session: Session, fraction: float) -> float:
     return session.started + fraction * seconds_in(session.config)
 
 
-def seconds_left(session: Session) -> float:
-    """Less a little for what can't be timed beforehand, such as leaving Python. The same on every rank."""
-    return session.world.broadcast(time_at(session, 1 - _SPARE) - _EXIT_S - time.monotonic())
+def pace(session: Session, resumed: Checkpoint | None, steps_per_epoch: int, ending_s: float) -> Pace:
+    """Gives the steps all of the budget but what earlier calls have spent, and the `ending_s` that follow them."""
+    config, whole = session.config.train, seconds_in(session.config)
+    spent = Spent.of(resumed, whole) if resumed else Spent(0, config.most_steps(steps_per_epoch))
+    # A little is kept for what can't be timed beforehand, such as leaving Python.
+    end = time_at(session, 1 - _SPARE) - _EXIT_S - spent.seconds
+    left = session.world.broadcast(end - ending_s - time.monotonic())
+    require(
+        left > 0 or resumed,
+        f"train.minutes={config.minutes:g} leaves no time to train: getting ready took "
+        f"{time.monotonic() - session.started:.0f} s, and the export and the evaluation need {ending_s:.0f} s. "
+        "Raise it. The tokens, features and answers so far are kept.",
+    )
+    if left <= 0:
+        logger.warning("train.minutes=%g is used up, so the run ends after at most two more steps.", config.minutes)
+    elif resumed:
+        logger.info("Of train.minutes=%g, %.1f are left for training.", config.minutes, left / 60)
+    return Pace(session.started - spent.seconds, time.monotonic() + left, spent.most_steps)
 
 
 def has_time_to_cache(config: Config, scale: Scale) -> bool:

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from copy import deepcopy
@@ -13,7 +12,6 @@ from typing import Any
 from megatron_ext.config import Config
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.spec import Spec
-from megatron_ext.errors import require
 from megatron_ext.evaluation import rehearsal
 from megatron_ext.evaluation.answers import Answering, answer_prompts
 from megatron_ext.evaluation.held_out import evaluation_in_training, replayed_answers
@@ -45,7 +43,6 @@ from megatron_ext.stages.export import export_checkpoint, place_draft, write_car
 from megatron_ext.stages.generate import generate
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
 from megatron_ext.training.loop import Loop, Saving
-from megatron_ext.training.pace import Pace
 
 logger = logging.getLogger(__name__)
 
@@ -194,10 +191,9 @@ def _take_steps(
     world.by_leader(lambda _: begin(session, plan, checkpoints))
     logger.info("%s", plan.summary)
     evaluation = evaluation_in_training(session, selection, plan.draft, plan.steps)
-    is_paced = config.train.minutes and not plan.resumed
-    ending_s = _rehearse_ending(session, plan, selection, rehearse) if is_paced else None
+    ending_s = _rehearse_ending(session, plan, selection, rehearse) if config.train.minutes else None
     trainer = build_trainer(session, plan.corpus, plan.draft, plan.steps, plan.reuses_features, plan.resumed)
-    pace = None if ending_s is None else _pace(session, plan, ending_s)
+    pace = None if ending_s is None else budget.pace(session, plan.resumed, plan.order.steps_per_epoch, ending_s)
     steps = f"as many steps as fit in {config.train.minutes:g} minutes" if pace else f"{trainer.last_step} steps"
     logger.info("Training for %s, %d an epoch, on %s.", steps, plan.order.steps_per_epoch, trainer.updater)
     tensors = {"vocabulary": plan.draft.vocabulary, **trained.for_checkpoint()}
@@ -229,14 +225,3 @@ def _rehearse_ending(session: Session, plan: Plan, selection: Selection, rehears
         for rival in filter(None, dict.fromkeys([config.eval.baseline, comparable_start(session)])):
             seconds += rehearsal.evaluation_s(session, load_to_evaluate(session, rival), selection.prompts, [0])
     return seconds + rehearse(draft)
-
-
-def _pace(session: Session, plan: Plan, ending_s: float) -> Pace:
-    config, left = session.config.train, budget.seconds_left(session)
-    require(
-        left > ending_s,
-        f"train.minutes={config.minutes:g} leaves no time to train: getting ready took "
-        f"{time.monotonic() - session.started:.0f} s, and the export and the evaluation need {ending_s:.0f} s. "
-        "Raise it. The tokens, features and answers so far are kept.",
-    )
-    return Pace(time.monotonic() + left - ending_s, config.most_steps(plan.order.steps_per_epoch))

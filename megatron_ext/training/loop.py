@@ -64,7 +64,7 @@ class Loop:
     traces: Path
     evaluation: Evaluation | None = None
     pace: Pace | None = None
-    """With one, the clock decides how many steps the schedule is spread over. Checkpoints keep that plan."""
+    """With one, the clock decides how many steps the schedule is spread over. Checkpoints keep the time spent."""
 
     def run(self) -> bool:
         """Returns whether training is over. Raises `Interrupted`, after saving, if asked to stop."""
@@ -147,6 +147,7 @@ class Loop:
         slices += [(key, 0, tensor) for key, tensor in saving.tensors.items() if trainer.updater.world.leads]
         scored_by = self.evaluation.scored_by if self.evaluation else None
         contents = {**saving.contents, **state, "score": score, "scored_by": scored_by, "stalled": self._has_stalled()}
+        contents |= self.pace.for_manifest() if self.pace else {}
         saver.begin(trainer.position.step, slices, contents)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from megatron_ext import api
+from megatron_ext.files import read_sealed, write_sealed
 from megatron_ext.generation.journal import Journal
 from megatron_ext.training.pace import Pace
 from megatron_ext.training.trainer import Trainer
@@ -15,7 +16,7 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import column, draft_difference, evaluate, train
 from tests.support.targets import conversations, write_lines
 
-WITH_A_CLOCK = ["stages", "stages.train", "stages.generate", "run.budget", "training.pace", "evaluation.rehearsal"]
+WITH_A_CLOCK = ["stages", "stages.generate", "run.budget", "training.pace", "evaluation.rehearsal"]
 TEN_MINUTES = ["train.minutes=10", "optimizer.schedule=linear", "optimizer.min_lr_ratio=0", "log.every=100"]
 
 
@@ -43,7 +44,7 @@ def clock(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_last_step_ends_just_before_the_deadline_though_the_speed_drifts(clock, seed):
-    random, pace, step, last = np.random.default_rng(seed), Pace(1000, None), 0, 5 * 10 ** (seed % 5)
+    random, pace, step, last = np.random.default_rng(seed), Pace(0, 1000, None), 0, 5 * 10 ** (seed % 5)
     early, late = random.uniform(0.5, 3, 2)
     clock.now += 60  # The first step compiles.
     while (step := step + 1) < last:
@@ -65,24 +66,45 @@ def test_a_run_uses_its_time_and_ends_within_it_at_its_lowest_rate(tiny_run, tin
     assert timed["by_chain_length"][:3] == by_speculating["by_chain_length"][:3]
 
 
-def test_a_resumed_run_keeps_its_plan_whatever_the_clock_says(tiny_run, tmp_path, clock):
-    speed = SimpleNamespace(seconds=50)
+@pytest.mark.parametrize(("pauses", "seconds_later"), [([1], 20), ([1, 3], 20), ([4], 40), ([4], 5)])
+def test_a_resumed_run_uses_what_is_left_of_its_time_and_no_more(tiny_run, tmp_path, clock, pauses, seconds_later):
+    speed, waited = SimpleNamespace(seconds=20), 0
     clock.charge(Trainer, "step", lambda: speed.seconds)
-    train(*tiny_run, *TEN_MINUTES, f"output_dir={tmp_path / 'unbroken'}")
-    train(*tiny_run, *TEN_MINUTES, "train.exit_after_steps=4")
-    shutil.copytree(tmp_path / "run", tmp_path / "longer")
-    speed.seconds = 500
-    train(*tiny_run, *TEN_MINUTES)
-    assert column(tmp_path / "run", "step")[-1] == column(tmp_path / "unbroken", "step")[-1] == 11
-    assert draft_difference(tmp_path / "run", tmp_path / "unbroken") == 0
+    for step in pauses:
+        train(*tiny_run, *TEN_MINUTES, f"train.exit_after_steps={step}")
+        clock.now, waited = clock.now + 5000, waited + 5000
+    speed.seconds = seconds_later
+    assert train(*tiny_run, *TEN_MINUTES).draft
+    assert 580 - seconds_later < clock.now - waited < 600
+
+
+def test_a_resumed_run_with_no_time_left_still_gives_its_draft(tiny_run, tmp_path, clock, log):
+    clock.charge(Trainer, "step", lambda: 700)
+    train(*tiny_run, *TEN_MINUTES, "train.exit_after_steps=1")
     for change, said in [("train.minutes=20", "train.minutes was 10"), ("train.max_steps=30", "keeps the steps")]:
         with pytest.raises(api.UserError, match=said):
-            train(*tiny_run, *TEN_MINUTES, change, f"output_dir={tmp_path / 'longer'}")
+            train(*tiny_run, *TEN_MINUTES, change)
+    assert train(*tiny_run, *TEN_MINUTES).draft
+    assert column(tmp_path / "run", "step")[-1] == 2
+    assert "train.minutes=10 is used up" in log.text
+
+
+@pytest.mark.parametrize(("seconds_later", "steps"), [(10, 11), (100, 7)])
+def test_a_checkpoint_without_its_time_keeps_its_plan_if_that_fits(tiny_run, tmp_path, clock, seconds_later, steps):
+    speed = SimpleNamespace(seconds=50)
+    clock.charge(Trainer, "step", lambda: speed.seconds)
+    train(*tiny_run, *TEN_MINUTES, "train.exit_after_steps=4")
+    (path,) = tmp_path.glob("run/checkpoints/*/manifest.json")
+    write_sealed(path, {key: value for key, value in read_sealed(path).items() if key != "budget"})
+    speed.seconds = seconds_later
+    train(*tiny_run, *TEN_MINUTES)
+    assert column(tmp_path / "run", "step")[-1] == steps
 
 
 def test_with_time_to_spare_the_other_limits_give_the_same_run_as_without(tiny_run, tmp_path, clock):
     clock.charge(Trainer, "step", lambda: 1)
-    train(*tiny_run, *TEN_MINUTES, "train.epochs=1")
+    train(*tiny_run, *TEN_MINUTES, "train.epochs=1", "train.exit_after_steps=1")
+    train(*tiny_run, *TEN_MINUTES)
     train(*tiny_run, *TEN_MINUTES, "train.epochs=1", "train.minutes=null", f"output_dir={tmp_path / 'untimed'}")
     assert draft_difference(tmp_path / "run", tmp_path / "untimed") == 0
 
