@@ -202,9 +202,9 @@ class Method[S: Spec, D: Drafter](ABC):
     def recognises(self, config: dict[str, Any]) -> bool:
         """Whether a draft with this `config.json` is one of this method's."""
 
-    def fetch(self, source: Source, cache: Path) -> Path:
+    def fetch(self, source: Source, cache: Path, target_layers: int) -> Path:
         """A folder with a draft's config and its weights alone. One that has to be made goes in `cache`."""
-        return source.locate(["config.json", "model*.safetensors"])
+        return source.with_weights(["config.json"])
 
     @abstractmethod
     def read_spec(self, folder: Path, target_layers: int) -> S:

@@ -35,7 +35,7 @@ class Mtp(Method[MtpSpec, MtpDraft]):
         return published.has_head(target)
 
     def new_spec(self, target: TargetFiles, config: DraftConfig) -> MtpSpec:
-        return published.read_spec(target.folder, target.name)
+        return published.read_spec(target.folder, target.name, target.layer_count)
 
     def warm_spec(self, published: MtpSpec, config: DraftConfig) -> MtpSpec:
         require(
@@ -61,11 +61,11 @@ class Mtp(Method[MtpSpec, MtpDraft]):
     def recognises(self, config: dict[str, Any]) -> bool:
         return published.is_mtp(config)
 
-    def fetch(self, source: Source, cache: Path) -> Path:
-        return published.head_folder(source, cache)
+    def fetch(self, source: Source, cache: Path, target_layers: int) -> Path:
+        return published.head_folder(source, cache, target_layers)
 
     def read_spec(self, folder: Path, target_layers: int) -> MtpSpec:
-        return published.read_spec(folder, str(folder))
+        return published.read_spec(folder, str(folder), target_layers)
 
     def read(self, folder: Path, target_layers: int, embedding: Tensor, head: Tensor | None = None) -> MtpDraft:
         return published.read_draft(folder)

@@ -1,5 +1,6 @@
 """Finds a head in a model's files or in an export, and makes it fit a target."""
 
+import glob
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_ext.errors import UserError, one_line, require
-from megatron_ext.files import digest, read_json, staging, write_json
+from megatron_ext.files import digest, staging, write_json
 from megatron_ext.mtp.families import declared_layers, family_of
 from megatron_ext.mtp.model import MtpDraft
 from megatron_ext.mtp.spec import MtpSpec, spec_of
@@ -26,16 +27,20 @@ from megatron_ext.mtp.tensors import (
 )
 from megatron_ext.publishing.folders import read_config
 from megatron_ext.target.files import TargetFiles
-from megatron_ext.target.hub import INDEX, Source
+from megatron_ext.target.hub import INDEX, Source, read_index
 
 logger = logging.getLogger(__name__)
 
 _WHOLE_MODELS = ("ForCausalLM", "ForConditionalGeneration")
+_NEXTN = "NextN"
+"""SGLang's export script adds this to the architecture of a folder with the head alone."""
 
 
 def is_mtp(config: dict[str, Any]) -> bool:
     """A model's config, or an export's copy of one. Other drafts copy a target's keys, under another architecture."""
-    is_models = all(str(name).endswith(_WHOLE_MODELS) for name in config.get("architectures") or [])
+    is_models = all(
+        str(name).removesuffix(_NEXTN).endswith(_WHOLE_MODELS) for name in config.get("architectures") or []
+    )
     return is_models and "draft_vocab_size" not in config and bool(family_of(config) or declared_layers(config))
 
 
@@ -47,25 +52,25 @@ def has_head(target: TargetFiles) -> bool:
     return bool(head_names(spec_of(config, target.name), files))
 
 
-def read_spec(folder: Path, name: str) -> MtpSpec:
+def read_spec(folder: Path, name: str, target_layers: int) -> MtpSpec:
     """Also refuses a head by its tensors' names, if those are known without a download."""
-    spec, files = spec_of(read_config(folder), name), _files_by_tensor(folder)
+    spec, files, _ = _as_in_its_model(folder, name, target_layers)
     if files is not None:
         _head_files(spec, files, name)
     return spec
 
 
-def head_folder(source: Source, cache: Path) -> Path:
-    """A folder with the head alone. From a whole model, only the shards that hold it are fetched, and it is copied."""
+def head_folder(source: Source, cache: Path, target_layers: int) -> Path:
+    """A folder with the head alone, as vLLM reads it. Only the shards that hold the head are fetched."""
     folder = source.locate(["config.json", INDEX])
     if not (folder / INDEX).exists():
-        folder = source.locate(["config.json", "model*.safetensors"])
-    spec, files = spec_of(read_config(folder), source.name), _files_by_tensor(folder)
+        folder = source.with_weights(["config.json"])
+    spec, files, stored_names = _as_in_its_model(folder, source.name, target_layers)
     require(files is not None, f"{source.name} has no safetensors weights, and pickles can run code. Convert it.")
     wanted = _head_files(spec, files or {}, source.name)
     shards = sorted(set(wanted.values()))
-    folder = source.locate(["config.json", *shards])
-    if wanted == files and shards == ["model.safetensors"]:
+    folder = source.locate(["config.json", *map(glob.escape, shards)])
+    if wanted == files and shards == ["model.safetensors"] and not _is_nextn(read_config(folder)):
         return folder
     with _reading(source.name):
         stats = [
@@ -73,12 +78,33 @@ def head_folder(source: Source, cache: Path) -> Path:
         ]
     extracted = cache / f"mtp-head-{digest([spec.config, stats])}"
     if not extracted.exists():
+        stored = _load(folder, {stored_names[name]: shard for name, shard in wanted.items()})
         with staging(extracted) as staged:
             staged.mkdir()
-            save_file(_load(folder, wanted), staged / "model.safetensors", {"format": "pt"})
+            tensors = {name: stored[stored_names[name]] for name in wanted}
+            save_file(tensors, staged / "model.safetensors", {"format": "pt"})
             write_json(staged / "config.json", spec.config)
         logger.info("Copied the MTP head of %s to %s.", source.name, extracted)
     return extracted
+
+
+def _is_nextn(config: dict[str, Any]) -> bool:
+    return any(str(name).endswith(_NEXTN) for name in config.get("architectures") or [])
+
+
+def _as_in_its_model(folder: Path, name: str, layers: int) -> tuple[MtpSpec, dict[str, str] | None, dict[str, str]]:
+    """A head's spec, each tensor's file and each tensor's stored name, by the names in a model of so many `layers`.
+
+    A NextN folder says that its model has one layer, and has the head as layer 0.
+    """
+    config, files, stored_as = read_config(folder), _files_by_tensor(folder), f"model.layers.{layers}."
+    if _is_nextn(config):
+        config["architectures"] = [str(one).removesuffix(_NEXTN) for one in config["architectures"]]
+        if config.get("num_hidden_layers") in (0, 1):
+            config["num_hidden_layers"], stored_as = layers, "model.layers.0."
+    stored_names = {stored.replace(stored_as, f"model.layers.{layers}."): stored for stored in files or {}}
+    renamed = files and {tensor: files[stored] for tensor, stored in stored_names.items()}
+    return spec_of(config, name), renamed, stored_names
 
 
 def read_draft(folder: Path) -> MtpDraft:
@@ -98,7 +124,7 @@ def spec_beside(head: MtpSpec, target: TargetFiles) -> MtpSpec:
         f"{f' in {unlike[:3]}' if unlike else ''}. Name the model that the target was tuned from.",
     )
     if has_head(target):
-        read_spec(target.folder, target.name)  # The export takes the form of that one.
+        read_spec(target.folder, target.name, target.layer_count)  # The export takes the form of that one.
     else:
         require(
             quantisation_of(spec.config) in ({}, quantisation_of(head.config)),
@@ -122,13 +148,9 @@ def draft_beside(draft: MtpDraft, spec: MtpSpec, target: TargetFiles) -> MtpDraf
 
 def _files_by_tensor(folder: Path) -> dict[str, str] | None:
     """None if the folder has neither an index nor weights, as before a download."""
-    if (folder / INDEX).exists():
-        index = read_json(folder / INDEX)
-        files = index.get("weight_map") if isinstance(index, dict) else None
-        is_sound = isinstance(files, dict) and all(Path(str(file)).name == file for file in files.values())
-        require(is_sound, f"{folder / INDEX} doesn't map tensors to files of its folder. Fetch it again.")
-        return files
-    files = {}
+    if (indexed := read_index(folder)) is not None:
+        return indexed
+    files: dict[str, str] = {}
     for path in sorted(folder.glob("*.safetensors")):
         with _reading(str(folder)), safe_open(path, "pt") as file:
             files |= dict.fromkeys(file.keys(), path.name)

@@ -5,12 +5,14 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
+from megatron_ext.target.hub import weights_in
+
 
 def copy_draft(source: Path, folder: Path) -> None:
     """Its config and its tensors, unchanged, in one file."""
     folder.mkdir(parents=True)
     shutil.copyfile(source / "config.json", folder / "config.json")
-    shards, weights = sorted(source.glob("model*.safetensors")), folder / "model.safetensors"
+    shards, weights = weights_in(source), folder / "model.safetensors"
     if len(shards) == 1:
         shutil.copyfile(shards[0], weights)
     else:

@@ -15,6 +15,7 @@ from megatron_ext.drafting.spec import Spec
 from megatron_ext.drafting.vocabulary import read_vocabulary, vocabulary_maps
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import read_json, require_version, staging, write_json
+from megatron_ext.target.hub import weights_in
 
 FORMAT_VERSION = 2
 VERSION_KEY = "megatron_eagle_format"
@@ -81,7 +82,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
-    paths = sorted(folder.glob("model*.safetensors"))
+    paths = weights_in(folder)
     require(paths, f"{folder} has no model.safetensors, and a pickled .bin can run code. Convert it to safetensors.")
     try:
         return {name.removeprefix("model."): tensor for path in paths for name, tensor in load_file(path).items()}

@@ -17,7 +17,7 @@ from megatron_ext.publishing.families import SGLANG, VLLM
 from megatron_ext.publishing.launch_lines import no_line
 from megatron_ext.run.session import Session
 from megatron_ext.run.vocabulary import with_vocabulary
-from megatron_ext.target.hub import INDEX, Source
+from megatron_ext.target.hub import INDEX, Source, weights_in
 from megatron_ext.target.served import ServedTarget
 
 logger = logging.getLogger(__name__)
@@ -127,18 +127,19 @@ def draft_from(method: AnyMethod, spec: Spec, vocabulary: torch.Tensor, weights:
 
 def draft_digest(folder: Path) -> str:
     """A short name for an exported draft's tensors."""
-    return digest([file_digest(path) for path in sorted(folder.glob("model*.safetensors"))])
+    return digest([file_digest(path) for path in weights_in(folder)])
 
 
 def draft_folder(session: Session, name: str, key: str = "draft.path", with_weights: bool = True) -> Path:
     """Without the weights, it may be the folder of a whole model that holds the draft."""
     files = session.files if name == SHIPPED else None
     source = files.source if files else Source(key, name)
+    cache, layers = session.config.cache_folder, session.files.layer_count
 
     def find(_: object) -> Path:
         folder = files.folder if files else source.locate(["config.json", INDEX])
         if files:
             METHODS[SHIPPED_METHOD]().new_spec(files, session.config.draft)  # It refuses a target with no such head.
-        return method_of_folder(folder).fetch(source, session.config.cache_folder) if with_weights else folder
+        return method_of_folder(folder).fetch(source, cache, layers) if with_weights else folder
 
     return session.world.by_leader(find)

@@ -21,7 +21,7 @@ from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import content_digest, read_json
 from megatron_ext.target import lora
 from megatron_ext.target.config import TargetConfig
-from megatron_ext.target.hub import Source, locate
+from megatron_ext.target.hub import USUAL_WEIGHTS, Source, locate, weights_in
 from megatron_ext.target.unasked import make_plain, nothing_unasked
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -110,10 +110,12 @@ class TargetFiles:
     @cached_property
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
-        folder = self.source.locate([*self._patterns, "model*.safetensors"])
+        folder = self.source.with_weights(self._patterns)
         require(folder == self.folder, f"{self.base_name} changed on the hub after its config was read. Run again.")
-        paths = sorted(folder.glob("model*.safetensors"))
+        paths = weights_in(folder)
         require(paths, f"{self.base_name} {_NO_SAFETENSORS}")
+        missing = [path.name for path in paths if not path.is_file()]
+        require(not missing, f"{self.base_name} lacks {', '.join(missing[:3])}, which its index names. Fetch it again.")
         return [*paths, self.adapter_file] if self.adapter else paths
 
     @cached_property
@@ -148,7 +150,10 @@ class TargetFiles:
 
     def fingerprint(self, memo: Path) -> str:
         configs = [self.folder / "config.json", *([self.adapter_file.with_name(lora.CONFIG)] if self.adapter else [])]
-        return content_digest([*configs, *self.weight_files], memo)
+        weights = self.weight_files
+        if any(path.match(USUAL_WEIGHTS) for path in weights):  # Stored runs know such a model by these files alone.
+            weights = [path for path in weights if path.match(USUAL_WEIGHTS) or path.name == lora.WEIGHTS]
+        return content_digest([*configs, *weights], memo)
 
     def dtype(self, device_type: str) -> torch.dtype:
         if self.settings.dtype == "auto":  # CPUs multiply bf16 hundreds of times slower than fp32.

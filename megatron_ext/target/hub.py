@@ -1,6 +1,8 @@
 """Finds a model's folder: the user's own, the hub's cache, or a download from the hub or a mirror of it."""
 
+import glob
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -19,7 +21,7 @@ from huggingface_hub.errors import (
 )
 from transformers.dynamic_module_utils import get_relative_imports
 
-from megatron_ext.errors import UserError, one_line
+from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import read_json
 
 logger = logging.getLogger(__name__)
@@ -27,11 +29,13 @@ logger = logging.getLogger(__name__)
 _CONFIGS = ("config.json", "adapter_config.json")
 INDEX = "model.safetensors.index.json"
 _WEIGHTS, _ADAPTER = "model.safetensors", "adapter_model.safetensors"
+USUAL_WEIGHTS = "model*.safetensors"
+_SHARD = re.compile(r"[^/]+\.safetensors")
 _TOKENIZER = ("tokenizer_config.json", "tokenizer.json")
 _EXTRAS = (
     *("special_tokens_map.json", "added_tokens.json", "chat_template.json", "hf_quant_config.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tiktoken.model", "tekken.json"),
-    *("processor_config.json", "video_preprocessor_config.json"),
+    *("processor_config.json", "video_preprocessor_config.json", INDEX),
 )
 """Files that few models need. They are fetched first, so a cache that has the others has these too."""
 _NOT_SERVED = (403, 404)
@@ -47,6 +51,32 @@ class Source(NamedTuple):
 
     def locate(self, patterns: list[str]) -> Path:
         return locate(self.key, self.name, self.revision, patterns, self.newest)
+
+    def with_weights(self, patterns: list[str]) -> Path:
+        """As `locate`, with the weights too. The index may name files of any name, such as `mtp.safetensors`."""
+        patterns = [*patterns, INDEX, USUAL_WEIGHTS]
+        folder = self.locate(patterns)
+        missing = [glob.escape(path.name) for path in weights_in(folder) if not path.exists()]
+        return self.locate([*patterns, *missing]) if missing else folder
+
+
+def weights_in(folder: Path) -> list[Path]:
+    """A model's safetensors files: those with the usual name, and each that its index names."""
+    named = (read_index(folder) or {}).values()
+    return sorted({*folder.glob(USUAL_WEIGHTS), *map(folder.joinpath, set(named))})
+
+
+def read_index(folder: Path) -> dict[str, str] | None:
+    """The file of each tensor. None without an index, or if it is left over from before the shards were joined."""
+    if not (folder / INDEX).exists():
+        return None
+    index = read_json(folder / INDEX)
+    files: Any = index.get("weight_map") if isinstance(index, dict) else None
+    require(
+        isinstance(files, dict) and all(_SHARD.fullmatch(str(name)) for name in files.values()),
+        f"{folder / INDEX} doesn't map tensors to safetensors files of its folder. Fetch it again.",
+    )
+    return None if (folder / _WEIGHTS).exists() and _WEIGHTS not in files.values() else files
 
 
 def locate(key: str, name: str, revision: str | None, patterns: list[str], newest: bool = True) -> Path:
@@ -155,7 +185,7 @@ def _needed(folder: Path) -> Iterator[str]:
         yield _WEIGHTS
     if not (folder / _WEIGHTS).exists():
         yield INDEX
-        yield from sorted(set(read(INDEX).get("weight_map", {}).values()))
+    yield from sorted(set((read_index(folder) or {}).values()))
 
 
 def _code(folder: Path, auto_maps: list) -> Iterator[str]:

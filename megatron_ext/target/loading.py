@@ -14,10 +14,11 @@ from transformers.distributed import DistributedConfig
 
 from megatron_ext.data.chat.images import ImageFormat
 from megatron_ext.errors import UserError, one_line, require
-from megatron_ext.target import fusion, lora
+from megatron_ext.target import fusion
 from megatron_ext.target.decoding import TargetDecoder
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, head_of, load_model
 from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.lora_merging import merge_adapter
 from megatron_ext.target.model import Mode, Target, packing_limit
 from megatron_ext.target.unasked import nothing_unasked
 from megatron_ext.target.vision import Vision
@@ -52,7 +53,7 @@ def load_target(
     )
     if files.adapter:
         with files.loading("adapter"):
-            lora.merge(model, files.name, files.adapter, files.adapter_file)
+            merge_adapter(model, files)
     if not sharded:  # One copy of the two biggest matrices is enough.
         model.get_input_embeddings().weight = embedding
         model.get_output_embeddings().weight = frozen.head.weight

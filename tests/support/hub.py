@@ -6,14 +6,14 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import patch
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import constants
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
+        hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.asked.append(path)
         parts = path.removeprefix("/api/models").strip("/").split("/")
         folder = hub.repositories.get("/".join(parts[:2]))

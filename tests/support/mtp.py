@@ -166,11 +166,16 @@ def store_in_fp8(folder, block, scale_name="weight_scale_inv", **quantisation):
 
 def split_into_shards(folder):
     """The head lies in the last two of three, beside other tensors. Gives their names."""
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     shards = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
-    places = {name: shards[0 if "model.layers.0." in name else 1 + n % 2] for n, name in enumerate(tensors)}
-    for shard in shards:
+    lay_out(folder, lambda number, name: shards[0 if "model.layers.0." in name else 1 + number % 2])
+    return shards
+
+
+def lay_out(folder, file_of):
+    """Moves each tensor of `model.safetensors` to the file for its number and name, and writes the index."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    places = {name: file_of(number, name) for number, name in enumerate(tensors)}
+    for shard in set(places.values()):
         save_file({name: tensors[name] for name in tensors if places[name] == shard}, folder / shard, {"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
-    (folder / "model.safetensors").unlink()
-    return shards

@@ -30,7 +30,7 @@ def model(tmp_path):
 
 def beside(head, target):
     files = TargetFiles(TargetConfig(str(target)))
-    return draft_beside(read_draft(head), spec_beside(read_spec(head, "head"), files), files)
+    return draft_beside(read_draft(head), spec_beside(read_spec(head, "head", 2), files), files)
 
 
 @pytest.mark.parametrize(
@@ -85,16 +85,16 @@ def test_the_config_of_a_plain_head_names_no_quantisation_and_no_code(model, tmp
 def test_copies_of_the_targets_matrices_are_left_behind(model, tmp_path):
     own = {name for name in load_file(model / "model.safetensors") if name.startswith(LAYER)}
     add_tensors(model, {f"{LAYER}{name}.weight": torch.zeros(288, 32) for name in ("embed_tokens", "shared_head.head")})
-    folder = head_folder(Source("draft.path", str(model)), tmp_path / "cache")
+    folder = head_folder(Source("draft.path", str(model)), tmp_path / "cache", 2)
     assert load_file(folder / "model.safetensors").keys() == own
-    assert head_folder(Source("draft.path", str(folder)), tmp_path / "other") == folder
+    assert head_folder(Source("draft.path", str(folder)), tmp_path / "other", 2) == folder
 
 
 def test_a_changed_model_is_copied_again(model, tmp_path):
     source = Source("draft.path", str(model))
-    head_folder(source, tmp_path / "cache")
+    head_folder(source, tmp_path / "cache", 2)
     add_tensors(model, {f"{LAYER}enorm.weight": torch.full((32,), 7.0)})
-    assert read_draft(head_folder(source, tmp_path / "cache")).pre_fc_norm_embedding.weight[0] == 7
+    assert read_draft(head_folder(source, tmp_path / "cache", 2)).pre_fc_norm_embedding.weight[0] == 7
 
 
 @pytest.mark.parametrize(
@@ -122,10 +122,10 @@ def test_a_cut_or_missing_shard_and_an_index_that_leaves_the_folder_are_named(mo
     for damage in (lambda: shard.write_bytes(shard.read_bytes()[:-9]), shard.unlink):
         damage()
         with pytest.raises(UserError, match="damaged or missing"):
-            head_folder(Source("draft.path", str(model)), tmp_path / "cache")
+            head_folder(Source("draft.path", str(model)), tmp_path / "cache", 2)
     index.write_text(index.read_text().replace('"model-0', '"../model-0'))
-    with pytest.raises(UserError, match="doesn't map tensors to files of its folder"):
-        read_spec(model, "model")
+    with pytest.raises(UserError, match="doesn't map tensors to safetensors files of its folder"):
+        read_spec(model, "model", 2)
     assert not list((tmp_path / "cache").glob("*"))
 
 
