@@ -9,9 +9,12 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+
+_patches = contextlib.ExitStack()
 
 
 class _Idle:
@@ -51,7 +54,7 @@ def _when_megatron_calls(owner: type, name: str, instead: Callable[..., Any]) ->
         from_megatron = sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.")
         return instead(original, *args, **kwargs) if from_megatron else original(*args, **kwargs)
 
-    setattr(owner, name, method)
+    _patches.enter_context(patch.object(owner, name, method))
 
 
 def _type_name(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +63,6 @@ def _type_name(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, *
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
-@functools.cache
 def install() -> None:
     """Reaches the megatron modules that have been imported so far."""
     idle = dict.fromkeys(["Stream", "Event", "current_stream", "default_stream", "synchronize"], _Idle)
@@ -69,8 +71,13 @@ def install() -> None:
     overlay = _Overlay(torch, cuda=cuda, device=_Device, **factories)
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
-            vars(module)["torch"] = overlay
+            _patches.enter_context(patch.object(module, "torch", overlay))
     _when_megatron_calls(torch.Tensor, "cuda", lambda _, tensor, *args, **kwargs: tensor)
     _when_megatron_calls(torch.Tensor, "record_stream", lambda *args: None)
     _when_megatron_calls(torch.Tensor, "type", _type_name)
     _when_megatron_calls(DeviceMesh, "from_group", lambda make, group, device_type, **rest: make(group, "cpu", **rest))
+
+
+def remove() -> None:
+    """Gives megatron-core the real torch again."""
+    _patches.close()

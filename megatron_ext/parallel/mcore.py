@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from megatron_ext.errors import one_line, require
 from megatron_ext.parallel import cpu_shim
-from megatron_ext.parallel.world import World, connecting
+from megatron_ext.parallel.world import World, connect, connecting
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +82,9 @@ def prepare(world: World) -> None:
                 parallel_state.initialize_model_parallel(
                     distributed_timeout_minutes=math.ceil(2 * world.watchdog.timeout_s / 60)
                 )
+                gradients_group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+                connect(gradients_group, world.device)
         _ready_for = dist.group.WORLD
+    cpu_shim.remove()  # An earlier run in this process may have been on a CPU.
     if world.device.type == "cpu":
         cpu_shim.install()

@@ -1,6 +1,7 @@
 """The ranks of a run, and how they wait for, stop with and fail with one another."""
 
 import os
+import re
 import socket
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,8 @@ from megatron_ext.slurm.environment import Placement
 _AS_LONG_AS_IT_TAKES = timedelta(days=20)
 _LEAST_CONNECT_S = 60
 _LOOPBACK = ("127.0.0.1", "localhost")
+_FULL_GPU = re.compile("out of memory|Failed to CUDA calloc")  # As CUDA and NCCL say it.
+_FAILED_GPU = re.compile("cuda error|cuda failure", re.IGNORECASE)
 
 Poll = Callable[[], None]
 
@@ -186,7 +189,8 @@ def join_world(
     """Uses the caller's process group if there is one."""
     device = choose_device(config, placement.local_rank)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
+        with connecting(1, config.timeout_s):  # This makes the CUDA context, which needs memory too.
+            torch.cuda.set_device(device)
         os.environ["LOCAL_RANK"] = str(device.index)  # transformers shards by it, and srun doesn't set it.
         if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
             # A growing KV cache would otherwise leave a trail of blocks that are each too small for the next.
@@ -198,14 +202,15 @@ def join_world(
         timeout = timedelta(seconds=config.timeout_s)
         store = _store(placement, timeout)
         with connecting(placement.size, config.timeout_s):
+            # Given a `device_id`, NCCL would connect each of megatron-core's many groups, used or not, in 8 GB.
             dist.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo",
                 store=store,
                 rank=placement.rank,
                 world_size=placement.size,
                 timeout=2 * timeout,  # The watchdog goes first, since it shows where a rank is stuck.
-                device_id=device if device.type == "cuda" else None,
             )
+            connect(dist.group.WORLD, device)
     with connecting(dist.get_world_size(), config.timeout_s) as patience:
         # Gloo has one timeout, to connect and to wait. So a group that may give up tries the way first.
         scout: Any = dist.new_group(backend="gloo", timeout=patience)
@@ -225,6 +230,11 @@ def join_world(
             dist.destroy_process_group(None if ours else hosts)
 
 
+def connect(group: dist.ProcessGroup | None, device: torch.device) -> None:
+    """NCCL connects a group at its first use. That should come early, while the GPU has room and a failure is cheap."""
+    dist.all_reduce(torch.zeros(1, device=device), group=group)
+
+
 @contextmanager
 def connecting(ranks: int, timeout_s: float) -> Iterator[timedelta]:
     """For making process groups. Yields the time to allow, and ends the process if the block takes far longer."""
@@ -233,10 +243,24 @@ def connecting(ranks: int, timeout_s: float) -> Iterator[timedelta]:
         with Watchdog(3 * patience)() if ranks > 1 else nullcontext():
             yield timedelta(seconds=patience)
     except RuntimeError as error:
-        raise UserError(
-            f"The ranks could not connect: {one_line(error)[:400]} Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to "
-            "a network interface on which all nodes reach one another. `ip -brief address` lists a node's."
-        ) from error
+        raise UserError(_why_not_connected(one_line(error))) from error
+
+
+def _why_not_connected(error: str) -> str:
+    if _FULL_GPU.search(error):
+        return (
+            f"The GPU is full before the run could start: {error[:400]} `nvidia-smi` lists the processes that hold its "
+            "memory. End them, or choose another GPU with CUDA_VISIBLE_DEVICES."
+        )
+    if _FAILED_GPU.search(error):
+        return (
+            f"The GPU failed while the run was starting: {error[:400]} Check its free memory and its driver with "
+            "`nvidia-smi`. NCCL_DEBUG=WARN shows more."
+        )
+    return (
+        f"The ranks could not connect: {error[:400]} Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to "
+        "a network interface on which all nodes reach one another. `ip -brief address` lists a node's."
+    )
 
 
 def _store(placement: Placement, timeout: timedelta) -> dist.Store:

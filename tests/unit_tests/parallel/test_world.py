@@ -1,12 +1,15 @@
 import itertools
 import os
 import time
+from dataclasses import replace
 
 import pytest
+import torch
 
 from megatron_ext.errors import Interrupted, UserError
+from megatron_ext.parallel import mcore
 from megatron_ext.parallel.config import ParallelConfig
-from megatron_ext.parallel.world import join_world
+from megatron_ext.parallel.world import connecting, join_world
 from megatron_ext.slurm.environment import Placement
 from tests.support.ranks import on_ranks
 from tests.support.runs import wait_until
@@ -59,6 +62,38 @@ def test_a_failure_to_connect_names_the_interface_settings():
     (message,) = on_ranks(1, on_no_such_interface)
     assert "no-such-nic" in message
     assert "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME" in message
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (torch.AcceleratorError("CUDA error: out of memory"), "The GPU is full"),
+        (RuntimeError("NCCL error: unhandled cuda error. Last error:\nCuda failure 2 'out of memory'"), "GPU is full"),
+        (RuntimeError("ncclUnhandledCudaError. Last error:\nFailed to CUDA calloc 6291456 bytes"), "The GPU is full"),
+        (RuntimeError("NCCL error: unhandled cuda error (run with NCCL_DEBUG=INFO for details)"), "The GPU failed"),
+    ],
+)
+def test_a_gpus_failure_is_not_blamed_on_the_network(error, cause):
+    with pytest.raises(UserError, match=cause) as raised, connecting(1, 60):
+        raise error
+    assert "IFNAME" not in str(raised.value)
+
+
+def what_megatron_calls():
+    mesh = vars(torch.distributed.device_mesh.DeviceMesh)
+    return mcore.parallel_state.torch, torch.Tensor.cuda, torch.Tensor.type, mesh["from_group"]
+
+
+def after_cpu_and_cuda_runs(world):
+    real, found = what_megatron_calls(), []
+    for device in ("cpu", "cpu", "cuda", "cpu"):
+        mcore.prepare(replace(world, device=torch.device(device)))
+        found.append({now is before for now, before in zip(what_megatron_calls(), real, strict=True)})
+    return found
+
+
+def test_a_run_on_cuda_gets_the_real_torch_after_runs_on_a_cpu():
+    assert on_ranks(1, after_cpu_and_cuda_runs) == [[{False}, {False}, {True}, {False}]]
 
 
 def one_is_slow(world, flag):
