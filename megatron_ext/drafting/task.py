@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 
 import torch
 
 from megatron_ext.data.corpus.order import GlobalBatch
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.protocols import Objective, Outline, Seeded
+from megatron_ext.drafting.uploads import stage
 from megatron_ext.features.batch import Batch
 from megatron_ext.features.source import FeatureSource
 
@@ -33,29 +34,10 @@ class DraftingTask:
         planned = self.objective.plan(step, ([Seeded(self.corpus[i], seeds[i]) for i in pack] for pack in packs))
         for pack, batch in zip(packs, planned, strict=True):
             batch = replace(batch, features=self.features.fetch(pack))
-            yield self._uploaded(batch) if self.device.type == "cuda" else batch
+            yield batch.map(partial(stage, device=self.device)) if self.device.type == "cuda" else batch
 
     def to_device(self, batch: Batch) -> Batch:
-        if self.device.type != "cuda":
-            return batch.to(self.device)
-        step = torch.cuda.current_stream(self.device)
-
-        def lend(tensor: torch.Tensor) -> torch.Tensor:
-            tensor.record_stream(step)  # Or the next upload could take its memory while the step still reads it.
-            return tensor
-
-        return batch.map(lend)
+        return batch.to(self.device)
 
     def run_target(self, batch: Batch) -> tuple[Batch, float]:
         return self.features.finish(batch)
-
-    def _uploaded(self, batch: Batch) -> Batch:
-        """Beside the step that is running. Only this thread waits. What is pinned already is not copied on the host."""
-        with torch.cuda.stream(self._uploads):
-            batch = batch.map(lambda tensor: tensor.pin_memory()).to(self.device)
-        self._uploads.synchronize()
-        return batch
-
-    @cached_property
-    def _uploads(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.device)
