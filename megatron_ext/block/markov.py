@@ -36,9 +36,9 @@ def fit_bigrams(draft: BlockDraft, examples: Iterable[Example]) -> None:
     # Frequent tokens matter most, so their rows and columns weigh more in the fit.
     row_weights, column_weights = totals**0.25, uses**0.25
     weighted = torch.log1p(3 * likelier) * row_weights[i] * column_weights[j]
-    table = torch.sparse_coo_tensor(torch.stack([i, j]), weighted, check_invariants=False)
-    rank = min(draft.spec.markov_rank, *table.shape)
-    left, sizes, right = torch.svd_lowrank(table, q=rank)
+    rank = min(draft.spec.markov_rank, len(tokens), len(rows))
+    with torch.sparse.check_sparse_tensor_invariants():  # torch 2.11 warns unless it is told whether to check.
+        left, sizes, right = torch.svd_lowrank(torch.sparse_coo_tensor(torch.stack([i, j]), weighted), q=rank)
     shares = (_TRUST * sizes).sqrt()
     w1, w2 = draft.markov_head.markov_w1.weight, draft.markov_head.markov_w2.weight
     w1[tokens, :rank] += (left * shares / row_weights[:, None]).to(w1)

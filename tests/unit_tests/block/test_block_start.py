@@ -55,6 +55,7 @@ def test_an_untrained_dspark_continues_a_repeat():
     assert before < 0.1 < 0.7 < after
 
 
+@pytest.mark.filterwarnings("error")
 def test_the_markov_head_starts_with_the_answers_bigrams():
     spec = replace(DSPARK, target_vocab_size=40, vocab_size=20, markov_rank=32, own_head=True)
     draft, vocabulary = BlockDraft(spec, torch.arange(20, 40)), np.arange(20, 40)
