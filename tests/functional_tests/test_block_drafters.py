@@ -36,6 +36,8 @@ def test_it_learns_resumes_exports_is_evaluated_and_is_fine_tuned(block, method,
     data = write_lines(tmp_path / "answers.jsonl", greedy_rows(target, words, 24))
     settings = [*block, f"draft={method}", f"target.name={target}", f"data.train={data}", f"data.eval={prompts}"]
     settings += ["train.max_steps=100", "log.every=10", "eval.every=100", "draft.block.anchors=16", "eval.seen=true"]
+    # The answers were written in fp32. In bf16 this random target leaves them within ten tokens.
+    settings += ["target.dtype=float32", "train.deterministic=true"]
     train(*settings, f"output_dir={tmp_path / 'unbroken'}")
     assert train(*settings, "train.exit_after_steps=20").draft is None
     result = train(*settings)

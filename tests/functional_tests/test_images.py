@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from benchmarks import images as benchmark
 from megatron_ext import api
@@ -22,6 +21,7 @@ from tests.support.targets import conversations, write_lines
 from tests.support.vision import answering, asking, picture, save_vision_target, varied_chats
 
 SHORT = ["generate.max_new_tokens=6", "eval.max_new_tokens=6", "precision=fp32", "train.global_batch_size=4"]
+SHORT += ["target.dtype=float32"]
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def settings(tiny_run, target, data):
 def states_of(settings, rows):
     """From the cache, and from the target itself."""
     with open_session(api.load_config(settings)) as session:
-        corpus, spec, device = tokenised(session), outline(session), torch.device("cpu")
+        corpus, spec, device = tokenised(session), outline(session), session.world.device
         sources = filled_cache(session, corpus, spec), session.backend.reader.features(corpus, spec.taps, True)
         return [[read(source, corpus, [row], device).target_states.taps for row in rows] for source in sources]
 

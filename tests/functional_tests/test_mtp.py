@@ -53,6 +53,7 @@ def test_it_starts_from_the_shipped_head_and_exports_only_that(family, settings,
 
 def test_a_resumed_run_from_a_cache_is_an_unbroken_live_one(settings, tmp_path):
     save_target_with_head(tmp_path / "target", "deepseek_v3")
+    settings += ["precision=fp32", "target.dtype=float32"]
     train(*settings, "features.cache=never", f"output_dir={tmp_path / 'unbroken'}")
     assert train(*settings, "features.cache=always", "train.exit_after_steps=1").draft is None
     train(*settings, "features.cache=always")
@@ -97,7 +98,7 @@ def test_the_shipped_head_is_a_draft_by_name(settings, tiny_target, tmp_path, lo
     split_into_shards(target)
     with open_session(api.load_config([*settings, "draft=eagle3"])) as session:
         assert shipped_head(session) == SHIPPED
-        assert torch.equal(load_draft(session, SHIPPED).fc.weight, expected)
+        assert torch.equal(load_draft(session, SHIPPED).fc.weight.cpu(), expected)
     assert log.text.count("Copied the MTP head") == 1
     headless = save_target(tmp_path / "headless", "glm4_moe", **FAMILIES["glm4_moe"])
     for other in (tiny_target, headless):
