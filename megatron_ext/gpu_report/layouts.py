@@ -66,7 +66,7 @@ def reference_for(tiny: TinyRun) -> Outcome:
 def check_layout(world: World, name: str, folder: Path) -> list[Finding]:
     shared = world.by_leader(lambda _: Path(mkdtemp(dir=folder)))
     tiny = tiny_run_for(world, name, folder)
-    return list(run_checks(tiny, shared, exact=world.device.type == "cpu", expected=reference_for(tiny)))
+    return list(run_checks(tiny, shared, exact=world.device.type == "cpu", reference=reference_for))
 
 
 def check_layouts(world: World, names: Sequence[str], folder: Path) -> dict[str, list[Finding]]:

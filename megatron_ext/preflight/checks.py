@@ -1,7 +1,7 @@
 """The checks. Every rank runs each of them, and each gives the error that it found and the most that it allows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,25 +32,25 @@ class Finding:
         return f"{'pass' if self.passed else 'FAIL'}  {self.name}: error {self.error:.1e} (at most {self.limit:.0e})"
 
 
-def run_checks(tiny: TinyRun, folder: Path, exact: bool = True, expected: Outcome | None = None) -> Iterator[Finding]:
+def run_checks(
+    tiny: TinyRun, folder: Path, exact: bool = True, reference: Callable[[TinyRun], Outcome] = reference_run
+) -> Iterator[Finding]:
     """`folder` is empty and shared by all ranks. `exact` says that the kernels give the same bits every time.
 
-    `expected` is the `reference_run`, if the caller has it.
+    A caller that checks many layouts can give a `reference` that remembers its runs.
     """
-    device = tiny.world.device
-    is_muon_in_bf16 = device.type == "cuda" and tiny.layout.optimizer.name == "muon"
-    # With the same dtype on both sides, a different order of sums still flips a rounding now and then.
-    limit = 3e-3 if tiny.layout.dtype(device) != torch.float32 or is_muon_in_bf16 else 1e-5
-    expected, unbroken = expected or reference_run(tiny), tiny.run(folder / "unbroken")
+    limit, unbroken = 3e-3 if tiny.is_in_16_bits else 1e-5, tiny.run(folder / "unbroken")
+    expected = reference_run(tiny, beside=unbroken) if tiny.is_in_16_bits else reference(tiny)
     yield Finding("1. trailing window", _trailing_window(tiny, unbroken, expected), limit)
     yield Finding("2. boundary micro-batch", _boundary_micro_batch(tiny), 1e-5)
     yield Finding("3. gradient source", _gradient_source(tiny, unbroken, expected), limit)
     yield Finding("4. parameter norm", _parameter_norm(tiny, unbroken), 1e-5)
     before = tiny.run(folder / "broken", stop_at=2)
     after = tiny.run(folder / "broken")
-    resumed = Outcome(before.rows + after.rows, after.weights)
+    resumed = Outcome(before.rows + after.rows, before.weights + after.weights)
     yield Finding("5. throughput window", _throughput_window(tiny, resumed), 1e-2)
-    yield Finding("save and resume", difference(resumed, unbroken), 0.0 if exact else limit)
+    comparable = unbroken if exact else reference_run(tiny, beside=resumed)
+    yield Finding("save and resume", difference(resumed, comparable), 0.0 if exact else limit)
 
 
 def _error(found: Sequence[float | None], expected: Sequence[float]) -> float:
@@ -61,11 +61,12 @@ def _error(found: Sequence[float | None], expected: Sequence[float]) -> float:
 
 
 def difference(found: Outcome, expected: Outcome) -> float:
-    """In each step's loss, rate and gradient norm, and in each final weight."""
+    """In each step's loss, rate and gradient norm, and in each weight after the steps that both outcomes end with."""
     errors = [
         _error(*([row[key] for row in run.rows] for run in (found, expected))) for key in ("loss", "lr", "grad_norm")
     ]
-    distances = [float((found.weights[name] - w).norm() / w.norm()) for name, w in expected.weights.items()]
+    steps = zip(reversed(found.weights), reversed(expected.weights), strict=False)
+    distances = [float((ours[name] - w).norm() / w.norm()) for ours, theirs in steps for name, w in theirs.items()]
     return max(*errors, _error(distances, [0] * len(distances)))
 
 
@@ -113,7 +114,7 @@ def _gradient_source(tiny: TinyRun, found: Outcome, expected: Outcome) -> float:
 
 def _parameter_norm(tiny: TinyRun, found: Outcome) -> float:
     """Of the draft as it is sharded, and of a tensor whose sum in its own dtype would stall or overflow."""
-    whole = math.sqrt(sum(float(weight.double().square().sum()) for weight in found.weights.values()))
+    whole = math.sqrt(sum(float(weight.double().square().sum()) for weight in found.weights[-1].values()))
     device = tiny.world.device
     large = torch.full((3_000_017,), 99.0, dtype=tiny.layout.dtype(device), device=device)
     return _error([found.rows[-1]["param_norm"], float(l2_norm([large]))], [whole, 99 * len(large) ** 0.5])

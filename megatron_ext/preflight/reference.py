@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from megatron_ext.data.corpus.order import balance_ranks, micro_batches
+from megatron_ext.drafting.task import DraftingTask
 from megatron_ext.preflight.tiny_run import EPOCHS, Outcome, TinyRun
 
 
-def reference_run(tiny: TinyRun) -> Outcome:
-    """The model computes in the run's dtype, from fp32 masters."""
+def reference_run(tiny: TinyRun, beside: Outcome | None = None) -> Outcome:
+    """The model computes in the run's dtype, from fp32 masters.
+
+    In 16 bits two right runs drift apart by over 1% in six steps: a sum's last bit changes how a weight is rounded,
+    and then which expert a token gets. So each step can start from the weights that the run `beside` it had then.
+    """
     layout, world, corpus = tiny.layout, tiny.world, tiny.corpus
     config, dtype = layout.optimizer, layout.dtype(world.device)
     model, task = tiny.task()
@@ -20,19 +25,14 @@ def reference_run(tiny: TinyRun) -> Outcome:
     model.to(world.device, dtype)
     optimizers = _optimizers(tiny, trained)
     scale = layout.precision.initial_loss_scale if dtype == torch.float16 else 1.0
-    total, rows = EPOCHS * math.ceil(len(corpus) / tiny.train.global_batch_size), []
+    total, outcome = EPOCHS * math.ceil(len(corpus) / tiny.train.global_batch_size), Outcome([], [])
     for step in range(1, total + 1):
         global_batch = tiny.order.global_batch(step)
-        packs = [global_batch.conversations]
-        if dtype != torch.float32:  # Each micro-batch's gradient is rounded, so the split has to be the same.
-            assignments = balance_ranks(global_batch.conversations, task.cost, world.size)
-            by_rank = micro_batches(assignments, corpus.lengths, tiny.train.micro_batch_tokens)
-            packs = [pack for own in by_rank for pack in own]
         model.load_state_dict(masters)
         row: dict[str, Any] = {"loss": 0.0, "lr": config.lr * (1 - (1 - config.min_lr_ratio) * (step - 1) / total)}
         for master in trained.values():
             master.grad = torch.zeros_like(master)
-        for batch in task.load(global_batch, packs):
+        for batch in task.load(global_batch, _packs(tiny, task, global_batch.conversations)):
             model.zero_grad()
             loss = model(task.to_device(batch), *[scale] * model.runs_own_backward).loss
             (loss if model.runs_own_backward else loss * scale).backward()
@@ -49,8 +49,20 @@ def reference_run(tiny: TinyRun) -> Outcome:
                 group["lr"] = row["lr"]
             optimizer.step()
         _round_moments(optimizers[0], tiny)
-        rows.append(row)
-    return Outcome(rows, masters)
+        outcome.rows.append(row)
+        outcome.weights.append({name: master.clone() for name, master in masters.items()})
+        if beside and step <= len(beside.weights):
+            for name, master in masters.items():
+                master.copy_(beside.weights[step - 1][name])
+    return outcome
+
+
+def _packs(tiny: TinyRun, task: DraftingTask, conversations: list[int]) -> list[list[int]]:
+    """In 16 bits each micro-batch's gradient is rounded, so the split has to be the run's."""
+    if tiny.layout.dtype(tiny.world.device) == torch.float32:
+        return [conversations]
+    shares = balance_ranks(conversations, task.cost, tiny.world.size)
+    return [pack for own in micro_batches(shares, tiny.corpus.lengths, tiny.train.micro_batch_tokens) for pack in own]
 
 
 def _optimizers(tiny: TinyRun, weights: dict[str, Tensor]) -> list[torch.optim.Optimizer]:

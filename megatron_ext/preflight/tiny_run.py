@@ -60,10 +60,10 @@ EPOCHS = 2
 
 @dataclass(frozen=True)
 class Outcome:
-    """A run's rows of metrics and its final weights."""
+    """A run's row of metrics for each step, and its weights after each."""
 
     rows: list[dict[str, Any]]
-    weights: dict[str, Tensor]
+    weights: list[dict[str, Tensor]]
 
 
 class TinyRun:
@@ -88,8 +88,6 @@ class TinyRun:
         self.layout = Layout(layout.parallel, replace(layout.precision, initial_loss_scale=1024.0), optimizer)
         self.world, self.train = world, TrainConfig(EPOCHS, global_batch_size=batch_size, micro_batch_tokens=24)
         self._spec, loss = _DRAFTS[method]
-        if loss == "dspark" and layout.dtype(world.device) != torch.float32:
-            loss = "cross_entropy"  # One rounding flips a sign in the L1 distance's gradient, and two runs then drift.
         # Some of a block drafter's micro-batches are then recomputed, and some are not.
         rows = 16 if block_of(self._spec) else 48
         self.draft = DraftConfig(method, depth=3, chunk_rows=rows, freeze_head=freeze_head, loss=loss)
@@ -102,6 +100,13 @@ class TinyRun:
         tokens = self.corpus.manifest.tokens
         taps, final = (torch.randn(tokens, count * SPEC.hidden_size, generator=random) for count in (len(SPEC.taps), 1))
         self._cache.write(0, Features(taps, final, self._frozen.head.top_tokens(final.to(world.device))))
+
+    @property
+    def is_in_16_bits(self) -> bool:
+        """Whether the draft or its optimizer multiplies in them."""
+        layout, device = self.layout, self.world.device
+        is_muon_in_bf16 = layout.optimizer.name == "muon" and layout.muon_precision(device) == "medium"
+        return layout.dtype(device) != torch.float32 or is_muon_in_bf16
 
     def task(self) -> tuple[Objective, DraftingTask]:
         """With the same new weights each time."""
@@ -123,11 +128,16 @@ class TinyRun:
         trainer, checkpoints = self.trainer(), Checkpoints(folder)
         if saved := checkpoints.newest(self.world):
             trainer.load(saved)
-        rows: list[dict[str, Any]] = []
+        outcome = Outcome([], [])
+
+        def record(row: dict[str, Any]) -> None:
+            outcome.rows.append(row)
+            outcome.weights.append(dict(trainer.updater.whole_weights()))
+
         evaluation = Evaluation(4, lambda _: {"score": len(dict(trainer.updater.whole_weights()))}, "score")
         train, saving = replace(self.train, exit_after_steps=stop_at), Saving(checkpoints, every=100)
-        Loop(trainer, self.order, train, LogConfig(every=1), rows.append, saving, folder, evaluation).run()
-        return Outcome(rows, dict(trainer.updater.whole_weights()))
+        Loop(trainer, self.order, train, LogConfig(every=1), record, saving, folder, evaluation).run()
+        return outcome
 
 
 def _corpus(folder: Path, count: int) -> Corpus:
