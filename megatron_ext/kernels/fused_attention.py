@@ -28,7 +28,8 @@ class Tile(NamedTuple):
 # For the forward pass, the queries' gradient and the keys', by the widest head that each serves.
 _HOPPER = {
     64: (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
-    128: (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
+    120: (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),  # A padded head's masks need registers too.
+    128: (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),  # Timed on an H100.
     256: (Tile(64, 32, 8, 2), Tile(32, 32, 8, 2), Tile(32, 32, 8, 2)),
 }
 _OTHERS = {  # These fit the 99 KB of shared memory that the smallest cards have.
@@ -52,7 +53,7 @@ def tiles_for(query: Tensor) -> tuple[Tile, ...]:
     if query.dtype == torch.float32:
         return _FP32
     table = _HOPPER if capability(query.device)[0] in (9, 10) else _OTHERS
-    return table[max(triton.next_power_of_2(query.shape[2]), 64)]
+    return table[min(widest for widest in table if widest >= query.shape[2])]
 
 
 def attend(query: Tensor, context: Context, spans: Spans, own: OwnKeys | None = None) -> Tensor:
