@@ -22,7 +22,9 @@ PRODUCT_FLOPS, FLASH_FLOPS, MASKED_FLOPS, BYTES_PER_S = 700e12, 330e12, 100e12, 
 LAUNCH_S, VIEW_S, LEAST_KERNEL_S = 9e-6, 1.5e-6, 2e-6
 TINY_MATRIX_S = 4e-9  # For each matrix of a batched product of very small ones.
 QUEUE = 1000  # How many launches the host can be ahead.
+GOING_ON = 0.72  # The share of a fair draft's chains that go on at each depth.
 
+_HOST = torch.device("cpu")
 _NO_WORK = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "lift_fresh"}
 _GATHERS = {"index", "index_select", "embedding", "gather"}
 _FILLS = {"copy_", "zeros_like", "new_zeros", "fill_", "zero_", "ones_like"}
@@ -31,17 +33,23 @@ _ATTENTION_PRODUCTS = {"attention_forward": 2, "attention_query_grad": 3, "atten
 
 
 class Tally(TorchDispatchMode):
-    """Totals for the meta tensors' work. It refuses what would fail on a GPU: an operand left on the host."""
+    """Totals for the meta tensors' work. It refuses what would fail on a GPU: an operand left on the host.
+
+    The host may read nothing from the device but which chains go on. It is told that `GOING_ON` of them do.
+    """
 
     def __init__(self, keys_per_query: float) -> None:
         super().__init__()
         self.launches: Counter[str] = Counter()
+        self.waits, self._random = 0, torch.Generator().manual_seed(0)
         self.product_flops = self.other_bytes = self.seconds = 0.0
         self._keys_per_query, self._host_seconds = keys_per_query, 0.0
         self._queue: deque[float] = deque(maxlen=QUEUE)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, options = operation.overloadpacket.__name__, dict(kwargs or {})
+        if name == "_to_copy" and args[0].is_meta and args[0].dtype == torch.bool and options.get("device") == _HOST:
+            return self._read_flags(args[0])
         # torch 2.11 has this one for CUDA, but not for meta tensors.
         result = options["out"] if operation is torch.ops.aten.addmm.dtype_out else operation(*args, **options)
         options.pop("out", None)
@@ -55,6 +63,11 @@ class Tally(TorchDispatchMode):
         else:
             self._add_operation(name, inputs, outputs)
         return result
+
+    def _read_flags(self, flags: Tensor) -> Tensor:
+        self.add("_to_copy", [flags])
+        self.waits, self._host_seconds = self.waits + 1, self.seconds
+        return torch.rand(flags.shape, generator=self._random) < GOING_ON
 
     def _add_operation(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if name in ("mm", "addmm", "addmm_"):

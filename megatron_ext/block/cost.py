@@ -10,7 +10,7 @@ from megatron_ext.target.embedding_and_head import logits_per_chunk
 
 def head_rows(spec: BlockSpec, config: DraftConfig, device_type: str) -> int:
     """How many predictions have their logits at a time."""
-    return min(config.chunk_rows, logits_per_chunk(device_type) // spec.vocab_size)
+    return max(min(config.chunk_rows, logits_per_chunk(device_type) // spec.vocab_size), 1)
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,9 @@ class Flops:
     per_token: float
     """`fc`, and every layer's key and value."""
     per_block: float
+    """Its slots in all the layers."""
+    per_guess: float
+    """One slot in the head."""
     per_label: float
     """The target's distribution, and the Markov bias."""
     per_score: float
@@ -35,17 +38,18 @@ class Flops:
         soft = bool(spec.confidence_inputs) or config.loss != "hard_cross_entropy"
         return cls(
             per_token=4 * len(spec.taps) * hidden**2 + 6 * spec.layers * key_value,
-            per_block=slots * spec.layers * layer
-            + config.guesses * (6 if spec.own_head and not config.freeze_head else 4) * head,
+            per_block=slots * spec.layers * layer,
+            per_guess=(6 if spec.own_head and not config.freeze_head else 4) * head,
             per_label=2 * head * soft + 6 * spec.markov_rank * spec.vocab_size,
             per_score=12 * slots * spec.layers * spec.heads * spec.head_dim,
             slots=slots,
         )
 
-    def total(self, tokens: int, blocks: int, labels: int, seen: float) -> float:
+    def total(self, tokens: int, blocks: int, guesses: int, labels: int, seen: float) -> float:
         """`seen` is the sum over the blocks of the context's keys that each sees."""
         scores = (seen + blocks * self.slots) * self.per_score
-        return tokens * self.per_token + blocks * self.per_block + labels * self.per_label + scores
+        in_head = guesses * self.per_guess + labels * self.per_label
+        return tokens * self.per_token + blocks * self.per_block + in_head + scores
 
 
 def activation_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, itemsize: int, device_type: str) -> int:
@@ -67,9 +71,11 @@ def activation_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, itemsize
     if not fused:  # The masks.
         shared += rows * min(tokens, config.block.anchors) // 2 * itemsize
 
-    chunk = min(head_rows(spec, config, device_type), predictions)
-    labels = chunk if config.anchor_fraction < 1 else chunk // config.guesses + config.guesses
-    logits = spec.vocab_size * (chunk * itemsize + labels * (8 + itemsize))
+    chunk = min(head_rows(spec, config, device_type), blocks if config.chain_top_k else predictions)
+    shares_labels = config.anchor_fraction == 1 and not config.chain_top_k
+    labels = chunk // config.guesses + config.guesses if shares_labels else chunk
+    # The target's logits and probabilities are both in fp32. Only the second are kept beside the draft's logits.
+    logits = spec.vocab_size * max(8 * labels, labels * (4 + shares_labels * itemsize) + chunk * itemsize)
     logits += 0 if fused else 5 * 4 * spec.vocab_size * min(chunk, block_rows(spec.vocab_size, device_type))
     in_head = predictions * hidden * (2 * itemsize + more + 4) + logits
     return shared + kept + max(in_head, in_backward + recomputes * layer)

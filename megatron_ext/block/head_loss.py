@@ -1,11 +1,14 @@
-"""The loss of a batch's predictions, with the gradients of all that the logits come from, so that none is kept.
+"""The loss of a batch's guesses, with the gradients of all that the logits come from, so that no logits are kept.
 
-The teacher's distribution and the Markov bias depend only on the token before a prediction. So both are worked out
-once for each token, and not once for each of the blocks that reach it.
+Only guesses that count go through the head, forward or backward. With `draft.chain_top_k` the head takes one slot of
+every block at a time, and a block leaves at its first miss. Without it the host knows them all beforehand, and the
+teacher's distribution and the Markov bias are worked out once for each token, however many blocks reach it.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,21 +17,31 @@ from torch.nn import functional as F
 
 from megatron_ext.block.plan import BlockBatch, HeadChunk
 from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.uploads import upload
 from megatron_ext.drafting.wgrad import Matrix, hand_over
 from megatron_ext.kernels.paths import Kernels
 from megatron_ext.target.embedding_and_head import Head
 
 
 class Scores(NamedTuple):
-    """All but the first are [anchors, depth]."""
+    """The weighted sum of the losses, and what was found for each guess that went through the head."""
 
     loss: Tensor
-    """The weighted sum."""
+    guesses: Tensor
+    """Indices into the flattened [anchors, depth]."""
     weights: Tensor
-    """The batch's, less those of the chains that `draft.chain_top_k` ended."""
     hits: Tensor
     rates: Tensor | None
     """The chance that a sampled guess would stand."""
+
+
+class _Scored(NamedTuple):
+    guesses: Tensor
+    weights: Tensor
+    losses: Tensor
+    hits: Tensor
+    near: Tensor
+    rates: Tensor
 
 
 @dataclass(frozen=True)
@@ -43,50 +56,76 @@ class HeadLoss:
     gives_rates: bool
 
     def __call__(self, batch: BlockBatch, states: Tensor, head: Tensor, markov: Sequence[Tensor]) -> Scores:
-        """`states` is [anchors, depth, hidden]. `markov` is empty, or each token's embedding and the output matrix."""
+        """`states` is [anchors x depth, hidden]. `markov` is empty, or each token's embedding and the output matrix."""
         inputs = [states, head, *markov]
         operands = [Matrix(tensor.detach(), _buffer_for(tensor)) for tensor in inputs]
-        weights = batch.weights.clone()
-        rates = torch.empty_like(weights) if self.gives_rates else None
+        wanted = self.draft_ids[batch.tokens.roll(-1)]
+        score = partial(self._score, batch, wanted, operands)
         with torch.no_grad():
-            parts = [self._chunk(batch, chunk, operands, weights, rates) for chunk in batch.chunks]
-        losses, hits = (torch.cat(part).view_as(weights) for part in zip(*parts, strict=True))
+            parts = _until_each_miss(batch, score) if self.config.chain_top_k else map(score, batch.chunks)
+            scored = _Scored(*map(torch.cat, zip(*parts, strict=True)))
         trained = [(tensor, one.grad) for tensor, one in zip(inputs, operands, strict=True) if one.grad is not None]
-        loss = hand_over((losses * weights).sum(), *map(list, zip(*trained, strict=True)))
-        return Scores(loss, weights, hits, rates)
+        loss = hand_over((scored.losses * scored.weights).sum(), *map(list, zip(*trained, strict=True)))
+        return Scores(loss, scored.guesses, scored.weights, scored.hits, scored.rates if self.gives_rates else None)
 
-    def _chunk(
-        self, batch: BlockBatch, chunk: HeadChunk, operands: Sequence[Matrix], weights: Tensor, rates: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Gives the chunk's losses and hits. Adds to the operands' gradients, and settles its `weights` and `rates`."""
-        all_states, head, *markov = operands
-        states, weights = all_states[chunk.blocks], weights[chunk.blocks]
-        rows, top_k = states.value.flatten(0, 1).to(head.value.dtype), self.config.chain_top_k
-        if markov:
-            previous = markov[0].value[chunk.labelled]
-            bias = (previous @ markov[1].value.T).to(rows.dtype)
-            logits = bias.index_select(0, chunk.places).addmm_(rows, head.value.T)
-        else:
-            logits = rows @ head.value.T
+    def _score(self, batch: BlockBatch, wanted: Tensor, operands: Sequence[Matrix], chunk: HeadChunk) -> _Scored:
+        """Runs the chunk forward and backward, and adds to the operands' gradients."""
+        states, head, *markov = operands
+        rows, weights = states.value[chunk.guesses].to(head.value.dtype), batch.weights.view(-1)[chunk.guesses]
         teacher = self.teacher and self.teacher.logits(batch.target_states.final[chunk.labelled]).softmax(-1)
-        wanted = self.draft_ids[batch.tokens[(chunk.labelled + 1).clamp(max=len(batch.tokens) - 1)]]
-        filled = None if rates is None else rates[chunk.blocks].view(-1)
-        losses, hit, near = self.kernels.score(
-            self.config.loss, logits, teacher, wanted, chunk.places, top_k or 1, filled
+        logits = _bias(markov, chunk).to(rows.dtype).addmm_(rows, head.value.T) if markov else rows @ head.value.T
+        rates = torch.empty_like(weights)
+        labels = teacher, wanted[chunk.labelled], chunk.places
+        losses, hits, near = self.kernels.score(
+            self.config.loss, logits, *labels, self.config.chain_top_k or 1, rates if self.gives_rates else None
         )
-        if top_k:
-            weights *= F.pad(near.view_as(weights)[:, :-1].cumprod(1), (1, 0), value=1)
+        del teacher, labels
 
-        grad = logits.mul_(weights.view(-1, 1))  # No weight is tiny until it meets the step's divisor, in fp32.
         assert states.grad is not None
-        states.grad.copy_((grad @ head.value).view_as(states.grad))
-        head.accumulate(grad, rows)
+        states.grad.index_copy_(0, chunk.guesses, head.backward(rows, logits, weights).to(states.grad.dtype))
         if markov:
-            bias_grad = bias.zero_().index_add_(0, chunk.places, grad).to(previous.dtype)
-            markov[1].accumulate(bias_grad, previous)
-            assert markov[0].grad is not None
-            markov[0].grad.index_add_(0, chunk.labelled, (bias_grad @ markov[1].value).to(markov[0].grad.dtype))
-        return losses, hit
+            _bias_backward(markov, chunk, logits, weights)
+        return _Scored(chunk.guesses, weights, losses, hits, near, rates)
+
+
+def _until_each_miss(batch: BlockBatch, score: Callable[[HeadChunk], _Scored]) -> Iterator[_Scored]:
+    """Scores each slot of the blocks that reach it. It waits for the device once between two slots."""
+    device, depth = batch.anchors.device, batch.weights.shape[1]
+    blocks = numbers = torch.arange(len(batch.anchors), device=device)
+    for slot in range(depth):
+        count, near = math.ceil(len(blocks) / batch.head_rows), []
+        guesses, labelled = blocks * depth + slot, batch.anchors[blocks] + slot
+        for its_guesses, its_labelled in zip(guesses.tensor_split(count), labelled.tensor_split(count), strict=True):
+            scored = score(HeadChunk(its_guesses, its_labelled, numbers[: len(its_guesses)]))
+            near.append(scored.near)
+            yield scored
+        if slot + 1 == depth:
+            return
+        going = (torch.cat(near) & (batch.weights[blocks, slot + 1] > 0)).cpu()
+        if not going.any():
+            return
+        blocks = blocks[upload(going.nonzero()[:, 0], device)]
+
+
+def _bias(markov: Sequence[Matrix], chunk: HeadChunk) -> Tensor:
+    """The Markov bias of each guess, [guesses, vocabulary]."""
+    embeddings, output = markov
+    bias = embeddings.value[chunk.labelled] @ output.value.T
+    return bias if chunk.firsts is None else bias.index_select(0, chunk.places)
+
+
+def _bias_backward(markov: Sequence[Matrix], chunk: HeadChunk, logit_grad: Tensor, weights: Tensor) -> None:
+    embeddings, output = markov
+    previous = embeddings.value[chunk.labelled]
+    if chunk.firsts is not None:  # One pass weighs each guess's gradient, and sums those that follow the same token.
+        rows = torch.arange(len(logit_grad), device=logit_grad.device)
+        logit_grad = F.embedding_bag(
+            rows, logit_grad, chunk.firsts, mode="sum", per_sample_weights=weights.to(logit_grad.dtype)
+        )
+        weights = weights.new_ones(len(previous))
+    grad = output.backward(previous, logit_grad.to(previous.dtype), weights)
+    assert embeddings.grad is not None
+    embeddings.grad.index_add_(0, chunk.labelled, grad.to(embeddings.grad.dtype))
 
 
 def _buffer_for(tensor: Tensor) -> Tensor | None:

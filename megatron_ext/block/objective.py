@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from megatron_ext.block.cost import Flops, head_rows
-from megatron_ext.block.head_loss import HeadLoss
+from megatron_ext.block.head_loss import HeadLoss, Scores
 from megatron_ext.block.layers import Attend, Layer
 from megatron_ext.block.model import BlockDraft
 from megatron_ext.block.plan import BlockBatch, Sight, anchor_count, make_batch, step_divisor
@@ -46,8 +46,8 @@ class BlockObjective(Objective):
 
     def cost(self, length: int, supervised: int) -> float:
         blocks = anchor_count(supervised, self.settings)
-        labels, seen = min(supervised, blocks * self.settings.guesses), blocks * (length - supervised / 2)
-        return self.flops.total(length, blocks, labels, seen)
+        guesses, seen = blocks * self.settings.guesses, blocks * (length - supervised / 2)
+        return self.flops.total(length, blocks, guesses, min(supervised, guesses), seen)
 
     def plan(self, step: Sequence[Outline], packs: Iterable[Sequence[Seeded]]) -> Iterator[BlockBatch]:
         spec, divisor = self.draft.spec, step_divisor(step, self.settings)
@@ -62,21 +62,31 @@ class BlockObjective(Objective):
         states = draft(self._frozen.embedding.detach(), context, *blocks, kernels, recomputes)
         head = draft.markov_head
         markov = [head.markov_w1(batch.tokens), self._in_loss(head.markov_w2())] if head else []
-        loss, weights, hits, rates = self._head_loss(
-            batch, states, self._in_loss(draft.head_weight(self._frozen)), markov
-        )
-        if draft.confidence_head and rates is not None:
-            before = (batch.anchors[:, None] + torch.arange(depth, device=states.device)).clamp(max=len(context) - 1)
-            confidence = draft.confidence_head(states, F.embedding(before, markov[0]) if markov else None)
-            errors = F.binary_cross_entropy_with_logits(confidence.to(rates.dtype), rates, reduction="none")
-            loss = loss + (errors * weights).sum()
-        flops = self.flops.total(len(batch.tokens), batch.blocks, batch.labels, batch.seen)
-        return LossSums(loss / batch.divisor, {"accuracy": _accuracy(hits, weights)}, flops)
+        states = states.flatten(0, 1)
+        scores = self._head_loss(batch, states, self._in_loss(draft.head_weight(self._frozen)), markov)
+        loss = scores.loss + self._confidence_loss(batch, states, markov, scores)
+        guesses = len(scores.guesses)
+        flops = self.flops.total(len(batch.tokens), batch.blocks, guesses, min(batch.labels, guesses), batch.seen)
+        return LossSums(loss / batch.divisor, {"accuracy": _accuracy(scores, batch.weights)}, flops)
+
+    def _confidence_loss(
+        self, batch: BlockBatch, states: Tensor, markov: Sequence[Tensor], scores: Scores
+    ) -> Tensor | float:
+        if not self.draft.confidence_head or scores.rates is None:
+            return 0.0
+        before = batch.anchors[:, None] + torch.arange(self.settings.guesses, device=states.device)
+        previous = F.embedding(before.flatten()[scores.guesses], markov[0]) if markov else None
+        confidence = self.draft.confidence_head(states.index_select(0, scores.guesses), previous)
+        errors = F.binary_cross_entropy_with_logits(confidence.to(scores.rates.dtype), scores.rates, reduction="none")
+        return (errors * scores.weights).sum()
 
     def _in_loss(self, by_token: Tensor) -> Tensor:
         return by_token if self._rows is None else by_token.index_select(0, self._rows)
 
 
-def _accuracy(hits: Tensor, weights: Tensor) -> Tensor:
-    """[2, depth]: the hits and the counted predictions."""
-    return torch.stack([hits & (weights > 0), weights > 0]).sum(1, dtype=torch.float64)
+def _accuracy(scores: Scores, weights: Tensor) -> Tensor:
+    """[2, depth]: the hits and the counted guesses. `weights` is the batch's."""
+    counted = scores.weights > 0
+    flags = counted.new_zeros(2, weights.numel())
+    flags.index_copy_(1, scores.guesses, torch.stack([scores.hits & counted, counted]))
+    return flags.view(2, *weights.shape).sum(1, dtype=torch.float64)

@@ -30,13 +30,16 @@ class Sight(Movable):
 
 @dataclass(frozen=True)
 class HeadChunk(Movable):
-    """Consecutive blocks whose logits exist at the same time. Neighbours share most of their labels."""
+    """Guesses whose logits exist at the same time, in the order of the tokens that they follow."""
 
-    blocks: slice
+    guesses: Tensor
+    """Indices into the flattened [anchors, depth]."""
     labelled: Tensor
-    """Once each, every token after which these blocks predict the next."""
+    """Once each, every token that these guesses follow."""
     places: Tensor
-    """[blocks x depth]: each prediction's index into `labelled`."""
+    """Each guess's index into `labelled`."""
+    firsts: Tensor | None = None
+    """For each of `labelled`, the first guess that follows it. None if each has just one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +52,10 @@ class BlockBatch(Batch):
     divisor: float
     """The sum of the weights in the whole step."""
     sights: list[Sight]
+    head_rows: int
+    """The most guesses in a chunk."""
     chunks: list[HeadChunk]
+    """Empty with `draft.chain_top_k`, under which the draft's own misses decide them."""
     blocks: int
     """Those that teach something."""
     labels: int
@@ -79,7 +85,7 @@ def step_divisor(step: Sequence[Outline], config: DraftConfig) -> float:
 
 
 def make_batch(pack: Sequence[Seeded], divisor: float, spec: BlockSpec, config: DraftConfig, rows: int) -> BlockBatch:
-    """The head takes about `rows` predictions at a time."""
+    """The head takes at most `rows` guesses at a time."""
     batch, depth = lay_out([example for example, _ in pack]), np.arange(config.guesses)
     drawn = [draw_anchors(conversation.outline, config) for conversation in pack]
     counts = [len(anchors) for anchors, _ in drawn]
@@ -100,7 +106,8 @@ def make_batch(pack: Sequence[Seeded], divisor: float, spec: BlockSpec, config: 
         weights=torch.from_numpy(counted * config.depth_decay**depth).float(),
         divisor=divisor,
         sights=sights,
-        chunks=_plan_chunks(labelled, max(rows // config.guesses, 1)),
+        head_rows=rows,
+        chunks=[] if config.chain_top_k else _plan_chunks(labelled.ravel(), counted.ravel(), rows),
         blocks=sum(counts),
         labels=len(np.unique(labelled[counted])),
         seen=float(np.mean([keys[spec.window_of(layer)] for layer in range(spec.layers)])),
@@ -118,9 +125,10 @@ def plan_sights(spec: BlockSpec, starts: np.ndarray, anchors: np.ndarray, depth:
     return sights
 
 
-def _plan_chunks(labelled: np.ndarray, most: int) -> list[HeadChunk]:
-    chunks = []
-    for part in np.array_split(np.arange(len(labelled)), math.ceil(len(labelled) / most)):
-        unique, places = np.unique(labelled[part].ravel(), return_inverse=True)
-        chunks.append(HeadChunk(slice(part[0], part[-1] + 1), torch.from_numpy(unique), torch.from_numpy(places)))
+def _plan_chunks(labelled: np.ndarray, counted: np.ndarray, most: int) -> list[HeadChunk]:
+    guesses = np.flatnonzero(counted) if counted.any() else np.zeros(1, np.int64)
+    guesses, chunks = guesses[labelled[guesses].argsort(kind="stable")], []
+    for part in np.array_split(guesses, math.ceil(len(guesses) / most)):
+        tokens, firsts, places = np.unique(labelled[part], return_index=True, return_inverse=True)
+        chunks.append(HeadChunk(*map(torch.from_numpy, (part, tokens, places, firsts))))
     return chunks

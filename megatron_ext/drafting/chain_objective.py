@@ -125,15 +125,17 @@ class ChainObjective(Objective):
             (output, places), loss_weights = chains.advance(), chains.chunk.loss_weights[depth]
             scores = sum(s.rows * (s.stop - s.start - (s.rows - 1) / 2) for s in chains.chunk.segments)
             flops += self.flops.depth(depth, len(places), scores)
+            ends_early = settings.chain_top_k is not None and depth + 1 < settings.guesses
             with torch.no_grad():
                 logits, top_k = output @ head.value.T, settings.chain_top_k or 1
                 losses, hit, near = self.kernels.score(settings.loss, logits, teacher, wanted, places, top_k)
-                grads.append(_head_backward(head, output, logits, loss_weights * loss_scale))
+                # The wait comes before the head's backward pass, which keeps the device busy while chains are ended.
+                going = (near & (chains.chunk.loss_weights[depth + 1] > 0)).cpu() if ends_early else None
+                grads.append(head.backward(output, logits, loss_weights * loss_scale))
                 del logits
             outputs.append(output)
             scored.append((losses, hit, loss_weights))
-            ends_early = settings.chain_top_k is not None and depth + 1 < settings.guesses
-            if ends_early and not chains.keep(near & (chains.chunk.loss_weights[depth + 1] > 0)):
+            if going is not None and not chains.keep(going):
                 break
         totals[:, : len(scored)].add_(_sums_by_depth(scored))
         chains.backward(outputs, grads)
@@ -145,12 +147,3 @@ def _sums_by_depth(scored: Sequence[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
     losses, hit, loss_weights = map(torch.cat, zip(*scored, strict=True))
     rows = torch.stack([losses * loss_weights, hit & (loss_weights > 0), loss_weights > 0])
     return torch.stack([part.sum(1) for part in rows.split([len(depth[0]) for depth in scored], 1)], 1)
-
-
-def _head_backward(head: Matrix, inputs: Tensor, logit_grad: Tensor, scales: Tensor) -> Tensor:
-    """Adds to the head's gradient and returns that of `inputs`, with each row's multiplied by its scale.
-
-    The scales stay in fp32, and meet the narrow side of each product. In fp16 a loss weight alone would round to zero.
-    """
-    head.accumulate(logit_grad, torch.mul(inputs, scales[:, None], out=torch.empty_like(inputs)))
-    return (logit_grad @ head.value).mul_(scales[:, None])

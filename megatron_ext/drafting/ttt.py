@@ -15,6 +15,7 @@ from torch import Tensor
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.drafting.chain_plan import Chunk, plan_chunks
 from megatron_ext.drafting.layers import Rotary
+from megatron_ext.drafting.uploads import upload
 from megatron_ext.drafting.wgrad import Weights
 from megatron_ext.features.batch import Batch, lay_out
 from megatron_ext.kernels.paths import Kernels
@@ -78,7 +79,7 @@ class Chains(ABC):
         self._start = self._feature = unroll.stream.detach()[chunk.anchors].requires_grad_(torch.is_grad_enabled())
         self._own: list[list[Tensor]] = [[] for _ in unroll.contexts]
         """From depth 1 on, each layer's own keys and values, both [depths, chains, kv_heads, head_dim]."""
-        self._locate()
+        self._is_located = False
 
     @abstractmethod
     def run_layers(self, feature: Tensor, places: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,7 +87,7 @@ class Chains(ABC):
 
     def advance(self) -> tuple[Tensor, Tensor]:
         """Runs the next depth. Returns what the head reads, [chains, hidden], and each chain's place in `labelled`."""
-        if self._shared.window:
+        if self._shared.window or not self._is_located:
             self._locate()
         places = self.chunk.offsets + self.depth
         output, self._feature = self.run_layers(
@@ -110,19 +111,21 @@ class Chains(ABC):
         self._positions = self._shared.batch.positions[anchors]
         earlier = self._positions.clamp(max=window - 1 - self.depth) if window else self._positions
         self._spans = Spans((anchors - earlier).int(), anchors.int(), self.chunk.segments)
+        self._is_located = True
 
     def keep(self, going: Tensor) -> bool:
-        """Ends the chains where `going` is false, and says if any is left. This waits for the device."""
-        chunk, on_host = self.chunk, going.cpu()
-        rows = on_host.nonzero()[:, 0].to(going.device)
-        counts = [int(part.sum()) for part in on_host.split([segment.rows for segment in chunk.segments])]
+        """Ends the chains where `going`, which is on the host, is false. Says if any is left."""
+        chunk = self.chunk
+        rows = upload(going.nonzero()[:, 0], chunk.anchors.device)
+        starts = np.cumsum([0, *(segment.rows for segment in chunk.segments[:-1])])
+        counts = np.add.reduceat(going.numpy(), starts, dtype=np.int64).tolist()
         segments = [
             replace(segment, rows=count) for segment, count in zip(chunk.segments, counts, strict=True) if count
         ]
         self.chunk = Chunk(
             chunk.anchors[rows], chunk.labelled, chunk.offsets[rows], chunk.loss_weights[:, rows], segments
         )
-        self._locate()
+        self._is_located = False
         self._feature = self._feature.index_select(0, rows)
         self._own = [[tensor.index_select(1, rows) for tensor in pair] for pair in self._own]
         return bool(segments)

@@ -29,6 +29,16 @@ class Matrix:
         """Some of its rows and columns, or one of a stack of matrices, with no copy."""
         return Matrix(self.value[index], None if self.grad is None else self.grad[index])
 
+    def backward(self, inputs: Tensor, output_grad: Tensor, scales: Tensor) -> Tensor:
+        """Adds to the buffer and returns the gradient of `inputs`, with each row's multiplied by its scale.
+
+        The scales stay in fp32 and meet the narrow side of each product. A head's wide `output_grad` then needs no pass
+        of its own, and no loss weight is rounded to zero in fp16.
+        """
+        if self.grad is not None:
+            self.accumulate(output_grad, torch.mul(inputs, scales[:, None], out=torch.empty_like(inputs)))
+        return (output_grad @ self.value).mul_(scales[:, None])
+
     def accumulate(self, output_grad: Tensor, inputs: Tensor) -> None:
         """Adds `output_grad.T @ inputs` to the buffer. The product is never rounded to the operands' 16 bits."""
         if self.grad is None:

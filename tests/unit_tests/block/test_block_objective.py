@@ -8,10 +8,13 @@ from benchmarks.counts import BLOCK_SPEC, MicroBatch
 from benchmarks.gauges import LiveBytes
 from benchmarks.tally import tallied
 from megatron_ext.block.cost import activation_bytes
+from megatron_ext.block.objective import BlockObjective
 from megatron_ext.block.plan import draw_anchors
 from megatron_ext.block.spec import default_taps, unused_token
 from megatron_ext.drafting.config import BlockConfig, DraftConfig
-from megatron_ext.drafting.protocols import Outline
+from megatron_ext.drafting.protocols import Outline, Seeded
+from megatron_ext.drafting.wgrad import Matrix
+from megatron_ext.features.batch import Features
 from tests.support.block_reference import proposal
 from tests.support.blocks import (
     DSPARK,
@@ -28,6 +31,32 @@ def test_loss_and_gradients_match_the_dense_reference(seed):
     assert_blocks_match_reference(*random_block_step(seed))
 
 
+@pytest.mark.parametrize("top_k", [None, 1, 4])
+@pytest.mark.parametrize("seed", range(4))
+def test_only_the_guesses_that_count_go_through_the_head(seed, top_k, monkeypatch):
+    draft, frozen, config, packs = random_block_step(seed, depth=7, chunk_rows=5, chain_top_k=top_k)
+    weights, honest = [], Matrix.backward
+
+    def backward(matrix, inputs, output_grad, scales):
+        weights.extend(scales.tolist())
+        return honest(matrix, inputs, output_grad, scales)
+
+    monkeypatch.setattr(Matrix, "backward", backward)
+    assert_blocks_match_reference(draft, frozen, config, packs[:1])
+    assert 0 < min(weights) < max(weights) == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_slot_counts_as_often_as_the_one_before_it_was_a_hit(seed):
+    draft, frozen, config, _ = random_block_step(seed, depth=3, chunk_rows=9, chain_top_k=1)
+    example, taps, final = random_conversation(200, draft.spec, mask=[0] + [1] * 199)
+    objective, pack = BlockObjective(draft, frozen, config), [Seeded(example, [0])]
+    (batch,) = objective.plan([pack[0].outline], [pack])
+    hits, counted = objective(replace(batch, features=Features(taps, final, batch.tokens))).ratios["accuracy"]
+    assert (counted[0], hits[0] > 5) == (198, True)
+    assert set((hits[:-1] - counted[1:]).tolist()) <= {0, 1}  # One block's answer ends at each slot.
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_splitting_a_step_another_way_gives_the_same_gradient_with_sampled_anchors(seed):
     draft, frozen, config, ([a, b, c], [d, e]) = random_block_step(seed, block=BlockConfig(anchors=3))
@@ -36,9 +65,11 @@ def test_splitting_a_step_another_way_gives_the_same_gradient_with_sampled_ancho
     assert max(relative_error(apart[name], together[name]) for name in together) < 1e-5
 
 
-def test_a_batch_with_no_anchor_gives_every_weight_a_zero_gradient():
+@pytest.mark.parametrize("top_k", [None, 1])
+def test_a_batch_with_no_anchor_gives_every_weight_a_zero_gradient(top_k):
     draft, packs = random_block_draft(DSPARK), [[random_conversation(3, DSPARK, mask=[0, 0, 1])]]
-    loss, grads = block_loss_and_grads(draft, random_embedding_and_head(), DraftConfig(loss="dspark"), packs)
+    config = DraftConfig(loss="dspark", chain_top_k=top_k)
+    loss, grads = block_loss_and_grads(draft, random_embedding_and_head(), config, packs)
     assert loss == 0
     assert {name: float(grad.abs().sum()) for name, grad in grads.items()} == dict.fromkeys(draft.state_dict(), 0)
 
@@ -70,15 +101,16 @@ def test_the_mask_token_is_an_unused_row_that_is_not_padding():
 
 
 @pytest.mark.parametrize("kernels", ["triton", "torch"])
-@pytest.mark.parametrize("chunk_rows", [2048, 16_384])
-def test_a_gpus_step_reads_nothing_on_the_host_and_its_estimate_is_near_its_peak(kernels, chunk_rows):
-    config = DraftConfig("dspark", loss="dspark", kernels=kernels, chunk_rows=chunk_rows)
+@pytest.mark.parametrize(("chunk_rows", "top_k"), [(2048, 1), (16_384, 1), (16_384, None)])
+def test_a_gpus_step_waits_only_between_slots_and_its_estimate_is_near_its_peak(kernels, chunk_rows, top_k):
+    config = DraftConfig("dspark", loss="dspark", kernels=kernels, chunk_rows=chunk_rows, chain_top_k=top_k)
     work = MicroBatch([500] * 2, config, BLOCK_SPEC, supervised=1)
     features = work.made_up_features()
-    with tallied(0), LiveBytes() as live:
+    with tallied(0) as counted, LiveBytes() as live:
         loss = work.objective(replace(work.batch, features=features)).loss
         forward = live.peak
         loss.backward()
+    assert counted.waits == (config.guesses - 1 if top_k else 0)
     gradients = sum(grad.nbytes for grad in work.main_grads)
     assert (
         0.8 * max(forward, live.peak - gradients)
