@@ -31,6 +31,7 @@ class ImageRules:
     hosts: tuple[str, ...] = ()
     max_bytes: int = 20_000_000
     max_pixels: int = 50_000_000
+    max_record_pixels: int = 100_000_000
 
 
 @dataclass
@@ -54,6 +55,7 @@ class DataConfig(Section):
     image_hosts: Any = None
     max_image_bytes: int = ImageRules.max_bytes
     max_image_pixels: int = ImageRules.max_pixels
+    max_record_pixels: int = ImageRules.max_record_pixels
     processor_args: dict[str, Any] = field(default_factory=dict)
     workers: int | None = None
     cache_dir: str | None = None
@@ -61,7 +63,8 @@ class DataConfig(Section):
     def __post_init__(self) -> None:
         require_at_least(2, "data", self, "max_length")
         require(0 <= self.held_out <= 0.5, f"data.held_out={self.held_out} must be a fraction from 0 to 0.5.")
-        require_positive("data", self, "max_record_chars", "max_image_bytes", "max_image_pixels", "workers")
+        require_positive("data", self, "max_record_chars", "workers")
+        require_positive("data", self, "max_image_bytes", "max_image_pixels", "max_record_pixels")
         require_at_most(_MOST_PIXELS, "data", self, "max_image_pixels")
         for key in ("image_folders", "image_hosts"):
             names = _listed(getattr(self, key))
@@ -79,7 +82,7 @@ class DataConfig(Section):
     def image_rules(self) -> ImageRules:
         folders = tuple(Path(folder).expanduser().absolute() for folder in _listed(self.image_folders))
         hosts = tuple(host.lower() for host in _listed(self.image_hosts))
-        return ImageRules(folders, hosts, self.max_image_bytes, self.max_image_pixels)
+        return ImageRules(folders, hosts, self.max_image_bytes, self.max_image_pixels, self.max_record_pixels)
 
     def models(self) -> list[str]:
         """The names that the target has in a log: none, one, or a list of them."""

@@ -4,9 +4,11 @@ import base64
 import binascii
 import hashlib
 import io
+import os
 import re
 import time
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -76,13 +78,17 @@ def decoded(data: bytes) -> Any:
     """A Pillow image as vLLM gives it to the processor: upright, in RGB, and white where it was transparent."""
     image, pillow = _opened(data), _pillow()
     try:
-        image = pillow.ImageOps.exif_transpose(image)
+        image.load()
+        with suppress(Exception):  # vLLM too serves an image as it lies, if Pillow fails on its EXIF tags.
+            image = pillow.ImageOps.exif_transpose(image)
         if image.mode == "RGB" or not image.has_transparency_data:
             return image.convert("RGB")
         image, white = image.convert("RGBA"), pillow.Image.new("RGB", image.size, "white")
         white.paste(image, mask=image.getchannel("A"))
         return white
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders let errors of any kind through.
         raise BadRecord(f"is damaged ({one_line(error)})") from error
 
 
@@ -95,13 +101,13 @@ def find_file(reference: str, folder: Path | None, rules: ImageRules) -> Path:
 
     Links are followed first, and nothing is said of whether a file outside those folders exists.
     """
-    roots = [root.resolve() for root in (*([folder] if folder else []), *rules.folders)]
     name = f"the image {reference[:200]!r}"
     try:
+        roots = [root.resolve() for root in (*([folder] if folder else []), *rules.folders)]
         given = unquote(urlsplit(reference).path) if _scheme(reference) else reference
-        places = [(root / given).resolve() for root in roots]
+        places = [Path(os.path.realpath(root / given)) for root in roots]
         allowed = [place for place in places if any(map(place.is_relative_to, roots))]
-        found = next(filter(Path.is_file, allowed), None)
+        found = next(filter(_is_file_without_links, allowed), None)
     except (OSError, ValueError, RuntimeError) as error:
         raise BadRecord(f"{name} can't be looked for ({one_line(error)[:200]})") from error
     if found:
@@ -112,6 +118,11 @@ def find_file(reference: str, folder: Path | None, rules: ImageRules) -> Path:
         )
     tried = " or ".join(dict.fromkeys(str(place.parent) for place in allowed))
     raise BadRecord(f"{name} is missing from {tried[:400]}; data.image_folders can name where to look")
+
+
+def _is_file_without_links(path: Path) -> bool:
+    """`realpath` gives up at a link that loops, and leaves the links after it unfollowed. Those may lead anywhere."""
+    return not any(map(Path.is_symlink, [path, *path.parents])) and path.is_file()
 
 
 def _scheme(reference: str) -> str:
@@ -200,7 +211,7 @@ def _opened(data: bytes) -> Any:
             return pillow.open(io.BytesIO(data), formats=_FORMATS)
     except pillow.DecompressionBombError as error:
         raise BadRecord("has more pixels than data.max_image_pixels can allow") from error
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Pillow's readers of headers let errors of any kind through.
         raise BadRecord(f"is damaged, or is none of {', '.join(_FORMATS)}") from error
 
 

@@ -1,5 +1,6 @@
 """Gives a record's images their places in its messages, and reads them in."""
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from megatron_ext.data.config import ImageRules
 from megatron_ext.data.reading.fields import IMAGES, OTHER_MEDIA, Fields
-from megatron_ext.data.reading.image_files import inlined
+from megatron_ext.data.reading.image_files import facts_of, inlined
 from megatron_ext.data.reading.messages import (
     Conversation,
     Message,
@@ -53,12 +54,15 @@ def place_images(conversation: Conversation, fields: Fields) -> None:
 
 def read_images(conversation: Conversation, folder: Path | None, rules: ImageRules) -> None:
     """Afterwards each is a `data:` URL."""
-    parts, chars = image_parts(conversation.messages), 0
+    parts, chars, pixels = image_parts(conversation.messages), 0, 0
+    most_pixels = max(rules.max_record_pixels, rules.max_pixels)  # The processor holds all of a row's at once.
     expect(len(parts) <= _MOST_IMAGES, f"it has {len(parts):,} images, and a record may have {_MOST_IMAGES}")
     for part in parts:
         url = part["image_url"]["url"] = inlined(part["image_url"]["url"], folder, rules)
         chars += len(url)
         expect(chars <= MOST_INLINE_CHARS, f"its images have more than {MOST_INLINE_CHARS * 3 // 4:,} bytes in all")
+        pixels += math.prod(facts_of(url).size)
+        expect(pixels <= most_pixels, f"its images have more pixels in all than data.max_record_pixels={most_pixels}")
 
 
 def _listed(value: Any, name: str) -> list[Any]:
