@@ -84,7 +84,7 @@ def test_version_2s_answers_are_kept_and_a_new_run_tokenises_them_again(tmp_path
     generated_rows(*settings)
     answers, manifest = trained_answers(*settings)
     (old,) = map(Corpus, stored.glob("generated/cache/corpus-*"))
-    assert (len(answers), manifest.version, old.manifest.version) == (4, 4, 2)
+    assert (len(answers), manifest.version, old.manifest.version) == (4, 5, 2)
     assert manifest.fingerprint == old.manifest.fingerprint
     for path in filter(Path.is_file, stored.rglob("*")):
         assert path.name == "settings.json" or path.read_bytes() == path.relative_to(stored).read_bytes()
@@ -118,3 +118,20 @@ def test_version_2_of_a_checkpoint_and_of_its_measurements_opens(tmp_path):
     assert not (run / "earlier").exists()  # Its receipts showed every replaced file to be ours.
     train(*settings)
     assert column(run, "loss") == pytest.approx(stored["losses"], rel=1e-4)
+
+
+def test_a_run_on_misread_logs_resumes_and_a_new_run_never_takes_its_tokens(tmp_path, log):
+    """Version 4 trained on Langfuse's JSON as text, and on a redacted answer."""
+    shutil.rmtree("run")
+    shutil.copytree(STORED / "v4_misread", tmp_path, dirs_exist_ok=True)
+    begun = json.loads(Path("settings.json").read_text())
+    train(*begun["overrides"])
+    assert column("run", "loss") == pytest.approx(begun["losses"], rel=1e-4)
+    assert "keeps the tokens that it began with" in log.text
+    new = [*begun["overrides"], "output_dir=new", "data.cache_dir=run/cache"]
+    with pytest.raises(api.UserError, match="line 3: LiteLLM redacted"):
+        api.prepare_data(api.load_config(new))
+    replace_in("log.jsonl", "redacted-by-litellm", "salt")
+    assert [text for _, text in trained_answers(*new)[0]] == [
+        f"{text}<|im_end|>" for text in ("two fish", "blue fish", "salt")
+    ]

@@ -1,6 +1,7 @@
 """Reads sources as the stages do, with no tokenizer."""
 
 from megatron_ext.data.config import DataConfig
+from megatron_ext.data.reading.messages import NotACall
 from megatron_ext.data.reading.omissions import describe, tally
 from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.data.reading.shapes import parse, refusal
@@ -15,6 +16,8 @@ def read_noting(train, **settings):
         notes = set()
         try:
             found.append(parse(record, notes))
+        except NotACall:
+            continue
         except BadRecord as error:
             if config.on_bad_record == "stop":
                 raise refusal(record, error) from error
@@ -28,3 +31,13 @@ def read(train, **settings):
 
 def texts(conversations):
     return [[message["content"] for message in conversation.messages] for conversation in conversations]
+
+
+def damaged(value, draw):
+    """A copy with one value, at any depth, replaced by something of another kind."""
+    if not isinstance(value, dict | list) or not value or draw.random() < 0.15:
+        return draw.choice([None, True, 7, "", "x", "[]", "{", [], {}, [None], [[]], [{}], {"type": []}, ["x", 1]])
+    copy = value.copy()
+    key = draw.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
+    copy[key] = damaged(copy[key], draw)
+    return copy

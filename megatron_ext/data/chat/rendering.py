@@ -1,13 +1,15 @@
 """The text that a server feeds the model: a chat template, given a request the way vLLM gives it."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes, sandbox
+from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from megatron_ext.data.chat.images import ImageFormat
@@ -48,6 +50,8 @@ class Renderer:
         self._tokenizer, self._own_template, self._images = tokenizer, own_template, images
         # `apply_chat_template` lets no function through, so the date can only be set on the compiled template.
         self._variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": today.strftime}
+        self.own_code = _own_code(tokenizer)
+        """The tokenizer's `apply_chat_template`, if that is its publisher's code."""
 
     def source(self, tools: list[Any] | None = None) -> str:
         """Some tokenizers have a second template for requests with tools."""
@@ -58,6 +62,7 @@ class Renderer:
 
     def render(self, messages: Sequence[Message], options: Options, open_turn: bool = False) -> str:
         """Each image is written out as the model's processor writes it."""
+        messages = self.with_system_first(messages)
         if not (self._images and image_parts(messages)):
             return self._fill(self.source(options.tools), messages, options, open_turn, "")
         # vLLM prefers the processor's template, which alone may know of images, unless the request has tools.
@@ -66,19 +71,40 @@ class Renderer:
         text = self._fill(source, messages, options, open_turn, self._images.placeholder)
         return self._images.expanded(text, messages)
 
+    def with_system_first(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Joins a call's `inline` system messages to its first, where vLLM's /v1/messages does for this template."""
+        if not any("inline" in message for message in messages) or self._takes_late_system:
+            return messages
+        texts = (text_of(message["content"] or "") for message in messages if message["role"] == "system")
+        others = [message for message in messages if message["role"] != "system"]
+        return [{"role": "system", "content": "".join(texts)}, *others]
+
+    @cached_property
+    def _takes_late_system(self) -> bool:
+        """vLLM tries that in a bare environment, so a template that fails there for any other reason counts too."""
+        bare = sandbox.ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
+        messages = [{"role": role, "content": "t"} for role in ("system", "user", "system", "user")]
+        try:
+            for source in (self.source(), self.source([])):
+                bare.from_string(source).render(messages=messages, add_generation_prompt=False)
+        except _TEMPLATE_ERRORS:
+            return False
+        return True
+
     def _fill(
         self, source: str, messages: Sequence[Message], options: Options, open_turn: bool, placeholder: str
     ) -> str:
         template = _template(source)
         if not template.knows_developer and any(message["role"] == "developer" for message in messages):
             messages = _with_one_system_message(messages)
-        variables = self._variables | options.arguments
-        variables |= {"tools": options.tools and [openai_tool(tool) for tool in options.tools]}
-        variables |= {"add_generation_prompt": open_turn}
+        tools = options.tools and [openai_tool(tool) for tool in options.tools]
+        arguments = options.arguments | {"tools": tools, "add_generation_prompt": open_turn}
 
         def attempt(quoted: bool) -> str:
             served = [_served(message, template.wants_parts, quoted, placeholder) for message in messages]
-            return template.compiled.render(variables, messages=served)
+            if self.own_code:
+                return self._by_own_code(source, served, arguments)
+            return template.compiled.render(self._variables | arguments, messages=served)
 
         try:
             try:
@@ -87,6 +113,24 @@ class Renderer:
                 return attempt(quoted=True)
         except _TEMPLATE_ERRORS as error:
             raise BadRecord(f"the chat template refuses the conversation ({one_line(error)})") from error
+
+    def _by_own_code(self, source: str, messages: list[Message], arguments: dict[str, Any]) -> str:
+        """As in vLLM, the code gets only the arguments that it, transformers' own method or the template names."""
+        methods = (self._tokenizer.apply_chat_template, PreTrainedTokenizerBase.apply_chat_template)
+        known = _variables_in(source).union(*(inspect.signature(method).parameters for method in methods))
+        taken = {name: value for name, value in arguments.items() if name in known}
+        return self._tokenizer.apply_chat_template(messages, **taken | {"chat_template": source, "tokenize": False})
+
+
+def _own_code(tokenizer: Any) -> Any:
+    """transformers loads a publisher's class only with `target.trust_remote_code`."""
+    method = type(tokenizer).apply_chat_template
+    return None if method.__module__.startswith("transformers.") else method
+
+
+@cache
+def _variables_in(source: str) -> set[str]:
+    return meta.find_undeclared_variables(_template(source).compiled.environment.parse(source))
 
 
 def _served(message: Message, wants_parts: bool, quoted: bool, placeholder: str) -> Message:

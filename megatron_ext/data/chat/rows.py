@@ -47,6 +47,8 @@ class Rows:
     examples: list[Example] = field(default_factory=list)
     cut: bool = False
     """Some of an answer lies beyond `max_length`."""
+    from_ids: bool = False
+    """The record's own token ids were used, and not its text."""
     notes: set[str] = field(default_factory=set)
     """What the user should know of how the record was read."""
 
@@ -101,6 +103,7 @@ def add_stored_turns(rows: Rows, turns: Sequence[Turn], tokeniser: Tokeniser) ->
         mask += [False] * len(prompt) + [is_answer(answer)] * len(answer["token_ids"])
         rows.cut |= is_answer(answer) and len(tokens) > rows.max_length
     if stored:
+        rows.from_ids = True
         rows.add(tokens[: rows.max_length], mask[: rows.max_length])
     return [turn for turn in turns if is_answer(turn.answer) and "token_ids" not in turn.answer]
 

@@ -1,5 +1,6 @@
 """From a conversation to the tokens that a server reads and writes for it. docs/tokens.md gives the rule."""
 
+import inspect
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -12,13 +13,21 @@ import numpy as np
 
 from megatron_ext.data.chat.answers import AnswerFormat
 from megatron_ext.data.chat.images import OTHER_TOKENS, ImageFormat, Images
-from megatron_ext.data.chat.rendering import Options, Renderer
+from megatron_ext.data.chat.rendering import USER, Options, Renderer
 from megatron_ext.data.chat.rows import FOREIGN_IDS, LoggedTurns, Rows, Turn, add_stored_turns, stored_prompts, turns_of
+from megatron_ext.data.chat.settings import require_same_images, require_same_text, require_same_tokens
 from megatron_ext.data.chat.tokenising import RowBuilder, Tokeniser
 from megatron_ext.data.config import DataConfig
 from megatron_ext.data.reading.messages import Conversation, Message, expect, image_parts, is_answer, text_of
+from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.errors import require
 from megatron_ext.files import digest, file_digest
+
+NO_TEMPLATE = (
+    "the target has no chat template, so the answer follows its prompt as plain text, with no roles or stop token. "
+    "That is right for a base model. For a chat model, give its template in data.chat_template"
+)
+_THINKING_EFFORTS = ("low", "medium", "high", "xhigh", "max")
 
 
 def chat_template(tokenizer: Any, config: DataConfig) -> Any:
@@ -67,11 +76,20 @@ class ChatFormat:
         dated = "strftime_now" in str(self.template)
         return [self._answers.stop, self._today.isoformat() if dated else ""] if self.template else []
 
+    @property
+    def own_code(self) -> str:
+        """Names the file of the tokenizer's own code for prompts, if it has any."""
+        method = self._renderer.own_code
+        return file_digest(Path(inspect.getfile(method))) if method else ""
+
     def encode(self, conversation: Conversation, max_length: int = sys.maxsize) -> Rows:
         """No row is longer than `max_length`, or than the model's context."""
         rows, messages = Rows(min(max_length, self.context_length), self._vocab_size), conversation.messages
         has_images = self._has_images(messages, conversation)
+        if conversation.settings and (turns := turns_of(conversation)):
+            self.request_text(messages[: turns[-1].index], conversation)  # It refuses settings that we can't follow.
         if not messages:
+            rows.from_ids = conversation.token_ids is not None
             rows.add(*self._unstructured(conversation))
         elif turns := add_stored_turns(rows, turns_of(conversation), self.tokeniser):
             add = self._add_completion if self.is_plain(messages, conversation) else self._add_logged
@@ -110,22 +128,32 @@ class ChatFormat:
             messages = messages[: answers[-1 if last else 0]]
         while messages[-1]["role"] == "assistant":
             messages = messages[:-1]
+        if not self.template:  # A server that has its own code for prompts, as for DeepSeek-V3.2, may have logged it.
+            stored = {turn.index: ids for turn, ids in stored_prompts(turns_of(conversation))}.get(len(messages))
+            if stored and all(0 <= token < self._vocab_size for token in stored):
+                return stored
         return self.request(messages, conversation)
 
     def request(self, messages: Sequence[Message], conversation: Conversation) -> list[int]:
         """The tokens after which the model answers `messages`, with the conversation's tools and arguments."""
-        text = self.request_text(messages, conversation)
-        plain = self.is_plain(messages, conversation)
-        return self.tokeniser.encode_document(text)[0] if plain else self.tokeniser.encode(text)
+        return self._tokens_of(self.request_text(messages, conversation), messages, conversation)
 
     def request_text(self, messages: Sequence[Message], conversation: Conversation) -> str:
-        if not self._has_images(messages, conversation) and self.is_plain(messages, conversation):
-            return self._plain_prompt(messages)
-        return self._renderer.prompt(self.history(messages), self._options(conversation))
+        has_images = self._has_images(messages, conversation)
+        if not has_images and self.is_plain(messages, conversation):
+            text = self._plain_prompt(messages, conversation)
+        else:
+            text = self._renderer.prompt(self._as_history(messages), self._options(conversation))
+        if settings := conversation.settings:
+            require_same_text(settings, self._renderer.source(conversation.tools) if self.template else None)
+            require_same_tokens(settings, text, self._tokens_of(text, messages, conversation), self.tokenizer)
+            if has_images and self.images:
+                require_same_images(settings, self.images)
+        return text
 
     def history(self, messages: Sequence[Message]) -> list[Message]:
-        """The messages as a client would send them back."""
-        return [self._answers.as_history(message) for message in messages]
+        """Returns the messages as a client of the chat API would send them back."""
+        return self._as_history(self._renderer.with_system_first(messages))
 
     def is_plain(self, messages: Sequence[Message], conversation: Conversation) -> bool:
         """Whether the prompt is fed as it stands: there is no template, or it has been applied already."""
@@ -144,6 +172,13 @@ class ChatFormat:
     def end_of_user_turn_ids(self) -> set[int]:
         return set(self.tokeniser.encode(self._answers.user_stop)[-1:]) if self.template else set()
 
+    def _as_history(self, messages: Sequence[Message]) -> list[Message]:
+        return [self._answers.as_history(message) for message in messages]
+
+    def _tokens_of(self, prompt: str, messages: Sequence[Message], conversation: Conversation) -> list[int]:
+        plain = self.is_plain(messages, conversation)
+        return self.tokeniser.encode_document(prompt)[0] if plain else self.tokeniser.encode(prompt)
+
     def _has_images(self, messages: Sequence[Message], conversation: Conversation) -> bool:
         """Refuses images that the model can't be given."""
         if not image_parts(messages):
@@ -157,10 +192,23 @@ class ChatFormat:
         return True
 
     def _options(self, conversation: Conversation) -> Options:
-        arguments, effort = self.arguments | conversation.chat_template_kwargs, conversation.reasoning_effort
-        if effort is not None:  # To vLLM, an effort also asks for thinking.
-            arguments = {"enable_thinking": effort != "none", **arguments, "reasoning_effort": effort}
-        return Options(conversation.tools, arguments)
+        effort = conversation.reasoning_effort
+        if conversation.settings.get("thinking") == "disabled":
+            effort = self._effort_without_thinking
+        return Options(conversation.tools, _with_effort(self.arguments | conversation.chat_template_kwargs, effort))
+
+    @cached_property
+    def _effort_without_thinking(self) -> str:
+        """vLLM takes Anthropic's `thinking: disabled` as `none`, or as `low` if the template has no use for that."""
+
+        def prompt(effort: str) -> str | None:
+            try:
+                return self._renderer.prompt([USER], Options(arguments=_with_effort(self.arguments, effort)))
+            except BadRecord:
+                return None
+
+        without = prompt("none")
+        return "low" if without is None or without in map(prompt, _THINKING_EFFORTS) else "none"
 
     def _unstructured(self, conversation: Conversation) -> tuple[list[int], Sequence[int]]:
         if conversation.token_ids is not None:
@@ -170,7 +218,7 @@ class ChatFormat:
     def _add_logged(self, rows: Rows, conversation: Conversation, turns: Sequence[Turn]) -> None:
         options = self._options(conversation)
         LoggedTurns(
-            self.history(conversation.messages),
+            self._as_history(conversation.messages),
             turns,
             self.tokeniser,
             render=lambda messages: self._renderer.prompt(messages, options),
@@ -178,20 +226,35 @@ class ChatFormat:
         ).add_to(rows)
 
     def _add_completion(self, rows: Rows, conversation: Conversation, turns: Sequence[Turn]) -> None:
-        prompt, turn = self._plain_prompt(conversation.messages), turns[0]
+        prompt, turn = self._plain_prompt(conversation.messages, conversation), turns[0]
         row = RowBuilder(self.tokeniser, prompt, self.tokeniser.encode_document(prompt)[0])
         if self.template and self._answers.is_rendered(prompt):
             options = self._options(conversation)
             row.add_answer(self._answers.written(turn.answer, prompt, options, turn.cut_off, rows.notes))
         else:
             row.add_answer(text_of(turn.answer["content"] or ""))
+        if conversation.templated and not self.template:
+            rows.notes.add(NO_TEMPLATE)
         rows.add(row.tokens, row.mask)
 
-    def _plain_prompt(self, messages: Sequence[Message]) -> str:
+    def _plain_prompt(self, messages: Sequence[Message], conversation: Conversation) -> str:
+        is_chat = conversation.chat_call or conversation.tools or any(map(_needs_markup, messages))
         expect(
-            _is_exchange(messages), "the target has no chat template for these turns; give one in data.chat_template"
+            _is_exchange(messages) and (self.template or not is_chat),
+            "the target has no chat template for these turns; give the server's format in data.chat_template",
         )
         return text_of(messages[0]["content"] or "")
+
+
+def _with_effort(arguments: dict[str, Any], effort: str | None) -> dict[str, Any]:
+    """To vLLM, an effort also asks for thinking."""
+    if effort is None:
+        return arguments
+    return {"enable_thinking": effort != "none", **arguments, "reasoning_effort": effort}
+
+
+def _needs_markup(message: Message) -> bool:
+    return "reasoning_content" in message or "tool_calls" in message
 
 
 def _definition(tokenizer: Any) -> Any:

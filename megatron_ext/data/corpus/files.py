@@ -16,7 +16,7 @@ from megatron_ext.files import digest, file_digest, read_sealed, remove, require
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 """It also rises when some input would give other tokens, so that a new run never takes those of older rules."""
 INDEX_ENTRY = np.dtype([("length", "<i4"), ("source", "<i4"), ("file", "<i4"), ("number", "<i8")])
 """What rows.bin says of each row. A held-out row has the complement of its source's index, which is negative."""
@@ -37,6 +37,8 @@ class Manifest:
     split: int = 0
     tokens: int = 0
     cut: int = 0
+    from_ids: int | None = None
+    """The records whose own token ids were used. Before version 5, that was not counted."""
     dropped: dict[str, int] = field(default_factory=dict)
     left_out: dict[str, int] = field(default_factory=dict)
     """The records that had each ignored part."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from megatron_ext.data.chat.images import Images
 from megatron_ext.data.chat.rows import Rows
 from megatron_ext.data.chat.templating import ChatFormat
-from megatron_ext.data.config import DataConfig, Source
+from megatron_ext.data.config import DataConfig, ImageRules, Source
 from megatron_ext.data.corpus.files import FORMAT_VERSION, CorpusWriter, Manifest, read_checked
 from megatron_ext.data.corpus.finishing import finish_corpus
 from megatron_ext.data.corpus.held_out import HeldOutPrompt, draw_of
@@ -19,6 +19,7 @@ from megatron_ext.data.corpus.merging import call_number, weight_groups
 from megatron_ext.data.corpus.workers import in_workers
 from megatron_ext.data.reading import omissions
 from megatron_ext.data.reading.image_sources import image_files_digest
+from megatron_ext.data.reading.messages import NotACall
 from megatron_ext.data.reading.records import BadRecord, Record, source_digest
 from megatron_ext.data.reading.shapes import models_of, parse, refusal
 from megatron_ext.data.reading.sources import read_sources, require_most_usable
@@ -35,6 +36,7 @@ BROKEN = "broken record"
 NO_ANSWER = "no assistant tokens"
 LONG_PROMPT = "prompt fills data.max_length"
 OTHER_MODEL = "not by data.model"
+_NOT_MEANT = (OTHER_MODEL, NotACall.REASON)
 
 
 @dataclass
@@ -61,7 +63,8 @@ def corpus_folders(sources: Sequence[Source], chat: ChatFormat, config: DataConf
     reading = [config.max_record_chars, config.on_bad_record]
     settings = [min(config.max_length, chat.context_length), *reading, float(config.held_out)]
     of_text = [contents, chat.fingerprint, settings, chat.circumstances, config.models()]
-    keys = [[FORMAT_VERSION, *of_text, images_key(sources, chat, config, memo), weight_groups(sources)], [3, *of_text]]
+    of_rows = [*of_text, images_key(sources, chat, config, memo), weight_groups(sources)]
+    keys = [[FORMAT_VERSION, *of_rows, chat.own_code], [4, *of_rows], [3, *of_text]]
     if not (config.models() or config.held_out):  # Earlier versions trained on every answer.
         settings = [config.max_length, *reading]
         keys.append([2, contents, chat.fingerprint, settings, chat.circumstances])
@@ -74,6 +77,8 @@ def images_key(sources: Sequence[Source], chat: ChatFormat, config: DataConfig, 
     if chat.images is None:
         return []
     allowed = [config.image_rules.hosts, config.max_image_bytes, config.max_image_pixels]
+    if config.max_record_pixels != ImageRules.max_record_pixels:  # Version 4's names have no such limit.
+        allowed.append(config.max_record_pixels)
     return [image_files_digest(sources, config, memo), chat.images.fingerprint, allowed]
 
 
@@ -154,6 +159,8 @@ def _encode(source: int, record: Record, chat: ChatFormat, config: DataConfig, i
             prompt = chat.prompt(conversation, last=True)
             shown = kept(chat.images_in(prompt, conversation.messages))
             outcome.held_out = HeldOutPrompt(prompt, conversation.group, shown)
+    except NotACall:
+        return replace(outcome, dropped=NotACall.REASON)
     except BadRecord as error:
         if config.on_bad_record == "stop":
             raise refusal(record, error) from error
@@ -178,6 +185,7 @@ def _write(outcome: _Outcome, writer: CorpusWriter) -> None:
         return
     omissions.tally(manifest.notes, rows.notes)
     manifest.cut += rows.cut
+    manifest.from_ids = (manifest.from_ids or 0) + rows.from_ids
     manifest.split += len(rows.examples) > 1
     for example in rows.examples:
         writer.append(example, ~outcome.source if outcome.held_out else outcome.source, outcome.where, outcome.call)
@@ -198,9 +206,9 @@ def _require_one_model(manifest: Manifest, wanted: list[str]) -> None:
 
 
 def _require_most_kept(manifest: Manifest, sources: Sequence[Source], max_length: int, context_length: int) -> None:
-    """Another model's records were never meant to be trained on, so they count neither way."""
-    lost = {reason: count for reason, count in manifest.dropped.items() if reason != OTHER_MODEL}
-    total = manifest.records - manifest.dropped.get(OTHER_MODEL, 0)
+    """Another model's records, and those that are no calls, were never meant to be trained on. They don't count."""
+    lost = {reason: count for reason, count in manifest.dropped.items() if reason not in _NOT_MEANT}
+    total = manifest.records - sum(manifest.dropped.get(reason, 0) for reason in _NOT_MEANT)
     if manifest.conversations:
         require_most_usable(lost.get(BROKEN, 0), total, manifest.first_broken[:1])
         if 2 * sum(lost.values()) <= total:
@@ -219,4 +227,5 @@ def _require_most_kept(manifest: Manifest, sources: Sequence[Source], max_length
     what = "Most of the data would be lost" if manifest.conversations else "No supervised tokens"
     names = ", ".join(source.path for source in sources)
     left_out = omissions.describe(manifest.left_out, sources)
-    raise UserError(" ".join([f"{what} in {names}: {why or 'it holds no records'}.", *left_out]))
+    empty = "none of its records is a call for text" if manifest.records else "it holds no records"
+    raise UserError(" ".join([f"{what} in {names}: {why or empty}.", *left_out]))

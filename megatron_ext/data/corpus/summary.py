@@ -8,6 +8,7 @@ import numpy as np
 
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.data.config import Source
+from megatron_ext.data.corpus.files import Manifest
 from megatron_ext.data.corpus.finishing import describe_repeats
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.data.reading.omissions import describe
@@ -30,6 +31,7 @@ def summarise(
         f"cut at data.max_length: {manifest.cut:,}; dropped: {dropped or 0}",
         *([f"held out for evaluation: {manifest.held_out:,} (data.held_out)"] if manifest.held_out else []),
         *([f"images: {manifest.images:,}, in {with_images:,} rows"] if with_images else []),
+        *_describe_ids(manifest),
         *describe_repeats(manifest),
         *(f"skipped {problem}" for problem in manifest.first_broken),
         *describe(manifest.left_out, sources),
@@ -41,6 +43,13 @@ def summarise(
     example = mark_supervised(corpus[corpus.trained[0]], tokenizer, span_chars=400)
     lines.append(f"example, with [[supervised]] spans: {example}")
     return "\n  ".join(map(printable, lines))
+
+
+def _describe_ids(manifest: Manifest) -> list[str]:
+    if manifest.from_ids is None:
+        return []
+    from_text = manifest.records - sum(manifest.dropped.values()) - manifest.from_ids
+    return [f"records read from their own token ids: {manifest.from_ids:,}; tokenised from their text: {from_text:,}"]
 
 
 def sample_rows(corpus: Corpus, tokenizer: Any, count: int) -> str:

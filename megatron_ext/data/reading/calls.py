@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from megatron_ext.data.config import ImageRules
-from megatron_ext.data.reading.fields import plain, renamed
-from megatron_ext.data.reading.logs import lift_request, lift_settings
-from megatron_ext.data.reading.messages import Conversation, filled, is_answer
+from megatron_ext.data.reading.messages import Conversation, is_answer
 from megatron_ext.data.reading.records import BadRecord, Record
+from megatron_ext.data.reading.requests import open_record
 from megatron_ext.data.reading.shapes import parse
 from megatron_ext.files import digest
 
@@ -40,11 +39,9 @@ class Call:
 def read_call(record: Record, notes: set[str], rules: ImageRules, default: float | None) -> Call:
     """A request that names no temperature was served at the `default`."""
     conversation = parse(record, notes, rules)
-    fields = filled(renamed(record.value, record.names, set()))
-    is_request = lift_request(fields) or conversation.logged
-    if is_request:
-        lift_settings(fields)
-    given = next((value for name, value in fields.items() if plain(name) == "temperature"), "")
+    opened = open_record(record, set())
+    is_request = opened.has_request or conversation.logged
+    given = opened.fields.get("temperature", "")
     if given == "":
         return Call(conversation, default if is_request else None)
     problem = BadRecord(f"its temperature is {given!r:.40}, and must be a number from 0 to {_HOTTEST}")

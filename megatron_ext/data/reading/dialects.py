@@ -1,11 +1,21 @@
-"""Anthropic's blocks and the Responses API's items as OpenAI chat messages, the way vLLM converts them."""
+"""Converts Anthropic's blocks, the Responses API's items and OpenTelemetry's parts to chat messages, as vLLM does."""
 
 from typing import Any
 
 from megatron_ext.data.reading.fields import Names, renamed_message
-from megatron_ext.data.reading.messages import Message, expect, filled, is_image, unquoted
+from megatron_ext.data.reading.logs import lists_objects
+from megatron_ext.data.reading.messages import Message, expect, filled, is_image, parse_tools, unquoted
 
 _HIDDEN_REASONING = "reasoning that is encrypted or only summarised"
+_BILLING = "x-anthropic-billing-header"
+CALL_ITEMS = ("function_call", "custom_tool_call")
+# vLLM shows the model a custom tool as a function with these parameters.
+_ONE_STRING = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The freeform text payload for this tool."}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
 
 
 def chat_messages(items: Any, names: Names, notes: set[str]) -> list[Message]:
@@ -16,6 +26,8 @@ def chat_messages(items: Any, names: Names, notes: set[str]) -> list[Message]:
         item = unquoted(given, "a message") if isinstance(given, str) and given.startswith("{") else given
         expect(isinstance(item, dict), "each message must be an object with a role and a content")
         item = _with_reasoning_details(renamed_message(filled(item), names), notes)
+        if "parts" in item and "content" not in item:
+            item["content"] = _blocks(item.pop("parts"))
         if "type" in item and "role" not in item and "from" not in item:
             _add_item(item, messages, notes)
         elif item.get("role") == "assistant" and messages and set(messages[-1]) == {"role", "reasoning"}:
@@ -23,6 +35,31 @@ def chat_messages(items: Any, names: Names, notes: set[str]) -> list[Message]:
         else:
             messages += _from_blocks(item, notes)
     return messages
+
+
+def _blocks(parts: Any) -> Any:
+    """Turns OpenTelemetry's parts into Anthropic's blocks. Anything else is left for the message's parser to judge."""
+    return list(map(_block, parts)) if isinstance(parts, list) else parts
+
+
+def _block(part: Any) -> Any:
+    match part:
+        case {"type": "text", "content": text}:
+            return {"type": "text", "text": text}
+        case {"type": "reasoning", "content": text}:
+            return {"type": "thinking", "thinking": text}
+        case {"type": "tool_call"}:
+            return part | {"type": "tool_use", "input": part.get("arguments")}
+        case {"type": "tool_call_response"}:
+            result = part.get("response", part.get("result"))
+            is_text = isinstance(result, str | None) or lists_objects(result, "type")
+            expect(is_text, "a tool's result was logged as a value, and not as its text")
+            return {"type": "tool_result", "tool_use_id": part.get("id"), "content": _blocks(result)}
+        case {"type": "blob", "modality": "image", "content": data}:
+            return {"type": "image", "source": {"type": "base64", "media_type": part.get("mime_type"), "data": data}}
+        case {"type": "uri", "modality": "image", "uri": address}:
+            return {"type": "image", "image": address}
+    return part
 
 
 def _with_reasoning_details(message: Message, notes: set[str]) -> Message:
@@ -40,10 +77,10 @@ def _with_reasoning_details(message: Message, notes: set[str]) -> Message:
 def _add_item(item: dict[str, Any], messages: list[Message], notes: set[str]) -> None:
     """One assistant's turn is spread over several items: its reasoning, its text and each of its calls."""
     kind = item["type"]
-    if kind == "function_call_output":
+    if kind in ("function_call_output", "custom_tool_call_output"):
         messages.append(filled({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}))
         return
-    expect(kind in ("reasoning", "function_call"), f"an item is {kind!r}, which no chat template can write")
+    expect(kind in ("reasoning", *CALL_ITEMS), f"an item is {kind!r}, which no chat template can write")
     parts = item["content"] if isinstance(item.get("content"), list) else []
     reasoning = "".join(str(part.get("text") or "") for part in parts if isinstance(part, dict))
     if kind == "reasoning" and not reasoning:
@@ -54,8 +91,14 @@ def _add_item(item: dict[str, Any], messages: list[Message], notes: set[str]) ->
     turn = messages[-1]
     if kind == "reasoning":
         turn["reasoning"] = f"{turn.get('reasoning', '')}{reasoning}"
+    elif kind == "custom_tool_call":
+        _add_call(turn, item.get("call_id"), item.get("name"), {"input": item.get("input", "")})
     else:
-        _add_call(turn, item.get("call_id"), item.get("name"), item.get("arguments"))
+        _add_call(turn, item.get("call_id"), _full_name(item.get("namespace"), item.get("name")), item.get("arguments"))
+
+
+def _full_name(namespace: Any, name: Any) -> Any:
+    return f"{namespace}__{name}" if namespace and name else name
 
 
 def _from_blocks(message: Message, notes: set[str]) -> list[Message]:
@@ -102,7 +145,21 @@ def system_text(system: Any) -> Any:
     """Anthropic's system blocks run on, without the one that a client adds for billing."""
     if not isinstance(system, list):
         return system
-    return _joined([block for block in system if not _text(block).startswith("x-anthropic-billing-header")], "")
+    return _joined([block for block in _blocks(system) if not _text(block).startswith(_BILLING)], "")
+
+
+def with_inline_system(messages: list[Message]) -> list[Message]:
+    """Reads the system messages of a call to Anthropic's API, and marks each after the first message as `inline`.
+
+    vLLM moves those to the front if the chat template takes a system message only there.
+    """
+    kept: list[Message] = []
+    for message in messages:
+        if message.get("role") != "system":
+            kept.append(message)
+        elif (text := system_text(message.get("content"))) and not str(text).startswith(_BILLING):
+            kept.append({"role": "system", "content": text} | ({"inline": True} if kept else {}))
+    return kept
 
 
 def _joined(blocks: Any, separator: str) -> Any:
@@ -116,10 +173,26 @@ def _text(block: Any) -> str:
     return block["text"] if isinstance(block, dict) and isinstance(block.get("text"), str) else ""
 
 
-def chat_tool(tool: Any, flat: bool) -> Any:
-    """`flat`: it is the Responses API's, which keeps a function's name beside its type."""
-    if not isinstance(tool, dict) or not ("input_schema" in tool or (flat and "name" in tool)):
-        return tool
-    function = {key: tool.get(key) for key in ("name", "description")}
-    function |= {"parameters": tool.get("input_schema", tool.get("parameters")), "strict": tool.get("strict")}
+def chat_tools(tools: list[Any], responses_api: bool) -> list[Any]:
+    """Returns the functions that the model is shown. Those don't include the Responses API's built-in tools."""
+    shown = []
+    for tool in tools:
+        kind = tool.get("type", "function")
+        if "input_schema" in tool:
+            shown.append(_function(tool | {"parameters": tool["input_schema"]}))
+        elif kind == "namespace":
+            members = parse_tools(tool.get("tools")) or []
+            functions = [member for member in members if member.get("type") == "function"]
+            shown += [_function(one | {"name": _full_name(tool.get("name"), one.get("name"))}) for one in functions]
+        elif kind == "custom" and "name" in tool:
+            shown.append(_function(tool | {"parameters": _ONE_STRING}))
+        elif not responses_api or "function" in tool:
+            shown.append(tool)
+        elif kind == "function":
+            shown.append(_function(tool))
+    return shown
+
+
+def _function(flat: dict[str, Any]) -> dict[str, Any]:
+    function = {key: flat.get(key) for key in ("name", "description", "parameters", "strict", "defer_loading")}
     return {"type": "function", "function": filled(function)}

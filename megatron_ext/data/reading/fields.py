@@ -14,7 +14,12 @@ SHAPES = (*CHATS, "instruction", "turns", "prompt", "input_ids", "text", "questi
 
 IN_RECORD = {*SHAPES, *REQUESTS, *RESPONSES, *ANSWERS, "system", "instructions", "context", "history", "custom_id"}
 IN_RECORD |= {"tools", "source", "category", "finish_reason", "chat_template_kwargs", "reasoning_effort"}
-IN_RECORD |= {"loss_mask", "labels", "attention_mask", "model", *IMAGES, *OTHER_MEDIA}
+IN_RECORD |= {"loss_mask", "labels", "attention_mask", "model", "temperature", *IMAGES, *OTHER_MEDIA}
+DESCRIBING = {"model", "temperature", "source", "category", "finish_reason", "system", "tools"}
+DESCRIBING |= {"chat_template_kwargs", "reasoning_effort"}
+"""These say how a call was made, and so may stand beside any logger's fields."""
+HOW_ASKED = "megatron_eagle"
+"""The field that holds what other shapes say by their form."""
 IN_MESSAGE = ("role", "content", "reasoning_content", "tool_calls", "weight")
 ROLES = ("user", "assistant", "tool")
 
@@ -58,6 +63,11 @@ def renamed_message(given: dict[str, Any], names: Names) -> dict[str, Any]:
     return message
 
 
+def value_at(fields: dict[str, Any], path: str) -> Any:
+    """Follows a path such as `answers.text.0`, and returns None if it leads nowhere."""
+    return _take(dict(fields), path)
+
+
 def _take(fields: dict[str, Any], path: str) -> Any:
     """Removes a field, or follows a path such as `answers.text.0` into one. Its neighbours there stay."""
     if path in fields:
@@ -73,7 +83,7 @@ def _take(fields: dict[str, Any], path: str) -> Any:
 # What an API or a logger adds to say which call it was. It is no part of what was said.
 _BOOKKEEPING = {"id", "custom_id", "request_id", "model", "object", "type", "method", "url", "status", "status_code"}
 _BOOKKEEPING |= {"created", "created_at", "timestamp"}
-_BOOKKEEPING |= {"service_tier", "system_fingerprint", "cache_control", "tool_choice"}
+_BOOKKEEPING |= {"service_tier", "system_fingerprint", "cache_control", "tool_choice", "temperature", "lora_path"}
 
 
 def note_ignored(fields: Mapping[str, Any], notes: set[str], read: Collection[str] = (), prefix: str = "") -> None:

@@ -1,17 +1,17 @@
-"""Takes a logged call apart: the request, and the answer or why there is none."""
+"""Takes the answer out of a logged response, or finds why there is none."""
 
 import contextlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from megatron_ext.data.reading.fields import CHATS, REQUESTS, RESPONSES, SHAPES, Fields, note_ignored
+from megatron_ext.data.reading.fields import RESPONSES, Fields, note_ignored
 from megatron_ext.data.reading.messages import expect, filled, first
 from megatron_ext.data.reading.records import decode_json
 from megatron_ext.data.reading.streams import assembled
 
 # For any other reason, the server ended the answer and the model wrote no stop token.
-_MODEL_STOPPED = (None, "stop", "eos", "tool_calls", "function_call", "end_turn", "tool_use", "completed")
-_SAID = ("content", "tool_calls", "function_call", "reasoning_content", "reasoning", "reasoning_details")
+_MODEL_STOPPED = (None, "stop", "eos", "tool_calls", "tool_call", "function_call", "end_turn", "tool_use", "completed")
+_SAID = ("content", "tool_calls", "function_call", "reasoning_content", "reasoning", "reasoning_details", "parts")
 
 
 @dataclass(frozen=True)
@@ -24,39 +24,8 @@ class Reply:
     raw: bool = False
     """It continues the prompt's text, with no chat template."""
     model: Any = None
-
-
-def lift_request(fields: Fields) -> bool:
-    """Moves the fields of a request object, if there is one, up among the record's."""
-    stands_alone = any(name in fields for name in SHAPES if name not in REQUESTS)
-    if stands_alone and not _object(fields.get("response")):
-        return False
-    for name in REQUESTS:
-        request = _object(fields.get(name))
-        if request is not None and "body" in request:
-            request = _object(request["body"])
-        if request is not None and any(key in request for key in (*CHATS, "input", "prompt")):
-            del fields[name]
-            fields |= filled(request)
-            return True
-    return False
-
-
-def lift_settings(fields: Fields) -> None:
-    """Gives a request's settings the names that they have in a record."""
-    if isinstance(fields.get("extra_body"), dict):  # Where OpenAI's client takes vLLM's own settings.
-        fields |= filled(fields.pop("extra_body"))
-    for name in ("reasoning", "output_config"):
-        if isinstance(fields.get(name), dict) and fields[name].get("effort"):
-            fields.setdefault("reasoning_effort", fields.pop(name)["effort"])
-    if isinstance(fields.get("text"), dict):  # The Responses API's output format.
-        del fields["text"]
-    if "functions" in fields and "tools" not in fields:
-        fields["tools"] = fields.pop("functions")
-    expect(
-        not fields.get("previous_response_id"),
-        "the request continues previous_response_id, so the log lacks the turns that the model read before it",
-    )
+    anthropic: bool = False
+    """It is in the format of Anthropic's API."""
 
 
 def take_reply(fields: Fields, quoted: bool, notes: set[str]) -> Reply | None:
@@ -66,12 +35,12 @@ def take_reply(fields: Fields, quoted: bool, notes: set[str]) -> Reply | None:
             fields.pop(name, None)
         return Reply()
     given = first(fields, *RESPONSES)
-    response = assembled(given) or (_object(given) if quoted or not isinstance(given, str) else None)
+    response = assembled(given) or (object_in(given) if quoted or not isinstance(given, str) else None)
     if response is not None and (reply := _reply(response, notes)):
         del fields[next(name for name in RESPONSES if name in fields)]
         return reply
     for name in ("choices", "output"):  # The response's fields stand beside the request's.
-        if _lists(fields.get(name), "message" if name == "choices" else "type"):
+        if lists_objects(fields.get(name), "message" if name == "choices" else "type"):
             return _reply({name: fields.pop(name), "status": fields.get("status")}, notes)
     return None
 
@@ -83,19 +52,19 @@ def _reply(response: dict[str, Any], notes: set[str]) -> Reply | None:
 
 def _unnamed_reply(response: dict[str, Any], notes: set[str]) -> Reply | None:
     expect(
-        not _lists(response.get("choices"), "delta"),
+        not lists_objects(response.get("choices"), "delta"),
         "the response is one chunk of a stream; log all of a call's chunks in its record, as a list",
     )
     if response.get("error") or _is_error(first(response, "status_code", "code")):
         return Reply()
     if response.get("type") in ("errored", "canceled", "expired") or response.get("status") in ("failed", "cancelled"):
         return Reply()
-    if (body := assembled(response.get("body")) or _object(response.get("body"))) is not None:
+    if (body := assembled(response.get("body")) or object_in(response.get("body"))) is not None:
         return _reply(body, notes)
-    if _lists(response.get("choices"), "message", "text"):
+    if lists_objects(response.get("choices"), "message", "text"):
         note_ignored({"choices[1:]": response["choices"][1:]}, notes)
         return _choice(filled(response["choices"][0]), response.get("prompt_token_ids"))
-    if _lists(response.get("output"), "type"):
+    if lists_objects(response.get("output"), "type"):
         return Reply(response["output"], response.get("status") not in _MODEL_STOPPED)
     if isinstance(response.get("message"), dict):  # An Anthropic batch's result, or a lone choice.
         return _choice(response)
@@ -106,20 +75,24 @@ def _unnamed_reply(response: dict[str, Any], notes: set[str]) -> Reply | None:
 
 def _choice(choice: dict[str, Any], prompt_ids: Any = None) -> Reply:
     message = filled(choice["message"]) if isinstance(choice.get("message"), dict) else {"content": choice.get("text")}
+    anthropic = message.get("type") == "message" and "stop_reason" in message
     reason = choice.get("finish_reason") or message.pop("stop_reason", None)
-    at_stop_string = isinstance(choice.get("stop_reason"), str)  # vLLM's field.
+    # vLLM and SGLang each have a name for the stop string that ended an answer. LiteLLM moves both.
+    extras = choice | (object_in(choice.get("provider_specific_fields")) or {})
+    at_stop_string = isinstance(first(extras, "stop_reason", "matched_stop"), str)
     for name in ("usage", "stop_sequence"):
         message.pop(name, None)
-    if prompt_ids and choice.get("token_ids"):  # From vLLM's return_token_ids.
-        message |= {"prompt_token_ids": prompt_ids, "token_ids": choice["token_ids"]}
+    prompt_ids, ids = extras.get("prompt_token_ids") or prompt_ids, first(extras, "token_ids", "response_token_ids")
+    if prompt_ids and ids:  # The request asked for them with return_token_ids.
+        message |= {"prompt_token_ids": prompt_ids, "token_ids": ids}
     if "refusal" in message:
         message.setdefault("content", message.pop("refusal"))
     items = [message | {"role": "assistant"}] if any(map(message.get, _SAID)) else []
     cut_off = at_stop_string or reason not in _MODEL_STOPPED
-    return Reply(items, cut_off, raw="message" not in choice, model=message.get("model"))
+    return Reply(items, cut_off, raw="message" not in choice, model=message.get("model"), anthropic=anthropic)
 
 
-def _object(value: Any) -> dict[str, Any] | None:
+def object_in(value: Any) -> dict[str, Any] | None:
     """Loggers and tables often keep an object as a string of JSON. Any other string is text."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         with contextlib.suppress(ValueError):
@@ -127,9 +100,11 @@ def _object(value: Any) -> dict[str, Any] | None:
     return filled(value) if isinstance(value, dict) else None
 
 
-def _lists(value: Any, *keys: str) -> bool:
-    """Whether it is a list of objects that have one of these keys."""
-    return bool(isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() & set(keys))
+def lists_objects(value: Any, *keys: str) -> bool:
+    """Tells whether it is a list that begins with an object, which must have one of the keys if any are given."""
+    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+        return False
+    return not keys or not value[0].keys().isdisjoint(keys)
 
 
 def _is_error(status: Any) -> bool:

@@ -1,6 +1,7 @@
 """A conversation, and the parsing of one message: its role, content, reasoning and tool calls."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ Message = dict[str, Any]
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MESSAGE_FIELDS = {"role", "from", "content", "value", "name", "tool_call_id", "tool_calls", "function_call", "weight"}
 MESSAGE_FIELDS |= {*_REASONING_FIELDS, "finish_reason", "token_ids", "prompt_token_ids", "prompt_shared", "regenerated"}
-MESSAGE_FIELDS |= {"images"}
+MESSAGE_FIELDS |= {"images", "inline"}
 RECORD_FIELDS = {"tools", "source", "category", "finish_reason", "chat_template_kwargs", "reasoning_effort"}
 CUT_OFF = ("length", "repetition", "content_filter", "abort", "error")
 """The finish reasons of an answer that has no stop token."""
@@ -26,6 +27,30 @@ _ROLES = {
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
 }
+# What loggers leave in place of text. Each is sought in a conversation's JSON, so quotes stand for a whole value.
+_MARKS_OF_A_CUT = [
+    ("LiteLLM redacted its text", r'"redacted-by-litellm"'),
+    ("LiteLLM redacted its text", r'"redacted by litellm\. \'litellm\.turn_off_message_logging'),
+    ("LiteLLM cut its text", r"\(litellm_truncated skipped \d+ chars"),
+    ("LiteLLM cut its text", r'truncated by litellm, this logger does not support large content"'),
+    ("LiteLLM cut its image", r"\[base64_data truncated: \d"),
+    ("Langfuse cut its text", r'"<truncated due to size exceeding limit>"'),
+    ("Langfuse masked its text", r'"<fully masked due to failed mask function>"'),
+    ("Langfuse took out its image", r'"@@@langfuseMedia:type='),
+]
+
+
+class CutText(BadRecord):
+    """A logger cut or blanked what the model read or wrote."""
+
+
+class NotACall(BadRecord):
+    """A log holds this record beside its calls of the model. It is counted and passed over, and it is not broken."""
+
+    REASON = "not a call for text, as a span or an embedding is"
+
+    def __str__(self) -> str:
+        return f"it is {self.REASON}"
 
 
 @dataclass
@@ -49,6 +74,22 @@ class Conversation:
     """The user's messages are turns, each to be answered before the next, as in MT-Bench."""
     logged: bool = field(default=False, compare=False)
     """It is a call from a server's log."""
+    chat_call: bool = field(default=False, compare=False)
+    """It is a logged call of an API that takes messages, so the server gave it a chat format."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The request's fields whose effect on the prompt depends on the target."""
+
+
+def require_whole_text(conversation: Conversation) -> None:
+    """Refuses text that is not UTF-8, and text in which a logger has left the mark of a cut."""
+    text = json.dumps(vars(conversation), ensure_ascii=False, default=lambda _: None)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRecord("the text is not valid UTF-8; save the file in that encoding") from error
+    for what_happened, mark in _MARKS_OF_A_CUT:
+        if re.search(mark, text):
+            raise CutText(f"{what_happened}, so the log lacks what the model read or wrote")
 
 
 def conversation_of(messages: list[Message], fields: dict[str, Any]) -> Conversation:
@@ -155,6 +196,8 @@ def parse_message(given: Any) -> Message:
     expect(content is not None or calls or reasoning or given.get("token_ids"), f"a {name} message has no content")
     message: Message = {"role": _ROLES[name], "content": None} if content is None else turn_of(_ROLES[name], content)
     message |= {key: str(given[key]) for key in ("name", "tool_call_id") if key in given}
+    if message["role"] == "system" and given.get("inline") is True:  # See `dialects.with_inline_system`.
+        message["inline"] = True
     if reasoning:
         message["reasoning_content"] = only_text(reasoning)
     if calls:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.reading import omissions
-from megatron_ext.data.reading.messages import Conversation
+from megatron_ext.data.reading.messages import Conversation, NotACall
 from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.data.reading.shapes import parse
 from megatron_ext.data.reading.skipped import Skipped
@@ -39,6 +39,9 @@ def read_located[T](
         notes: set[str] = set()
         try:
             yield record.where, convert(parse(record, notes, rules))
+        except NotACall:
+            total -= 1
+            notes.add(f"what is {NotACall.REASON}")
         except BadRecord as error:
             skipped.add(record, error)
             logger.warning("Skipped %s: %s (%d so far).", record.where, error, skipped.count)

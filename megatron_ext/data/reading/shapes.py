@@ -1,23 +1,23 @@
 """Brings every record shape that users have to one `Conversation`."""
 
-import json
+from dataclasses import replace
 from typing import Any
 
 from megatron_ext.data.config import ImageRules
-from megatron_ext.data.reading.dialects import chat_messages, chat_tool, system_text
+from megatron_ext.data.reading.dialects import chat_messages, chat_tools, system_text, with_inline_system
 from megatron_ext.data.reading.fields import (
     ANSWERS,
     CHATS,
+    HOW_ASKED,
     RESPONSES,
     SHAPES,
     Fields,
     Names,
     note_ignored,
     plain,
-    renamed,
 )
 from megatron_ext.data.reading.images import place_images, read_images
-from megatron_ext.data.reading.logs import Reply, lift_request, lift_settings, take_reply
+from megatron_ext.data.reading.logs import Reply, take_reply
 from megatron_ext.data.reading.messages import (
     MESSAGE_FIELDS,
     RECORD_FIELDS,
@@ -30,17 +30,17 @@ from megatron_ext.data.reading.messages import (
     image_parts,
     only_text,
     parse_message,
+    require_whole_text,
     unquoted,
     with_quoted_arguments,
 )
 from megatron_ext.data.reading.records import BadRecord, Record
+from megatron_ext.data.reading.requests import open_record, take_settings, without_echo
 from megatron_ext.errors import UserError
 
 FAILED_REQUEST = "a request that failed or got an empty answer"
 _DEFAULT_RULES = ImageRules()
-_HOW_ASKED = "megatron_eagle"
-"""The field in which `record_of` keeps what other shapes say by their form."""
-_FLAGS = ("templated", "separate_turns", "logged")
+_FLAGS = ("templated", "separate_turns", "logged", "chat_call")
 
 
 def refusal(record: Record, error: BadRecord) -> UserError:
@@ -65,12 +65,13 @@ def record_of(conversation: Conversation) -> dict[str, Any]:
         record = {"text": conversation.text}
     flags = {name: getattr(conversation, name) for name in _FLAGS}
     unusual = {name: flag for name, flag in flags.items() if flag != getattr(Conversation, name)}
+    unusual |= {"settings": conversation.settings} if conversation.settings else {}
     record |= {
         "source": conversation.group,
         "finish_reason": "length" if conversation.cut_off else None,
         "chat_template_kwargs": conversation.chat_template_kwargs or None,
         "reasoning_effort": conversation.reasoning_effort,
-        _HOW_ASKED: unusual or None,
+        HOW_ASKED: unusual or None,
     }
     return filled(record)
 
@@ -90,9 +91,8 @@ def parse_without_reading(record: Record, notes: set[str]) -> Conversation:
     if isinstance(record.value, BadRecord):
         raise record.value
     expect(isinstance(record.value, dict), f"the record is a {type(record.value).__name__}, not an object")
-    given = renamed(record.value, record.names, notes)
-    fields = filled(given)
-    logged = lift_request(fields)
+    opened = open_record(record, notes)
+    fields, given, logged = opened.fields, opened.given, opened.has_request
     shape = _shape(fields, given)
     if shape == "text" and "text" not in record.names:
         shape = _shape_beside_text(fields)
@@ -110,13 +110,11 @@ def parse_without_reading(record: Record, notes: set[str]) -> Conversation:
         logged |= shape in CHATS and unanswered and any(name in given for name in (*RESPONSES, "error"))
         conversation = _dialogue(shape, fields, asked, logged, record.names, notes)
     place_images(conversation, fields)
-    if isinstance(flags := fields.pop(_HOW_ASKED, None), dict):
+    if isinstance(flags := fields.pop(HOW_ASKED, None), dict):
         vars(conversation).update({name: bool(flags[name]) for name in _FLAGS if name in flags})
+        conversation.settings |= flags["settings"] if isinstance(flags.get("settings"), dict) else {}
     note_ignored(fields, notes, read={shape, *RECORD_FIELDS})
-    try:
-        json.dumps(vars(conversation), ensure_ascii=False, default=lambda _: None).encode()
-    except UnicodeEncodeError as error:
-        raise BadRecord("the text is not valid UTF-8; save the file in that encoding") from error
+    require_whole_text(conversation)
     return conversation
 
 
@@ -124,12 +122,14 @@ def models_of(record: Record) -> set[str]:
     """The models that a record says wrote its answers. The response counts first: a request may use an alias."""
     if not isinstance(record.value, dict):
         return set()
-    fields = filled(renamed(record.value, record.names, set()))
+    opened = open_record(record, set())
+    fields = opened.fields
     if "model" in record.names:
-        return {str(fields["model"])} if "model" in fields else set()
-    logged = lift_request(fields)
+        return {str(opened.given["model"])} if opened.given.get("model") is not None else set()
+    if adapter := fields.get("lora_path"):  # SGLang's response names the base model even so.
+        return set(map(str, adapter)) if isinstance(adapter, list) else {str(adapter).strip()}
     messages = first(fields, *CHATS)
-    reply = take_reply(fields, logged or messages is not None, set())
+    reply = take_reply(fields, opened.has_request or messages is not None, set())
     if reply:
         named = [reply.model]
     else:
@@ -221,19 +221,30 @@ def _dialogue(
         if logged and not answer and fields.pop("error", None):
             reply = Reply()
     if reply is not None:
+        logged, reply = True, without_echo(reply, fields)
+    is_raw = bool(reply and reply.raw and shape == "prompt")
+    settings = take_settings(fields, is_raw) if logged else {}
+    if reply is not None:
         asked, answer = _logged_exchange(fields, asked, reply, notes)
-    if logged or reply is not None:
-        lift_settings(fields)
+    is_anthropic = logged and shape in CHATS and ("system" in fields or bool(reply and reply.anthropic))
+    asked = [*_system(shape, fields, asked, is_anthropic), *asked]
+    if is_anthropic:
+        asked = with_inline_system(asked)
+    if logged:
         asked = [message | {"weight": 0} if _is_answer(message) else message for message in asked]
-    messages = [*_system(shape, fields, asked), *asked, *answer]
+    conversation = _conversation(shape, fields, [*asked, *answer], notes)
+    return replace(
+        conversation, logged=logged, chat_call=logged and shape != "prompt", templated=not is_raw, settings=settings
+    )
+
+
+def _conversation(shape: str, fields: Fields, messages: list[Message], notes: set[str]) -> Conversation:
     expect(messages, f"its {shape} is empty")
     for message in messages:
         note_ignored(message, notes, read=MESSAGE_FIELDS, prefix="messages.")
     conversation = conversation_of([parse_message(message) for message in messages], fields)
-    conversation.tools = conversation.tools and [chat_tool(tool, flat=shape == "input") for tool in conversation.tools]
+    conversation.tools = chat_tools(conversation.tools or [], responses_api=shape == "input") or None
     conversation.separate_turns &= shape == "turns"
-    conversation.logged = logged or reply is not None
-    conversation.templated = not (reply and reply.raw and shape == "prompt")
     return conversation
 
 
@@ -271,12 +282,17 @@ def _logged_exchange(
     return asked, answer
 
 
-def _system(shape: str, fields: Fields, asked: list[Message]) -> list[Message]:
+def _system(shape: str, fields: Fields, asked: list[Message], is_anthropic: bool) -> list[Message]:
+    """A data set's `system` yields to a system message. A server shows the model both, unless a logger copied it."""
     if shape == "input" and fields.get("instructions"):
         return [_turn("system", fields.pop("instructions"))]
-    if fields.get("system") and not (asked and _role(asked[0]) in ("system", "developer")):
-        return [_turn("system", system_text(fields.pop("system")))]
-    return []
+    if not (system := system_text(fields.get("system"))):
+        return []
+    has_its_own = asked and _role(asked[0]) in ("system", "developer")
+    if has_its_own and not (is_anthropic and system_text(asked[0].get("content")) != system):
+        return []
+    del fields["system"]
+    return [_turn("system", system)]
 
 
 def _turn(role: str, content: Any) -> Message:

@@ -9,7 +9,7 @@ import pytest
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.reading.sources import read_sources
 from megatron_ext.errors import UserError
-from tests.support.records import read, read_noting, texts
+from tests.support.records import damaged, read, read_noting, texts
 from tests.support.targets import write_lines
 
 
@@ -302,16 +302,6 @@ def test_joining_holds_no_half_in_memory(tmp_path):
     tracemalloc.stop()
     assert count == 1000
     assert peak < 1e6  # Each half is 4 MB.
-
-
-def damaged(value, draw):
-    """A copy with one value, at any depth, replaced by something of another kind."""
-    if not isinstance(value, dict | list) or not value or draw.random() < 0.15:
-        return draw.choice([None, True, 7, "", "x", "[]", "{", [], {}, [None], [[]], [{}], {"type": []}, ["x", 1]])
-    copy = value.copy()
-    key = draw.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
-    copy[key] = damaged(copy[key], draw)
-    return copy
 
 
 def test_a_damaged_log_is_read_or_refused_but_never_raises_anything_else(tmp_path):

@@ -156,6 +156,7 @@ def test_each_versions_folder_is_found_and_only_the_newest_is_used(tmp_path):
     folders = corpus_folders(sources, chat, config, tmp_path)
     assert folders[0] == prepare_corpus(sources, chat, config, tmp_path, lambda: None)
     assert [folder.name for folder in folders[1:]] == [
+        "corpus-34da6922dc1fe931",
         "corpus-bd6d581139ff1511",
         "corpus-de138cf50e3d20c2",
         "corpus-440ef4734e53d11d",
