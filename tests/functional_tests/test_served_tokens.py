@@ -114,6 +114,37 @@ def test_our_prompts_are_vllms(vllm, target, name):
         assert (chat.tokenizer.decode(ours), ours) == (chat.tokenizer.decode(theirs), theirs), case
 
 
+FUNCTION = TOOLS[0]["function"]
+NAMESPACE = {"type": "namespace", "name": "sums", "description": "Sums.", "tools": [{"type": "function", **FUNCTION}]}
+ITEMS = [
+    ASKED,
+    {"type": "function_call", "call_id": "k1", "namespace": "sums", "name": FUNCTION["name"], "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "k1", "output": "3"},
+    {"type": "custom_tool_call", "call_id": "k2", "name": "shell", "input": "factor 91"},
+    {"type": "custom_tool_call_output", "call_id": "k2", "output": "7 13"},
+]
+OTHER_APIS = {
+    "thinking off": ("messages", {"messages": [ASKED], "max_tokens": 1, "thinking": {"type": "disabled"}}),
+    "late system": ("messages", {"system": "Be brief.", "messages": [ASKED, SYSTEM], "max_tokens": 1}),
+    "namespace and custom tool": (
+        "responses",
+        {"input": ITEMS, "tools": [NAMESPACE, {"type": "custom", "name": "shell"}], "max_output_tokens": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", OTHER_APIS)
+def test_a_call_of_another_api_has_as_many_prompt_tokens_as_in_vllm(vllm, target, case):
+    """These APIs return no token ids. With this tokenizer, though, every byte of a prompt counts."""
+    path, request = OTHER_APIS[case]
+    response = vllm.post(path, json=request | {"model": MODEL_NAME}).raise_for_status().json()
+    usage = response["usage"]
+    theirs = usage["input_tokens"] + (usage.get("cache_read_input_tokens") or 0)
+    theirs += usage.get("cache_creation_input_tokens") or 0
+    conversation = parse(Record("a test, line 1", {"request": request, "response": response}), set())
+    assert len(ChatFormat(tokenizer_for("qwen3"), DataConfig()).prompt(conversation, last=True)) == theirs
+
+
 def test_a_server_and_the_local_decoder_give_the_same_tokens(vllm, target, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [REQUESTS[case] for case in ("plain", "system", "no effort")])
     trace = write_lines(tmp_path / "trace.jsonl", [REQUESTS["tool result"]])

@@ -84,6 +84,7 @@ def _take(fields: dict[str, Any], path: str) -> Any:
 _BOOKKEEPING = {"id", "custom_id", "request_id", "model", "object", "type", "method", "url", "status", "status_code"}
 _BOOKKEEPING |= {"created", "created_at", "timestamp"}
 _BOOKKEEPING |= {"service_tier", "system_fingerprint", "cache_control", "tool_choice", "temperature", "lora_path"}
+_BOOKKEEPING |= {"provider_specific_fields"}
 
 
 def note_ignored(fields: Mapping[str, Any], notes: set[str], read: Collection[str] = (), prefix: str = "") -> None:

@@ -121,7 +121,11 @@ _LITELLM = Logger(
     is_call=lambda record: bool(_LITELLM_CALL.fullmatch(str(record["call_type"] or ""))),
     request=("proxy_server_request", "messages"),
     response=("response",),
-    settings={"extra_body": ("model_parameters",)},
+    settings={
+        "extra_body": ("model_parameters",),
+        # LiteLLM moves Anthropic's `system` into the messages. An empty one still shows which API was called.
+        "system": lambda record: "" if str(record["call_type"]).endswith("anthropic_messages") else None,
+    },
     failed=lambda record: record.get("status") == "failure",
     is_raw=lambda record: str(record["call_type"]).endswith("text_completion"),
     remedy="set LiteLLM's store_prompts_in_spend_logs",

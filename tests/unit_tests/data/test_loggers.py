@@ -137,6 +137,13 @@ def test_sglangs_token_ids_are_trained_on_as_they_are():
     assert (row.tokens.tolist(), row.mask.tolist()) == ([7, 8, *record["out"]["output_ids"]], [0, 0, 1, 1])
 
 
+def test_litellms_call_of_anthropics_api_is_read_as_one():
+    """LiteLLM logs its system prompt as a message, and its response in OpenAI's format."""
+    messages = [{"role": "system", "content": "Be brief. "}, QUESTION, {"role": "system", "content": "It is Monday."}]
+    record = LITELLM | {"call_type": "anthropic_messages", "messages": messages}
+    assert rows_of(record) == [f"<|turn|>system Be brief. It is Monday.<|end|>{ROW}"]
+
+
 def test_a_text_completion_gets_no_template():
     assert rows_of(LITELLM | {"call_type": "atext_completion"}) == ["When is high tide?[[At noon.]]"]
     assert rows_of(span(operation__name="text_completion")) == ["When is high tide?[[At noon.]]"]
