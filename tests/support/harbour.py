@@ -1,5 +1,6 @@
 """A chat template that shows all that a request gives it, and small logs of a harbour office's calls."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -42,6 +43,10 @@ def chat_with(template=TEMPLATE, **data):
 
 
 CHAT = chat_with()
+
+
+def records_in(name):
+    return [json.loads(line) for line in (INPUTS / name).read_text().splitlines()]
 
 
 def completion(message=ANSWER, finish_reason="stop", **choice):

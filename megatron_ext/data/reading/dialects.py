@@ -74,6 +74,14 @@ def _with_reasoning_details(message: Message, notes: set[str]) -> Message:
     return message
 
 
+def with_summary_as_reasoning(item: Any) -> Any:
+    """If a request's reasoning item has only a summary, vLLM shows the model the first part of that."""
+    match item:
+        case {"type": "reasoning", "summary": [part, *_]} if not (item.get("content") or item.get("encrypted_content")):
+            return item | {"content": [part]}
+    return item
+
+
 def _add_item(item: dict[str, Any], messages: list[Message], notes: set[str]) -> None:
     """One assistant's turn is spread over several items: its reasoning, its text and each of its calls."""
     kind = item["type"]

@@ -35,6 +35,10 @@ class Logger:
     failed: Callable[[Fields], Any] = lambda _: False
     is_raw: Callable[[Fields], bool] = lambda _: False
     """Tells a prompt that went through no chat template."""
+    keeps_bare_text: bool = False
+    """Its request is always the prompt itself, and never a string of JSON."""
+    tokens: Callable[[Fields], Fields | None] = lambda _: None
+    """Gives the call as `input_ids` and a `loss_mask`, for when the logger kept no text of its prompt."""
     remedy: str = "have the logger keep it whole"
 
 
@@ -45,6 +49,7 @@ _LANGFUSE_STEPS = ("SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVAL
 _LANGFUSE_TYPES = ("GENERATION", *_LANGFUSE_STEPS)
 _SGLANG_KEEPS = 1024
 """By default, SGLang logs only this many items from either end of a longer text or list."""
+_SGLANG_BESIDES_TEXT = ("session_params", "input_embeds", "image_data", "audio_data", "video_data")
 _SGLANG_REMEDY = "start SGLang with --log-requests-level 3"
 
 
@@ -54,7 +59,8 @@ def _has_any(record: Fields, *names: str) -> bool:
 
 def _is_sglang_call(record: Fields) -> bool:
     is_health_check = str(record.get("rid")).startswith("HEALTH_CHECK")
-    return record["event"] == "request.finished" and value_at(record, "out.embedding") is None and not is_health_check
+    only_reads = value_at(record, "out.embedding") or value_at(record, "out.meta_info.finish_reason.length") == 0
+    return record["event"] == "request.finished" and not (is_health_check or only_reads)
 
 
 def _sglang_response(record: Fields) -> Fields:
@@ -74,6 +80,16 @@ def _sglang_response(record: Fields) -> Fields:
         "matched_stop": value_at(record, "out.meta_info.finish_reason.matched"),
     }
     return {"choices": [choice]}
+
+
+def _sglang_tokens(record: Fields) -> Fields | None:
+    """SGLang logs only token ids for each of a request's several answers."""
+    choice = _sglang_response(record)["choices"][0]
+    prompt, answer = choice["prompt_token_ids"], choice["token_ids"]
+    read_more = any(value_at(record, f"obj.{name}") for name in _SGLANG_BESIDES_TEXT)
+    if read_more or not (isinstance(prompt, list) and isinstance(answer, list)):
+        return None
+    return {"input_ids": prompt + answer, "loss_mask": [0] * len(prompt) + [1] * len(answer)}
 
 
 def _langfuse_finish_reason(record: Fields) -> Any:
@@ -166,10 +182,11 @@ _SGLANG = Logger(
     settings={
         "temperature": ("obj.sampling_params.temperature",),
         "model": lambda _: "default",  # The log names no model, and the base must be told from its adapters.
-        **{name: (f"obj.{name}",) for name in ("lora_path", "session_params", "input_embeds")},
-        **{name: (f"obj.{name}",) for name in ("image_data", "audio_data", "video_data")},
+        **{name: (f"obj.{name}",) for name in ("lora_path", *_SGLANG_BESIDES_TEXT)},
     },
     is_raw=lambda _: True,
+    keeps_bare_text=True,
+    tokens=_sglang_tokens,
     remedy=_SGLANG_REMEDY,
 )
 _ANY_TRACE = Logger(
@@ -189,13 +206,16 @@ def request_and_response(record: Fields, names: Names) -> Fields | None:
         return None
     if not logger.is_call(record):
         raise NotACall
-    asked = _whole(_found(record, logger.request), "request")
-    if not asked:
-        raise CutText(f"the logger left out its {' and '.join(logger.request)}; {logger.remedy}")
     settings = filled({name: _found(record, place) for name, place in logger.settings.items()})
     settings = (object_in(settings.pop("extra_body", None)) or {}) | settings
+    asked = _found(record, logger.request)
+    if not asked and (tokens := logger.tokens(record)):
+        return settings | tokens | {HOW_ASKED: {"logged": True}}
+    if not asked:
+        raise CutText(f"the logger left out its {' and '.join(logger.request)}; {logger.remedy}")
     failed = bool(logger.failed(record))
     response = None if failed else _response(_found(record, logger.response))
+    asked = asked if logger.keeps_bare_text else _whole(asked, "request")
     request = settings | _request(asked, response, logger.is_raw(record))
     return {"request": request, "response": response, "error": failed or None}
 

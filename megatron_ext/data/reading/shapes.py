@@ -4,7 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_ext.data.config import ImageRules
-from megatron_ext.data.reading.dialects import chat_messages, chat_tools, system_text, with_inline_system
+from megatron_ext.data.reading.dialects import (
+    chat_messages,
+    chat_tools,
+    system_text,
+    with_inline_system,
+    with_summary_as_reasoning,
+)
 from megatron_ext.data.reading.fields import (
     ANSWERS,
     CHATS,
@@ -181,7 +187,7 @@ def _asked(shape: str, fields: Fields, names: Names, notes: set[str]) -> list[Me
         expect(isinstance(turns, list), "turns must be a list")
         return chat_messages([turn if isinstance(turn, dict) else _turn("user", turn) for turn in turns], names, notes)
     if isinstance(value, list) and shape != "instruction":
-        return chat_messages(value, names, notes)
+        return chat_messages(list(map(with_summary_as_reasoning, value)), names, notes)
     parts = [value]
     if "input" in fields and (shape == "instruction" or (shape == "question" and _is_text(fields["input"]))):
         parts.append(fields.pop("input"))

@@ -25,6 +25,7 @@ from tests.support.harbour import (
     completion,
     parsed,
     prepared,
+    records_in,
     rows_of,
 )
 from tests.support.records import damaged
@@ -32,10 +33,6 @@ from tests.support.targets import write_lines
 
 TOOL = f"<|turn|>tool {json.dumps(TIDE)}<|end|>"
 CALL = '<|turn|>assistant [[<|call|>tide{"port": "Hull"}<|end|>]]'
-
-
-def records_in(name):
-    return [json.loads(line) for line in (INPUTS / name).read_text().splitlines()]
 
 
 LANGFUSE, LITELLM, SPEND, SPAN = (
@@ -131,10 +128,20 @@ def test_a_collectors_line_is_split_into_its_spans():
         parsed(other.value)
 
 
-def test_sglangs_token_ids_are_trained_on_as_they_are():
-    record = sglang({"output_ids": CHAT.tokeniser.encode("At")}, input_ids=[7, 8])
-    (row,) = CHAT.encode(parsed(record)).examples
+@pytest.mark.parametrize("text", [PROMPT, None], ids=["one answer", "one of several"])
+def test_sglangs_token_ids_are_trained_on_as_they_are(text):
+    record = sglang({"output_ids": CHAT.tokeniser.encode("At")}, input_ids=[7, 8], text=text)
+    found = read_call(Record("a test, line 1", record), set(), ImageRules(), None)
+    (row,) = CHAT.encode(found.conversation).examples
     assert (row.tokens.tolist(), row.mask.tolist()) == ([7, 8, *record["out"]["output_ids"]], [0, 0, 1, 1])
+    assert (found.temperature, models_of(Record("a test, line 1", record))) == (0.2, {"default"})
+    with pytest.raises(BadRecord):
+        parsed(record | {"obj": record["obj"] | {"image_data": ["a.png"]}})
+
+
+@pytest.mark.parametrize("prompt", ['{"role": "a JSON prompt"}', '[{"role": "an unfinished one'])
+def test_a_completions_prompt_is_text_even_if_it_looks_like_json(prompt):
+    assert rows_of(sglang(text=prompt)) == [f"{prompt}[[At]]"]
 
 
 def test_litellms_call_of_anthropics_api_is_read_as_one():
@@ -231,6 +238,7 @@ EMBEDDED = {"object": "list", "data": [{"embedding": [0.5]}]}
 NO_CALLS = [
     RECEIVED,
     sglang({"embedding": [0.5]}),
+    sglang({"text": "", "meta_info": {"finish_reason": {"type": "length", "length": 0}}}),
     records_in("langfuse.jsonl")[2],
     span(operation__name="execute_tool"),
     LITELLM | {"call_type": "aembedding"},

@@ -29,6 +29,7 @@ from tests.support.harbour import (
     completion,
     parsed,
     prepared,
+    records_in,
     rows_of,
     save_tokenizer_with_own_code,
     tokenizer_with,
@@ -59,18 +60,14 @@ ROWS = {
 }
 
 
-def records_in(name):
-    return [json.loads(line) for line in (INPUTS / f"{name}.jsonl").read_text().splitlines()]
-
-
 @pytest.mark.parametrize("name", ROWS)
 def test_a_requests_settings_shape_its_row_also_once_a_refresh_has_stored_it(name, tmp_path):
     assert prepared(INPUTS / f"{name}.jsonl", tmp_path)[1] == ROWS[name]
-    assert [row for record in records_in(name) for row in rows_of(record_of(parsed(record)))] == ROWS[name]
+    assert [row for record in records_in(f"{name}.jsonl") for row in rows_of(record_of(parsed(record)))] == ROWS[name]
 
 
 def test_a_late_system_message_moves_only_where_vllm_moves_it():
-    (record,) = records_in("anthropic_late_system")
+    (record,) = records_in("anthropic_late_system.jsonl")
     (row,) = rows_of(record, chat_with(CHATML))
     assert row.index("Be brief.") < row.index("When is") < row.index("It is Monday.")
     to_generate = CHAT.history(parsed(record).messages[:-1])
@@ -88,12 +85,18 @@ def test_a_late_system_message_moves_only_where_vllm_moves_it():
     ],
 )
 def test_disabled_thinking_is_a_low_effort_for_a_template_that_has_no_use_for_none(start, shown):
-    (row,) = rows_of(records_in("anthropic_thinking_off")[0], chat_with(start + CHATML))
+    (row,) = rows_of(records_in("anthropic_thinking_off.jsonl")[0], chat_with(start + CHATML))
     assert row.startswith(f"{shown}<|im_start|>")
 
 
+def test_a_summary_stands_for_the_reasoning_of_an_earlier_answer():
+    summary = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Look it up."}]}
+    (row,) = rows_of({"request": {"input": [QUESTION, summary, ANSWER, QUESTION]}, "response": ANSWER})
+    assert row == f"{PROMPT}<think>Look it up.</think>At noon.<|end|>{ROW}"
+
+
 def test_the_responses_apis_built_in_tools_are_not_shown():
-    (record,) = records_in("responses_namespace")
+    (record,) = records_in("responses_namespace.jsonl")
     record["request"]["tools"].append({"type": "web_search"})
     assert rows_of(record) == ROWS["responses_namespace"]
 
@@ -190,7 +193,7 @@ def test_a_stored_corpus_has_that_count_from_version_5_on():
 
 def test_a_target_with_no_template_takes_a_chat_only_with_its_token_ids():
     chat, reasoned = chat_with(None), {"messages": [QUESTION, ANSWER | {"reasoning_content": "See the table."}]}
-    for record in (*records_in("one_call"), call(), record_of(parsed(call())), reasoned):
+    for record in (*records_in("one_call.jsonl"), call(), record_of(parsed(call())), reasoned):
         with pytest.raises(BadRecord, match=r"data\.chat_template"):
             rows_of(record, chat)
     assert rows_of(with_ids(), chat) == [ROW]
@@ -207,6 +210,6 @@ def test_a_tokenizers_own_code_writes_the_prompt_and_names_the_corpus(tmp_path, 
     path = INPUTS / "tool_call.jsonl"
     row = f'<|turn|>tool tide(port){IN_HULL}[[<|call|>tide{{"port": "Hull"}}<|end|>]]'
     assert prepared(path, tmp_path, chat)[1] == [row]
-    assert rows_of(records_in("anthropic_thinking_off")[0], chat) == ROWS["anthropic_thinking_off"]
+    assert rows_of(records_in("anthropic_thinking_off.jsonl")[0], chat) == ROWS["anthropic_thinking_off"]
     folders = [corpus_folders([Source(str(path))], one, DataConfig(), tmp_path)[0] for one in (chat, CHAT)]
     assert folders[0] != folders[1]
