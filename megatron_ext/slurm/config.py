@@ -59,6 +59,11 @@ class SlurmConfig:
     def tasks_per_node(self) -> int:
         return max(self.gpus_per_node, 1)
 
+    @property
+    def named_options(self) -> dict[str, Any]:
+        """`options`, by the names that Slurm has for them."""
+        return {name.replace("_", "-"): value for name, value in self.options.items()}
+
     def for_one_engine(self, gpus: int) -> "SlurmConfig":
         """For a job that runs a single engine, on one node."""
         options = {name: value for name, value in self.options.items() if name != "nodelist"}

@@ -20,6 +20,8 @@ from megatron_ext.slurm.environment import slurm_command
 
 _PASSED_ON = ("PATH", "SLURM_CONF", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE")
 """Where programs and models are. A secret is the business of `slurm.setup`."""
+_OF_THE_REAL_JOB = re.compile(r"begin|deadline|dependency|hold|time-min|mail-.*|error|input|export.*|licenses")
+"""These of `slurm.options` say when the real job runs, whom it tells and what it is given. The entry has all others."""
 
 
 def submitting_script(config: SlurmConfig, command: Sequence[str]) -> str:
@@ -41,10 +43,12 @@ def scrontab_entry(config: SlurmConfig, script: Path) -> str:
         "partition": small.partition,
         "account": small.account,
         "output": os.devnull,
+        **{name: value for name, value in small.named_options.items() if not _OF_THE_REAL_JOB.fullmatch(name)},
     }
-    for name, value in options.items():  # Unlike sbatch, scrontab takes no quotes.
-        require(re.fullmatch(r"[^\s'#]*", value or ""), f"scrontab can't take {value!r} as a {name}. Make it one word.")
-    directives = [f"#SCRON --{name}={value}" for name, value in options.items() if value]
+    given = {name: value for name, value in options.items() if value is not None and value is not False}
+    for name, value in given.items():  # Unlike sbatch, scrontab takes no quotes.
+        require(re.fullmatch(r"[^\s'#]*", str(value)), f"scrontab can't take {value!r} as a {name}. Make it one word.")
+    directives = [f"#SCRON --{name}" + ("" if value is True else f"={value}") for name, value in given.items()]
     command = f"/bin/bash {shlex.quote(str(script))} >>{shlex.quote(str(script.with_suffix('.log')))} 2>&1"
     first, last = _fences(script)
     return "\n".join([first, *directives, f"{config.schedule} {command}", last, ""])

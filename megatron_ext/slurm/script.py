@@ -77,7 +77,7 @@ def _directives(config: SlurmConfig, recipe: str, folder: Path, margin_s: float)
         "open-mode": "append",
         "requeue": True,
         "signal": f"USR1@{exit_margin(margin_s, seconds_of(config.time) or 0):.0f}",
-        **{name.replace("_", "-"): value for name, value in config.options.items()},
+        **config.named_options,
     }
     return [
         f"#SBATCH --{name}" if value is True else f'#SBATCH --{name}="{value}"'
