@@ -47,9 +47,9 @@ def check_export(draft: MtpDraft, dtype: torch.dtype, folder: Path, context: int
 
     read, found = states[:context], []
     for _ in range(depth):
-        outputs, fed = loaded(embedding[1 : len(read) + 1], read)
+        outputs = loaded(embedding[1 : len(read) + 1], read)
         found.append(outputs[-1])
-        read = torch.cat([read, fed[-1:]])
+        read = torch.cat([read, outputs[-1:]])
     is_described_alike = replace(loaded.spec, config={}) == replace(draft.spec, config={})
     require_same_draft(torch.stack(found), expected[0], is_described_alike and _has_same_weights(loaded, draft, dtype))
 

@@ -38,8 +38,6 @@ class Family:
     has_latent_attention: bool = False
     hides_first_token: bool = True
     """vLLM zeroes the embedding at position 0."""
-    feeds_normed: bool = True
-    """Whether vLLM gives the next step the state after the head's last norm, or else the one before it."""
 
     def class_named(self, name: str) -> Any:
         module = import_module(f"transformers.models.{self.package}.modeling_{self.package}")
@@ -65,7 +63,7 @@ FAMILIES = {
     "qwen3_5_moe": replace(_QWEN3_5, title="Qwen3.5 MoE", package="qwen3_5_moe", class_prefix="Qwen3_5Moe"),
     "qwen3_next": _QWEN3_NEXT,
     "deepseek_v3": Family("DeepSeek-V3", "deepseek_v3", "DeepseekV3", has_latent_attention=True),
-    "glm4_moe": Family("GLM-4.5", "glm4_moe", "Glm4Moe", feeds_normed=False),
+    "glm4_moe": Family("GLM-4.5", "glm4_moe", "Glm4Moe"),
 }
 
 

@@ -6,11 +6,10 @@ from typing import Any
 
 from megatron_ext.mtp.families import text_part
 from megatron_ext.mtp.spec import MtpSpec
-from megatron_ext.publishing.families import SGLANG, TENSORRT_LLM
+from megatron_ext.publishing.families import TENSORRT_LLM
 from megatron_ext.publishing.launch_lines import no_line, sglang_line, vllm_line
 from megatron_ext.target.served import ServedTarget
 
-_OTHER_CHAIN = "for this family it feeds each step the state after the head's norm, and the head is tuned for vLLM's."
 _NO_FOLDER = "not known to read a head from another folder than the model's."
 _NO_PIPELINE = "# Not with pipeline parallelism, whose last stage would need an embedding from this folder."
 
@@ -23,7 +22,7 @@ def launch_lines(spec: MtpSpec, target: ServedTarget, draft: str, count: int) ->
     sglang["num-draft-tokens"] = count + 1  # SGLang counts the target's own token too.
     return [
         vllm,
-        sglang_line(target, sglang) if spec.family.feeds_normed else no_line(SGLANG, _OTHER_CHAIN),
+        sglang_line(target, sglang),
         no_line(TENSORRT_LLM, _NO_FOLDER),
         _NO_PIPELINE,
     ]

@@ -88,10 +88,10 @@ class MtpDraft(Drafter):
         idle = len(self.layer.mlp.gate.weight) - self.spec.layer_config.num_experts_per_tok
         return total - idle * one_expert
 
-    def forward(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, embeddings: Tensor, states: Tensor) -> Tensor:
         """Row t joins the embedding of token t + 1 with the state at t. All are [rows, hidden], on the host.
 
-        Returns what the target's head reads, and the state for the next guess.
+        Returns what the target's head reads, which is also the state for the next guess.
         """
         family, positions = self.spec.family, torch.arange(len(states))
         if family.hides_first_token:
@@ -100,6 +100,4 @@ class MtpDraft(Drafter):
         rotary = family.class_named(family.rotary_class)(self.spec.layer_config)
         angles = rotary(rows, positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions[None])
         causal = torch.full((1, 1, len(states), len(states)), -torch.inf, dtype=rows.dtype).triu(1)
-        hidden = self.layer(rows, position_embeddings=angles, attention_mask=causal)[0]
-        output = self.norm(hidden)
-        return output, output if family.feeds_normed else hidden
+        return self.norm(self.layer(rows, position_embeddings=angles, attention_mask=causal)[0])

@@ -88,5 +88,5 @@ class Chains(ttt.Chains):
         own = attention.key_and_value(normed, angles) if self.depth else ()
         attended = attention.output(self.attend(0, query, *own), gate)
         inner, residual = weights.add_norm("layer.post_attention_layernorm", attended, rows)
-        output, hidden = weights.add_norm("norm", unroll.mlp(inner), residual)
-        return output, output if unroll.spec.family.feeds_normed else hidden
+        output, _ = weights.add_norm("norm", unroll.mlp(inner), residual)
+        return output, output

@@ -46,7 +46,7 @@ def test_it_starts_from_the_shipped_head_and_exports_only_that(family, settings,
     assert "does without" not in log.text
     card = (result.draft / "README.md").read_text()
     assert """vllm serve /path/to/target --speculative-config '{"method": "mtp", "model": "/path/to/draft",""" in card
-    assert ("# SGLang: " if family == "glm4_moe" else "python -m sglang.launch_server") in card
+    assert "python -m sglang.launch_server" in card
     assert "# TensorRT-LLM: " in card
     assert str(tmp_path) not in card + (result.draft / "config.json").read_text()
 

@@ -1,10 +1,7 @@
 """vLLM as the judge of an MTP head, and as the source of its states. VLLM_PYTHON is its Python."""
 
 import itertools
-import json
 import os
-import re
-import shlex
 
 import pytest
 import torch
@@ -17,7 +14,7 @@ from megatron_ext.run.drafts import load_draft
 from megatron_ext.run.session import open_session
 from tests.support.mtp import FAMILIES, add_tensors, save_target_with_head, scrambled_head
 from tests.support.mtp_maker import bundled_chats, save_trained_target
-from tests.support.proposals import our_proposals, prompts_of, replayed_proposal, served_by_vllm
+from tests.support.proposals import cards_options, our_proposals, prompts_of, replayed_proposal, served_by_vllm
 from tests.support.runs import column, train
 from tests.support.targets import save_target, write_lines
 from tests.support.vision import answering, conversation, save_vision_target, varied_chats
@@ -34,12 +31,6 @@ CHANGES = {
     "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 32},  # Its CPU kernel's only sizes.
     "glm4_moe": {"num_nextn_predict_layers": 0},
 }
-
-
-def cards_options(draft):
-    """Those of the card's line for vLLM that aren't about the draft."""
-    words = shlex.split(re.search("vllm serve .*", (draft / "README.md").read_text())[0])
-    return {"hf_overrides": json.loads(words[-1])} if "--hf-overrides" in words else {}
 
 
 def test_vllms_proposals_are_ours_for_each_family(tiny_data, tmp_path):
@@ -62,7 +53,10 @@ def test_vllms_proposals_are_ours_for_each_family(tiny_data, tmp_path):
         texts, proposals = map(list, zip(*result["proposals"], strict=True))
         print(f"{family}: {len(proposals)} proposals")
         assert len({tuple(proposal) for proposal in proposals}) > 20
-        assert proposals == our_proposals(config, job["draft"], texts), family
+        # Unlike 0.36 and SGLang, vLLM 0.32 feeds GLM's later steps the state before the head's norm.
+        same = slice(1 if family == "glm4_moe" else None)
+        ours = our_proposals(config, job["draft"], texts)
+        assert [proposal[same] for proposal in proposals] == [proposal[same] for proposal in ours], family
 
 
 def rounds_of(served):

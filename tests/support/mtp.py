@@ -129,7 +129,7 @@ class SlowHead(torch.nn.Module):
             angles = self.target.model.rotary_emb(rows, positions.expand(3, 1, -1) if "3_5" in self.kind else positions)
             last = self.layer(rows, position_embeddings=angles, attention_mask=None)[0, -1:]
             yield self.target.lm_head(self.norm(last))[0]
-            states = torch.cat([states, last if self.kind == "glm4_moe" else self.norm(last)])
+            states = torch.cat([states, self.norm(last)])
 
     def embed(self, tokens):
         return self.target.model.embed_tokens(torch.as_tensor(tokens))

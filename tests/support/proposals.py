@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -68,6 +69,13 @@ def replayed_proposal(draft, frozen, text, taps, count=3):
             return chain
         guesses.append(chain[len(guesses)])
     return guesses
+
+
+def cards_options(draft):
+    """The flags on the card's line for vLLM that aren't about the draft, as arguments of its `LLM`."""
+    words = shlex.split(re.search("vllm serve .*", (draft / "README.md").read_text())[0])
+    options = {"hf_overrides": json.loads(words[-1])} if "--hf-overrides" in words else {}
+    return options | ({"disable_hybrid_kv_cache_manager": True} if "--disable-hybrid-kv-cache-manager" in words else {})
 
 
 def served_by_vllm(jobs):
