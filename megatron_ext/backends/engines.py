@@ -18,7 +18,8 @@ from megatron_ext.errors import require
 from megatron_ext.serving.process import Abilities, EngineProcess, Launch, Room, ask_abilities
 from megatron_ext.serving.prompts import IMAGE_FLAG
 from megatron_ext.serving.states import IN_FLIGHT
-from megatron_ext.target.files import TargetFiles, is_hybrid
+from megatron_ext.target.files import TargetFiles, has_windows_and_no_recurrence, is_hybrid
+from megatron_ext.target.served import ONE_CACHE_GROUP
 
 logger = logging.getLogger(__name__)
 
@@ -99,6 +100,8 @@ class Engines:
         """Yields the address of a new engine, which has the GPUs and the cores of the ranks that share it."""
         world, device = self._world, self._world.device
         self.check(needs_states=bool(layers))
+        if layers and has_windows_and_no_recurrence(self._files.model_config):
+            flags = [ONE_CACHE_GROUP, *flags]  # In a group of their own, the states take many times the KV cache.
         if device.type == "cuda":
             torch.cuda.empty_cache()
         world.by_leader(lambda _: self._files.weight_files)  # One download, however long.

@@ -7,7 +7,7 @@ from megatron_ext.target.served import ServedTarget
 
 
 def launch_lines(spec: BlockSpec, method: str, target: ServedTarget, draft: str, count: int) -> list[str]:
-    vllm = vllm_line(target, {"method": method, "model": draft, "num_speculative_tokens": count})
+    vllm = vllm_line(target, {"method": method, "model": draft, "num_speculative_tokens": count}, spec.window)
     # SGLang counts the target's own token too.
     length = {"dspark-block-size": count} if method == "dspark" else {"num-draft-tokens": count + 1}
     lines = {

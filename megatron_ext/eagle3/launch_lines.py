@@ -27,7 +27,7 @@ def launch_lines(spec: Eagle3Spec, target: ServedTarget, draft: str, count: int)
         "eagle3_layers_to_capture": [tap - 1 for tap in served_taps(spec)],
     }
     lines = {
-        VLLM: vllm_line(target, {"method": "eagle3", "model": draft, "num_speculative_tokens": count}),
+        VLLM: vllm_line(target, {"method": "eagle3", "model": draft, "num_speculative_tokens": count}, spec.window),
         SGLANG: sglang_line(target, sglang),
         TENSORRT_LLM: tensorrt_llm_line(target, tensorrt_llm),
     }

@@ -1,6 +1,7 @@
 """`eval.json` and `speedup.json`. Each names the draft and the target that it was measured on, by their digests."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,10 +68,12 @@ def measurements_of(subject: Subject, folder: RunFolder) -> dict[str, Measuremen
     return found
 
 
-def write_report(folder: RunFolder, measured: dict[str, Measurement]) -> None:
+def write_report(folder: RunFolder, measured: dict[str, Measurement], serving: Sequence[str] = ()) -> None:
+    """`serving` has the launch lines on the draft's card."""
     rows = list(read_metrics(folder / METRICS)) if (folder / METRICS).exists() else []
     evaluation, speedup = measured.get(EVALUATION), measured.get(SPEEDUP)
-    folder.write(REPORT, render_report(folder.path.absolute().name, rows, evaluation, speedup, describe_prompts))
+    page = render_report(folder.path.absolute().name, rows, evaluation, speedup, describe_prompts, serving)
+    folder.write(REPORT, page)
     logger.info("Wrote %s.", folder / REPORT)
 
 

@@ -31,11 +31,13 @@ def render_report(
     evaluation: dict[str, Any] | None,
     speedup: dict[str, Any] | None,
     caveats: Callable[[dict[str, Any]], str],
+    serving: Sequence[str] = (),
 ) -> str:
     """`rows` are those of `metrics.jsonl`. `caveats` says what a measurement's prompts were."""
     return TEMPLATES.get_template("report.html.jinja").render(
         name=name,
         caveats=caveats,
+        serving=serving,
         last=rows[-1] if rows else None,
         evaluation=evaluation,
         charts=[chart(title, lines) for title, lines in _plots(rows, evaluation).items() if any(lines.values())],

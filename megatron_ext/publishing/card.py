@@ -3,9 +3,11 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from megatron_ext.drafting.protocols import Method
 from megatron_ext.drafting.spec import Spec
+from megatron_ext.publishing.families import NEW_IN_VLLM
 from megatron_ext.publishing.images import image_caveats
 from megatron_ext.publishing.launch_lines import MERGED
 from megatron_ext.target.served import ServedTarget
@@ -13,7 +15,23 @@ from megatron_ext.target.served import ServedTarget
 logger = logging.getLogger(__name__)
 
 _SPEEDUP, _SERVING = "## Measured speed-up", "## Serving"
+_ANY_DRAFT = "/path/to/draft"
 _NOT_MEASURED = "Not measured. `megatron-eagle evaluate` does that, and `export` then quotes it here."
+
+
+@dataclass(frozen=True)
+class Advice:
+    """The number of draft tokens to serve, and how it was found."""
+
+    count: int | None
+    """None if no chain is faster than no draft."""
+    found: Literal["estimated", "measured"]
+    conditions: str = ""
+
+    def __str__(self) -> str:
+        if self.count is None:
+            return f"No chain length is {self.found} to gain, so serving this draft is not recommended."
+        return f"A chain of {self.count} is {self.found} to be the fastest {self.conditions}."
 
 
 @dataclass(frozen=True)
@@ -26,18 +44,17 @@ class ModelCard:
     training: str
     """One line on what it learned from."""
     num_draft_tokens: int
+    """The lines have this many, unless `advice` names a number."""
     acceptance: str | None = None
     speedup: str | None = None
-    gains: bool = True
-    """False if no chain length is estimated to be faster than no draft."""
+    advice: Advice | None = None
     is_beaten: bool = False
     """Whether its baseline accepted more."""
     lineage: str | None = None
 
-    def text(self, draft: str = "/path/to/draft") -> str:
+    def text(self, draft: str = _ANY_DRAFT) -> str:
         """`draft` is what the launch lines call it."""
         base_model = [f"base_model: {self.target.name}"] if self.target.on_hub else []
-        lines = self.method.serve_commands(self.spec, self.target.public(), draft, self.num_draft_tokens)
         sections = [
             "\n".join(["---", *base_model, f"tags: [{self.method.name}, speculative-decoding]", "---"]),
             f"# {self.method.title} draft",
@@ -46,11 +63,18 @@ class ModelCard:
             "## Acceptance",
             _verbatim(self.acceptance) if self.acceptance else _NOT_MEASURED,
             *(["## Lineage", _verbatim(self.lineage)] if self.lineage else []),
-            *([_speedup_section(self.speedup)] if self.speedup else []),
-            _SERVING,
-            *map(_verbatim, [*self.caveats(), *lines]),
+            self._ending(draft),
         ]
-        return "\n\n".join(sections) + "\n"
+        return "\n\n".join(sections)
+
+    def with_new_ending(self, text: str) -> str:
+        """An earlier card's `text`, with this one's speed-up and launch lines."""
+        kept = text.partition(f"\n{_SERVING}\n")[0].partition(f"\n{_SPEEDUP}\n")[0]
+        return f"{kept}\n{self._ending(_ANY_DRAFT)}"
+
+    def serving(self, draft: str = _ANY_DRAFT) -> list[str]:
+        """The caveats and each engine's line, with no path of this machine."""
+        return [*self.caveats(), *self._lines(self.target.public(), draft)]
 
     def caveats(self) -> list[str]:
         """Shell comments, to stand before a launch line."""
@@ -59,22 +83,32 @@ class ModelCard:
             caveats.append(
                 "# The target's family is unknown, so this is unchecked. `export target.name=...` checks it."
             )
+        if self.target.architecture in NEW_IN_VLLM:
+            caveats.append("# For this family, the line needs vLLM 0.36. Version 0.32 can't give a draft its states.")
         if self.target.is_adapter:
             caveats.append(f"# The target is a LoRA adapter. Merge it into its base, and save that in {MERGED}.")
-        if not self.gains:
-            caveats.append("# No chain length is estimated to gain, so serving this draft is not recommended.")
+        if self.advice:
+            caveats.append(f"# {self.advice}")
         if self.is_beaten:
             caveats.append("# Its baseline accepts more, so serving this draft in that one's place is not recommended.")
         return caveats
 
     def log_command(self, draft: Path) -> None:
         """The first engine's line for the draft in that folder, or why there is none."""
-        lines = self.method.serve_commands(self.spec, self.target, str(draft.absolute()), self.num_draft_tokens)
+        lines = self._lines(self.target, str(draft.absolute()))
         if command := next((line for line in lines if not line.startswith("#")), None):
             heading = "Its launch line:" if self.is_beaten else "Serve it with:"
             logger.info("%s", "\n".join([heading, *self.caveats(), command]))
         else:
             logger.warning("No engine is known to serve this draft:\n%s", "\n".join(lines))
+
+    def _lines(self, target: ServedTarget, draft: str) -> list[str]:
+        advised = self.advice.count if self.advice else None
+        return self.method.serve_commands(self.spec, target, draft, advised or self.num_draft_tokens)
+
+    def _ending(self, draft: str) -> str:
+        speedup = [_SPEEDUP, _verbatim(self.speedup)] if self.speedup else []
+        return "\n\n".join([*speedup, _SERVING, *map(_verbatim, self.serving(draft))]) + "\n"
 
     def _facts(self) -> str:
         spec, target = self.spec, self.target
@@ -86,17 +120,6 @@ class ModelCard:
             f"draft vocabulary: {spec.vocab_size:,} of {spec.target_vocab_size:,}",
         ]
         return "\n".join(facts)
-
-
-def with_speedup(card: str, speedup: str) -> str:
-    """A card's text with this measurement in place of any earlier one."""
-    before, serving, after = card.partition(f"\n{_SERVING}\n")
-    kept = before.partition(f"\n{_SPEEDUP}\n")[0]
-    return f"{kept}\n{_speedup_section(speedup)}\n{serving}{after}"
-
-
-def _speedup_section(speedup: str) -> str:
-    return f"{_SPEEDUP}\n\n{_verbatim(speedup)}"
 
 
 def _verbatim(text: str) -> str:

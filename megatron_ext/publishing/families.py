@@ -1,7 +1,7 @@
 """Which engine can give a draft the auxiliary hidden states of which targets.
 
 An engine picks its model class by the first of a config's `architectures`, so those names are the keys here. The tables
-follow the source of vLLM 0.32 and SGLang 1.0.1, and TensorRT-LLM's source and support matrix.
+follow the source of vLLM 0.36 and SGLang 1.0.1, and TensorRT-LLM's source and support matrix.
 """
 
 VLLM, SGLANG, TENSORRT_LLM = "vLLM", "SGLang", "TensorRT-LLM"
@@ -19,19 +19,21 @@ _IN_VLLM_AND_SGLANG = _architectures(
 )
 # SGLang loads a text-only Llama 4 without reordering its queries and keys for RoPE, and so runs another model.
 _IN_VLLM = _architectures(
-    """Afmoe Cohere2Moe Deepseek DeepseekV4 Ernie4_5 Glm5Next Granite KimiLinear Laguna Llama4 MiMo MiMoV2 MiMoV2Flash
-    MiniCPM MiniCPM3 NemotronH Plamo3 SarvamMLA Step1""",
+    """Afmoe Cohere2Moe Deepseek DeepseekV4 Ernie4_5 Glm5Next Granite GraniteSWA KimiLinear Laguna Llama4 MiMo MiMoV2
+    MiMoV2Flash MiniCPM MiniCPM3 NemotronH NemotronHPuzzle Plamo3 SarvamMLA Step1""",
     "KimiK3 Llava Mistral3 Pixtral Qwen3OmniMoe",
 )
 _IN_VLLM_THROUGH_TRANSFORMERS = _architectures(
     """Arcee Cwm FlexOlmo Glm GPTBigCode GPTNeoX HunYuanDenseV1 HunYuanMoEV1 Jais2 Mellum Olmo Olmo2 Olmo3 Phi SeedOss
     SmolLM3 Starcoder2 VaultGemma"""
 )
+NEW_IN_VLLM = _architectures("Exaone Gemma GPTJ GraniteMoe GraniteMoeShared GraniteMoeSWA Olmoe Qwen2Moe StableLm")
+"""vLLM 0.32 has no hook for these."""
 # SGLang has a hook for Gemma 3 too. It leaves out the residual, so it gives other states than the draft was trained on.
 _IN_SGLANG = _architectures("BailingMoe BailingMoeV2 ExaoneMoe ExaoneMoE Glm4Moe Glm4MoeLite LongcatFlash Qwen2Moe")
 
 _GIVES_STATES = {
-    VLLM: _IN_VLLM_AND_SGLANG | _IN_VLLM | _IN_VLLM_THROUGH_TRANSFORMERS,
+    VLLM: _IN_VLLM_AND_SGLANG | _IN_VLLM | _IN_VLLM_THROUGH_TRANSFORMERS | NEW_IN_VLLM,
     SGLANG: _IN_VLLM_AND_SGLANG | _IN_SGLANG,
     TENSORRT_LLM: _architectures("GptOss Llama Qwen3 Qwen3Moe", "Llama4 MiniMaxM3Sparse"),
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_ext.errors import printable
 from megatron_ext.publishing.families import engines_for, gives_last_layer
-from megatron_ext.target.served import ServedTarget
+from megatron_ext.target.served import ONE_CACHE_GROUP, ServedTarget
 
 MERGED = "/path/to/merged"
 
@@ -29,8 +29,17 @@ def lacks_last_layer(engine: str, target: ServedTarget, taps: list[int]) -> str 
     return f"not known to give a draft the last layer's output of a {target.architecture}."
 
 
-def vllm_line(target: ServedTarget, speculative_config: dict[str, Any]) -> str:
-    settings = ["--speculative-config", json.dumps(speculative_config)]
+def cache_flags(target: ServedTarget, window: int | None) -> list[str]:
+    """vLLM's flags for a draft with that window.
+
+    vLLM would give its layers a group of their own in the KV cache, and pad that to as many layers as the target has.
+    A target that has windows or recurrent layers itself needs the groups, and so gets no flag.
+    """
+    return [ONE_CACHE_GROUP] if window and target.has_only_full_attention else []
+
+
+def vllm_line(target: ServedTarget, speculative_config: dict[str, Any], window: int | None = None) -> str:
+    settings = [*cache_flags(target, window), "--speculative-config", json.dumps(speculative_config)]
     if target.processor_args:
         settings += ["--mm-processor-kwargs", json.dumps(target.processor_args)]
     return shlex.join(["vllm", "serve", *_loading(target, "--trust-remote-code"), *settings])

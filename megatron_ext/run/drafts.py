@@ -13,7 +13,6 @@ from megatron_ext.errors import UserError
 from megatron_ext.files import digest, file_digest
 from megatron_ext.methods import METHODS, AnyMethod, method_of_folder
 from megatron_ext.publishing.config_keys import require_known_keys
-from megatron_ext.publishing.families import SGLANG, VLLM
 from megatron_ext.publishing.launch_lines import no_line
 from megatron_ext.run.session import Session
 from megatron_ext.run.vocabulary import with_vocabulary
@@ -55,11 +54,11 @@ def published_spec(session: Session, name: str, key: str = "draft.path") -> Spec
     return method.spec_beside(spec, session.files)
 
 
-def warn_of_missing_lines(session: Session, spec: Spec) -> None:
-    """Says now what the card will: which of the two engines can't serve this draft, and why."""
+def warn_of_missing_lines(session: Session, spec: Spec, *engines: str) -> None:
+    """Says now what the card will: which of the `engines` can't serve this draft, and why."""
     target, count = ServedTarget.of(session.files), session.config.eval.guesses
     for line in training_method(session).serve_commands(spec, target, "draft", count):
-        if line.startswith((no_line(VLLM, ""), no_line(SGLANG, ""))):
+        if any(line.startswith(no_line(engine, "")) for engine in engines):
             logger.warning("This draft will have no launch line for %s", line.removeprefix("# "))
 
 

@@ -15,6 +15,7 @@ from megatron_ext.errors import require
 from megatron_ext.features.cache import bytes_per_token
 from megatron_ext.files import gigabytes
 from megatron_ext.parallel.world import Poll
+from megatron_ext.publishing.families import SGLANG, VLLM
 from megatron_ext.run.budget import would_cache
 from megatron_ext.run.corpus import answered_corpus
 from megatron_ext.run.data_limits import stop_holding_out_if_too_few
@@ -46,7 +47,7 @@ def dry_run(session: Session) -> None:
         manifest, size = _corpus(session, unwritten)
     scale = scale_of(session, spec, size, devices)
     spec = resolve(session, scale)
-    warn_of_missing_lines(session, spec)
+    warn_of_missing_lines(session, spec, VLLM, SGLANG)
     config, files = session.config, session.files
     kept = min(scale.corpus.common_tokens, config.features.kept_tokens)
     found = estimate(config, files, spec, devices.type, devices.ranks, session.backend.reader.loads_layers, kept)

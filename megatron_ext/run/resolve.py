@@ -30,7 +30,7 @@ from megatron_ext.run.rules import with_rules
 from megatron_ext.run.scale import CorpusSize, Devices, Scale
 from megatron_ext.run.session import Session
 from megatron_ext.run.vocabulary import with_vocabulary_size
-from megatron_ext.target.files import is_hybrid
+from megatron_ext.target.files import has_only_full_attention, is_hybrid
 from megatron_ext.target.size import measure
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,8 @@ def scale_of(session: Session, spec: Spec, corpus: CorpusSize, devices: Devices,
     target = files.config.hidden_size, mlp_width(files.config), files.context_length, measure(files)
     if is_hybrid(files.model_config) or not session.config.features.kept_tokens:  # It then reads whole rows.
         corpus = replace(corpus, common_tokens=0, borrowed=())
-    return Scale(*target, corpus, devices, is_cached, guesses_in_blocks=bool(block_of(spec)))
+    is_full = has_only_full_attention(files.model_config)
+    return Scale(*target, corpus, devices, is_cached, bool(block_of(spec)), has_only_full_attention=is_full)
 
 
 def resolve(session: Session, scale: Scale) -> Spec:

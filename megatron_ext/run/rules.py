@@ -76,6 +76,8 @@ def _shape(config: Config, scale: Scale, tokens: float, outline: Spec) -> Rules:
 
 def _window(config: Config, scale: Scale) -> Filled:
     """Training then meets every distance that the draft will, and rows whose start is out of sight."""
+    if not scale.has_only_full_attention:
+        return _rule(None, "none, since beside this target's kinds of layer a window may double vLLM's KV cache")
     chain = max(config.draft.guesses, config.eval.chain_lengths[-1])
     window = max(_multiple(64, float(np.median(scale.corpus.lengths))), _LEAST_WINDOW, 2 * chain)
     if scale.context and window >= scale.context:

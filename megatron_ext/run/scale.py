@@ -111,6 +111,8 @@ class Scale:
     is_cached: bool
     """Whether the corpus's features are on disk already."""
     guesses_in_blocks: bool
+    has_only_full_attention: bool = True
+    """Whether the target has no windows and no recurrent layers."""
 
     @property
     def usual_draft_s(self) -> float:

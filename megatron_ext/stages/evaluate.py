@@ -11,6 +11,7 @@ from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.errors import require
 from megatron_ext.evaluation.acceptance import best_chains, by_context, compare, tally_prompts
 from megatron_ext.evaluation.answers import Answer, Answering, answer_prompts, by_group, by_images
+from megatron_ext.evaluation.chains import chain_table, draft_cost
 from megatron_ext.evaluation.intervals import CONFIDENCE
 from megatron_ext.evaluation.measurements import store
 from megatron_ext.evaluation.prompts import Prompt, Selection, public_group_names
@@ -22,7 +23,6 @@ from megatron_ext.run.drafts import draft_folder, load_draft, published_spec, re
 from megatron_ext.run.folder import EVALUATION
 from megatron_ext.run.resolve import with_chain_lengths
 from megatron_ext.run.session import Session
-from megatron_ext.target.size import measure
 
 logger = logging.getLogger(__name__)
 
@@ -63,14 +63,12 @@ def evaluate_draft(
     config, count = session.config.eval, session.config.eval.guesses
     baseline, about = find_baseline(session, name), header(session, name, selection)
     draft, prompts = load_to_evaluate(session, name), _with_shareable_groups(session, selection.prompts)
-    size = measure(session.files)
-    cost = draft.weights_read() / (size.active + size.head)
     answers = {t: answer(session, draft, prompts, t) for t in config.all_temperatures}
     greedy = answers[0.0]
     chains = [
-        _chain(found, temperature, length, draft.passes(length) * cost)
+        {"temperature": temperature, **row}
         for temperature, found in answers.items()
-        for length in found[0].replayed
+        for row in chain_table(draft, session.files, found)
     ]
     evaluation = {
         **tally_prompts([one.accepted for one in greedy], count),
@@ -80,7 +78,7 @@ def evaluate_draft(
         "by_group": {group: tally_prompts(rounds, count) for group, rounds in by_group(greedy).items()},
         "by_images": {name: tally_prompts(rounds, count) for name, rounds in by_images(greedy).items()},
         "by_context": by_context(((len(one.prompt.tokens), one.accepted) for one in greedy), count),
-        "draft_cost": cost,
+        "draft_cost": draft_cost(draft, session.files),
         "speed_up_assumes": SPEED_UP_ASSUMES,
         "by_chain_length": chains,
         "recommended": best_chains(chains),
@@ -123,9 +121,3 @@ def _against(session: Session, baseline: Path, ours: Sequence[Answer], answer: A
         "by_group": {group: compare(rounds, groups[group], count) for group, rounds in by_group(ours).items()},
         "by_images": {name: compare(rounds, kinds[name], count) for name, rounds in by_images(ours).items()},
     }
-
-
-def _chain(answers: Sequence[Answer], temperature: float, length: int, cost: float) -> dict[str, Any]:
-    counted = tally_prompts([answer.replayed[length] for answer in answers], length)
-    speed_up = (counted["acceptance_length"] or 1) / (1 + cost)
-    return {"temperature": temperature, **counted, "estimated_speed_up": speed_up}

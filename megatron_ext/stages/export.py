@@ -10,7 +10,8 @@ import torch
 from megatron_ext.config import Config
 from megatron_ext.drafting.spec import Spec, require_fits
 from megatron_ext.errors import UserError, require
-from megatron_ext.evaluation.measurements import Subject, measurements_of, write_report
+from megatron_ext.evaluation.chains import advice_from
+from megatron_ext.evaluation.measurements import Measurement, Subject, measurements_of, write_report
 from megatron_ext.evaluation.speedup import describe_speedup
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.evaluation.wording import describe
@@ -66,12 +67,15 @@ def _choose(checkpoints: Checkpoints, path: str | None) -> Checkpoint:
 
 
 def _with_target(record: RunRecord, settings: TargetConfig) -> RunRecord:
-    """The first release's checkpoints don't describe their target. `target.name` does, if it is given."""
-    if record.served.layers is None and settings.name:
-        files = TargetFiles(settings)
-        require_fits(record.draft_spec, files)
-        return replace(record, served=ServedTarget.of(files))
-    return record
+    """An earlier release's checkpoints say less of their target. `target.name` fills that in, if it is given."""
+    if record.served.has_only_full_attention is not None or not settings.name:
+        return record
+    files = TargetFiles(settings)
+    require_fits(record.draft_spec, files)
+    served = ServedTarget.of(files)
+    if record.served.layers is not None:  # Only the first release's say nothing but its name.
+        served = replace(record.served, has_only_full_attention=served.has_only_full_attention)
+    return replace(record, served=served)
 
 
 def export_checkpoint(checkpoint: Checkpoint, record: RunRecord, folder: RunFolder) -> Subject:
@@ -103,23 +107,36 @@ def write_card_and_report(
     config: Config, checkpoint: Checkpoint, record: RunRecord, subject: Subject, start: Spec | None = None
 ) -> ModelCard:
     """Both quote what was measured on this draft and target. `start` is given if the draft is the one it began with."""
-    folder, method, spec = RunFolder(config.folder), record.drafting_method, start or record.draft_spec
-    data = ", ".join(map(public_name, record.data.names))
-    training = f"{data} ({record.data.conversations:,} conversations, {checkpoint.step:,} steps)"
+    folder = RunFolder(config.folder)
     measured = measurements_of(subject, folder)
-    evaluation, speedup = measured.get(EVALUATION), measured.get(SPEEDUP)
+    card = model_card(config, record, measured, _describe_training(record, checkpoint.step, bool(start)), start)
+    folder.write(CARD, card.text())
+    write_report(folder, measured, card.serving())
+    return card
+
+
+def model_card(
+    config: Config, record: RunRecord, measured: dict[str, Measurement], training: str = "", start: Spec | None = None
+) -> ModelCard:
+    spec, evaluation, speedup = start or record.draft_spec, measured.get(EVALUATION), measured.get(SPEEDUP)
     baseline = evaluation and evaluation["baseline"]
-    card = ModelCard(
-        method,
+    return ModelCard(
+        record.drafting_method,
         spec,
         record.served,
-        training=f"that of the starting draft, which training on {training} did not improve" if start else training,
+        training,
         num_draft_tokens=with_chain_lengths(config, spec).eval.guesses,
         acceptance=describe(evaluation, with_groups=False) if evaluation else None,
         speedup=describe_speedup(speedup) if speedup else None,
-        gains=not evaluation or any(best["num_draft_tokens"] for best in evaluation["recommended"]),
+        advice=advice_from(evaluation, speedup),
         is_beaten=bool(baseline and (baseline["difference"] or 0) < 0),
     )
-    folder.write(CARD, card.text())
-    write_report(folder, measured)
-    return card
+
+
+def _describe_training(record: RunRecord, steps: int, is_the_start: bool) -> str:
+    data, drawn = record.data, steps * record.settings["train.global_batch_size"]
+    conversations = f"{data.conversations:,}"
+    if drawn < data.conversations:  # A source with a weight above 1 may give the same conversation twice.
+        conversations = f"{'at most ' if max(data.weights) > 1 else ''}{drawn:,} of its {conversations}"
+    training = f"{', '.join(map(public_name, data.names))} ({conversations} conversations, {steps:,} steps)"
+    return f"that of the starting draft, which training on {training} did not improve" if is_the_start else training

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from megatron_ext.backends.engines import Engines
+from megatron_ext.config import Config
 from megatron_ext.errors import require
 from megatron_ext.evaluation.measurements import Subject, measurements_of, store, write_report
 from megatron_ext.evaluation.prompts import Selection
@@ -20,7 +21,7 @@ from megatron_ext.evaluation.unseen import header, unseen_prompts
 from megatron_ext.generation.sampling import request_fields
 from megatron_ext.methods import method_of_folder
 from megatron_ext.parallel.world import Poll
-from megatron_ext.publishing.card import with_speedup
+from megatron_ext.publishing.launch_lines import cache_flags
 from megatron_ext.refresh.traffic import logged_requests
 from megatron_ext.run.drafts import draft_folder
 from megatron_ext.run.folder import CARD, REPORT, SPEEDUP, RunFolder
@@ -28,7 +29,9 @@ from megatron_ext.run.record import newest_record
 from megatron_ext.run.session import Session
 from megatron_ext.serving.clock import Request, Timing, time_answers
 from megatron_ext.serving.prompts import EnginePrompt
+from megatron_ext.stages.export import model_card
 from megatron_ext.target.decoding import Sampling
+from megatron_ext.target.served import ServedTarget
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +49,12 @@ def measure_speedup(session: Session) -> dict[str, Any]:
     name = draft_to_measure(session)
     selection, requests = _requests(session, name)
     folder, about = draft_folder(session, name), header(session, name, selection)
-    speculation = {"method": method_of_folder(folder).name, "model": str(folder.absolute())}
+    method = method_of_folder(folder)
+    speculation = {"method": method.name, "model": str(folder.absolute())}
+    window = getattr(method.read_spec(folder, session.files.layer_count), "window", None)
     caching = "--enable-prefix-caching" if config.speedup.as_logged else "--no-enable-prefix-caching"
     flags = [caching, f"--max-num-seqs={max(config.speedup.concurrencies)}"]
+    flags += cache_flags(ServedTarget.of(session.files), window)  # The card's line has them.
     if any(prompt.images for prompt in selection.prompts):  # A repeated image is then encoded as a new one is.
         flags.append("--mm-processor-cache-gb=0")
     timings = {}
@@ -72,22 +78,26 @@ def measure_speedup(session: Session) -> dict[str, Any]:
         "rows": rows,
         "recommended": recommend(rows),
     }
-    world.by_leader(lambda _: _publish(speedup, session.folder, folder))
     logger.info("%s", describe_speedup(speedup))
+    world.by_leader(lambda _: _publish(config, speedup, folder))
     return speedup
 
 
-def _publish(measured: dict[str, Any], folder: RunFolder, draft: Path) -> None:
+def _publish(config: Config, speedup: dict[str, Any], draft: Path) -> None:
     """Another run's draft keeps its card, and so does one whose card has been edited."""
-    if not store(folder, SPEEDUP, measured):
+    folder = RunFolder(config.folder)
+    if not store(folder, SPEEDUP, speedup):
         return
-    write_report(folder, measurements_of(Subject(measured["draft_digest"], measured["target_digest"]), folder))
+    measured = measurements_of(Subject(speedup["draft_digest"], speedup["target_digest"]), folder)
     record = newest_record(folder)
-    is_runs_own = (
-        record and record.target_digest == measured["target_digest"] and folder.draft.resolve() == draft.resolve()
-    )
-    if is_runs_own and folder.wrote(CARD):
-        folder.write(CARD, with_speedup((folder / CARD).read_text(encoding="utf-8"), describe_speedup(measured)))
+    if not record or record.target_digest != speedup["target_digest"] or folder.draft.resolve() != draft.resolve():
+        write_report(folder, measured)
+        return
+    card = model_card(config, record, measured)
+    write_report(folder, measured, card.serving())
+    if folder.wrote(CARD):
+        folder.write(CARD, card.with_new_ending((folder / CARD).read_text(encoding="utf-8")))
+        card.log_command(folder.draft)
 
 
 def _requests(session: Session, draft: str) -> tuple[Selection, list[Request]]:

@@ -25,6 +25,7 @@ from megatron_ext.files import scratch_beside
 from megatron_ext.monitoring.trackers import Trackers
 from megatron_ext.publishing.card import ModelCard
 from megatron_ext.publishing.copies import copy_draft
+from megatron_ext.publishing.families import SGLANG, VLLM
 from megatron_ext.run import budget
 from megatron_ext.run.assembly import build_trainer
 from megatron_ext.run.corpus import training_corpus
@@ -147,7 +148,7 @@ def _or_the_start(session: Session, exported: Exported) -> Exported:
 def _train(session: Session, checkpoints: Checkpoints, rehearse: Rehearsal) -> tuple[bool, Selection]:
     """Returns whether training is over, and the prompts to evaluate on. What is quick to refuse comes first."""
     spec = outline(session)
-    warn_of_missing_lines(session, spec)
+    warn_of_missing_lines(session, spec, VLLM)
     origin = checked_origin(session)
     prompts = eval_prompts(session)
     settle_baseline(session, str(session.folder.draft))
@@ -160,6 +161,7 @@ def _train(session: Session, checkpoints: Checkpoints, rehearse: Rehearsal) -> t
         session, partial(generate, session, cached_next, budget.time_at(session, budget.GENERATING))
     )
     plan = plan_training(session, origin, corpus, checkpoints)
+    warn_of_missing_lines(session, plan.draft.spec, SGLANG)  # Its line depends on the head, which the rules settle.
     trained = (plan.resumed and TrainedPrompts.in_checkpoint(plan.resumed)) or trained_in_run(session, corpus)
     selection = choose_prompts(session, prompts or held_out_prompts(session, corpus.folder), trained)
     if selection.prompts or selection.seen_left_out:

@@ -30,6 +30,12 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _LAYERS_WITHOUT_KEYS = {"linear_attention", "conv", "moe", "mlp"}
 _INDEXED_LAYERS = {"indexed_attention", "deepseek_sparse_attention"}
 _KNOWN_LAYERS = _ATTENTION_LAYERS | _LAYERS_WITHOUT_KEYS | _INDEXED_LAYERS | {"hybrid", "hybrid_sliding"}
+_SIGNS_OF_A_KIND = {
+    "sliding_window": "sliding_attention",
+    "attention_chunk_size": "chunked_attention",
+    "index_topk": "indexed_attention",
+    **dict.fromkeys(["linear_attn_config", "hybrid_override_pattern", "mamba_d_state"], "linear_attention"),
+}
 
 
 def layer_count(config: Any) -> int:
@@ -53,6 +59,23 @@ def attention_layers(config: Any) -> dict[int, Any]:
 
 def is_hybrid(config: Any) -> bool:
     return not _ATTENTION_LAYERS.issuperset(getattr(config.get_text_config(), "layer_types", None) or [])
+
+
+def has_only_full_attention(config: Any) -> bool:
+    return _layer_kinds(config) == {"full_attention"}
+
+
+def has_windows_and_no_recurrence(config: Any) -> bool:
+    kinds = _layer_kinds(config)
+    return "sliding_attention" in kinds and kinds <= _ATTENTION_LAYERS
+
+
+def _layer_kinds(config: Any) -> set[str]:
+    """Older configs, and those that come with a model's own code, list no `layer_types`."""
+    text = config.get_text_config()
+    if listed := getattr(text, "layer_types", None):
+        return set(listed)
+    return {kind for key, kind in _SIGNS_OF_A_KIND.items() if getattr(text, key, None)} or {"full_attention"}
 
 
 def is_indexed(config: Any) -> bool:

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from megatron_ext.target.files import TargetFiles
+from megatron_ext.target.files import TargetFiles, has_only_full_attention
 
+ONE_CACHE_GROUP = "--disable-hybrid-kv-cache-manager"
+"""With this flag, vLLM keeps every layer's keys for all tokens, in one group. No result changes."""
 _LENGTH_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
 
 
@@ -25,6 +27,7 @@ class ServedTarget:
     layers: int | None = None
     processor_args: dict[str, Any] = field(default_factory=dict)
     """`data.processor_args`, which decide an image's tokens."""
+    has_only_full_attention: bool | None = None
 
     @classmethod
     def of(cls, files: TargetFiles, processor_args: dict[str, Any] | None = None) -> Self:
@@ -41,6 +44,7 @@ class ServedTarget:
             context_length=int(positions * context_factor(getattr(text, "rope_parameters", None) or {})),
             layers=files.layer_count,
             processor_args=processor_args or {},
+            has_only_full_attention=has_only_full_attention(whole),
         )
 
     def public(self) -> Self:

@@ -156,6 +156,16 @@ def test_the_recipes_own_engine_answers_captures_and_evaluates(python, settings,
     assert "Measured in vLLM" in (served.draft / "README.md").read_text()
 
 
+def test_the_states_of_a_target_with_windows_share_its_cache_group(python, settings, tmp_path):
+    target = save_target(tmp_path / "target", "olmo3", **WIDE, sliding_window=16, pad_token_id=None)
+    settings = [*settings, f"target.name={target}"]
+    settings += ["train.max_steps=2", "features.cache=always"]
+    train(*settings, f"output_dir={tmp_path / 'local'}")
+    train(*settings, f"engine.python={python}")
+    assert "Hybrid KV cache manager is disabled" in (tmp_path / "run" / "engines" / "rank-0.log").read_text()
+    assert column(tmp_path / "run", "loss") == pytest.approx(column(tmp_path / "local", "loss"), rel=1e-4)
+
+
 def test_a_killed_recipe_takes_its_engine_along(python, settings, tmp_path):
     target = save_target(tmp_path / "target", **WIDE)
     with started("cache_features", [*settings, f"target.name={target}", f"engine.python={python}"], tmp_path) as (

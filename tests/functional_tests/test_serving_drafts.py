@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save
 
 from megatron_ext import api
-from tests.support.proposals import WORDS, export_scrambled, our_proposals, prompts_of, served_by_vllm
+from tests.support.proposals import WORDS, cards_options, export_scrambled, our_proposals, prompts_of, served_by_vllm
 from tests.support.runs import train
 from tests.support.targets import greedy_rows, save_target, write_lines
 
@@ -20,7 +20,10 @@ DRAFTS = {  # By vLLM's runner.
         ["draft.taps=[3]", "draft=eagle31", RANDOM],
         ["draft=dflash", *BLOCK, "draft.taps=[2,7]", RANDOM],  # 7 is the last layer's output.
     ],
-    "V2": [["draft=dspark", *BLOCK, TRAINED], ["draft=dspark", *BLOCK, "draft.vocab_size=200", RANDOM]],
+    "V2": [
+        ["draft=dspark", *BLOCK, TRAINED],
+        ["draft=dspark", *BLOCK, "draft.vocab_size=200", "draft.window=12", RANDOM],
+    ],
 }
 
 
@@ -34,6 +37,7 @@ def bring_a_base_models_matrices(draft, target):
 
 def job_for(config, draft):
     places = {"target": config.target.name, "draft": str(draft), "method": config.draft.method}
+    places["options"] = cards_options(draft)
     return places | {"prompts": prompts_of(config), "num_draft_tokens": 3, "max_new_tokens": config.eval.max_new_tokens}
 
 
@@ -62,6 +66,7 @@ def test_vllms_proposals_and_acceptance_are_ours(runner, tiny_settings, tmp_path
         texts, proposals = map(list, zip(*result["proposals"], strict=True))
         print(f"{config.draft.method}: {len(texts)} proposals, acceptance {result['acceptance_length']:.4f}")
         assert len({tuple(proposal) for proposal in proposals}) > 8
+        assert result["cache_groups"] == 1
         assert proposals == our_proposals(config, folders[number], texts)
         if number in trained:
             assert result["acceptance_length"] == pytest.approx(trained[number], rel=0.01)

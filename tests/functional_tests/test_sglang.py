@@ -75,7 +75,7 @@ def llama(tmp_path_factory):
 
 def scrambled(folder, *settings):
     settings = [*settings, f"output_dir={folder / 'run'}", "train.max_steps=1", "eval.max_new_tokens=2"]
-    train(*settings)
+    train(*settings, "data.eval=null", "data.held_out=0")  # With no evaluation, the line has the usual chain.
     config = api.load_config(settings)
     return config, export_scrambled(config, folder / "scrambled")
 
@@ -94,10 +94,12 @@ def test_it_accepts_as_much_as_evaluate_says(sglang, llama, tmp_path, method):
     settings += ["optimizer=adamw", "optimizer.lr=3e-3", "optimizer.eps=1e-5", "draft.depth=3"]
     result, config = train(*settings), api.load_config(settings)
     served = sglang.speculate(config.target.name, result.draft, prompts_of(config), 16)
-    print(f"evaluate: {result.evaluation['acceptance_length']:.4f}, SGLang: {served.acceptance_length:.4f}")
-    assert served.proposals == our_proposals(config, result.draft, served.texts)
-    assert served.acceptance_length == pytest.approx(result.evaluation["acceptance_length"])
-    assert served.acceptance_length > 1.5
+    count = result.evaluation["recommended"][0]["num_draft_tokens"]
+    expected = result.evaluation["by_chain_length"][count - 1]["acceptance_length"]
+    print(f"With {count} draft tokens, evaluate: {expected:.4f}, SGLang: {served.acceptance_length:.4f}")
+    assert served.proposals == our_proposals(config, result.draft, served.texts, count)
+    assert served.acceptance_length == pytest.approx(expected)
+    assert served.acceptance_length > 1.3
 
 
 @pytest.mark.parametrize("shape", SHAPES)

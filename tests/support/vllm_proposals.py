@@ -67,6 +67,7 @@ def serve(job):
     llm.llm_engine.engine_core.shutdown()
     return {
         "proposals": proposals,
+        "cache_groups": len(scheduler.kv_cache_config.kv_cache_groups),
         "asked": list(map(names.index, asked)),
         "prompts": [list(one.prompt_token_ids) for one in done],
         "answers": [list(one.outputs[0].token_ids) for one in done],

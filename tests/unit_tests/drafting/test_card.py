@@ -1,11 +1,11 @@
 import json
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from transformers import LlamaConfig
 
 from megatron_ext.eagle3.method import Eagle3
-from megatron_ext.publishing.card import ModelCard, with_speedup
+from megatron_ext.publishing.card import Advice, ModelCard
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.served import ServedTarget
@@ -20,10 +20,12 @@ def test_the_card_names_no_local_path(tmp_path, monkeypatch):
     target = ServedTarget.of(TargetFiles(TargetConfig("secret/model")))
     assert ServedTarget(**json.loads(json.dumps(asdict(target)))) == target
     assert shlex.split(Eagle3().serve_commands(SPEC, target, "draft", 3)[0])[2] == str(tmp_path / "secret" / "model")
-    about, speedup = ABOUT, "on CPU\n# 1, greedy"
-    card = ModelCard(Eagle3(), SPEC, target, about, 3, "1.5", speedup, gains=False).text()
-    assert with_speedup(ModelCard(Eagle3(), SPEC, target, about, 3, "1.5", gains=False).text(), speedup) == card
-    assert with_speedup(with_speedup(card, "another"), speedup) == card
+    speedup = "on CPU\n# 1, greedy"
+    estimated = ModelCard(Eagle3(), SPEC, target, ABOUT, 3, "1.5", advice=Advice(5, "estimated", "when cold"))
+    measured = replace(estimated, speedup=speedup, advice=Advice(None, "measured"))
+    card = measured.text()
+    assert measured.with_new_ending(estimated.text()) == card
+    assert measured.with_new_ending(replace(estimated, speedup="another").text()) == card
     assert not [word for word in ("secret", str(tmp_path), "base_model") if word in card]
     expected = ["vllm serve /path/to/target", ABOUT, "not recommended", "on CPU\n    # 1, greedy"]
     assert [part for part in expected if part in card] == expected

@@ -30,6 +30,8 @@ def test_the_documented_launch_lines_are_the_model_cards():
         ("Qwen3_5ForConditionalGeneration", "vllm sglang"),
         ("Llama4ForCausalLM", "vllm"),
         ("GraniteForCausalLM", "vllm"),
+        ("Qwen2MoeForCausalLM", "vllm sglang"),
+        *((f"{family}ForCausalLM", "vllm") for family in ("Olmoe", "GraniteMoe", "Exaone")),
         ("Glm4MoeForCausalLM", "sglang"),
         ("Gemma3ForCausalLM", ""),
         ("Gemma2ForCausalLM", ""),

@@ -1,0 +1,108 @@
+"""The launch line: its number of draft tokens and its flags, on the card, in the log and in the report."""
+
+import html
+import json
+import re
+
+import pytest
+from transformers import AutoConfig, PreTrainedConfig
+
+from megatron_ext import api
+from megatron_ext.evaluation.chains import advice_from
+from megatron_ext.files import read_json, read_sealed, write_sealed
+from megatron_ext.stages.measure_speedup import _publish
+from megatron_ext.target.files import has_only_full_attention, has_windows_and_no_recurrence
+from tests.support.runs import ROOT, export, train
+from tests.support.targets import greedy_rows, save_target, write_lines
+
+FLAG = "--disable-hybrid-kv-cache-manager"
+WINDOWS = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 3}
+
+
+def counts_on_the_lines(folder, log):
+    """SGLang's too, where a page has its line."""
+    pages = [log.text, *((folder / name).read_text() for name in ("draft/README.md", "report.html"))]
+    pattern = r'(?:"num_speculative_tokens":|--speculative-num-steps) (\d+)'
+    return [list(map(int, re.findall(pattern, html.unescape(page)))) for page in pages]
+
+
+def test_every_line_has_the_recommended_number_and_then_the_measured_one(tiny_run, tiny_target, tmp_path, log):
+    data = write_lines(tmp_path / "answers.jsonl", greedy_rows(tiny_target, ["red", "blue fish", "one", "sky"], 12))
+    settings = [*tiny_run, f"data.train={data}", f"data.eval={data}", "eval.seen=true", "eval.every=null"]
+    settings += ["train.epochs=null", "train.max_steps=30", "optimizer.lr=1e-2", "eval.num_draft_tokens=12"]
+    result, folder = train(*settings, "eval.max_new_tokens=8"), tmp_path / "run"
+    best = result.evaluation["recommended"][0]["num_draft_tokens"]
+    assert best < 12
+    assert counts_on_the_lines(folder, log) == [[best], [best] * 2, [best] * 2]
+
+    log.clear()
+    speedup = read_json(ROOT / "tests" / "stored" / "speedup-v1.json")
+    speedup |= {key: result.evaluation[key] for key in ("draft_digest", "target_digest")}
+    speedup["recommended"] = [{"concurrency": 1, "num_draft_tokens": 10}, {"concurrency": 8, "num_draft_tokens": 9}]
+    _publish(api.load_config(settings), speedup, result.draft)
+    assert counts_on_the_lines(folder, log) == [[9], [9, 9], [9, 9]]
+    card = (result.draft / "README.md").read_text()
+    assert "A chain of 9 is measured to be the fastest with 8 at a time." in card
+    assert (export(*settings) / "README.md").read_text() == card
+
+
+@pytest.mark.parametrize(
+    ("by_temperature", "by_load", "count"),
+    [([4, 2], None, 4), ([None, 2], None, 2), ([None], None, None), ([4], [5, None, None], 5), ([4], [None] * 3, None)],
+)
+def test_the_engines_times_come_before_the_estimate(by_temperature, by_load, count):
+    estimated = [{"temperature": place, "num_draft_tokens": best} for place, best in enumerate(by_temperature)]
+    measured = [{"concurrency": 8**place, "num_draft_tokens": best} for place, best in enumerate(by_load or [])]
+    advice = advice_from({"recommended": estimated}, by_load and {"recommended": measured})
+    assert (advice.count, "not recommended" in str(advice)) == (count, count is None)
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "given", "window", "has_flag"),
+    [
+        ("eagle3", {}, [], 128, True),
+        ("dspark", {}, [], 128, True),
+        ("eagle3", {}, ["draft.window=null"], None, False),
+        ("eagle3", WINDOWS, [], None, False),
+        ("eagle3", WINDOWS, ["draft.window=64"], 64, False),
+    ],
+)
+def test_a_default_draft_takes_no_extra_kv_cache(tiny_data, tmp_path, log, method, changes, given, window, has_flag):
+    target = save_target(tmp_path / "target", "qwen3", vocab_size=33_000, **changes)
+    settings = [f"target.name={target}", f"data.train={tiny_data[0]}", f"draft={method}", "train.max_steps=1"]
+    draft = train(*settings, *given, "data.held_out=0", "log.tensorboard=false", f"output_dir={tmp_path / 'run'}").draft
+    card = (draft / "README.md").read_text()
+    assert json.loads((draft / "config.json").read_text()).get("sliding_window") == window
+    assert (FLAG in card, FLAG in log.text) == (has_flag, has_flag)
+    assert ("sglang.launch_server" in card, "no launch line" in log.text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("config", "is_full", "has_windows"),
+    [
+        *((AutoConfig.for_model(name), True, False) for name in ("llama", "qwen3", "deepseek_v3", "qwen3_vl")),
+        *((AutoConfig.for_model(name), False, True) for name in ("mistral", "gpt_oss", "gemma3")),
+        *((AutoConfig.for_model(name), False, False) for name in ("qwen3_next", "nemotron_h", "llama4", "jamba")),
+        (PreTrainedConfig(linear_attn_config={"kda_layers": [1]}), False, False),
+    ],
+    ids=lambda value: getattr(value, "model_type", None),
+)
+def test_the_kinds_of_layer_that_decide_the_flag(config, is_full, has_windows):
+    assert (has_only_full_attention(config), has_windows_and_no_recurrence(config)) == (is_full, has_windows)
+
+
+def test_an_earlier_checkpoint_gets_the_flag_from_its_targets_name(tiny_run, tiny_target, tmp_path):
+    train(*tiny_run, "draft.window=64", "train.max_steps=1")
+    (path,) = tmp_path.glob("run/checkpoints/*/manifest.json")
+    manifest = read_sealed(path)
+    del manifest["served"]["has_only_full_attention"]
+    write_sealed(path, manifest)
+    for more in ([], [f"target.name={tiny_target}"]):
+        assert (FLAG in (export(f"output_dir={tmp_path / 'run'}", *more) / "README.md").read_text()) == bool(more)
+
+
+def test_the_card_counts_the_conversations_that_the_run_saw(tiny_run, tmp_path):
+    settings = [*tiny_run, "train.global_batch_size=5", "train.epochs=null"]
+    cards = [(train(*settings, f"train.max_steps={steps}").draft / "README.md").read_text() for steps in (2, 6)]
+    assert "(10 of its 23 conversations, 2 steps)" in cards[0]
+    assert "(23 conversations, 6 steps)" in cards[1]
