@@ -9,8 +9,11 @@ from benchmarks.counts import BLOCK_SPEC, META, SPEC, MicroBatch
 from benchmarks.tally import tallied
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.kernels import fused_attention
+from megatron_ext.kernels.fp8 import quantise_fused
 from megatron_ext.kernels.fused_elementwise import rms_norm
+from megatron_ext.kernels.fused_experts import clamped_swiglu, combine
 from megatron_ext.kernels.launch import watch_launches
+from megatron_ext.kernels.paged_attention import attend_paged
 from megatron_ext.kernels.spans import Context, Spans
 from tests.support.compiling import compile_for, problems_of
 
@@ -38,6 +41,29 @@ def soft_capped_attention():
     fused_attention.attend_forward(query, Context(keys, keys), Spans.causal([70], META), soft_cap=50.0)
 
 
+def decoding_attention(dtype=torch.bfloat16):
+    indices = torch.empty(3, 9, dtype=torch.long, device=META)
+    for heads, dim, extras in [(32, 128, False), (64, 64, True), (16, 256, False)]:
+        query, keys = (torch.empty(*shape, dim, dtype=dtype, device=META) for shape in [(3, heads), (8, 640)])
+        more = (50.0, torch.empty(heads, dtype=dtype, device=META)) if extras else ()
+        attend_paged(query, keys, keys, indices, indices[0], indices[0], 0.1, *more)
+
+
+def experts():
+    results, biases = (torch.empty(rows, 5760, dtype=torch.bfloat16, device=META) for rows in (12, 32))
+    chosen = torch.empty(3, 4, dtype=torch.long, device=META)
+    clamped_swiglu(results, biases, chosen.flatten().int(), 1.702, 7.0)
+    for bias in (biases, None):
+        combine(results, chosen, chosen.bfloat16(), bias, chosen)
+
+
+def quantising():
+    for width in (4096, 12288, 28672):
+        rows = torch.empty(3, width, dtype=torch.bfloat16, device=META)
+        quantise_fused(rows)
+        quantise_fused(rows, rows)
+
+
 def launches_of(work):
     launches = []
     with watch_launches(launches.append):
@@ -51,6 +77,10 @@ CASES = {
     "head_64": (lambda: step(loss="lk_alpha", head_dim=64, heads=32, kv_heads=4), ARCHITECTURES),
     "head_256": (lambda: step(loss="lk_lambda", head_dim=256, heads=16), ARCHITECTURES),
     "soft_cap": (soft_capped_attention, ARCHITECTURES),
+    "decoding": (decoding_attention, ARCHITECTURES),
+    "decoding_in_fp32": (lambda: decoding_attention(torch.float32), [80]),
+    "experts": (experts, [90]),
+    "fp8": (quantising, [90, 100]),
     "dspark": (lambda: block_step("dspark", "dspark"), ARCHITECTURES),
     "dflash": (lambda: block_step("dflash", "hard_cross_entropy", **DFLASH), [90]),
     "head_96_in_fp16": (lambda: step(torch.float16, head_dim=96, heads=28, kv_heads=4, hidden_size=3584), [90]),
