@@ -4,7 +4,7 @@ Families give one name to different sums. So a name only suggests candidates, an
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -59,9 +59,9 @@ def candidates(decoder: nn.Module) -> Iterator[list[Fusion]]:
         yield [Fusion("RoPE", source, _ROPE, partial(_rope, repeats)) for repeats in (2, 1)]
 
 
-def proven(decoder: nn.Module, run: Callable[[], object]) -> tuple[Fusion, ...]:
+def proven(candidates: Iterable[list[Fusion]], run: Callable[[], object]) -> tuple[Fusion, ...]:
     """The candidates that gave what the model's own code gave, at every call that `run` made."""
-    trials = [_Trial(forms) for forms in candidates(decoder)]
+    trials = [_Trial(forms) for forms in candidates]
     with applied([replace(trial.forms[0], function=trial) for trial in trials]):
         run()
     return tuple(trial.forms[0] for trial in trials if trial.called and trial.forms)
@@ -103,10 +103,14 @@ def _norm(module: Any, eps: float, offset: float, states: Tensor) -> Tensor:
     return rms_norm(states, module.weight, eps, offset)
 
 
+def gate_and_up(mlp: Any, states: Tensor) -> tuple[Tensor, Tensor]:
+    if hasattr(mlp, "gate_up_proj"):
+        return mlp.gate_up_proj(states).chunk(2, -1)
+    return mlp.gate_proj(states), mlp.up_proj(states)
+
+
 def _mlp(module: Any, states: Tensor) -> Tensor:
-    if hasattr(module, "gate_up_proj"):
-        return module.down_proj(swiglu(*module.gate_up_proj(states).chunk(2, -1)))
-    return module.down_proj(swiglu(module.gate_proj(states), module.up_proj(states)))
+    return module.down_proj(swiglu(*gate_and_up(module, states)))
 
 
 def _rope(repeats: int, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
