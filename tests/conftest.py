@@ -6,10 +6,12 @@ import shutil
 import pytest
 import torch
 
+from megatron_ext.target.unasked import hide_gpu_libraries
 from tests.support.runs import PLAIN, train
 from tests.support.targets import conversations, save_target, write_lines
 from tests.tiers import SLOW, place_in_slow_tier
 
+hide_gpu_libraries()  # Some tests build a hybrid with transformers alone, before any target is named.
 torch.set_num_threads(1)  # The tensors are tiny, and several ranks share the cores.
 # Every child inherits this. Gloo's threads then spin less when ranks outnumber the cores.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -22,7 +22,7 @@ from megatron_ext.files import content_digest, read_json
 from megatron_ext.target import lora
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.hub import USUAL_WEIGHTS, Source, locate, weights_in
-from megatron_ext.target.unasked import make_plain, nothing_unasked
+from megatron_ext.target.unasked import hide_gpu_libraries, make_plain, nothing_unasked
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _NO_SAFETENSORS = "has no safetensors weights, and pickles can run code. Save it as safetensors."
@@ -91,6 +91,7 @@ class TargetFiles:
     """A target's folder, with its config and tokenizer. For a LoRA adapter, the folder is its base's."""
 
     def __init__(self, settings: TargetConfig) -> None:
+        hide_gpu_libraries()
         self.settings = settings
         self.name = str(settings.name)
         self._patterns = [*_SMALL_FILES, *(["*.py"] if settings.trust_remote_code else [])]

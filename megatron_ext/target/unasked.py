@@ -1,12 +1,16 @@
 """Keeps transformers from fetching or loading what the user didn't ask for."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 from unittest.mock import patch
 
+import torch
 from transformers.integrations import hub_kernels, peft
 from transformers.models.auto import auto_factory
+
+from megatron_ext.kernels.launch import INTERPRETED
 
 _UNPACKED = ("fp8", "mxfp4")
 """transformers runs these formats only with kernels from the hub, and can also turn them into plain weights."""
@@ -20,6 +24,12 @@ def make_plain(config: Any) -> None:
         quantisation = getattr(part, "quantization_config", None) or {}
         if quantisation.get("quant_method") in _UNPACKED:
             quantisation["dequantize"] = True
+
+
+def hide_gpu_libraries() -> None:
+    """Without a GPU, transformers would still import flash-linear-attention for a hybrid, which is slow and warns."""
+    if not (torch.cuda.is_available() or INTERPRETED):
+        sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
 
 
 @contextmanager
