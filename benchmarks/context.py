@@ -9,8 +9,8 @@ from benchmarks.workload import Workload, open_workload
 from megatron_ext.backends.transformers import TransformersBackend
 from megatron_ext.data.reading.messages import Conversation
 from megatron_ext.data.reading.prompts import read_conversations
-from megatron_ext.drafting.speculation import Transcript, transcribe
-from megatron_ext.target.decoding import Sampling, TargetDecoder
+from megatron_ext.drafting.speculation import Transcript
+from megatron_ext.target.decoding import Request, Sampling, TargetDecoder, completions
 from megatron_ext.target.model import Target
 
 PROMPTS, DOCUMENT_TOKENS = 24, 7400
@@ -46,7 +46,8 @@ def answers(workload: Workload, document_tokens: int) -> tuple[list[Transcript],
     behind = [chat.prompt(Conversation([system, *one.messages])) for one in chosen]
     target = TransformersBackend(session).target(workload.spec.taps)
     sampling = Sampling(session.config.eval.max_new_tokens, session.stop_ids)
-    return transcribe(target, alone, sampling, range(len(alone))), list(_after_one_reading(target, behind, sampling))
+    requests = [Request(index, prompt, sampling, 0, with_states=True) for index, prompt in enumerate(alone)]
+    return list(map(Transcript.of, completions(target, requests))), list(_after_one_reading(target, behind, sampling))
 
 
 def _after_one_reading(target: Target, prompts: Sequence[list[int]], sampling: Sampling) -> Iterator[Transcript]:
@@ -56,7 +57,7 @@ def _after_one_reading(target: Target, prompts: Sequence[list[int]], sampling: S
     document = decoder.start([prompts[0][:shared]]).taps[0].cpu()
     for prompt in prompts:
         new, answer, taps = prompt[shared:], list[int](), [document]
-        while not (answer and sampling.answer_length(answer)):
+        while len(answer) < sampling.max_new_tokens and not (answer and answer[-1] in sampling.stop_ids):
             states = decoder.feed(torch.tensor([new], device=target.device))
             new = target.head.top_tokens(states.final[0, -1:]).tolist()
             answer += new

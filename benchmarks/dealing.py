@@ -4,6 +4,7 @@ The ranks, their dealing, their votes and the requests' loop are real. The devic
 """
 
 import asyncio
+import itertools
 import multiprocessing
 import socket
 import time
@@ -50,18 +51,23 @@ class Engine(RemoteModel):
 
 
 class Decoder:
-    """A batch takes as long as its longest answer."""
+    """Has `BATCH` slots, and fills each as it falls free. It is busy while any slot is filled."""
 
     def __init__(self, _: Any, slowness: float) -> None:
         self.busy_s, self._slowness = 0.0, slowness
 
     def finish(self, batches: Iterable[list[Dialogue]], poll: Callable[[], None]) -> Generator[Dialogue]:
-        for batch in batches:
-            seconds = max(LENGTHS[dialogue.index] for dialogue in batch) * SECONDS_PER_TOKEN * self._slowness
+        waiting, ends, step = itertools.chain.from_iterable(batches), dict[Dialogue, int](), 0
+        while True:
+            ends |= {one: step + int(LENGTHS[one.index]) for one in itertools.islice(waiting, BATCH - len(ends))}
+            if not ends:
+                return
+            first = min(ends, key=ends.__getitem__)
+            seconds, step = (ends[first] - step) * SECONDS_PER_TOKEN * self._slowness, ends.pop(first)
             self.busy_s += seconds
             time.sleep(seconds)
             poll()
-            yield from batch
+            yield first
 
 
 def idle_share(world: World, served: bool, dealt: bool, in_step: bool) -> float:
@@ -70,8 +76,7 @@ def idle_share(world: World, served: bool, dealt: bool, in_step: bool) -> float:
     model = (Engine if served else Decoder)(session.config.generate, SLOWNESS[world.rank])
     mine = session.backend.writer.my_batches(np.arange(PROMPTS), np.zeros(PROMPTS))
     if not dealt:
-        share, size = np.arange(PROMPTS)[world.rank :: world.size], 1 if served else BATCH
-        mine = np.split(share, range(size, len(share), size))
+        mine = list(np.arange(PROMPTS)[world.rank :: world.size, None])
     asked = Conversation(messages=[{"role": "user", "content": "?"}])
     batches = ([Dialogue(index, 0, asked) for index in batch.tolist()] for batch in mine)
     started = time.monotonic()

@@ -10,19 +10,18 @@ from typing import Any, Protocol
 import numpy as np
 
 from megatron_ext.config import Config
-from megatron_ext.data.chat.images import Images
 from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.corpus.stored import Corpus
-from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
 from megatron_ext.features.captured import Captured
+from megatron_ext.features.fidelity import Fidelity
 from megatron_ext.features.source import FeatureSource
 from megatron_ext.generation.dialogue import Dialogue
 from megatron_ext.generation.journal import WEIGHTS, WRITER
 from megatron_ext.generation.limits import Limits
 from megatron_ext.generation.sampling import Samplings
 from megatron_ext.parallel.world import Poll, World
-from megatron_ext.target.decoding import Sampling
+from megatron_ext.target.decoding import Request, Sampling
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.target.files import TargetFiles
 
@@ -50,8 +49,8 @@ class Host(Protocol):
     def target_digest(self) -> str: ...
 
 
-Transcriber = Callable[[Sequence[list[int]], Sequence[Images], Sequence[int], Poll], list[Transcript]]
-"""Answers a batch of prompts, each with its images and its seed, and keeps their hidden states."""
+Transcriber = Callable[[Sequence[Request], Poll], Generator[tuple[int, Transcript]]]
+"""Answers this rank's requests, and yields each one's index and transcript as it ends."""
 
 
 class Answerer(Protocol):
@@ -101,18 +100,16 @@ class Reader(Part, ABC):
         """Refuses what can't work, before any weights are read."""
 
     @abstractmethod
-    def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool) -> FeatureSource: ...
+    def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool, fp8: bool = False) -> FeatureSource:
+        """Only a reader that `loads_layers` is asked for `fp8`."""
+
+    def fp8_comparison(self, corpus: Corpus, taps: Sequence[int]) -> Callable[[], Fidelity]:
+        """Loads the target. Returns a function that compares its FP8 pass with the exact one, on this rank alone."""
+        raise NotImplementedError
 
     @abstractmethod
-    def transcriber(
-        self,
-        taps: Sequence[int],
-        sampling: Sampling,
-        beyond: int = 0,
-        draft: Drafter | None = None,
-        has_images: bool = False,
-    ) -> Transcriber:
-        """It goes `beyond` an answer to judge the last guesses. Where it can, it really speculates with the `draft`."""
+    def transcriber(self, taps: Sequence[int], sampling: Sampling, has_images: bool = False) -> Transcriber:
+        """Every request that it is given has this `sampling`."""
 
 
 class Writer(Part, ABC):
@@ -137,7 +134,7 @@ class Writer(Part, ABC):
         return False
 
     def my_batches(self, pending: np.ndarray, lengths: np.ndarray) -> Iterable[np.ndarray]:
-        """Of the `pending` prompts. A rank takes its next when it is ready, and no batch depends on the ranks."""
+        """Of the `pending` prompts. A rank takes its next one when it has room for it."""
         one_each: Any = pending[:, None]
         return self.host.world.deal(one_each)
 

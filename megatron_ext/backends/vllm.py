@@ -4,7 +4,7 @@ import logging
 import math
 import shlex
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
@@ -16,9 +16,9 @@ import numpy as np
 from megatron_ext.backends.base import Generation, Host, Reader, Transcriber, Writer
 from megatron_ext.backends.engines import Engines, state_layers
 from megatron_ext.backends.flags import telling_flags
+from megatron_ext.config import Config
 from megatron_ext.data.chat.images import Images
 from megatron_ext.data.corpus.stored import Corpus
-from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
 from megatron_ext.errors import require
 from megatron_ext.features.remote import RemoteFeatures, RemoteTarget
@@ -31,9 +31,12 @@ from megatron_ext.parallel.world import Poll
 from megatron_ext.serving.process import MODEL_NAME, states_flags
 from megatron_ext.serving.prompts import IMAGE_FLAG
 from megatron_ext.serving.states import StatesClient
-from megatron_ext.target.decoding import Sampling
+from megatron_ext.target.decoding import Request, Sampling
 
 logger = logging.getLogger(__name__)
+
+_EVALUATED_AT_ONCE = 16
+"""The default of `eval.batch_size` with an engine, whose free memory we can't see."""
 
 
 class _RemoteReader(Reader):
@@ -42,17 +45,10 @@ class _RemoteReader(Reader):
     @abstractmethod
     def target(self, taps: Sequence[int], beside_training: bool = False) -> RemoteTarget: ...
 
-    def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool) -> RemoteFeatures:
+    def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool, fp8: bool = False) -> RemoteFeatures:
         return RemoteFeatures(self.target(taps, beside_training), corpus)
 
-    def transcriber(
-        self,
-        taps: Sequence[int],
-        sampling: Sampling,
-        beyond: int = 0,
-        draft: Drafter | None = None,
-        has_images: bool = False,
-    ) -> Transcriber:
+    def transcriber(self, taps: Sequence[int], sampling: Sampling, has_images: bool = False) -> Transcriber:
         require(
             sampling.temperature == 0 or self._samples_rightly,
             f"Answers are needed at temperature {sampling.temperature:g}, for eval.temperatures or a logged request. "
@@ -61,22 +57,10 @@ class _RemoteReader(Reader):
         )
         target = self.target(taps)
 
-        def answer(
-            prompts: Sequence[list[int]], images: Sequence[Images], seeds: Sequence[int], poll: Poll
-        ) -> list[Transcript]:
-            settings = [request_fields(sampling) | {"seed": seed} for seed in seeds]
-            completions = target.client.complete(list(map(target.prompt, prompts, images)), settings)
-            lengths = [len(completion.answer) for completion in completions]
-            texts = [prompt + completion.answer for prompt, completion in zip(prompts, completions, strict=True)]
-            if beyond:
-                onwards = {"max_tokens": beyond, "ignore_eos": True, "stop_token_ids": []}
-                asked = list(map(target.prompt, texts, images))
-                completions = target.client.complete(asked, [fields | onwards for fields in settings])
-                texts = [text + completion.answer for text, completion in zip(texts, completions, strict=True)]
-            return [
-                Transcript(len(prompt), text, [target.taps_of(completion.states)], length)
-                for prompt, text, completion, length in zip(prompts, texts, completions, lengths, strict=True)
-            ]
+        def answer(requests: Sequence[Request], poll: Poll) -> Generator[tuple[int, Transcript]]:
+            for batch in _batches(requests, self.host.config):
+                poll()
+                yield from zip((request.index for request in batch), _transcripts(target, batch), strict=True)
 
         return answer
 
@@ -124,7 +108,7 @@ class VllmBackend(_RemoteReader, Writer):
     def target(self, taps: Sequence[int], beside_training: bool = False) -> RemoteTarget:
         return self._connect([self.engines.url(taps, beside_training)], taps, f"See {self.host.engine_logs}.")
 
-    def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool) -> RemoteFeatures:
+    def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool, fp8: bool = False) -> RemoteFeatures:
         source = super().features(corpus, taps, beside_training)
         longest, most = int(corpus.lengths.max()), self.engines.context - 1  # It must answer one token.
         require(
@@ -194,6 +178,33 @@ class UsersAnswers(Writer):
     def answerer(self, generation: Generation) -> RemoteModel:
         config = self.host.config.generate
         return _remote_model(self.host, self._model, generation, config, Window.for_server(config), None)
+
+
+def _batches(requests: Sequence[Request], config: Config) -> Iterator[Sequence[Request]]:
+    """A batch's states pass through memory together, so a batch of very long prompts has fewer."""
+    most = config.eval.batch_size or _EVALUATED_AT_ONCE
+    while requests:
+        fitting = most * config.data.max_length // max(len(request.prompt) for request in requests[:most])
+        size = min(max(fitting, 1), most)
+        yield requests[:size]
+        requests = requests[size:]
+
+
+def _transcripts(target: RemoteTarget, requests: Sequence[Request]) -> list[Transcript]:
+    prompts, images = [list(one.prompt) for one in requests], [one.images for one in requests]
+    settings = [request_fields(one.sampling) | {"seed": one.seed} for one in requests]
+    completions = target.client.complete(list(map(target.prompt, prompts, images)), settings)
+    lengths = [len(completion.answer) for completion in completions]
+    texts = [prompt + completion.answer for prompt, completion in zip(prompts, completions, strict=True)]
+    if beyond := requests[0].beyond:
+        onwards = {"max_tokens": beyond, "ignore_eos": True, "stop_token_ids": []}
+        asked = list(map(target.prompt, texts, images))
+        completions = target.client.complete(asked, [fields | onwards for fields in settings])
+        texts = [text + completion.answer for text, completion in zip(texts, completions, strict=True)]
+    return [
+        Transcript(len(prompt), text, [target.taps_of(completion.states)], length)
+        for prompt, text, completion, length in zip(prompts, texts, completions, lengths, strict=True)
+    ]
 
 
 def _remote_model(

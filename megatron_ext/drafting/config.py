@@ -95,7 +95,7 @@ class EvalConfig(Section):
     num_draft_tokens: int | None = None
     max_new_tokens: int = 128
     max_prompts: int | None = 256
-    batch_size: int = 16
+    batch_size: int | None = None
     every: int | None = 1000
     temperatures: list[float] = field(default_factory=list)
     longest_chain: int | None = None

@@ -1,4 +1,4 @@
-"""Counts acceptance as vLLM does, from real rounds or by replaying an answer."""
+"""Counts acceptance as vLLM does, by replaying an answer."""
 
 import itertools
 from collections.abc import Iterable, Sequence

@@ -1,6 +1,7 @@
 """Has the target answer the evaluation prompts, and counts what a draft gets right in each answer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 from megatron_ext.drafting.protocols import Drafter
@@ -9,7 +10,7 @@ from megatron_ext.evaluation.acceptance import replay
 from megatron_ext.evaluation.prompts import Prompt
 from megatron_ext.monitoring.progress import progress
 from megatron_ext.run.session import Session
-from megatron_ext.target.decoding import Sampling
+from megatron_ext.target.decoding import Request, Sampling
 
 
 @dataclass(frozen=True)
@@ -29,48 +30,53 @@ type Answering = Callable[[Session, Drafter, Sequence[Prompt], float], list[Answ
 
 def answer_prompts(session: Session, draft: Drafter, prompts: Sequence[Prompt], temperature: float) -> list[Answer]:
     """Every prompt's answer, in order, on every rank."""
-    config, world, reader = session.config.eval, session.world, session.backend.reader
+    config = session.config.eval
     sampling = Sampling(config.max_new_tokens, session.stop_ids, temperature)
-    has_images, mine = any(prompt.images for prompt in prompts), {}
-    transcribe = reader.transcriber(draft.spec.taps, sampling, config.chain_lengths[-1], draft, has_images)
-    title = f"evaluating at temperature {temperature:g}, prompt"
-    with world.together(reader.in_step) as poll, progress(title, len(prompts)) as bar:
-        for batch in my_batches(session, prompts):
-            poll()
-            seeds = seeds_for(session, batch, len(prompts))
-            with world.watchdog():
-                asked = [prompts[index] for index in batch]
-                transcripts = transcribe([one.tokens for one in asked], [one.images for one in asked], seeds, poll)
-            for index, transcript in zip(batch, transcripts, strict=True):
-                mine[index] = counted(session, draft, prompts[index], transcript)
-            bar.advance(len(batch) * (1 if reader.in_step else world.size))
+    mine = {}
+
+    def count(index: int, transcript: Transcript) -> None:
+        mine[index] = counted(session, draft, prompts[index], transcript)
+
+    requests = requests_for(session, prompts, sampling, beyond=config.chain_lengths[-1])
+    transcribe(session, requests, draft.spec.taps, count, f"evaluating at temperature {temperature:g}, prompt")
     return from_all_ranks(session, mine)
 
 
-def my_batches(session: Session, prompts: Sequence[Prompt]) -> Iterator[list[int]]:
-    """Indices of prompts of like length. With a sharded target, every rank must go through them all.
-
-    A batch is padded to its first prompt. If that is longer than `data.max_length`, the batch has fewer.
-    """
-    world, config = session.world, session.config
-    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].tokens))
-    mine = order if session.backend.reader.in_step else order[world.rank :: world.size]
-    while mine:
-        fitting = config.eval.batch_size * config.data.max_length // len(prompts[mine[0]].tokens)
-        size = min(max(fitting, 1), config.eval.batch_size)
-        yield mine[:size]
-        mine = mine[size:]
+def requests_for(session: Session, prompts: Sequence[Prompt], sampling: Sampling, beyond: int) -> list[Request]:
+    """An engine verifies its last round even past the answer's end. So the target writes `beyond` more tokens."""
+    first_seed = session.config.train.seed * len(prompts)
+    return [
+        Request(index, prompt.tokens, sampling, (first_seed + index) % 2**63, prompt.images, True, beyond)
+        for index, prompt in enumerate(prompts)
+    ]
 
 
-def seeds_for(session: Session, batch: Sequence[int], prompts: int) -> list[int]:
-    return [(session.config.train.seed * prompts + index) % 2**63 for index in batch]
+def transcribe(
+    session: Session,
+    requests: Sequence[Request],
+    taps: Sequence[int],
+    take: Callable[[int, Transcript], None],
+    title: str,
+) -> None:
+    """Calls `take` for each of this rank's share of the requests. With a sharded target, every rank has them all."""
+    world, reader = session.world, session.backend.reader
+    transcriber = reader.transcriber(taps, requests[0].sampling, any(request.images for request in requests))
+    ordered = sorted(requests, key=lambda request: -len(request.prompt))
+    mine = ordered if reader.in_step else ordered[world.rank :: world.size]
+    with (
+        world.together(reader.in_step) as poll,
+        progress(title, len(requests)) as bar,
+        closing(transcriber(mine, poll)) as answered,
+    ):
+        for index, transcript in world.watchdog.over(answered):
+            take(index, transcript)
+            bar.advance(1 if reader.in_step else world.size)
 
 
 def counted(session: Session, draft: Drafter, prompt: Prompt, transcript: Transcript) -> Answer:
     config = session.config.eval
     replayed = replay(draft, session.embedding_and_head, transcript, config.chain_lengths)
-    accepted = transcript.accepted or replayed[config.guesses]  # The first, if it really speculated.
-    return Answer(prompt, transcript.answer, accepted, replayed)
+    return Answer(prompt, transcript.answer, replayed[config.guesses], replayed)
 
 
 def from_all_ranks(session: Session, mine: dict[int, Answer]) -> list[Answer]:

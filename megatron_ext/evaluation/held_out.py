@@ -15,11 +15,10 @@ from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.drafting.speculation import Transcript
 from megatron_ext.evaluation.acceptance import replay, tally
-from megatron_ext.evaluation.answers import Answer, counted, from_all_ranks, my_batches, seeds_for
+from megatron_ext.evaluation.answers import Answer, counted, from_all_ranks, requests_for, transcribe
 from megatron_ext.evaluation.prompts import Prompt, Selection
 from megatron_ext.features.checked import load_checked, save_checked
 from megatron_ext.files import DamagedFile, digest
-from megatron_ext.monitoring.progress import progress
 from megatron_ext.run.drafts import draft_from, training_method
 from megatron_ext.run.session import Session
 from megatron_ext.target.decoding import Sampling
@@ -72,8 +71,7 @@ class HeldOut:
         model: list[Any] = [session.states_digest, spec.taps, dtype, sorted(session.stop_ids)]
         if self._beyond or temperature:
             model.append([self._beyond, temperature, config.train.seed if temperature else None])
-        self._has_images = any(prompt.images for prompt in prompts)
-        if self._has_images and session.chat.images:
+        if any(prompt.images for prompt in prompts) and session.chat.images:
             model.append(session.chat.images.fingerprint)
         key = digest([FORMAT_VERSION, model, [prompt.key for prompt in prompts], config.eval.max_new_tokens])
         self._folder = config.cache_folder / f"held-out-{key}"
@@ -101,22 +99,14 @@ class HeldOut:
             yield Transcript(prompt, tokens, [stored["taps"]], len(tokens) - prompt - self._beyond)
 
     def _answer(self, spec: Spec, missing: set[int]) -> None:
-        session, world, reader = self._session, self._session.world, self._session.backend.reader
-        transcribe = reader.transcriber(spec.taps, self._sampling, self._beyond, has_images=self._has_images)
-        with world.together(reader.in_step) as poll, progress("answering evaluation prompt", len(missing)) as bar:
-            for batch in filter(missing.intersection, my_batches(session, self._prompts)):
-                seeds = seeds_for(session, batch, len(self._prompts))
-                with world.watchdog():
-                    asked = [self._prompts[index] for index in batch]
-                    found = transcribe([one.tokens for one in asked], [one.images for one in asked], seeds, poll)
-                    for index, transcript in zip(batch, found, strict=True):
-                        if world.leads or not reader.in_step:
-                            self._store(index, transcript)
-                bar.advance(len(batch) * (1 if reader.in_step else world.size))
-                poll()
+        requests = requests_for(self._session, self._prompts, self._sampling, self._beyond)
+        wanted = [request for request in requests if request.index in missing]
+        transcribe(self._session, wanted, spec.taps, self._store, "answering evaluation prompt")
 
     def _store(self, index: int, transcript: Transcript) -> None:
-        save_checked(self._path(index), {"tokens": torch.tensor(transcript.tokens), "taps": torch.cat(transcript.taps)})
+        if self._session.world.leads or not self._session.backend.reader.in_step:
+            tensors = {"tokens": torch.tensor(transcript.tokens), "taps": torch.cat(transcript.taps)}
+            save_checked(self._path(index), tensors)
 
     def _is_whole(self, index: int) -> bool:
         try:

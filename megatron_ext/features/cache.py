@@ -58,8 +58,12 @@ class FeatureCache:
         dtype: torch.dtype,
         shard_tokens: int,
         prefixes: Prefixes | None = None,
+        fp8: bool = False,
     ) -> None:
-        """`target` is the fingerprint of its weights and config. The `prefixes` are stored once."""
+        """`target` is the fingerprint of its weights and config. The `prefixes` are stored once.
+
+        `fp8` says that the target computed the states in FP8. They are stored in `dtype` all the same.
+        """
         self._shaped_by = {
             "version": _NAMING_VERSION,
             "corpus": corpus.manifest.fingerprint,
@@ -68,6 +72,8 @@ class FeatureCache:
             "dtype": str(dtype),
             "shard_tokens": shard_tokens,
         }
+        if fp8:
+            self._shaped_by["computed_in"] = "fp8"
         # Such a cache may be an earlier release's, and is used as it is.
         has_whole_rows = any((root / digest(self._shaped_by)).glob("shard-*"))
         if prefixes and prefixes.shared.any() and not has_whole_rows:

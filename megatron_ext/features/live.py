@@ -1,7 +1,8 @@
 """Online training's features: the target reads each batch just before the draft does."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,9 +16,13 @@ from megatron_ext.features.reading import Call, Planner
 from megatron_ext.files import gigabytes
 from megatron_ext.target.attention import views
 from megatron_ext.target.continuing import Kept, keep_runs, read_runs, reason_not_to_continue
+from megatron_ext.target.fp8 import Fp8Copy
 from megatron_ext.target.model import States, Target
 
 logger = logging.getLogger(__name__)
+
+type Precision = Callable[[], AbstractContextManager[None]]
+"""Opens a block in which the target runs exactly, or in FP8."""
 
 
 def compute_features(target: Target, batch: Batch) -> Features:
@@ -29,6 +34,7 @@ class LiveFeatures:
     """The `FeatureSource` that runs the target in this process."""
 
     target: Target
+    precision: Precision = nullcontext
 
     def cost(self, length: int, supervised: int) -> float:
         return self.target.size.flops([length], supervised)
@@ -38,7 +44,8 @@ class LiveFeatures:
 
     def finish[B: Batch](self, batch: B) -> tuple[B, float]:
         flops = self.target.size.flops(batch.lengths, len(batch.supervised))
-        return replace(batch, features=compute_features(self.target, batch)), flops
+        with self.precision():
+            return replace(batch, features=compute_features(self.target, batch)), flops
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class _Planned(Features):
     calls: list[Call]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SharingFeatures(LiveFeatures):
     """It reads the commonest prefixes once and for all, and any other once for the rows that come together.
 
@@ -90,7 +97,8 @@ class SharingFeatures(LiveFeatures):
         taps: dict[int, list[Tensor]] = {}
         final: dict[int, list[Tensor]] = {}
         for call in calls:
-            new = read_runs(self.target, call.tokens, call.positions, call.runs, self.kept)
+            with self.precision():
+                new = read_runs(self.target, call.tokens, call.positions, call.runs, self.kept)
             kept = self.kept.states if self.kept else new
             for row, stretches in call.results.items():
                 taps[row] = views(stretches, kept.taps, new.taps)
@@ -98,20 +106,24 @@ class SharingFeatures(LiveFeatures):
         return States(*(torch.cat([part for row in rows for part in parts[row]]) for parts in (taps, final)))
 
 
-def live_features(target: Target, corpus: Corpus, prefixes: Prefixes, kept_tokens: int) -> LiveFeatures:
+def live_features(
+    target: Target, corpus: Corpus, prefixes: Prefixes, kept_tokens: int, fp8: bool = False
+) -> LiveFeatures:
     """All ranks of a sharded target must call it."""
+    precision: Precision = Fp8Copy(target).in_use if fp8 else nullcontext
     if not prefixes.shared.any():
-        return LiveFeatures(target)
+        return LiveFeatures(target, precision)
     if reason := reason_not_to_continue(target):
         logger.info("The target reads a shared prefix again for each row, since %s.", reason)
-        return LiveFeatures(target)
+        return LiveFeatures(target, precision)
     planner = Planner(corpus, prefixes, prefixes.most_used(kept_tokens))
     call, kept = planner.first_call.to(target.device), None
     if call.pieces:
-        kept = keep_runs(target, call.tokens, call.positions, call.runs)
+        with precision():
+            kept = keep_runs(target, call.tokens, call.positions, call.runs)
         logger.info(
             "The target has read %d tokens that many rows share, and keeps them in %s (features.kept_tokens).",
             len(call.tokens),
             gigabytes(kept.size),
         )
-    return SharingFeatures(target, corpus, planner, kept)
+    return SharingFeatures(target, precision, corpus=corpus, planner=planner, kept=kept)

@@ -20,7 +20,7 @@ class GenerateConfig:
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    batch_size: int = 64
+    batch_size: int | None = None
     server: str | None = None
     model: str | None = None
     api_key_env: str | None = None

@@ -13,13 +13,14 @@ import numpy as np
 import torch
 
 from megatron_ext.data.corpus.stored import Corpus
+from megatron_ext.target.decoding.capacity import MOST_SLOTS
 from megatron_ext.target.size import TargetSize
 
 _GPU_FLOPS = 250e12
 """A quarter of an H100's peak in bf16."""
 _CPU_THREAD_FLOPS = 55e9
-_GPU_DECODING_STEP_S = 0.03
-"""transformers is bound by launching kernels."""
+_GPU_DECODING_STEP_S = 0.02
+"""A replayed step of an 8B target, with 256 rows of 1,000 tokens."""
 _CPU_DECODING_COST = 5.0
 """Against reading as many tokens."""
 _CHAIN_FLOPS, _BLOCK_FLOPS = 300, 1000
@@ -127,12 +128,12 @@ class Scale:
         whole = self.target.flops(self.corpus.lengths.tolist(), int(self.corpus.answers.sum()))
         return (whole - self.target.flops(list(self.corpus.borrowed), 0)) / self.devices.flops
 
-    def answering_s(self, prompts: int, new_tokens: int, batch_size: int) -> float:
+    def answering_s(self, prompts: int, new_tokens: int, batch_size: int | None) -> float:
         """For the target to answer that many prompts like the corpus's."""
         prompt = round(self.corpus.mean_length - self.corpus.mean_answer)
         reading = prompts * self.target.flops([prompt], 1) / self.devices.flops
         if self.devices.type == "cuda":
-            batches = math.ceil(prompts / (batch_size * self.devices.ranks))
+            batches = math.ceil(prompts / ((batch_size or MOST_SLOTS["cuda"]) * self.devices.ranks))
             return reading + batches * new_tokens * _GPU_DECODING_STEP_S
         decoding = _CPU_DECODING_COST * prompts * self.target.flops([new_tokens], new_tokens)
         return reading + decoding / self.devices.flops

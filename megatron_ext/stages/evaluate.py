@@ -1,4 +1,4 @@
-"""Measures a draft's acceptance by real speculative decoding, or by replay where a cache can't be wound back."""
+"""Measures a draft's acceptance, by replaying speculative decoding on the target's answers."""
 
 import logging
 from collections.abc import Sequence

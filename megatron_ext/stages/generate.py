@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 def generate(session: Session, cached_next: bool = False, deadline: float = math.inf) -> Path:
     """Returns the file of conversations. Does only what earlier calls with the same settings left undone.
 
-    `cached_next` says that the caller will cache their features, which are then captured. No batch begins after the
+    `cached_next` says that the caller will cache their features, which are then captured. No prompt is begun after the
     `deadline`, which is by `time.monotonic()`.
     """
     settle_data(session)
@@ -80,7 +80,7 @@ def generate(session: Session, cached_next: bool = False, deadline: float = math
 
 
 def _until(session: Session, deadline: float, pending: np.ndarray) -> Iterable[np.ndarray]:
-    """Batches in a random order, so that those which there is time for are a fair sample."""
+    """Prompts in a random order, so that those which there is time for are a fair sample."""
     world, writer = session.world, session.backend.writer
     shuffled = np.random.default_rng(session.config.train.seed).permutation(pending)
     batches = writer.my_batches(shuffled, np.zeros(pending.max() + 1))

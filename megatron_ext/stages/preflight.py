@@ -15,7 +15,7 @@ from megatron_ext.preflight.checks import Finding, run_checks
 from megatron_ext.preflight.tiny_run import SPEC, TinyRun
 from megatron_ext.run.resolve import outline, select_kernels
 from megatron_ext.run.session import Session
-from megatron_ext.target.loading import pass_error
+from megatron_ext.target.modes import pass_error
 
 logger = logging.getLogger(__name__)
 

@@ -112,13 +112,22 @@ class Visible:
 @contextmanager
 def packed_attention(config: Any, lengths: Sequence[int], kernels: str) -> Iterator[None]:
     """Within the block, the model of `config` takes its batch's rows, joined, for conversations of these lengths."""
-    own, token = config._attn_implementation, _packed.set((lengths, kernels))
-    config._attn_implementation = _NAME
+    token = _packed.set((lengths, kernels))
+    try:
+        with attention_named(config, _NAME):
+            yield
+    finally:
+        _packed.reset(token)
+
+
+@contextmanager
+def attention_named(config: Any, name: str) -> Iterator[None]:
+    """Within the block, the model of `config` runs the attention and the masks that are registered under this name."""
+    own, config._attn_implementation = config._attn_implementation, name
     try:
         yield
     finally:
         config._attn_implementation = own
-        _packed.reset(token)
 
 
 @contextmanager
@@ -136,11 +145,26 @@ def scores_per_block(device_type: str) -> int:
     return 1 << (21 if device_type == "cpu" else 28)
 
 
-def _visible(config: Any, device: torch.device, local_size: int | None = None, **options: Any) -> Visible:
-    if options.get("use_vmap"):
+def is_chunked(config: Any, local_size: int | None, mask_options: dict[str, Any]) -> bool:
+    """Whether a mask's `local_size` is that of chunks, which see only themselves, and not of a sliding window."""
+    if mask_options.get("use_vmap"):
         raise NotImplementedError("the model adds a pattern of its own to its attention mask")
+    return bool(local_size) and local_size == getattr(config, "attention_chunk_size", None)
+
+
+def scoring_of(query: Tensor, options: dict[str, Any]) -> tuple[float, float | None, Tensor | None]:
+    """Returns the scale of the scores, their soft cap and the sinks, from the arguments of an attention call."""
+    scale = options.get("scaling")
+    return query.shape[-1] ** -0.5 if scale is None else scale, options.get("softcap"), options.get("s_aux")
+
+
+def has_kernel(key: Tensor, value: Tensor) -> bool:
+    return key.shape[-1] in HEAD_DIMS and key.shape == value.shape
+
+
+def _visible(config: Any, device: torch.device, local_size: int | None = None, **options: Any) -> Visible:
     lengths, kernels = _packed.get()
-    if local_size and local_size == getattr(config, "attention_chunk_size", None):  # Chunks see only themselves.
+    if is_chunked(config, local_size, options) and local_size:
         chunks = [min(local_size, length - start) for length in lengths for start in range(0, length, local_size)]
         return Visible(chunks, None, kernels, device)
     return Visible(lengths, local_size, kernels, device)
@@ -152,9 +176,8 @@ def _attend(
     """[batch, heads, length, head_dim] -> [batch, length, heads, head_dim], as transformers has them."""
     batch, visible = len(query), attention_mask
     query, key, value = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
-    scale, soft_cap, sinks = options.get("scaling"), options.get("softcap"), options.get("s_aux")
-    scale = query.shape[2] ** -0.5 if scale is None else scale
-    fused = visible.kernels == "triton" and query.shape[2] in HEAD_DIMS and key.shape == value.shape
+    scale, soft_cap, sinks = scoring_of(query, options)
+    fused = visible.kernels == "triton" and has_kernel(key, value)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans | None = None) -> Tensor:
         if spans is None:
@@ -212,13 +235,13 @@ def _attend_in_torch(
         own = slice(first - before, stop - before)
         block = query[:, :, own], key[:, :, start:stop], value[:, :, start:stop], (back >= 0) & (back < window)
         if needs_scores:
-            output[own] = _through_scores(*block, scale, soft_cap, sinks).movedim(2, 0)
+            output[own] = through_scores(*block, scale, soft_cap, sinks).movedim(2, 0)
         else:
             output[own] = F.scaled_dot_product_attention(*block, scale=scale).movedim(2, 0)
     return output.flatten(1, 2)
 
 
-def _through_scores(
+def through_scores(
     query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float, soft_cap: float | None, sinks: Tensor | None
 ) -> Tensor:
     """What SDPA can't do. `query` is [kv_heads, group, rows, head_dim], and `key` and `value` have a group of one."""

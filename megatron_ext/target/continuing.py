@@ -1,6 +1,5 @@
 """The target's pass over tokens whose beginnings it reads only once: earlier, or elsewhere in the same call."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from megatron_ext.kernels.spans import Context
 from megatron_ext.target.attention import Past, Stretch, following
-from megatron_ext.target.model import States, Target
+from megatron_ext.target.model import States, Target, median_error, rounding_tolerance
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def keep_runs(target: Target, tokens: Tensor, positions: Tensor, runs: Runs) -> 
 def _read(target: Target, tokens: Tensor, positions: Tensor, lengths: Sequence[int], past: Past) -> States:
     with following(past):
         states = target.run(tokens[None], lengths=lengths, position_ids=positions[None])
-    return States(states.taps[0], states.final[0])
+    return states.at(0)
 
 
 def reason_not_to_continue(target: Target) -> str | None:
@@ -60,7 +59,7 @@ def reason_not_to_continue(target: Target) -> str | None:
     if getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", False):
         return "its attention depends on a token's place in the call"
     error = _continuing_error(target)
-    if error <= math.sqrt(torch.finfo(target.embedding.dtype).eps):
+    if error <= rounding_tolerance(target):
         return None
     return f"going on from a prefix is {error:.1e} away from its plain pass"
 
@@ -74,6 +73,5 @@ def _continuing_error(target: Target) -> float:
     swapped = torch.cat([positions[second:], positions[first:second]])
     opening, middle = Stretch(True, 0, first), Stretch(False, length - second, length - first)
     runs = Runs([length - second, second - first], [[opening, middle], [opening]])
-    found = read_runs(target, tokens[swapped], swapped, runs, kept).final.float()
-    expected = target.read(tokens, [length]).final[swapped].float()
-    return float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).median())
+    found = read_runs(target, tokens[swapped], swapped, runs, kept).final
+    return median_error(found, target.read(tokens, [length]).final[swapped])

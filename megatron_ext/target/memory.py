@@ -12,7 +12,8 @@ class TargetMemory:
     """An estimate for one device, on the torch path. The fused path holds a little less."""
 
     def __init__(self, files: TargetFiles, device_type: str) -> None:
-        self._config, self._device_type, self._item = files.config, device_type, files.dtype(device_type).itemsize
+        self._config, self.device_type, self._item = files.config, device_type, files.dtype(device_type).itemsize
+        self.vocab_size = files.config.vocab_size
         self._layers, own = attention_layers(files.model_config).values(), files.settings.attention
         size, capped = measure(files), getattr(files.config, "attn_logit_softcapping", None)
         self._eager = own == "eager" or (own is None and not size.takes_our_attention)
@@ -25,7 +26,7 @@ class TargetMemory:
             scores = longest**2 * (config.num_attention_heads * (2 * item + 4) + item)
         else:
             scores = min(self._score_block, config.num_attention_heads * longest**2) * (4 + item)
-        logits = min(logits_per_chunk(self._device_type), tokens * config.vocab_size) * item
+        logits = min(logits_per_chunk(self.device_type), tokens * config.vocab_size) * item
         return max(tokens * self.per_token(taps) + scores, logits)
 
     def per_token(self, taps: int) -> int:
@@ -34,10 +35,8 @@ class TargetMemory:
         return ((taps + 4) * self._config.hidden_size + widest) * self._item
 
     def cached_token(self) -> int:
-        """The KV cache, for each token of each row. Sliding layers keep all theirs, so that it can be wound back."""
-        stored = sum(2 * _kv_width(layer) for layer in self._layers)
-        repeated = max(2 * _query_width(layer) for layer in self._layers)  # One layer's, for each query head.
-        return (stored + repeated) * self._item
+        """The KV cache, for each token of each row. Sliding layers keep all theirs too."""
+        return sum(2 * _kv_width(layer) for layer in self._layers) * self._item
 
 
 def _query_width(layer: Any) -> int:

@@ -1,13 +1,13 @@
 """The frozen target's layers."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from inspect import signature
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from megatron_ext.data.chat.images import Images
 from megatron_ext.errors import require
+from megatron_ext.target import linear_attention
 from megatron_ext.target.attention import packed_attention
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, decoder_of
 from megatron_ext.target.files import is_hybrid, layer_count
@@ -34,6 +35,16 @@ class States:
     final: Tensor
     """[..., hidden]: after the last norm."""
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(torch.cat([part.taps for part in parts]), torch.cat([part.final for part in parts]))
+
+    def at(self, *index: int | slice) -> Self:
+        return type(self)(self.taps[index], self.final[index])
+
+    def copied_to_host(self) -> Self:
+        return type(self)(self.taps.to("cpu", copy=True), self.final.to("cpu", copy=True))
+
 
 @dataclass(frozen=True)
 class Mode:
@@ -44,6 +55,8 @@ class Mode:
     fusions: tuple[Fusion, ...] = ()
     packed_tokens: float = 0
     """Conversations go through in one call if they have at most this many tokens in all."""
+    uses_fla: bool = False
+    """Whether flash-linear-attention runs a hybrid's gated delta layers, in place of transformers' reference code."""
 
 
 class Target:
@@ -59,26 +72,17 @@ class Target:
         """Set if the model was loaded to read images."""
         self.can_rewind = not is_hybrid(model.config)
         """Whether its cache can take back rejected tokens. A recurrent state can't."""
+        self.delta_rule_source = linear_attention.delta_rule_source(self.decoder)
         config = model.config.get_text_config()
         self.name = f"{model.name_or_path or 'The target'} ({config.model_type})"
         lists = (child for child in self.decoder.children() if isinstance(child, nn.ModuleList))
         stacks = [layers for layers in lists if len(layers) == layer_count(config)]
         require(stacks, f"{self.name} has no one stack of layers to tap.")
         self._layers = stacks[0]
-        # The logits go unused. Given a count and not an index, Gemma 4 would run its later layers on one token alone.
-        self._one_position = torch.zeros(1, dtype=torch.long, device=self.device)
+        # The logits go unused. Given a count and not an index, Gemma 4 would run its later layers on fewer tokens.
+        self._no_positions = torch.zeros(0, dtype=torch.long, device=self.device)
         # transformers renamed this argument, and a model swallows the name that it doesn't know.
         self._cache_argument = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
-        self._poll: Callable[[], None] = lambda: None
-
-    @contextmanager
-    def polling(self, poll: Callable[[], None]) -> Iterator[None]:
-        """Within the block, `poll` is called before each pass, so that decoding can be stopped between two tokens."""
-        before, self._poll = self._poll, poll
-        try:
-            yield
-        finally:
-            self._poll = before
 
     def read(self, tokens: Tensor, lengths: Sequence[int], images: Sequence[Images] = ()) -> States:
         """States for conversations laid end to end: [tokens] -> [tokens, ...]. `images` has each one's, if any do."""
@@ -86,7 +90,7 @@ class Target:
             return self._read_with_images(tokens.split(list(lengths)), images)
         if len(lengths) == 1 or len(tokens) <= self.mode.packed_tokens:
             return self.read_packed(tokens, lengths)
-        return _joined([self.read_packed(part, [len(part)]) for part in tokens.split(list(lengths))])
+        return States.joined([self.read_packed(part, [len(part)]) for part in tokens.split(list(lengths))])
 
     def _read_with_images(self, rows: Sequence[Tensor], images: Sequence[Images]) -> States:
         """Each conversation that has images is a call of its own. Threads decode them while the others are read."""
@@ -102,14 +106,14 @@ class Target:
                 )
             for row in list(shown):
                 states = self.run(rows[row][None], shown=shown.pop(row).result())
-                parts[row] = States(states.taps[0], states.final[0])
-        return _joined([parts[row] for row in range(len(rows))])
+                parts[row] = states.at(0)
+        return States.joined([parts[row] for row in range(len(rows))])
 
     def read_packed(self, tokens: Tensor, lengths: Sequence[int]) -> States:
         """As `read`, in one call. transformers starts a conversation wherever the position falls back to 0."""
         inputs = self._packing_inputs(lengths) if len(lengths) > 1 else {}
         states = self.run(tokens[None], lengths=lengths, **inputs)
-        return States(states.taps[0], states.final[0])
+        return states.at(0)
 
     def _packing_inputs(self, lengths: Sequence[int]) -> dict[str, Any]:
         positions = torch.cat([torch.arange(length) for length in lengths])[None].to(self.device, non_blocking=True)
@@ -131,10 +135,9 @@ class Target:
         """`tokens` is [batch, length]. The other inputs go to the transformers model.
 
         `lengths` are those of the whole conversations in the rows, joined. A call with only `tokens` has one a row.
-        With images `shown`, the model runs its own code throughout: it may let an image's tokens see one another, and
-        its vision tower may share a function with its layers.
+        With images `shown`, the model runs its own attention and norms: it may let an image's tokens see one
+        another, and its vision tower may share a function with its layers.
         """
-        self._poll()
         if lengths is None and cache is None and not inputs:
             lengths = [tokens.shape[1]] * len(tokens)
         if cache is not None:
@@ -146,7 +149,7 @@ class Target:
                 changes.enter_context(self._tap(tap, tapped))
             changes.enter_context(self.decoder.register_forward_hook(lambda _, __, output: finals.append(output[0])))
             mode = Mode() if shown else self.mode
-            changes.enter_context(applied(mode.fusions))
+            changes.enter_context(applied([*mode.fusions, *self._linear_attention(tokens, cache, lengths)]))
             if shown:
                 assert self.vision is not None
                 tokens, pixels = changes.enter_context(self.vision.showing(tokens, shown))
@@ -155,9 +158,16 @@ class Target:
                 changes.enter_context(packed_attention(self.decoder.config, lengths, mode.attention))
                 # With no mask, transformers would wait for the device to search the positions.
                 inputs.setdefault("attention_mask", torch.ones_like(tokens, dtype=torch.bool))
-            self.model(tokens, logits_to_keep=self._one_position, use_cache=cache is not None, **inputs)
+            self.model(tokens, logits_to_keep=self._no_positions, use_cache=cache is not None, **inputs)
         (final,) = finals
         return States(torch.cat([final[..., :0], *(tapped[tap] for tap in self.taps)], -1), final)
+
+    def _linear_attention(self, tokens: Tensor, cache: Any, lengths: Sequence[int] | None) -> list[Fusion]:
+        if self.delta_rule_source is None:
+            return []
+        is_packed = cache is None and len(tokens) == 1 and len(lengths or ()) > 1
+        packed = lengths if is_packed else None
+        return linear_attention.stand_ins(self.delta_rule_source, self.mode.uses_fla, packed, self.device)
 
     def _tap(self, tap: int, tapped: dict[int, Tensor]) -> RemovableHandle:
         def keep_input(_: nn.Module, args: Any, kwargs: Any) -> None:
@@ -177,8 +187,15 @@ class Target:
         return bool((first - second).float().norm() <= 8 * torch.finfo(first.dtype).eps * first.float().norm())
 
 
-def _joined(parts: Sequence[States]) -> States:
-    return States(torch.cat([part.taps for part in parts]), torch.cat([part.final for part in parts]))
+def median_error(found: Tensor, expected: Tensor) -> float:
+    """Returns the median token's relative error. Rounding may send a few tokens to other experts."""
+    errors = (found.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1).clamp(min=1e-30)
+    return float(errors.median())
+
+
+def rounding_tolerance(target: Target) -> float:
+    """Returns the largest `median_error` between two passes that rounding explains."""
+    return math.sqrt(torch.finfo(target.embedding.dtype).eps)
 
 
 def packing_limit(config: Any) -> float:

@@ -4,9 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
+from megatron_ext.kernels.fp8 import ALIGNMENT
 from megatron_ext.target.embedding_and_head import decoder_of
 from megatron_ext.target.files import TargetFiles, attention_layers, head_dim_of, is_indexed, layer_count
+
+_ROUTERS = ("gate", "router")
+_LEAST_SHAPE_RATIO = 16
+"""A projection that is this much narrower than the hidden state costs little. It is a gate, where errors matter."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,8 @@ class TargetSize:
     """The widths of all layers' queries, added up."""
     takes_our_attention: bool
     has_sinks: bool
+    quantisable: int = 0
+    """The parameters that `target.fp8` keeps a second copy of."""
 
     def flops(self, lengths: list[int], labelled: int) -> float:
         """For reading conversations of these lengths, and finding the top token at `labelled` positions."""
@@ -33,6 +41,18 @@ class TargetSize:
 
 def experts_per_token(config: Any) -> int:
     return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
+
+
+def worth_quantising(decoder: Any) -> list[nn.Linear]:
+    """Returns the layers that get an FP8 copy. Routers, stacked experts, the embedding and the head stay exact."""
+    least = decoder.config.hidden_size / _LEAST_SHAPE_RATIO
+    return [
+        layer
+        for name, layer in decoder.named_modules()
+        if type(layer) is nn.Linear
+        and name.rpartition(".")[2] not in _ROUTERS
+        and all(size >= least and size % ALIGNMENT == 0 for size in layer.weight.shape)
+    ]
 
 
 def measure(files: TargetFiles) -> TargetSize:
@@ -60,4 +80,5 @@ def size_of(model: Any) -> TargetSize:
         attention_width=width,
         takes_our_attention=model._can_set_attn_implementation() and not is_indexed(config),
         has_sinks=any(name.endswith(".sinks") for name in text),
+        quantisable=sum(layer.weight.numel() for layer in worth_quantising(decoder_of(model))),
     )

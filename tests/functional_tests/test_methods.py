@@ -8,11 +8,16 @@ import pytest
 
 from megatron_ext import api
 from megatron_ext.eagle3.method import Eagle3
-from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.spec import Eagle3Spec, spec_for
+from megatron_ext.evaluation.acceptance import tally
+from megatron_ext.evaluation.unseen import unseen_prompts
 from megatron_ext.methods import METHODS
+from megatron_ext.run.drafts import load_draft
+from megatron_ext.run.session import open_session
+from megatron_ext.target.decoding import Sampling
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, column, draft_difference, rows, train
+from tests.support.speculation import speculate
 from tests.support.targets import greedy_rows, save_target, write_lines
 from tests.support.toy import Toy
 
@@ -84,15 +89,18 @@ def test_its_dry_run_counts_five_taps(toy, log):
     assert f"features: {4096 * (6 * 32 * 4 + 8) / 1e6:.2f} MB" in log.text
 
 
-def test_replay_alone_gives_the_figures_of_speculative_decoding(tiny_run, tiny_data, monkeypatch):
+def test_evaluation_gives_the_rounds_of_real_speculative_decoding(tiny_run, tiny_data):
     settings = [*tiny_run, f"data.eval={tiny_data[1]}", "train.epochs=3"]
-    decoded = train(*settings).evaluation
-    monkeypatch.setattr(Eagle3Draft, "decoder", lambda *_: None)
-    monkeypatch.delattr("megatron_ext.backends.transformers.speculate")
+    result = train(*settings)
+    with open_session(api.load_config(settings)) as session:
+        draft = load_draft(session, str(result.draft))
+        prompts = [prompt.tokens for prompt in unseen_prompts(session, str(result.draft)).prompts]
+        target, sampling = session.backend.reader.target(draft.spec.taps), Sampling(16, session.stop_ids)
+        decoder = draft.decoder(target.embedding, len(prompts))
+        answers = speculate(target, decoder, prompts, 3, sampling, range(len(prompts)))
+    decoded = tally((accepted for answer in answers for accepted in answer.accepted), 3)
     assert decoded["accepted_per_position"][0] > 0
-    replayed = api.evaluate(api.load_config(settings))
-    for key in ("rounds", "accepted_per_position", "by_group", "by_context", "sample"):
-        assert replayed[key] == decoded[key]
+    assert {key: result.evaluation[key] for key in decoded} == decoded
 
 
 @dataclass(frozen=True)

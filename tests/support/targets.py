@@ -57,6 +57,15 @@ FAMILIES = {
     "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
     "cohere": {"logit_scale": 0.25},
 }
+LINEAR_ATTENTION = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+"""For two layers of qwen3_5_text."""
 
 
 def byte_tokenizer(template=CHATML):

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from megatron_ext.drafting.config import DraftConfig
-from megatron_ext.drafting.speculation import speculate
 from megatron_ext.eagle3.spec import spec_for
 from megatron_ext.evaluation.acceptance import by_context, replay, tally
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.decoding import Sampling
 from megatron_ext.target.files import TargetFiles
 from tests.support.drafts import random_draft
+from tests.support.speculation import speculate
 from tests.support.targets import load_target, save_target
 
 

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from megatron_ext.errors import UserError
-from megatron_ext.target.decoding import Sampling, complete, completions
+from megatron_ext.target.decoding import Request, Sampling, complete, completions
+from megatron_ext.target.model import Mode
+from tests.support.speculation import answer_length
 from tests.support.targets import load_target, save_target
 
 
@@ -46,7 +48,7 @@ def test_the_repetition_penalty_counts_the_prompt_and_the_answer_of_each_row(tar
     expected = [tokens[0, -30:].tolist() for tokens in plain]
     sampling = Sampling(30, {expected[0][4]}, repetition_penalty=1.8)  # The first row leaves early.
     answers = complete(target, prompts, sampling, range(3))
-    assert answers == [answer[: sampling.answer_length(answer)] for answer in expected]
+    assert answers == [answer[: answer_length(sampling, answer)] for answer in expected]
     assert answers != complete(target, prompts, Sampling(30, sampling.stop_ids), range(3))
 
 
@@ -55,19 +57,21 @@ def test_kept_states_are_those_of_a_second_pass_and_change_no_answer(target, tem
     prompts = [[5, 9, 9, 200], [7], list(range(100, 130))]
     free = complete(target, prompts, Sampling(9, set(), temperature), range(3))
     sampling = Sampling(9, {free[0][0], free[2][3]}, temperature)
-    kept = {done.index: done for done in completions(target, prompts, sampling, range(3), with_states=True)}
+    requests = [Request(index, prompt, sampling, index, with_states=True) for index, prompt in enumerate(prompts)]
+    kept = {done.request.index: done for done in completions(target, requests)}
     answers = [kept[index].tokens for index in range(3)]
-    assert answers == [answer[: sampling.answer_length(answer)] for answer in free]
+    assert answers == [answer[: answer_length(sampling, answer)] for answer in free]
     assert list(kept) == sorted(range(3), key=lambda index: len(answers[index]))
     for index, done in kept.items():
         tokens = torch.tensor(prompts[index] + answers[index])
         torch.testing.assert_close(vars(done.states), vars(target.read(tokens, [len(tokens)])), atol=1e-4, rtol=1e-4)
 
 
-def test_a_model_that_ignores_its_cache_is_refused(target):
+def test_a_model_that_ignores_its_cache_is_refused(target, monkeypatch):
     def drop_cache(_, args, kwargs):
         return args, {name: value for name, value in kwargs.items() if name not in ("cache", "past_key_values")}
 
+    monkeypatch.setattr(target, "mode", Mode())  # It then needs transformers' own cache.
     with (
         target.model.register_forward_pre_hook(drop_cache, with_kwargs=True),
         pytest.raises(UserError, match="did not fill its KV cache"),

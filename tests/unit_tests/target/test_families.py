@@ -6,15 +6,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatron_ext.drafting.config import DraftConfig
-from megatron_ext.drafting.speculation import speculate
 from megatron_ext.eagle3.spec import spec_for
 from megatron_ext.errors import UserError
 from megatron_ext.target.config import TargetConfig
-from megatron_ext.target.decoding import Sampling, TargetDecoder, complete
+from megatron_ext.target.decoding import Sampling, TargetDecoder, choose_decoding, complete
 from megatron_ext.target.embedding_and_head import load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
 from tests.support.drafts import random_draft, relative_error
 from tests.support.runs import column, train
+from tests.support.speculation import answer_length, speculate
 from tests.support.targets import FAMILIES, load_target, save_target
 
 TAPS = [1, 3, 6]
@@ -68,10 +68,11 @@ def test_batched_and_speculative_decoding_give_the_models_own_text(target, plain
     for tokens in expected * 12:
         tokens.append(int(plain(torch.tensor([tokens])).logits[0, -1].argmax()))
     sampling = Sampling(12, {expected[1][6]})
-    answers = [tokens[-12:][: sampling.answer_length(tokens[-12:])] for tokens in expected]
+    answers = [tokens[-12:][: answer_length(sampling, tokens[-12:])] for tokens in expected]
     # A draft that can only say two of the answer's tokens is right now and then.
     spec = spec_for(TargetFiles(TargetConfig(str(folder))), DraftConfig(vocab_size=2, taps=TAPS))
     draft = random_draft(spec, torch.tensor([answers[0][-1], answers[2][-1]]))
+    assert choose_decoding(target, 0).paged
     assert complete(target, prompts, sampling, [0, 1, 2]) == answers
     assert [
         found.answer for found in speculate(target, draft.decoder(target.embedding, 3), prompts, 3, sampling, [0, 1, 2])

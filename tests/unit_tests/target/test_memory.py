@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.gauges import LiveBytes
 from megatron_ext.target.config import TargetConfig
-from megatron_ext.target.decoding import TargetDecoder
+from megatron_ext.target.decoding import choose_decoding
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.memory import TargetMemory
 from tests.support.runs import train
@@ -23,11 +23,7 @@ def test_the_estimate_of_a_pass_is_near_its_peak(tmp_path, family, attention):
 
 
 def test_the_dry_run_counts_the_kv_caches(tiny_run, tiny_target, tiny_data, log):
-    decoder = TargetDecoder(load_target(tiny_target, []), 1)
-    decoder.start([[1]])
-    stored = sum(layer.keys.nbytes + layer.values.nbytes for layer in decoder.cache.layers)
-    per_token = stored + 2 * 32 * 4  # One layer's keys and values are repeated for every head.
+    per_token = choose_decoding(load_target(tiny_target, []), 0).bytes_per_token
     train(*tiny_run, "data.train=null", f"data.eval={tiny_data[1]}", "dry_run=true")
-    assert f"KV cache in generation: {64 * 1024 * per_token / 1e9:.2f} GB for 64 answers of 1,024 tokens" in log.text
-    assert f"KV cache in evaluation: {16 * 16 * per_token / 1e6:.2f} MB for 16 answers of 16 tokens" in log.text
+    assert f"KV cache in generation and evaluation: {1000 * per_token / 1e6:.2f} MB for each 1,000 tokens" in log.text
     assert "target's activations: " in log.text

@@ -9,9 +9,10 @@ from transformers import AutoConfig
 from transformers.models.qwen3_next import modeling_qwen3_next
 
 from megatron_ext.errors import UserError
-from megatron_ext.target.decoding import Sampling, complete
+from megatron_ext.target.decoding import Sampling, choose_decoding, complete
 from tests.support.drafts import relative_error
 from tests.support.runs import column, train
+from tests.support.speculation import answer_length
 from tests.support.targets import SIZES, byte_tokenizer, load_target, save_target
 
 TEXT = {**SIZES, "num_hidden_layers": 4, "head_dim": 16, "eos_token_id": None}
@@ -102,8 +103,9 @@ def test_reading_and_batched_decoding_give_the_models_own_results(saved):
     for text in texts * 5:
         text.append(int(model(torch.tensor([text]), use_cache=False).logits[0, -1].argmax()))
     sampling = Sampling(5, {texts[0][-4]})  # The longest row leaves first.
-    expected = [text[-5:][: sampling.answer_length(text[-5:])] for text in texts]
+    expected = [text[-5:][: answer_length(sampling, text[-5:])] for text in texts]
     assert complete(target, prompts, sampling, range(3)) == expected
+    assert choose_decoding(target, 0).paged == bool(target.mode.attention)
 
 
 def test_it_generates_trains_and_evaluates(saved, tiny_run, tiny_data, tmp_path):

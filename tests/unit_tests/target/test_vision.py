@@ -9,8 +9,9 @@ from PIL import Image, ImageOps
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from megatron_ext.evaluation.prompts import prompt_of
-from megatron_ext.target.decoding import Sampling, completions
+from megatron_ext.target.decoding import Request, Sampling, choose_decoding, completions
 from tests.support.drafts import relative_error
+from tests.support.speculation import answer_length
 from tests.support.vision import FAMILIES, chat_of, conversation, load_vision_target, save_vision_target, varied_chats
 
 TARGETS = {family: (family, {}) for family in FAMILIES}
@@ -57,9 +58,11 @@ def test_tokens_states_and_answers_are_the_models_own(name, tmp_path):
     plain = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": None}
     expected = [model.generate(**one, **plain)[0, -4:].tolist() for one in inputs]
     sampling = Sampling(4, {expected[0][0], expected[3][1]})
-    for done in completions(target, tokens, sampling, range(6), with_states=True, images=images):
-        index, text = done.index, tokens[done.index] + done.tokens
-        assert done.tokens == expected[index][: sampling.answer_length(expected[index])]
+    requests = [Request(index, tokens[index], sampling, 0, images[index], with_states=True) for index in range(6)]
+    assert choose_decoding(target, 0).paged
+    for done in completions(target, requests):
+        index, text = done.request.index, [*done.request.prompt, *done.tokens]
+        assert done.tokens == expected[index][: answer_length(sampling, expected[index])]
         read = target.read(torch.tensor(text), [len(text)], [images[index]])
         assert relative_error(done.states.taps, read.taps) < 1e-4
         assert relative_error(done.states.final, read.final) < 1e-4
