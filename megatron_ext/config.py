@@ -38,7 +38,9 @@ RULED_KEYS = (
     "eval.max_prompts",
 )
 """These wait for a rule that looks at the target, the corpus and the budget."""
-OPEN_KEYS = ("output_dir", *METHOD_KEYS, *RULED_KEYS)
+DEVICE_KEYS = ("train.micro_batch_tokens", "draft.chunk_rows")
+"""These follow the device's memory. They change no gradient, so a resumed run chooses them anew."""
+OPEN_KEYS = ("output_dir", *METHOD_KEYS, *RULED_KEYS, *DEVICE_KEYS)
 """These are open until the user sets them, as is any other key that is null.
 
 Their dataclasses hold the plain values, which are the papers' and the first releases'.

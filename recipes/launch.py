@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from megatron_ext.recipes.overrides import CONF, load_config, settings
 
-from megatron_ext.config import RULED_KEYS
+from megatron_ext.config import DEVICE_KEYS, RULED_KEYS
 from megatron_ext.errors import Interrupted, UserError, one_line, printable, require
 from megatron_ext.slurm.script import REQUEUE_FILE
 from megatron_ext.stages import run
@@ -47,7 +47,8 @@ def launch(name: str, description: str | None, stage: str | None = None) -> None
 
 def parse_arguments(name: str, description: str | None) -> argparse.Namespace:
     groups = [f"  {path.name}={'|'.join(sorted(file.stem for file in path.glob('*.yaml')))}" for path in _groups()]
-    keys = [f"  {key}={'(by rule)' if key in RULED_KEYS else json.dumps(value)}" for key, value in settings()]
+    ruled = (*RULED_KEYS, *DEVICE_KEYS)
+    keys = [f"  {key}={'(by rule)' if key in ruled else json.dumps(value)}" for key, value in settings()]
     parser = _Parser(
         prog=f"megatron-eagle {name}",
         description=description,

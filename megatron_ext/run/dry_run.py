@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -20,12 +19,15 @@ from megatron_ext.run.budget import would_cache
 from megatron_ext.run.corpus import answered_corpus
 from megatron_ext.run.data_limits import stop_holding_out_if_too_few
 from megatron_ext.run.drafts import training_method, warn_of_missing_lines
-from megatron_ext.run.memory import Estimate, estimate
+from megatron_ext.run.fp8 import assume_fp8
+from megatron_ext.run.memory import Estimate
 from megatron_ext.run.plan import schedule_steps
 from megatron_ext.run.resolve import outline, resolve, scale_of
 from megatron_ext.run.rules import planned_steps, planned_tokens
 from megatron_ext.run.scale import CorpusSize, Devices, Scale
 from megatron_ext.run.session import Session
+from megatron_ext.run.sizes import estimate_for, settle_sizes
+from megatron_ext.target.decoding.capacity import MOST_SLOTS
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from megatron_ext.target.memory import TargetMemory
 from megatron_ext.training.checkpoint import BYTES_PER_PARAMETER
@@ -48,9 +50,10 @@ def dry_run(session: Session) -> None:
     scale = scale_of(session, spec, size, devices)
     spec = resolve(session, scale)
     warn_of_missing_lines(session, spec, VLLM, SGLANG)
+    assume_fp8(session, spec, scale)
+    settle_sizes(session, spec, scale)
     config, files = session.config, session.files
-    kept = min(scale.corpus.common_tokens, config.features.kept_tokens)
-    found = estimate(config, files, spec, devices.type, devices.ranks, session.backend.reader.loads_layers, kept)
+    found = estimate_for(session, config, spec, scale)
     per_token = bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(devices.type))
     lines = [
         f"Dry run for {devices.ranks} x {devices.type} (the slurm keys and parallel.device change that)",
@@ -59,7 +62,7 @@ def dry_run(session: Session) -> None:
         _time(session, scale, spec, manifest, unwritten),
         f"settings that you left open, for T = {planned_tokens(config, scale):,.0f} answer tokens of training:",
         *(f"  {key}={_shown(config.get(key))}, from {source}" for key, source in sorted(config.sources().items())),
-        *_memory(session, found, TargetMemory(files, devices.type), len(spec.taps)),
+        *_memory(session, found, TargetMemory(files, devices.type)),
     ]
     logger.info("%s", "\n  ".join(lines))
 
@@ -158,7 +161,7 @@ def _row_flops(session: Session, spec: Spec, corpus: CorpusSize) -> float:
     return objective.cost(round(corpus.mean_length), round(corpus.mean_answer))
 
 
-def _memory(session: Session, found: Estimate, target: TargetMemory, taps: int) -> list[str]:
+def _memory(session: Session, found: Estimate, target: TargetMemory) -> list[str]:
     return [
         f"checkpoint: {gigabytes(BYTES_PER_PARAMETER * found.draft_parameters)} each",
         f"host memory: {gigabytes(4 * found.draft_parameters)} for each rank's first weights, in fp32. The export "
@@ -167,7 +170,7 @@ def _memory(session: Session, found: Estimate, target: TargetMemory, taps: int) 
         *(f"  {part}: {gigabytes(size)}" for part, size in found.held.items()),
         "  and the largest of",
         *(f"    {part}: {gigabytes(size)}" for part, size in found.in_turn.items()),
-        *(_decoding(session, target, taps) if session.backend.reader.loads_layers else [_IN_VLLM]),
+        _decoding(target) if session.backend.reader.loads_layers else _IN_VLLM,
         "These are tensors only. Leave about 3 GB more for the runtime and its allocator.",
     ]
 
@@ -177,16 +180,9 @@ def _shown(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
-def _decoding(session: Session, memory: TargetMemory, taps: int) -> Iterator[str]:
-    """What a batch holds besides the weights. Every row is as long as the longest."""
-    config, stages = session.config, []
-    if config.trains_on_generated and session.backend.writer.loads_layers:
-        stages.append(("generation", config.generate.batch_size, config.generate.max_new_tokens, 0))
-    if config.data.eval or config.data.held_out:
-        stages.append(("evaluation", config.eval.batch_size, config.eval.max_new_tokens, taps))
-    for stage, rows, tokens, kept in stages:
-        answers, prompts = tokens * memory.cached_token(), 1000 * (memory.cached_token() + memory.per_token(kept))
-        yield (
-            f"KV cache in {stage}: {gigabytes(rows * answers)} for {rows} answers of {tokens:,} tokens, and "
-            f"{gigabytes(rows * prompts)} more, with activations, for each 1,000 tokens of the longest prompt"
-        )
+def _decoding(memory: TargetMemory) -> str:
+    """The decoder takes its KV cache from the memory that is free, so only the size of a token is known."""
+    return (
+        f"KV cache in generation and evaluation: {gigabytes(1000 * memory.cached_token())} for each 1,000 tokens. "
+        f"The decoder runs up to {MOST_SLOTS[memory.device_type]} answers at once, as the free memory allows"
+    )

@@ -32,19 +32,32 @@ def feature_source(session: Session, corpus: Corpus, spec: Spec, reused: bool, r
         if session.config.features.cache == "auto" and session.config.features.dir is None:  # Nothing will want them.
             captured = captured_for(session, spec.taps)
             session.world.by_leader(lambda _: captured.clear())
-        return session.backend.reader.features(corpus, spec.taps, beside_training=True)
+        return session.backend.reader.features(corpus, spec.taps, beside_training=True, fp8=_in_fp8(session))
     cache = filled_cache(session, corpus, spec)
     session.backend.reader.release()
     return cache
 
 
-def is_cached(session: Session, corpus: Corpus, spec: Spec) -> bool:
-    return session.config.features.cache != "never" and not _cache(session, corpus, spec).missing(session.world)
+def is_cached(session: Session, corpus: Corpus, spec: Spec, fp8: bool) -> bool:
+    may_cache = session.config.features.cache != "never"
+    return may_cache and not _cache(session, corpus, spec, fp8).missing(session.world)
+
+
+def has_captured(session: Session, spec: Spec) -> bool:
+    """Whether generation has left states for the cache. Those are the exact target's."""
+    captured = captured_for(session, spec.taps)
+    return session.config.features.cache != "never" and session.world.by_leader(lambda _: captured.size() > 0)
+
+
+def _in_fp8(session: Session) -> bool:
+    return session.config.target.fp8 is True
 
 
 def captured_for(session: Session, taps: Sequence[int]) -> Captured:
     config, dtype = session.config, session.files.dtype(session.world.device.type)
-    name = digest([session.states_digest, list(taps), str(dtype), config.data.max_length])
+    # Nothing is captured under the name for FP8, so exact states never enter such a cache.
+    precision = "fp8" if _in_fp8(session) else str(dtype)
+    name = digest([session.states_digest, list(taps), precision, config.data.max_length])
     return Captured(config.features_folder / f"captured-{name}", config.data.max_length)
 
 
@@ -52,7 +65,7 @@ def taps_to_capture(session: Session, answers: Sampling, cached_next: bool) -> l
     """The draft's, if generation can keep the states that the cache would otherwise have computed again."""
     config, backend = session.config, session.backend
     is_wanted = config.features.capture and (cached_next or config.features.cache == "always")
-    if not is_wanted or backend.writer is not backend.reader:
+    if not is_wanted or _in_fp8(session) or backend.writer is not backend.reader:
         return []
     return outline(session).taps if backend.writer.can_capture(answers, not config.given_sources()) else []
 
@@ -60,7 +73,7 @@ def taps_to_capture(session: Session, answers: Sampling, cached_next: bool) -> l
 def _reason_to_stay_live(session: Session, corpus: Corpus, spec: Spec, reused: bool, reserve: int) -> str | None:
     if session.config.features.cache != "auto":
         return reason_not_to_cache(session, reused)
-    cache, captured = _cache(session, corpus, spec), captured_for(session, spec.taps)
+    cache, captured = _cache(session, corpus, spec, _in_fp8(session)), captured_for(session, spec.taps)
     _, needed, free = _survey(session.world, cache, captured)
     if not needed:
         return None
@@ -82,11 +95,11 @@ def reason_not_to_cache(session: Session, reused: bool) -> str | None:
     return "GPUs outrun most disks" if session.world.device.type == "cuda" else None
 
 
-def _cache(session: Session, corpus: Corpus, spec: Spec) -> FeatureCache:
+def _cache(session: Session, corpus: Corpus, spec: Spec, fp8: bool) -> FeatureCache:
     config, dtype = session.config, session.files.dtype(session.world.device.type)
     target, prefixes = session.states_digest, usable_prefixes(corpus, session.files.config)
     root, shard_tokens = config.features_folder, config.features.shard_tokens
-    return FeatureCache(root, corpus, target, spec.taps, spec.hidden_size, dtype, shard_tokens, prefixes)
+    return FeatureCache(root, corpus, target, spec.taps, spec.hidden_size, dtype, shard_tokens, prefixes, fp8)
 
 
 def _survey(world: World, cache: FeatureCache, captured: Captured) -> tuple[list[int], int, int]:
@@ -98,7 +111,8 @@ def _survey(world: World, cache: FeatureCache, captured: Captured) -> tuple[list
 
 
 def filled_cache(session: Session, corpus: Corpus, spec: Spec) -> FeatureCache:
-    world, cache, captured = session.world, _cache(session, corpus, spec), captured_for(session, spec.taps)
+    world = session.world
+    cache, captured = _cache(session, corpus, spec, _in_fp8(session)), captured_for(session, spec.taps)
     with ExitStack() as held:
         missing, needed, free = _survey(world, cache, captured)
         if missing:  # The runs of a sweep wait for the first to fill it.
@@ -126,13 +140,14 @@ def _write_shards(session: Session, cache: FeatureCache, corpus: Corpus, spec: S
     all_captured, repeated = world.by_leader(lambda _: captured.survey(wanted))
     if all_captured:
         logger.info("Generation captured them all, so the target reads nothing again.")
-    target = None if all_captured else session.backend.reader.features(corpus, spec.taps, beside_training=False)
+    reader, fp8 = session.backend.reader, _in_fp8(session)
+    target = None if all_captured else reader.features(corpus, spec.taps, beside_training=False, fp8=fp8)
     head, shard_tokens = session.embedding_and_head.head, session.config.features.shard_tokens
     filler = Filler(cache, corpus, captured, head, target, shard_tokens)
     with world.together() as poll, progress("caching shard", len(cache), len(cache) - len(missing)) as bar:
         for shards in itertools.batched(missing, world.size):
             shard = shards[world.rank] if world.rank < len(shards) else None
-            calls = max(map(filler.calls, shards)) if session.backend.reader.in_step else 0
+            calls = max(map(filler.calls, shards)) if reader.in_step else 0
             with world.watchdog():
                 filler.fill(shard, calls, world.watchdog.heartbeat)
             mine = [] if shard is None else cache.conversations(shard)

@@ -14,7 +14,7 @@ from megatron_ext.target.size import measure
 from megatron_ext.training.checkpoint import BYTES_PER_PARAMETER
 
 _TARGET_LAYERS, _TARGET_ACTIVATIONS = "target's layers", "target's activations"
-_KEPT = "shared prefixes"
+_KEPT, _FP8_COPY = "shared prefixes", "target's layers in FP8"
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Estimate:
     @property
     def peak_from_cache(self) -> int:
         passing = max(size for part, size in self.in_turn.items() if part != _TARGET_ACTIVATIONS)
-        return sum(self.held.values()) - self.held[_TARGET_LAYERS] - self.held.get(_KEPT, 0) + passing
+        unloaded = (_TARGET_LAYERS, _FP8_COPY, _KEPT)
+        return sum(size for part, size in self.held.items() if part not in unloaded) + passing
 
 
 def estimate(
@@ -74,6 +75,8 @@ def estimate(
     if loads_layers and kept_tokens:
         states = bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(device_type))
         held[_KEPT] = kept_tokens * (TargetMemory(files, device_type).cached_token() + states)
+    if loads_layers and config.target.fp8 is True:
+        held[_FP8_COPY] = size.quantisable
     if not loads_layers:
         del in_turn[_TARGET_ACTIVATIONS]
     if device_type == "cpu":  # A save is staged in host memory, while training goes on.

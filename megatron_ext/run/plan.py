@@ -13,12 +13,14 @@ from megatron_ext.run.budget import has_time_to_cache
 from megatron_ext.run.drafts import initial_draft
 from megatron_ext.run.features import is_cached
 from megatron_ext.run.folder import EVALUATION, METRICS, SPEEDUP
+from megatron_ext.run.fp8 import adopt_stored_fp8, settle_fp8
 from megatron_ext.run.record import Origin, RunRecord
 from megatron_ext.run.resolve import outline, resolve, scale_of, select_kernels
 from megatron_ext.run.rules import planned_steps
 from megatron_ext.run.scale import CorpusSize, Devices, Scale
 from megatron_ext.run.session import Session
 from megatron_ext.run.settings import describe_run, write_settings
+from megatron_ext.run.sizes import settle_sizes
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
 from megatron_ext.training.trainer import Position
 
@@ -47,15 +49,21 @@ class Plan:
         return self.resumed.step if self.resumed else 0
 
 
-def settle_for(session: Session, corpus: Corpus) -> tuple[Spec, Scale]:
-    """Fills the open settings, and chooses the kernels."""
-    world, spec = session.world, outline(session)
-    size = CorpusSize.of(corpus, [source.weight for source in session.config.training_sources()])
+def scale_for(session: Session, corpus: Corpus, spec: Spec) -> Scale:
+    world, size = session.world, CorpusSize.of(corpus, [source.weight for source in session.config.training_sources()])
     # Every rank must come to the same settings, even if the nodes' cores differ.
     devices = world.broadcast(Devices.here(world.device.type, world.size))
-    scale = scale_of(session, spec, size, devices, is_cached(session, corpus, spec))
+    adopt_stored_fp8(session, corpus, spec)
+    return scale_of(session, spec, size, devices, is_cached(session, corpus, spec, session.config.target.fp8 is True))
+
+
+def settle_for(session: Session, corpus: Corpus) -> tuple[Spec, Scale]:
+    """Fills the open settings, and chooses the kernels."""
+    scale = scale_for(session, corpus, outline(session))
     spec = resolve(session, scale)
     select_kernels(session, spec)
+    settle_fp8(session, corpus, spec, scale)
+    settle_sizes(session, spec, scale)
     return spec, scale
 
 

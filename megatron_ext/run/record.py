@@ -87,6 +87,7 @@ class RunRecord:
     def of(cls, checkpoint: Checkpoint) -> Self:
         stored = checkpoint.manifest
         parts: dict[str, Any] = {
+            "settings": {"target.fp8": False} | stored["settings"],  # A run without the key read exact states.
             "served": ServedTarget(**stored["served"]),
             "data": DataRecord(**stored["data"]),
             "origin": stored["origin"] and Origin(**stored["origin"]),

@@ -42,6 +42,7 @@ def _shaping_settings(session: Session) -> dict[str, Any]:
         "draft.depth": config.draft.guesses,
         "precision": config.precision.dtype_name(session.world.device.type),
         "target.dtype": session.files.dtype_name(session.world.device.type),
+        "target.fp8": config.target.fp8,
         "engine.args": session.backend.reader.flags,
     }
 

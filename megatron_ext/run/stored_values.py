@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from megatron_ext.config import OPEN_KEYS, Config
+from megatron_ext.config import DEVICE_KEYS, OPEN_KEYS, Config
 from megatron_ext.errors import one_line
 from megatron_ext.files import DamagedFile
 from megatron_ext.run.folder import CONFIG, RunFolder
@@ -17,7 +17,7 @@ _OF_THE_SPEC = ("layers", "window", "intermediate_size", "fc_norm", "norm_output
 
 def stored_values(config: Config, begun: RunRecord, folder: RunFolder) -> dict[str, Any]:
     """From the checkpoint. What it doesn't record is in `config.yaml`, or else was the plain value."""
-    keys, plain = [key for key in OPEN_KEYS if key not in ("output_dir", *_LENGTH)], Config()
+    keys, plain = [key for key in OPEN_KEYS if key not in ("output_dir", *_LENGTH, *DEVICE_KEYS)], Config()
     values = {key: plain.get(key) for key in keys}
     values |= _in_config_yaml(folder, keys)
     values |= {key: begun.settings[key] for key in keys if key in begun.settings}

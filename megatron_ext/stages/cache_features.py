@@ -5,6 +5,8 @@ from pathlib import Path
 
 from megatron_ext.run.corpus import training_corpus
 from megatron_ext.run.features import filled_cache
+from megatron_ext.run.fp8 import settle_fp8
+from megatron_ext.run.plan import scale_for
 from megatron_ext.run.resolve import outline, select_kernels
 from megatron_ext.run.session import Session
 from megatron_ext.stages.generate import generate
@@ -16,4 +18,5 @@ def cache_features(session: Session) -> Path:
     spec = outline(session)
     select_kernels(session, spec)
     corpus = training_corpus(session, partial(generate, session, cached_next=True))
+    settle_fp8(session, corpus, spec, scale_for(session, corpus, spec))
     return filled_cache(session, corpus, spec).folder

@@ -6,7 +6,7 @@ from megatron_ext.recipes.overrides import CONF, expand_sweep, literal, settings
 from omegaconf import OmegaConf
 
 from megatron_ext.api import UserError, load_config
-from megatron_ext.config import RULED_KEYS
+from megatron_ext.config import DEVICE_KEYS, RULED_KEYS
 from megatron_ext.run.defaults import with_method_defaults
 from tests.support.runs import ROOT
 
@@ -77,7 +77,7 @@ def test_the_manual_has_every_key_with_its_default_and_no_other():
     for row in re.findall(r"^\| (`.*?) \| (.*?) \|", keys, re.MULTILINE):
         names, defaults = (re.findall(r"`(.*?)`", cell) for cell in row)
         listed |= zip(names, (OmegaConf.from_dotlist([f"a={text}"]).a for text in defaults), strict=True)
-    assert listed == dict(settings()) | dict.fromkeys(RULED_KEYS, "rule")
+    assert listed == dict(settings()) | dict.fromkeys([*RULED_KEYS, *DEVICE_KEYS], "rule")
 
 
 @pytest.mark.parametrize("method", ["dspark", "dflash"])
