@@ -10,7 +10,9 @@ from megatron_ext.data.config import Source
 from megatron_ext.errors import UserError, require
 from megatron_ext.files import read_json
 
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+_ROTATION = re.compile(r"(\.[a-z]+)[._-]\d[\d._:TZ+-]*$", re.IGNORECASE)
+"""Matches a suffix and what log rotation puts after it, as in .jsonl.2, .log-20270131 and .csv.2027.01.31."""
 # A folder of conversations often has statistics and notes beside them, so only its first kind is read.
 _KINDS = ((".jsonl", ".ndjson", ".json", ".parquet", ".arrow"), (".csv", ".tsv"), (".txt",))
 _NOT_DATA = re.compile(r"(dataset_(dict|infos?)\.json|(readme|licen[cs]e)\.txt)", re.IGNORECASE)
@@ -49,8 +51,12 @@ def files_of(source: Source) -> list[Path]:
 
 
 def format_of(path: Path) -> str:
-    """The suffix, in lower case, under any that names a compression."""
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+    """Gives the suffix in lower case, under any that a compression or a log's rotation has added."""
+    return Path(_ROTATION.sub(r"\1", _uncompressed(path).name)).suffix.lower()
+
+
+def _uncompressed(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
 
 
 def list_source(source: Source) -> Listing:
@@ -93,7 +99,8 @@ def _list_folder(folder: Path, source: Source) -> Listing:
 
 
 def _kind(path: Path) -> int | None:
-    return next((rank for rank, kind in enumerate(_KINDS) if format_of(path) in kind), None)
+    suffix = _uncompressed(path).suffix.lower()
+    return next((rank for rank, kind in enumerate(_KINDS) if suffix in kind), None)
 
 
 def _is_data(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import lzma
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,10 @@ from megatron_ext.files import content_digest, digest
 
 # Joining files that each begin with a byte order mark leaves one at the start of a line.
 _BLANK = " \t\r\n\ufeff"
+_OPENS_ARRAY_OR_INDENTED = re.compile(r'\[\s*([\[\]{"]|$)|\{\n')
+_BEFORE_LOGGED_JSON = re.compile(r'(\[[^\[\]{}"]*\]\s*)+(?=\{)')
+"""Matches what a logger puts before a record, as SGLang's does with the time in brackets."""
+_DATED = re.compile(r"\[?\d{4}-\d\d-\d\d")
 _BETWEEN_RECORDS = re.compile(f"[,{_BLANK}]*")
 _OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
 _JSON = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
@@ -32,12 +37,16 @@ _TOO_DEEP = f"lists and objects nest more than {_DEEPEST} levels deep"
 _SHEETS = "Save it as CSV in UTF-8"
 _UNPACK = "Unpack it, or compress each file with gzip or zstd"
 _NO_SCRIPTS = "No script is run: give the files that it makes, such as those of the hub's refs/convert/parquet branch"
-_UNREAD = dict.fromkeys([".xlsx", ".xls", ".ods"], _SHEETS) | dict.fromkeys([".zip", ".tar", ".tgz", ".xz"], _UNPACK)
+_UNREAD = dict.fromkeys([".xlsx", ".xls", ".ods"], _SHEETS) | dict.fromkeys([".zip", ".tar", ".tgz"], _UNPACK)
 _UNREAD[".py"] = _NO_SCRIPTS
 
 
 class BadRecord(UserError):
     """One record can't be used. The others may be fine."""
+
+
+class PlainLine(BadRecord):
+    """A line is prose and not JSON, as most lines of a server's own log are."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,10 @@ class Record:
     """What was left out on the way."""
     first: bool = False
     """No record of its file came before it, so nothing shows that the file has any that can be used."""
+    is_half: bool = False
+    """It is a batch's request or result, and the other half is missing."""
+    origins: tuple[tuple[int, int], ...] = ()
+    """Whoever read it may number its file and its place there. A batch's call has those of both its halves."""
 
     @property
     def folder(self) -> Path | None:
@@ -82,10 +95,20 @@ def _nests_too_deep(value: Any) -> bool:
 
 
 def read_records(source: Source, max_chars: int) -> Iterator[Record]:
-    files = [_file(path, source.fields, max_chars) for path in files_of(source)]
-    for records in files or [_table(source.path, _undecoded(_hub_dataset(source)), max_chars)]:
-        for index, record in enumerate(records):
-            yield replace(record, names=source.fields, first=index == 0)
+    files = files_of(source)
+    for path in files:
+        yield from read_file(path, source.fields, max_chars)
+    if not files:
+        yield from _with_names(_table(source.path, _undecoded(_hub_dataset(source)), max_chars), source.fields)
+
+
+def read_file(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
+    """If the file can't be read, the `UserError` has the system's or the library's error as its cause."""
+    return _with_names(_file(path, names, max_chars), names)
+
+
+def _with_names(records: Iterable[Record], names: Names) -> Iterator[Record]:
+    return (replace(record, names=names, first=index == 0) for index, record in enumerate(records))
 
 
 def source_digest(source: Source, memo: Path) -> str:
@@ -135,7 +158,7 @@ def _file(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
             yield from _table(str(path), _undecoded(datasets.Dataset.from_file(str(path))), max_chars)
         else:
             yield from _text(path, names, max_chars)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, EOFError, lzma.LZMAError) as error:
         raise UserError(f"{path} can't be read: {one_line(error)}. Save or download it again.") from error
 
 
@@ -187,24 +210,33 @@ def _too_big(max_chars: int) -> BadRecord:
 
 def open_text(path: Path) -> TextIO:
     """Bytes that aren't UTF-8 become surrogates, which are refused later with their record's line."""
+    stream = io.BufferedReader(_decompressed(path), 1 << 16)
+    # A log that was truncated under its writer begins with a NUL for each byte that it had.
+    while (ahead := stream.peek()).startswith(b"\0"):
+        stream.read(len(ahead) - len(ahead.lstrip(b"\0")))
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _decompressed(path: Path) -> Any:
     import pyarrow
 
-    stream = pyarrow.input_stream(path.open("rb"), compression=COMPRESSIONS.get(path.suffix.lower()))
-    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    return lzma.open(path) if compression == "xz" else pyarrow.input_stream(path.open("rb"), compression=compression)
 
 
 def _text(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
     with open_text(path) as text:
         head = text.read(4096).lstrip(_BLANK)
     require("\0" not in head[:8], f"{path} is not UTF-8 text (UTF-16, or compressed?). Save it as UTF-8.")
-    kind = ".json" if _OPENS_JSON.match(head) else format_of(path)
+    named = format_of(path)
+    kind = ".json" if _OPENS_JSON.match(head) else named
     with open_text(path) as text:
         if kind in (".csv", ".tsv") and head:
             values = _sheet_values(path, text, names, max_chars)
-        elif kind != ".txt" and head.startswith(("[", "{\n")):
+        elif kind != ".txt" and _OPENS_ARRAY_OR_INDENTED.match(head):
             values = _json_values(path, text, max_chars)
         else:
-            values = _line_values(text, kind, max_chars)
+            values = _line_values(text, ".log" if named == ".log" else kind, max_chars)
         for line, value in values:
             yield Record(f"{path}, line {line}", value)
 
@@ -225,7 +257,7 @@ def _line_values(text: TextIO, kind: str, max_chars: int) -> Iterator[tuple[int,
     for number, line in enumerate(_lines(text, max_chars, 0 if kind == ".txt" else MOST_INLINE_CHARS), 1):
         if line is None:
             yield number, _too_big(max_chars)
-        elif line := line.strip(_BLANK):
+        elif line := line.strip(f"{_BLANK}\0"):
             value = {"prompt": line} if kind == ".txt" else _json_line(line, kind)
             yield number, _within_limit(value, len(line), max_chars)
 
@@ -245,13 +277,17 @@ def _sheet_values(path: Path, text: TextIO, names: Names, max_chars: int) -> Ite
 
 
 def _json_line(line: str, kind: str) -> Any:
+    if prefix := _BEFORE_LOGGED_JSON.match(line):
+        line = line[prefix.end() :]
     try:
         return decode_json(line)
     except BadRecord as error:
         return error
     except ValueError as error:
         hint = "" if "json" in kind else "; a file of plain prompts is named .txt, and a table .csv or .tsv"
-        return BadRecord(f"the line is not valid JSON ({getattr(error, 'msg', error)}){hint}")
+        is_prose = _DATED.match(line) if "json" in kind else not line.startswith("{")
+        problem = f"the line is not valid JSON ({getattr(error, 'msg', error)}){hint}"
+        return PlainLine(problem) if is_prose else BadRecord(problem)
 
 
 def _json_values(path: Path, text: TextIO, max_chars: int) -> Iterator[tuple[int, Any]]:

@@ -287,8 +287,9 @@ def test_batches_that_use_the_same_ids_are_never_mixed_up(tmp_path):
         write_lines(tmp_path / name / "out.jsonl", [answers(0, f"a{name}")])
     assert texts(read([tmp_path / "a", tmp_path / "b"])) == [["qa", "aa"], ["qb", "ab"]]
     assert texts(read(tmp_path / "*" / "in.jsonl")) == [["qa"], ["qb"]]
+    assert texts(read(tmp_path / "*" / "*")) == [["qa", "aa"], ["qb", "ab"]]
     with pytest.raises(UserError, match=r"another request, at .*b/in.jsonl, line 1, has its custom_id"):
-        read(tmp_path / "*" / "*")
+        read([tmp_path / "*" / "in.jsonl", tmp_path / "a" / "out.jsonl"])
     with pytest.raises(UserError, match="two different results"):
         read([tmp_path / "a" / "in.jsonl", tmp_path / "*" / "out.jsonl"])
 
