@@ -8,6 +8,7 @@ SLOW = [
     "test_refresh_kills.py",
     "test_images.py",
     "test_refresh.py",
+    "test_refresh_traffic.py",
     "test_refresh_kinds.py",
     "test_mtp.py",
     "test_start_and_subject.py",

@@ -1,9 +1,11 @@
-"""Tells from some logged answers whether the target can have written them."""
+"""Tells from some of each log's answers whether the target can have written them."""
 
-import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from megatron_ext.data.config import Source
@@ -13,50 +15,81 @@ from megatron_ext.features.batch import Batch
 from megatron_ext.features.source import read
 from megatron_ext.files import remove
 from megatron_ext.parallel.world import Poll
-from megatron_ext.refresh.samples import read_calls
+from megatron_ext.refresh.origins import CHECKED
+from megatron_ext.refresh.samples import Sample, read_calls
+from megatron_ext.run.data_limits import LONGEST_LIMIT
 from megatron_ext.run.resolve import outline
 from megatron_ext.run.session import Session
 from megatron_ext.target.embedding_and_head import Head
 
 _CALLS, _TOKENS_A_ROW = 12, 128
+_MOST_GROUPS = 32
+"""Each log is judged by itself. Of more logs than this, neighbours by name are judged together."""
 _TAIL, _MOST_IN_TAIL = 0.02, 0.15
 """Sampling lands in a tail as often as its probability says. Parsed tool calls and forced tokens add a little."""
+_FEWEST_IN_TAIL = 5
+"""Fewer such tokens may be chance, however short the sample is."""
 _COLDEST = 0.3
 """Rounding and quantisation flip a near tie, which at this temperature is no surprise."""
 
 
-def foreign_cause(session: Session, answers: Path, count: int) -> str | None:
-    """None if the file's `count` calls may well be the target's."""
-    world, taps = session.world, outline(session).taps
-    folder, temperatures = world.by_leader(lambda poll: _probe(session, answers, count, poll))
-    corpus = Corpus(folder)
-    source = session.backend.reader.features(corpus, taps, beside_training=world.device.type == "cuda")
-    flags = []
-    for row in range(len(corpus)):
-        line = int(corpus.where(row).rpartition(" ")[2])
-        with world.watchdog():
-            batch = read(source, corpus, [row], world.device)
-            flags.append(_in_tail(session.embedding_and_head.head, batch, temperatures[line - 1]))
-    share = world.broadcast(float(torch.cat(flags).float().mean()))
-    if not share > _MOST_IN_TAIL:
-        return None
+def foreign_logs(session: Session, text: Path, origins: Sequence[int]) -> dict[int, float]:
+    """Gives the logs whose new answers are not the target's, each with its share of unlikely tokens.
+
+    `origins` has the log of each new answer in the attempt's folder `text`.
+    """
+    logs = sorted(set(origins) - {CHECKED})
+    if not logs:
+        return {}
+    groups = {log: place * _MOST_GROUPS // max(len(logs), _MOST_GROUPS) for place, log in enumerate(logs)}
+    lines = defaultdict(list)
+    for line, origin in enumerate(origins):
+        if origin != CHECKED:
+            lines[groups[origin]].append(line)
+    chosen = sorted(line for its in lines.values() for line in its[:: math.ceil(len(its) / _CALLS)])
+    in_tail, tokens = Counter[int](), Counter[int]()
+    for line, (its_in_tail, its_tokens) in session.world.broadcast(_unlikely_tokens(session, text, chosen)).items():
+        in_tail[groups[origins[line]]] += its_in_tail
+        tokens[groups[origins[line]]] += its_tokens
+    shares = {group: count / tokens[group] for group, count in in_tail.items() if count >= _FEWEST_IN_TAIL}
+    return {log: shares[group] for log, group in groups.items() if shares.get(group, 0) > _MOST_IN_TAIL}
+
+
+def describe_foreign(share: float) -> str:
     return (
-        f"the new logs are foreign: {share:.0%} of a sample of their answers' tokens are ones that the target would "
-        f"hardly choose, where its own answers have about {_TAIL:.0%}. Check target.name and the chat template. To "
-        "have the target answer these requests itself, give the logs as generate.prompts"
+        f"{share:.0%} of a sample of their answers' tokens are ones that the target would hardly choose, where its own "
+        f"answers have about {_TAIL:.0%}. Check target.name and the chat template. To have the target answer these "
+        "requests itself, give the logs as generate.prompts"
     )
 
 
-def _probe(session: Session, answers: Path, count: int, poll: Poll) -> tuple[Path, list[float]]:
-    """A corpus of evenly spaced calls, and each one's temperature. One that is unknown may have been as high as 1."""
+def _unlikely_tokens(session: Session, text: Path, lines: list[int]) -> dict[int, tuple[int, int]]:
+    """For each of these lines of the new answers, counts the tokens in the target's tail, and all that it looked at."""
+    world, taps = session.world, outline(session).taps
+    folder, temperatures = world.by_leader(lambda poll: _probe(session, text, set(lines), poll))
+    corpus = Corpus(folder)
+    source = session.backend.reader.features(corpus, taps, beside_training=world.device.type == "cuda")
+    counts = {}
+    for row in range(len(corpus)):
+        place = int(corpus.where(row).rpartition(" ")[2]) - 1
+        with world.watchdog():
+            batch = read(source, corpus, [row], world.device)
+            flags = _in_tail(session.embedding_and_head.head, batch, temperatures[place])
+        counts[lines[place]] = int(flags.sum()), len(flags)
+    return counts
+
+
+def _probe(session: Session, text: Path, lines: set[int], poll: Poll) -> tuple[Path, list[float]]:
+    """Gives a corpus of those lines, and each one's temperature. One that is unknown may have been as high as 1."""
     folder = session.folder.cache / "probe"
     remove(folder)
     folder.mkdir(parents=True)
     path = folder / "calls.jsonl"
-    with answers.open("rb") as lines:
-        path.write_bytes(b"".join(itertools.islice(lines, 0, None, max(count // _CALLS, 1))))
+    with Sample("new", "answers").path(text).open("rb") as answers, path.open("wb") as chosen:
+        chosen.writelines(line for number, line in enumerate(answers) if number in lines)
     temperatures = [1.0 if call.temperature is None else max(call.temperature, _COLDEST) for call in read_calls(path)]
-    return prepare_corpus([Source(str(path))], session.chat, session.config.data, folder, poll), temperatures
+    data = replace(session.config.data, held_out=0.0, max_length=max(session.config.data.max_length, LONGEST_LIMIT))
+    return prepare_corpus([Source(str(path))], session.chat, data, folder, poll), temperatures
 
 
 def _in_tail(head: Head, batch: Batch, temperature: float) -> Tensor:

@@ -1,28 +1,35 @@
 """Compares a candidate with the draft that is served, on held-out requests at their own temperatures."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.data.corpus.split import Beginnings, Split, beginnings_of
 from megatron_ext.data.reading.calls import Call
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.evaluation import rehearsal
 from megatron_ext.evaluation.acceptance import tally_prompts
 from megatron_ext.evaluation.answers import Answer
+from megatron_ext.evaluation.chains import advice_for_traffic
 from megatron_ext.evaluation.held_out import replayed_answers
 from megatron_ext.evaluation.intervals import FEWEST_PROMPTS, paired_gain
 from megatron_ext.evaluation.ngram import lookup_rounds
 from megatron_ext.evaluation.prompts import Prompt, images_folder, prompt_of
 from megatron_ext.evaluation.unseen import choose_prompts, trained_in_run
-from megatron_ext.refresh.samples import SAMPLES, Sample, read_calls
+from megatron_ext.publishing.card import Advice
+from megatron_ext.refresh.samples import KINDS, Sample, read_calls
+from megatron_ext.refresh.sides import Sides, beginnings_in
 from megatron_ext.run.corpus import tokenised
 from megatron_ext.run.session import Session
 
 _MOST_LOST = 0.02
 """A candidate that loses more of the acceptance is worse, even if the requests are too few to be sure of that."""
+_LARGE_PART = 0.25
+"""If this much of the new traffic opens alike, the gate must have some of it."""
 
 type Comparison = dict[str, Any]
 
@@ -34,32 +41,20 @@ class Request:
     prompt: Prompt
     temperature: float
     """To one decimal, so that requests share batches."""
-    chat_id: str
+    chat_id: int
+    opening: int | None
+    """The common opening that it has, if any."""
 
 
 class Gate:
     """The target answers each request once. Its answers don't depend on a draft, so each is judged by replay."""
 
-    def __init__(self, session: Session, text: Path, has_new_target: bool) -> None:
+    def __init__(self, session: Session, text: Path, sides: Path, has_new_target: bool) -> None:
         self._session = session
-        new, old = session.world.by_leader(
-            lambda _: [self._read(one, text) for one in SAMPLES if one.kind == "held_out"]
-        )
-        if has_new_target and _chats(new) < FEWEST_PROMPTS:  # To this target, the old requests are new too.
-            new, old = [*new, *old], []
+        new, old, self.shortage = session.world.by_leader(lambda _: self._load(text, sides, has_new_target))
+        """`shortage` says why no candidate could pass, if that is so."""
         self._held_out = {"new": new, "old": old}
         session.longest_prompt = max((len(request.prompt.tokens) for request in [*new, *old]), default=0)
-
-    def shortage(self) -> str | None:
-        """Why no candidate could pass."""
-        chats = _chats(self._held_out["new"])
-        if chats >= FEWEST_PROMPTS:
-            return None
-        return (
-            f"the new logs are too few to judge a draft on: {chats} of their conversations are held out, and it takes "
-            f"{FEWEST_PROMPTS}. They wait for more. For little traffic, raise data.held_out. "
-            "Conversations that open with the same message are all on one side"
-        )
 
     def rehearse(self, drafts: Sequence[Drafter]) -> float:
         """Has the target answer now. Returns the seconds that `compare` will take for these drafts."""
@@ -70,24 +65,40 @@ class Gate:
             for temperature, prompts in groups
         )
 
-    def compare(self, candidate: Drafter, served: Drafter | None) -> dict[str, Comparison | None]:
-        """For `new` and `old` traffic. With no draft served, every round gains one token."""
-        return {
-            age: self._compare(requests, candidate, served) if requests else None
+    def compare(self, candidate: Drafter, served: Drafter | None) -> tuple[dict[str, Comparison | None], Advice | None]:
+        """Gives the figures for `new` and `old` traffic, and the candidate's best number of draft tokens on the new.
+
+        With no draft served, every round gains one token.
+        """
+        answers = {age: self._answers(candidate, requests) for age, requests in self._requests.items()}
+        figures = {
+            age: self._compare(requests, answers[age], served) if requests else None
             for age, requests in self._requests.items()
         }
+        return figures, advice_for_traffic(candidate, self._session.files, answers["new"]) if answers["new"] else None
 
-    def _read(self, sample: Sample, text: Path) -> list[Request]:
-        """Those that leave the target room for an answer."""
-        chat, config = self._session.chat, self._session.config.eval
-        images = images_folder(self._session.config.cache_folder)
+    def _load(self, text: Path, sides: Path, has_new_target: bool) -> tuple[list[Request], list[Request], str | None]:
+        """Gives the new and the old requests that leave the target room for an answer, and any shortage of them."""
+        chat, config = self._session.chat, self._session.config
+        split, images = Sides.read(sides, config.data.held_out), images_folder(config.cache_folder)
 
         def request_of(call: Call) -> Request:
             prompt = prompt_of(chat, call.conversation, last=True, folder=images)
-            return Request(prompt, round(call.temperature or 0.0, 1), call.chat_id)
+            beginnings = beginnings_of(call.conversation)
+            return Request(
+                prompt, round(call.temperature or 0.0, 1), split.key(beginnings), _opening(split, beginnings)
+            )
 
-        room = chat.context_length - config.max_new_tokens - config.chain_lengths[-1]
-        return [one for one in map(request_of, read_calls(sample.path(text))) if len(one.prompt.tokens) <= room]
+        room = chat.context_length - config.eval.max_new_tokens - config.eval.chain_lengths[-1]
+        all_new = list(map(request_of, read_calls(Sample("new", "held_out").path(text))))
+        all_old = map(request_of, read_calls(Sample("old", "held_out").path(text)))
+        new, old = ([one for one in requests if len(one.prompt.tokens) <= room] for requests in (all_new, all_old))
+        too_long = len(all_new) - len(new)
+        if has_new_target and _chats(new) < FEWEST_PROMPTS:  # To this target, the old requests are new too.
+            new, old = [*new, *old], []
+        traffic = beginnings_in(text, [Sample("new", kind) for kind in KINDS])
+        openings = {call[-1]: _opening(split, call) for call in traffic if call}  # A repeated request counts once.
+        return new, old, _shortage(new, too_long, Counter(openings.values()))
 
     @cached_property
     def _requests(self) -> dict[str, list[Request]]:
@@ -100,8 +111,9 @@ class Gate:
             chosen[age] = sorted((one for one in requests if id(one.prompt) in kept), key=lambda one: one.temperature)
         return chosen
 
-    def _compare(self, requests: list[Request], candidate: Drafter, served: Drafter | None) -> Comparison:
-        count, answers = self._session.config.eval.guesses, self._answers(candidate, requests)
+    def _compare(self, requests: list[Request], answers: list[Answer], served: Drafter | None) -> Comparison:
+        """The `answers` are the candidate's."""
+        count = self._session.config.eval.guesses
         plain = [[0] * (len(answer.tokens) - 1) for answer in answers]
         rounds = {
             "candidate": [answer.accepted for answer in answers],
@@ -137,6 +149,34 @@ def cause_to_keep(new: Comparison | None, old: Comparison | None) -> str | None:
     return None
 
 
+def _opening(split: Split, call: Beginnings) -> int | None:
+    depth = split.depth(call)
+    return call[depth - 1] if depth else None
+
+
+def _shortage(requests: Sequence[Request], too_long: int, traffic: Counter[int | None]) -> str | None:
+    """Says why these held-out requests don't represent the `traffic`, which counts the new requests by opening."""
+    waiting = "They wait for more. For little traffic, raise data.held_out"
+    judged = {request.opening for request in requests}
+    unjudged = max((count for opening, count in traffic.items() if opening not in judged), default=0)
+    if too_long > len(requests):
+        return (
+            f"{too_long} of the held-out requests, which is most, leave no room for an answer in the target's context. "
+            "The new logs wait. Lower eval.max_new_tokens"
+        )
+    if (chats := _chats(requests)) < FEWEST_PROMPTS:
+        return (
+            f"the new logs are too few to judge a draft on: {chats} of their conversations are held out, and it takes "
+            f"{FEWEST_PROMPTS}. {waiting}"
+        )
+    if unjudged > _LARGE_PART * traffic.total():
+        return (
+            f"the new logs are too few to judge a draft on: a part with {unjudged / traffic.total():.0%} of their "
+            f"requests has no conversation that is held out. {waiting}"
+        )
+    return None
+
+
 def _chats(requests: Sequence[Request]) -> int:
     return len({request.chat_id for request in requests})
 
@@ -148,7 +188,7 @@ def _by_temperature(requests: Sequence[Request]) -> Iterator[tuple[float, list[P
 
 def _joined(requests: Sequence[Request], rounds: Sequence[list[int]]) -> list[list[int]]:
     """The calls of one conversation are not independent, so the interval resamples them as one."""
-    chats: dict[str, list[int]] = {}
+    chats: dict[int, list[int]] = {}
     for request, its_rounds in zip(requests, rounds, strict=True):
         chats.setdefault(request.chat_id, []).extend(its_rounds)
     return list(chats.values())

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from megatron_ext.errors import require
 from megatron_ext.files import clear_leftovers, flush, read_json, remove, require_version, staging, write_json
+from megatron_ext.refresh.ledger import FORMAT_VERSION as LEDGER_VERSION
 from megatron_ext.refresh.ledger import Attempt, Ledger, Outcome
 from megatron_ext.refresh.page import write_page
 from megatron_ext.run.folder import DATE, EVALUATION, SPEEDUP, RunFolder
@@ -15,6 +16,7 @@ from megatron_ext.run.folder import DATE, EVALUATION, SPEEDUP, RunFolder
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+"""That of a version's lineage."""
 LINEAGE = "lineage.json"
 _OF_OTHER_RECIPES = ("slurm", "engines", "cache", "earlier", "others", EVALUATION, SPEEDUP, DATE)
 
@@ -26,8 +28,9 @@ class Home:
         self.path, self.lock, self.current = path, RunFolder(path).lock, RunFolder(path).current
         self.versions, self.text = path / "versions", path / "text"
         self.ledger, self.page = path / "refresh.json", path / "refresh.html"
-        self._ours = [self.current, self.versions, self.text, self.ledger, self.page]
-        self.no_logs = [*self._ours, *(path / name for name in _OF_OTHER_RECIPES)]
+        self.sides = path / "sides.safetensors"
+        self._ours = [self.current, self.versions, self.text, self.ledger, self.page, self.sides]
+        self.no_logs = [*self._ours, self.lock, *(path / name for name in _OF_OTHER_RECIPES)]
         """The home may lie in the logs' folder, or that in the home."""
 
     def version(self, number: int) -> RunFolder:
@@ -55,6 +58,8 @@ class Home:
                 require(not path.exists(), f"{path} was not written by a refresh. Choose another output_dir.")
             Ledger().write(self.ledger)
         ledger = Ledger.read(self.ledger)
+        if ledger.version < LEDGER_VERSION:  # Its causes may have quoted users' text.
+            self._record(ledger)
         for folder in (self.versions, self.text):
             clear_leftovers(folder)
         for number in self._numbers():
@@ -86,11 +91,31 @@ class Home:
 
     def begin(self, ledger: Ledger, attempt: Attempt) -> None:
         """Its text is whole by now, so that of the attempt before it can go."""
-        if ledger.attempt:
-            self._clear_work(ledger.attempt)
-        ledger.attempt = attempt
-        ledger.write(self.ledger)
+        last, ledger.attempt = ledger.attempt, attempt
+        if last and last.state == "training":
+            cause = "it was stopped or killed, and the next one started again"
+            ledger.history.append(new_outcome("failed", last.served, self.served, cause) | {"calls": last.counts})
+        for folder in last.scratch if last else []:
+            remove(Path(folder))
+        self._record(ledger)
         self._clear_earlier_text(attempt)
+
+    def note_failure(self, cause: str) -> None:
+        """The `cause` is shown to all, so it must hold none of the error's text."""
+        ledger = Ledger.read(self.ledger)
+        if ledger.attempt and ledger.attempt.state == "decided":  # It has its entry, and the next call carries it out.
+            return
+        served = ledger.history[-1]["served"] if ledger.history else None
+        ledger.history.append(new_outcome("failed", served, served, cause))
+        self._record(ledger)
+
+    def warn_if_stale(self, ledger: Ledger) -> None:
+        if ledger.is_for_an_earlier_target(self.served):
+            logger.warning(
+                "Version %d was made for an earlier target, and may accept next to nothing. Until a refresh promotes "
+                "a draft for this one, serve the target without it, unless the gate has measured it above 1.",
+                self.served,
+            )
 
     def decide(self, ledger: Ledger, outcome: Outcome, keep: int) -> Outcome:
         """`keep` is how many versions stay, `current` and those that it came from."""
@@ -116,12 +141,23 @@ class Home:
             earlier,
             f"{self.versions} has no version before {served}. refresh.keep sets how many are kept from now on.",
         )
+        require(
+            not ledger.is_for_an_earlier_target(earlier[0]),
+            f"Version {earlier[0]} was made for an earlier target, so {self.current} stays at version {served}. If you "
+            f"have gone back to that target too, serve {self.version(earlier[0]).draft}, and give it as the "
+            "draft.path of a new home.",
+        )
         self._serve(earlier[0])
         outcome = new_outcome("rolled back", before=served, after=earlier[0])
         ledger.history.append(outcome)
-        write_page(self.page, ledger.history)
-        ledger.write(self.ledger)
+        self._record(ledger)
         return outcome
+
+    def _record(self, ledger: Ledger) -> None:
+        """Writes the page, and then the ledger."""
+        if ledger.history:
+            write_page(self.page, ledger.history)
+        ledger.write(self.ledger)
 
     def _carry_out(self, ledger: Ledger, attempt: Attempt) -> Outcome:
         """Doing it again changes nothing."""
@@ -174,5 +210,5 @@ def new_outcome(what: str, before: int | None, after: int | None, cause: str | N
         "date": now,
         **versions,
         "cause": cause,
-        **dict.fromkeys(["source", "calls", "new", "old"]),
+        **dict.fromkeys(["source", "target_digest", "calls", "new", "old"]),
     }

@@ -4,27 +4,31 @@ import logging
 import sqlite3
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass, field, replace
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from megatron_ext.data.corpus.held_out import draw_of
-from megatron_ext.data.reading import omissions
-from megatron_ext.data.reading.calls import Call, read_call
+from megatron_ext.data.corpus.split import Beginnings, beginnings_of, dialogue_places
+from megatron_ext.data.reading.calls import Call
 from megatron_ext.data.reading.records import BadRecord, Record
-from megatron_ext.data.reading.shapes import FAILED_REQUEST, models_of
-from megatron_ext.data.reading.skipped import Skipped
+from megatron_ext.data.reading.shapes import parse
 from megatron_ext.data.reading.sources import read_sources
-from megatron_ext.errors import UserError, require
+from megatron_ext.errors import UserError
 from megatron_ext.evaluation.prompts import prompt_of
-from megatron_ext.files import digest, staging
+from megatron_ext.evaluation.trained_prompts import TrainedPrompts
+from megatron_ext.files import staging
 from megatron_ext.generation.sampling import default_temperature
 from megatron_ext.parallel.world import Poll
+from megatron_ext.refresh import steps
 from megatron_ext.refresh.home import Home
+from megatron_ext.refresh.inheritance import Inheritance
 from megatron_ext.refresh.ledger import Attempt, Memory
 from megatron_ext.refresh.logs import Logs
-from megatron_ext.refresh.samples import GENERATED, KINDS, SAMPLES, Kind, Sample, Sampler, has_samples, read_calls
-from megatron_ext.refresh.steps import Step, log_sources, reading_digest, settings_digest, target_sign
+from megatron_ext.refresh.news import log_sources
+from megatron_ext.refresh.origins import CHECKED, INHERITED, Origins
+from megatron_ext.refresh.samples import KINDS, SAMPLES, Kind, Sample, Sampler
+from megatron_ext.refresh.sides import Sides, settle_samples
+from megatron_ext.refresh.sorting import ModelNames, Sorter
 from megatron_ext.run.data_limits import LONGEST_LIMIT
 from megatron_ext.run.session import Session
 
@@ -33,218 +37,147 @@ logger = logging.getLogger(__name__)
 _MOST_HELD_OUT = 1024
 
 
-@dataclass
-class _Tally:
-    """What the unread records were."""
-
-    skipped: Skipped
-    records: Counter[str] = field(default_factory=Counter)
-    """By file, as is `broken`."""
-    broken: Counter[str] = field(default_factory=Counter)
-    taken: int = 0
-    models: Counter[str] = field(default_factory=Counter)
-    """Of the answers that are taken as the target's."""
-    other_models: Counter[str] = field(default_factory=Counter)
-    ignored: dict[str, int] = field(default_factory=dict)
-
-
 class Intake:
-    """The start of an attempt. For one rank."""
+    """Starts an attempt. One rank does this."""
 
-    def __init__(self, session: Session, home: Home, last: Attempt | None, step: Step) -> None:
-        self._session, self._config, self._home, self._last = session, session.config, home, last
-        self._is_again = step is Step.AGAIN
-        self._carries_on = bool(last and self._is_again and self._can_carry(last))
-        self._before = self._memory_before(last) if last else Memory()
-        self._has_new_target = self._before.is_of_another_target(session.target_digest)
-        self._default_temperature = default_temperature(session.files.folder)
-        self._tally = _Tally(Skipped(self._config.data.on_bad_record))
+    def __init__(
+        self, session: Session, home: Home, last: Attempt | None, step: steps.Step, seen: TrainedPrompts
+    ) -> None:
+        """`seen` has the prompts that the served draft was trained on."""
+        self._session, self._config, self._home, self._last, self._seen = session, session.config, home, last, seen
+        self._inherited = Inheritance(self._config, home, last, step, session.target_digest)
+        self._sides = Sides.read(home.sides, self._config.data.held_out)
 
     def take(self, poll: Poll) -> Attempt:
         """Writes the samples. The attempt counts once the home has begun it."""
-        config, number = self._config, self._last.number + 1 if self._last else 1
-        logs = Logs((self._last.after if self._last and self._carries_on else self._before).marks, self._home.no_logs)
+        config, inherited, number = self._config, self._inherited, self._last.number + 1 if self._last else 1
+        self._survey(poll)
+        logs = self._logs()
+        sorter = Sorter(config, logs, self._model_names(), default_temperature(self._session.files.folder))
         try:
-            with closing(Sampler({sample: self._limit(sample) for sample in SAMPLES})) as sampler:
-                for calls in (self._kept(), self._unread(logs, poll)):
-                    for sample, call in calls:
-                        sampler.add(sample, call)
-                counts, most_new = self._write(sampler, self._home.text_of(number))
+            with closing(Sampler({sample: self._limit(sample) for sample in SAMPLES}, self._sides)) as sampler:
+                has_kept_new = self._add_kept(sampler)
+                for kind, call, origin in sorter.calls(self._unread(logs, poll), self._kind):
+                    sampler.add(Sample("new", kind), call, origin)
+                counts, most_new = self._write(sampler, logs, self._home.text_of(number))
         except sqlite3.OperationalError as error:
             raise UserError(f"The logs can't be sampled: {error}. Set TMPDIR to a folder with more room.") from error
-        tally = self._tally
-        counts |= {"broken": tally.broken.total(), "other_models": tally.other_models.total()}
-        after = Memory(logs.marks, self._session.target_digest, self._models(), most_new)
-        digests = settings_digest(config), reading_digest(config), target_sign(config)
-        attempt = Attempt(number, self._home.served, *digests, self._before, after, counts)
-        if cause := self._fault():
+        after = Memory(logs.marks, self._session.target_digest, sorter.models(inherited.so_far.models), most_new)
+        digests = steps.settings_digest(config), steps.reading_digest(config), steps.target_sign(config)
+        attempt = Attempt(number, self._home.served, *digests, inherited.before, after, counts | sorter.counts())
+        attempt.meaning, attempt.answering = steps.meaning_digest(config), steps.answering_digest(config)
+        if (cause := sorter.fault()) and not (has_kept_new and inherited.may_end_otherwise):
             attempt.refuse("bad_logs", cause)
+            attempt.is_checked = True  # It has no calls but those that were waiting.
         return attempt
 
-    def _memory_before(self, last: Attempt) -> Memory:
-        if not self._is_again:
-            return last.after
-        # After bad logs, another target.name is the user's mend. Otherwise it is a successor.
-        if last.after.target_digest != self._session.target_digest and last.obstacle != "bad_logs":
-            return replace(last.before, target_digest=last.after.target_digest, models=last.after.models)
-        return last.before
+    def _logs(self) -> Logs:
+        return Logs(self._inherited.so_far.marks, self._home.no_logs, steps.rules_digest(self._config))
 
-    def _can_carry(self, last: Attempt) -> bool:
-        """Whether its new samples stand for the logs that it read. If not, those are read again."""
-        is_whole = has_samples(self._home.text_of(last.number))
-        return is_whole and last.obstacle != "bad_logs" and last.reading == reading_digest(self._config)
+    def _unread(self, logs: Logs, poll: Poll) -> Iterator[tuple[int, Record]]:
+        return read_sources(log_sources(self._config), self._config.data.max_record_chars, poll, logs.unread)
+
+    def _survey(self, poll: Poll) -> None:
+        """Reads the calls a first time, for the openings that many of them share."""
+
+        def beginnings() -> Iterator[Beginnings]:
+            for _, call in self._inherited.calls():
+                yield beginnings_of(call.conversation)
+            for _, record in self._unread(self._logs(), poll):
+                with suppress(BadRecord):  # The second reading counts it.
+                    yield beginnings_of(parse(record, set(), self._config.data.image_rules))
+
+        self._sides.survey(beginnings())
+        if (last := self._last) and not self._home.sides.exists():  # Version 1 of a home kept no sides.
+            used = [sample for sample in SAMPLES if sample.age == "old" or not last.obstacle]
+            settle_samples(self._sides, self._home.text_of(last.number), used)
+        self._sides.write(self._home.sides)
+
+    def _model_names(self) -> ModelNames:
+        before, given = self._inherited.before, set(self._config.data.models())
+        if before.is_of_another_target(self._session.target_digest):
+            return ModelNames(given, predecessors=set(before.models))
+        return ModelNames(given or set(self._inherited.so_far.models), predecessors=None)
 
     def _limit(self, sample: Sample) -> int:
         if sample.kind == "held_out":
             return _MOST_HELD_OUT
-        return self._config.refresh.max_new if sample.age == "new" else self._config.refresh.max_old
+        return self._config.refresh.max_old if sample.age == "old" else self._config.refresh.max_new
 
-    def _kept(self) -> Iterator[tuple[Sample, Call]]:
-        """The calls of the attempt before, but for those that another target or template can't take."""
-        if not (last := self._last):
-            return
-        is_stale = last.after.target_digest != self._session.target_digest
-        refused: Counter[str] = Counter()
-        for sample, call in self._stored(last):
+    def _add_kept(self, sampler: Sampler) -> bool:
+        """Adds the inherited calls, but for those that the target can't take now. Returns whether any is still new."""
+        refused, has_new = Counter[str](), False
+        origin = CHECKED if self._inherited.is_checked else INHERITED
+        for sample, call in self._inherited.calls():
             try:
-                kind = self._kind_of_kept(sample, call, is_stale)
+                sampler.add(sample._replace(kind=self._kind_of_kept(sample, call)), call, origin)
+                has_new |= sample.age == "new"
             except BadRecord as error:
                 refused[str(error)] += 1
-                continue
-            yield sample._replace(kind=kind), call
         if refused:
             ((cause, _),) = refused.most_common(1)
             logger.warning(
                 "Left out %d kept calls that the target can't take now. Most often, %s.", refused.total(), cause
             )
+        return has_new
 
-    def _stored(self, last: Attempt) -> Iterator[tuple[Sample, Call]]:
-        """With the age that each has now. A prompt that the target has since answered comes with that answer."""
-        folder = self._home.text_of(last.number)
-        files = {sample.path(folder): sample for sample in SAMPLES}
-        if not (self._carries_on if self._is_again else last.obstacle != "bad_logs"):
-            files = {path: sample for path, sample in files.items() if sample.age == "old"}
-        answered = set()
-        if not self._is_again:
-            files = {path: sample._replace(age="old") for path, sample in files.items()}
-            answered = set(map(_questions, read_calls(folder / GENERATED)))
-            files[folder / GENERATED] = Sample("old", "answers")
-        for path, sample in files.items():
-            for call in read_calls(path):
-                if sample.kind != "prompts" or _questions(call) not in answered:
-                    yield sample, call
-
-    def _kind_of_kept(self, sample: Sample, call: Call, is_stale: bool) -> Kind:
-        is_newly_held_out = sample.age == "new" and self._is_held_out(call)  # data.held_out may have been raised.
-        if sample.kind == "held_out" or is_newly_held_out:
-            return self._checked("held_out", call)
-        return self._checked("prompts", call) if is_stale else sample.kind
-
-    def _is_held_out(self, call: Call) -> bool:
-        return draw_of(call.conversation) < self._config.data.held_out
-
-    def _unread(self, logs: Logs, poll: Poll) -> Iterator[tuple[Sample, Call]]:
-        config, tally = self._config, self._tally
-        answered = len(config.data.train_sources())
-        for source, record in read_sources(log_sources(config), config.data.max_record_chars, poll, logs.unread):
-            file = record.where.rpartition(", ")[0] or record.where
-            tally.records[file] += 1
-            notes: set[str] = set()
-            try:
-                call = read_call(record, notes, config.data.image_rules, self._default_temperature)
-                kind = None if FAILED_REQUEST in notes else self._kind(record, call, is_prompt=source >= answered)
-            except BadRecord as error:
-                tally.skipped.add(record, error)
-                tally.broken[file] += 1
-                continue
-            omissions.tally(tally.ignored, notes)
-            if kind:
-                tally.taken += 1
-                yield Sample("new", kind), call
-        self._log_omissions()
-
-    def _kind(self, record: Record, call: Call, is_prompt: bool) -> Kind | None:
-        """None for a call that another model answered."""
-        names, known = models_of(record), set(self._before.models)
-        is_predecessors = self._has_new_target and names <= known
-        is_to_answer = is_prompt or is_predecessors or not call.has_answer
-        if not is_to_answer:
-            wanted = set(self._config.data.models()) or (set() if self._has_new_target else known)
-            if wanted and not names <= wanted:
-                self._tally.other_models.update(names)
-                return None
-            self._tally.models.update(names)
-        if self._is_held_out(call):
-            return self._checked("held_out", call)
-        return self._checked("prompts", call) if is_to_answer else "answers"
-
-    def _checked(self, kind: Kind, call: Call) -> Kind:
-        """Raises now what the gate or the generation would, where it would stop the refresh."""
-        if kind == "held_out":
+    def _kind_of_kept(self, sample: Sample, call: Call) -> Kind:
+        """A call that has only waited has no side yet. One that leaves the held-out side may be any model's."""
+        if sample.age != "old":
+            return self._kind(call, is_to_answer=sample.kind != "answers" or self._inherited.is_stale)
+        if sample.kind == "held_out":
             prompt_of(self._session.chat, call.conversation, last=True)
-        elif not self._can_be_answered(call):
-            raise BadRecord("the target has to answer it, and it has no prompt that leaves room for an answer")
-        return kind
+            return "held_out"
+        return self._as_prompt(call) if self._inherited.is_stale else sample.kind
 
-    def _can_be_answered(self, call: Call) -> bool:
+    def _kind(self, call: Call, is_to_answer: bool) -> Kind:
+        """Raises now what the gate or the generation would, where it would stop the refresh."""
+        beginnings = beginnings_of(call.conversation)
+        if self._sides.holds_out(beginnings) and not self._was_trained_on(call, self._sides.depth(beginnings)):
+            return "held_out"
+        return self._as_prompt(call) if is_to_answer else "answers"
+
+    def _was_trained_on(self, call: Call, depth: int) -> bool:
+        """Tells whether the served draft has seen the call, or its conversation's first prompt after `depth` messages.
+
+        The sides don't know what a starting draft was trained on, or a home that an earlier release wrote.
+        """
+        chat, conversation = self._session.chat, call.conversation
+        own_prompt, messages = prompt_of(chat, conversation, last=True), conversation.messages
+        if not messages or not conversation.templated:
+            return own_prompt.key in self._seen
+        own_turns = dialogue_places(conversation)[depth:]
+        asked = next((place for place in own_turns if messages[place]["role"] != "assistant"), None)
+        if asked is None:  # Its prompt is no more than a common opening.
+            return False
+        answer = next((place for place in own_turns if place > asked and messages[place]["role"] == "assistant"), None)
+        first_prompt = prompt_of(chat, replace(conversation, messages=messages[:answer]), last=True)
+        return own_prompt.key in self._seen or first_prompt.key in self._seen
+
+    def _as_prompt(self, call: Call) -> Kind:
         config, chat = self._config, self._session.chat
-        longest = LONGEST_LIMIT if config.is_open("data.max_length") else config.data.max_length
+        longest = min(
+            LONGEST_LIMIT if config.is_open("data.max_length") else config.data.max_length, chat.context_length
+        )
         is_asked = any(message["role"] == "user" for message in call.conversation.messages)
-        return is_asked and len(chat.prompt(call.conversation, last=True)) < min(longest, chat.context_length)
+        if not is_asked or len(chat.prompt(call.conversation, last=True)) >= longest:
+            raise BadRecord("the target has to answer it, and it has no prompt that leaves room for an answer")
+        return "prompts"
 
-    def _write(self, sampler: Sampler, folder: Path) -> tuple[dict[str, int], dict[str, int]]:
+    def _write(self, sampler: Sampler, logs: Logs, folder: Path) -> tuple[dict[str, int], dict[str, int]]:
         """Returns each sample's size, and the most new calls that any attempt has had."""
         counts = {str(new): sampler.keep(new, self._limit(new)) for new in (Sample("new", kind) for kind in KINDS)}
         now = {"trained": counts["new_answers"] + counts["new_prompts"], "held_out": counts["new_held_out"]}
-        most = {use: max(count, self._before.most_new.get(use, 0)) for use, count in now.items()}
+        most = {use: max(count, self._inherited.before.most_new.get(use, 0)) for use, count in now.items()}
         for old in (Sample("old", kind) for kind in KINDS):
             counts[str(old)] = sampler.keep(old, most["held_out" if old.kind == "held_out" else "trained"])
+        origins = Origins({str(sample): sampler.origins(sample) for sample in SAMPLES if sample.age == "new"})
+        for path, marks in logs.if_left_out():
+            origins.names.append(str(path))
+            origins.marks.append(marks)
         with staging(folder) as staged:
             staged.mkdir(0o700)
+            origins.write(staged)
             for sample in SAMPLES:
                 sampler.write(sample, staged)
         return counts, most
-
-    def _models(self) -> list[str]:
-        """The target's names from now on. A new target that the logs give no new name has its predecessor's."""
-        carried = self._last.after.models if self._last and self._carries_on else self._before.models
-        found, wanted = self._tally.models, self._config.data.models()
-        require(
-            wanted or len(found) <= 1 or set(found) <= set(carried),
-            f"The logs have answers by several models: {omissions.counted(found)}. Set data.model to the target's "
-            "name there, or to a list of its names.",
-        )
-        return sorted({*found, *wanted}) or carried
-
-    def _fault(self) -> str | None:
-        """Why these logs must not be learned from."""
-        tally = self._tally
-        # One good file is enough, since a folder of logs often holds a server's plain log too.
-        has_good_file = any(2 * tally.broken[file] <= count for file, count in tally.records.items())
-        if tally.broken and not (has_good_file or self._carries_on):
-            return (
-                f"the new logs are corrupt: {tally.broken.total():,} of {tally.records.total():,} records are broken, "
-                f"beginning with {tally.skipped.first}. Mend them, and they are read again"
-            )
-        if tally.other_models and not (tally.taken or self._carries_on):
-            ours = ", ".join(self._config.data.models() or self._before.models)
-            return (
-                f"the new logs are foreign: their answers are by {omissions.counted(tally.other_models)}, and the "
-                f"target's name is {ours}. If the target has a new name, set data.model to it, and if it is another "
-                "model now, set target.name"
-            )
-        return None
-
-    def _log_omissions(self) -> None:
-        tally = self._tally
-        logger.info("The logs have %d new records.", tally.records.total())
-        tally.skipped.warn()
-        if tally.other_models:
-            logger.warning("Left out the answers of other models: %s.", omissions.counted(tally.other_models))
-        for line in omissions.describe(tally.ignored, []):
-            logger.warning("%s", line)
-
-
-def _questions(call: Call) -> str:
-    """What a prompt has in common with the target's answer to it."""
-    return digest([message["content"] for message in call.conversation.messages if message["role"] != "assistant"])

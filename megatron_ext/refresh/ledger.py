@@ -1,13 +1,19 @@
 """`refresh.json`: what a home remembers. Writing it is what commits each step of a refresh."""
 
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from megatron_ext.files import read_sealed, require_version, write_sealed
-from megatron_ext.refresh.logs import Mark
+from megatron_ext.refresh.marks import Mark
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_QUOTES_OF_VERSION_1 = {
+    "records are broken, beginning with .*": "records are broken",
+    "their answers are by .*": "their answers are by other models",
+}
+_AN_EARLIER_TARGET = "earlier"
 
 type Outcome = dict[str, Any]
 """One entry of the history. docs/refresh.md lists its fields."""
@@ -49,7 +55,7 @@ class Attempt:
     before: Memory
     after: Memory
     counts: dict[str, int] = field(default_factory=dict)
-    """The calls in each of its samples, and those of the logs that are `broken` or by `other_models`."""
+    """The calls in each of its samples, and what was left out of the logs."""
     state: Literal["training", "failed", "decided", "closed"] = "training"
     obstacle: Literal["bad_logs", "too_few"] | None = None
     cause: str | None = None
@@ -57,6 +63,12 @@ class Attempt:
     is_promoted: bool = False
     scratch: list[str] = field(default_factory=list)
     """Its folders outside the home."""
+    meaning: str = ""
+    """The digest of the settings that decide which call a record gives."""
+    answering: str = ""
+    """The digest of the settings by which the target answers its prompts."""
+    is_checked: bool = False
+    """Whether its new answers were found to be the target's."""
 
     def refuse(self, obstacle: Literal["bad_logs", "too_few"], cause: str) -> None:
         """Bad logs count as read, and teach nothing else."""
@@ -69,6 +81,12 @@ class Attempt:
     def has_new_target(self) -> bool:
         return self.before.is_of_another_target(self.after.target_digest)
 
+    @property
+    def present_target(self) -> str:
+        """Gives its target's digest. If the logs were not that target's, it may have been named by mistake."""
+        is_doubtful = self.has_new_target and self.obstacle == "bad_logs"
+        return (self.before if is_doubtful else self.after).target_digest
+
 
 @dataclass
 class Ledger:
@@ -78,14 +96,54 @@ class Ledger:
     """How many there have been."""
     history: list[Outcome] = field(default_factory=list)
     attempt: Attempt | None = None
+    start: list[str] = field(default_factory=list)
+    """The digests of the `draft.path` that became version 1, as it was given and as an absolute path."""
+    version: int = FORMAT_VERSION
+    """The format that it was read in."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
         stored = read_sealed(path)
-        require_version(stored.pop("version"), FORMAT_VERSION, path)
+        require_version(stored["version"], FORMAT_VERSION, path)
         if attempt := stored["attempt"]:
             stored["attempt"] = Attempt(**attempt | {key: Memory.stored(attempt[key]) for key in ("before", "after")})
-        return cls(**stored)
+        ledger = cls(**stored)
+        if ledger.version == 1:
+            ledger._upgrade()
+        return ledger
 
     def write(self, path: Path) -> None:
-        write_sealed(path, {"version": FORMAT_VERSION, **asdict(self)})
+        write_sealed(path, asdict(self) | {"version": FORMAT_VERSION})
+
+    def is_for_an_earlier_target(self, version: int | None) -> bool:
+        """Tells whether the target has changed since that version was made."""
+        made = (one for one in self.history if one["served"] == version and one["outcome"] in ("promoted", "adopted"))
+        made_for = next((outcome["target_digest"] for outcome in made), None)
+        return bool(made_for and self.attempt and made_for != self.attempt.present_target)
+
+    def _upgrade(self) -> None:
+        """Version 1 quoted records in its causes, and didn't say which target a version was made for."""
+        for outcome in self.history:
+            outcome |= {"cause": _without_quotes(outcome["cause"]), "target_digest": None}
+        if not (attempt := self.attempt):
+            return
+        attempt.cause = _without_quotes(attempt.cause)
+        # The history shows a change of target only in that all the old calls were answered anew.
+        changes = [n for n, one in enumerate(self.history) if one["calls"] and _answers_old_calls_anew(one["calls"])]
+        if attempt.has_new_target and attempt.obstacle != "bad_logs":
+            tried = [n for n, one in enumerate(self.history) if one["calls"]]
+            changes.append(tried[-1] if attempt.is_promoted else len(self.history))
+        for number, outcome in enumerate(self.history):
+            if outcome["outcome"] in ("promoted", "adopted"):
+                is_earlier = number < max(changes, default=0)
+                outcome["target_digest"] = _AN_EARLIER_TARGET if is_earlier else attempt.present_target
+
+
+def _answers_old_calls_anew(calls: dict[str, int]) -> bool:
+    return bool(calls["old_prompts"]) and not calls["old_answers"]
+
+
+def _without_quotes(cause: str | None) -> str | None:
+    for quoting, plain in _QUOTES_OF_VERSION_1.items():
+        cause = cause and re.sub(quoting, plain, cause, flags=re.DOTALL)
+    return cause

@@ -1,132 +1,196 @@
-"""Finds the records of a set of logs that no refresh has read.
+"""Finds the records of a set of logs that no refresh has read, and those that are to be read again.
 
 A log is known by its records, and not by its name, so it may grow, be renamed, be compressed or vanish.
 """
 
-import glob
-import hashlib
-import itertools
-import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from megatron_ext.data.config import Source
-from megatron_ext.data.reading.records import BadRecord, Record, read_records
-from megatron_ext.errors import UserError, require
+from megatron_ext.data.reading.records import BadRecord, PlainLine, Record, read_file
+from megatron_ext.errors import UserError
 from megatron_ext.files import digest
+from megatron_ext.refresh.log_files import log_files
+from megatron_ext.refresh.marks import Fate, Mark, marked
 
-_LOG_NAME = re.compile(
-    r"\.(jsonl?|ndjson|log|parquet|arrow|csv|tsv)([.-]\d[\d_T-]*)?(\.(gz|zstd?|bz2))?$", re.IGNORECASE
-)
-"""With or without what rotation adds, as in calls.jsonl.2.gz and calls.log-20260131."""
+logger = logging.getLogger(__name__)
+
 _MOST_GONE = 256
 """The marks that are kept of files that are gone, in case they come back."""
+_MOST_LISTINGS = 3
+"""A folder is listed again if a file was rotated while it was read."""
+_MOST_NAMED = 200
 
 
-@dataclass(frozen=True)
-class Mark:
-    """How far a file was read. It holds none of its text."""
+@dataclass
+class _Reading:
+    """One file as it is read."""
 
-    file: str
-    """Changes whenever the file is touched."""
-    first: str = ""
-    """A digest of its first record."""
-    records: int = 0
-    chain: str = ""
-    """A digest of all those records."""
+    path: Path
+    known: Mark
+    """The furthest mark that it begins with."""
+    original: "_Reading | None"
+    """The reading that made that mark, if this is a copy of a file that was read just now."""
+    earlier_fates: bytes
+    fates: bytearray = field(default_factory=bytearray)
+    marks: list[Mark] = field(default_factory=list)
 
-
-def log_files(source: Source, ours: Collection[Path]) -> list[Path]:
-    """A folder's logs at any depth, or all that a glob matches, but for `ours` and what is in them."""
-    path = Path(source.path).expanduser()
-    if path.is_dir():
-        visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
-        files = [file for file in visible if _LOG_NAME.search(file.name)]
-    elif path.exists():
-        files = [path]
-    else:
-        fixed = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
-        require(fixed.is_dir(), f"There are no logs at {source.path}. Give a folder, a glob or a file.")
-        files = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    places = [place.resolve() for place in ours]
-    return sorted(file for file in files if file.is_file() and not any(map(file.resolve().is_relative_to, places)))
+    def final_fates(self) -> bytes:
+        if self.original is None:
+            return bytes(self.fates)
+        return self.original.final_fates()[: self.known.records] + self.fates[self.known.records :]
 
 
 class Logs:
-    """Reads what lies beyond some marks, and makes new ones."""
+    """Reads what lies beyond some marks, and makes new ones. A record is done unless the caller puts it back."""
 
-    def __init__(self, marks: Sequence[Mark], ours: Collection[Path]) -> None:
-        self._ours, self._earlier = ours, list(marks)
-        self._made: list[Mark] = []
-        self._by_file = _grouped((mark.file, mark) for mark in marks)
-        self._by_first = _grouped((mark.first, mark) for mark in marks)
+    def __init__(self, marks: Sequence[Mark], ours: Collection[Path], rules: str = "") -> None:
+        """`rules` is a digest of the settings by which the caller leaves records out."""
+        self._ours, self._earlier, self._rules = ours, list(marks), rules
+        self._by_file, self._by_first = defaultdict(list), defaultdict(list)
+        for mark in marks:
+            self._by_file[mark.file].append(mark)
+            self._by_first[mark.first].append(mark)
+        self._untouched: list[Mark] = []
+        self._readings: list[_Reading] = []
+        self._made_by: dict[int, _Reading] = {}
+        self._met: set[str] = set()
+        self._skipped: dict[Path, str] = {}
+        self.unreadable: dict[Path, str] = {}
+        """The files and folders that the system failed to read, each with its error. They get no mark of their end."""
+        self.plain_lines: dict[Path, int] = defaultdict(int)
 
     @property
     def marks(self) -> list[Mark]:
-        """Once all has been read."""
-        present = {(mark.records, mark.chain) for mark in self._made}
-        gone = [mark for mark in self._earlier if mark.records and (mark.records, mark.chain) not in present]
-        return [*self._made, *gone[:_MOST_GONE]]
+        """Ask for these once all has been read and judged."""
+        made = [mark.with_fates(one.final_fates(), self._rules) for one in self._readings for mark in one.marks]
+        made += self._untouched
+        places, files = {(mark.records, mark.chain) for mark in made}, {mark.file for mark in made} - {""}
+        gone = [m for m in self._earlier if m.records and (m.records, m.chain) not in places and m.file not in files]
+        return [*made, *(gone if self.unreadable else gone[:_MOST_GONE])]
 
     def unread(self, source: Source, max_chars: int) -> Iterator[Record]:
-        for path in log_files(source, self._ours):
-            stat = path.stat()
-            file = digest([stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-            if file in self._by_file:
-                self._made += self._by_file[file]
-            else:
-                yield from self._of_file(replace(source, path=str(path)), file, max_chars)
+        for _ in range(_MOST_LISTINGS):
+            found, is_rotated = log_files(source, self._ours), False
+            self.unreadable |= found.unreadable
+            self._skipped |= {path: why for why, paths in found.skipped.items() for path in paths}
+            for path in found.files:
+                try:
+                    yield from self._of_file(path, source, max_chars)
+                except FileNotFoundError:
+                    is_rotated = True
+                except OSError as error:
+                    self.unreadable[path] = str(error.strerror)
+            if not is_rotated:
+                return
 
-    def _of_file(self, source: Source, file: str, max_chars: int) -> Iterator[Record]:
-        records = _marked(source, file, max_chars)
-        known, looked_at = self._known(records)
-        if looked_at != known.records:
-            records = itertools.islice(_marked(source, file, max_chars), known.records, None)
-        last = usable = replace(known, file=file)
-        for record, last in records:
-            usable = usable if isinstance(record.value, BadRecord) else last
-            yield record
-        # A broken last line may be half written, so the place before it is marked too. Broken lines all look alike,
-        # so a file of nothing else is not known again once it is touched.
-        for mark in dict.fromkeys([usable, last] if usable.records else [Mark(file)]):
-            self._made.append(mark)
-            self._by_first.setdefault(mark.first, []).append(mark)  # Its copy may come next.
+    def is_retry(self, record: Record) -> bool:
+        """Tells whether an earlier refresh has counted all of this record."""
+        return all(place < self._readings[file].known.records for file, place in record.origins)
 
-    def _known(self, records: Iterator[tuple[Record, Mark]]) -> tuple[Mark, int]:
-        """The furthest of our marks that these records begin with, and how many it took from them to tell."""
-        known, place, chains = Mark(""), Mark(""), dict[int, set[str]]()
-        for _, place in records:
-            if place.records == 1:
-                marks = self._by_first.get(place.first, [])
-                chains = {count: set(found) for count, found in _grouped((m.records, m.chain) for m in marks).items()}
-            if place.chain in chains.pop(place.records, ()):
-                known = place
-            if not chains:
-                break
-        return known, place.records
+    def put_back(self, record: Record, fate: Fate | None = None) -> None:
+        """Has the record read again. Without a `fate`, it keeps the one that it had."""
+        for file, place in record.origins:
+            reading = self._readings[file]
+            reading.fates[place] = max(reading.fates[place], fate or reading.earlier_fates[place])
+
+    def if_left_out(self) -> Iterator[tuple[Path, list[Mark]]]:
+        """Gives each file that was opened, with the marks that it would have if none of what was read now were used."""
+        for reading in self._readings:
+            due, fates = reading.known.due(self._rules), bytearray(reading.final_fates())
+            for place, fate in enumerate(fates):
+                if place >= reading.known.records or reading.earlier_fates[place] in due:
+                    fates[place] = max(fate, Fate.LEFT_OUT)
+            yield reading.path, [mark.with_fates(bytes(fates), self._rules) for mark in reading.marks]
+
+    def log_omissions(self) -> None:
+        """Names each file that was not read, or not as records."""
+        for why in dict.fromkeys(self._skipped.values()):
+            logger.warning("Skipped %s (%s).", _named([path for path, its in self._skipped.items() if its == why]), why)
+        if self.plain_lines:
+            counted = [f"{path} ({count:,})" for path, count in self.plain_lines.items()]
+            logger.info("Passed over lines of plain text in %s.", _named(counted))
+        if self.unreadable:
+            logger.warning("%s", self.describe_unreadable())
+
+    def describe_unreadable(self) -> str:
+        failures = _named([f"{path} ({error})" for path, error in self.unreadable.items()])
+        return f"Could not read {failures}. The same command tries again."
+
+    def _of_file(self, path: Path, source: Source, max_chars: int) -> Iterator[Record]:
+        """Raises `FileNotFoundError` if the file is rotated away under it."""
+        stat = path.stat()
+        file = digest([stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+        if file in self._met:
+            return
+        self._met.add(file)
+        if (marks := self._by_file[file]) and all(mark.is_settled(self._rules) for mark in marks):
+            self._untouched += marks
+            return
+        known = self._known(path, source, max_chars)
+        reading = _Reading(
+            path, known, self._made_by.get(id(known)), known.fates.ljust(known.records, bytes([Fate.DONE]))
+        )
+        self._readings.append(reading)
+        try:
+            yield from self._beyond(reading, _records(path, source, max_chars), max_chars)
+            reading.marks = [replace(mark, file=file) for mark in reading.marks] or [Mark(file)]
+        finally:
+            for mark in reading.marks:  # A copy of the file may come next.
+                self._by_first[mark.first].insert(0, mark)
+                self._made_by[id(mark)] = reading
+
+    def _beyond(self, reading: _Reading, records: Iterator[Record], max_chars: int) -> Iterator[Record]:
+        """Gives the records that follow the known ones or are due again, and marks as far as it comes."""
+        number, known = len(self._readings) - 1, reading.known
+        due = set() if reading.original else known.due(self._rules)
+        usable = None
+        for place, (record, mark) in enumerate(marked(records, max_chars)):
+            if mark.records == known.records and known.max_chars in (0, max_chars) and mark.chain != known.chain:
+                raise FileNotFoundError  # Another file has taken its name.
+            # A broken last line may be half written, so the place before it is marked too. Broken lines all look
+            # alike, so a file of nothing else is not known again once it is touched.
+            usable = usable if isinstance(record.value, BadRecord) else mark
+            if usable and mark.records >= known.records:
+                reading.marks = [mark] if usable is mark else [usable, mark]
+            is_due = place >= known.records or reading.earlier_fates[place] in due
+            reading.fates.append(Fate.DONE if is_due else reading.earlier_fates[place])
+            if is_due and isinstance(record.value, PlainLine):
+                self.plain_lines[reading.path] += 1
+            elif is_due:
+                yield replace(record, origins=((number, place),))
+        if len(reading.fates) < known.records:
+            raise FileNotFoundError
+
+    def _known(self, path: Path, source: Source, max_chars: int) -> Mark:
+        """Gives the furthest mark that the file begins with. Of equal marks, the latest counts."""
+        known = Mark("")
+        for limit in [max_chars, *{mark.max_chars for mark in self._earlier} - {0, max_chars}]:
+            candidates: dict[int, dict[str, Mark]] = defaultdict(dict)
+            for _, place in marked(_records(path, source, limit), limit):
+                for mark in self._by_first[place.first] if place.records == 1 else []:
+                    candidates[mark.records].setdefault(mark.chain, mark)
+                found = candidates.pop(place.records, {}).get(place.chain)
+                if found and found.records > known.records:
+                    known = found
+                if not candidates:
+                    break
+        return known
 
 
-def _marked(source: Source, file: str, max_chars: int) -> Iterator[tuple[Record, Mark]]:
-    """Each record, with the mark that ends at it."""
-    chain, first = hashlib.sha256(), ""
-    for count, record in enumerate(_records(source, max_chars), 1):
-        chain.update(b"broken" if isinstance(record.value, BadRecord) else ascii(record.value).encode())
-        so_far = chain.hexdigest()[:16]
-        first = first or so_far
-        yield record, Mark(file, first, count, so_far)
-
-
-def _records(source: Source, max_chars: int) -> Iterator[Record]:
-    """What can't be read of a file is one broken record, so that the other files still count."""
+def _records(path: Path, source: Source, max_chars: int) -> Iterator[Record]:
+    """A damaged rest of a file is one broken record, so that the others still count. The system's errors are raised."""
     try:
-        yield from read_records(source, max_chars)
+        yield from read_file(path, source.fields, max_chars)
     except UserError as error:
-        yield Record(f"the rest of {source.path}", BadRecord(str(error).removesuffix(".")))
+        if isinstance(error.__cause__, OSError) and error.__cause__.errno:
+            raise error.__cause__ from None
+        yield Record(f"the rest of {path}", BadRecord(str(error).removesuffix(".")))
 
 
-def _grouped[K, V](pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
-    groups: dict[K, list[V]] = {}
-    for key, value in pairs:
-        groups.setdefault(key, []).append(value)
-    return groups
+def _named(names: Sequence[object]) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(map(str, names[:_MOST_NAMED])) + more

@@ -1,17 +1,18 @@
 """What a call of `refresh` has to do. It needs no torch, so that a call with nothing to do ends at once."""
 
+import os
 import time
 from enum import Enum, auto
 from pathlib import Path
 
 from megatron_ext.config import Config
-from megatron_ext.data.config import Source
-from megatron_ext.errors import require
+from megatron_ext.errors import UserError, require
 from megatron_ext.files import digest
 from megatron_ext.refresh.home import Home, new_outcome
 from megatron_ext.refresh.ledger import Attempt, Ledger, Outcome
 from megatron_ext.refresh.logs import Logs
-from megatron_ext.refresh.samples import has_samples
+from megatron_ext.refresh.news import has_news, log_sources
+from megatron_ext.refresh.samples import is_intact
 
 _ABANDONED_AFTER_S = 24 * 3600
 """A requeued job is back sooner. After that, newer logs are worth more than the steps that were taken."""
@@ -24,6 +25,8 @@ _READING: tuple[str, ...] = (
     "data.on_bad_record",
 )
 _READING += ("data.image_folders", "data.image_hosts", "data.max_image_bytes", "data.max_image_pixels")
+_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_PROMPTING = ("data.chat_template", "data.template_args", "data.processor_args", "data.max_length")
 
 
 class Step(Enum):
@@ -39,18 +42,20 @@ class Step(Enum):
 
 def next_step(config: Config, home: Home, ledger: Ledger, target_digest: str | None = None) -> Step:
     """Without the target's digest, a change of target shows only in its name and its files' dates."""
+    _require_same_start(config, home, ledger)
     last = ledger.attempt
     if last is None:
         places = ", ".join(source.path for source in log_sources(config))
-        require(
-            _has_unread(config, Logs([], home.no_logs)), f"There are no records in {places}. Name the logs' folder."
-        )
+        logs = Logs([], home.no_logs)
+        if not has_news(config, logs):
+            require(not logs.unreadable, logs.describe_unreadable())
+            raise UserError(f"There are no records in {places}. Name the logs' folder.")
         return Step.NEXT
     has_same_settings = last.settings == settings_digest(config)
     has_same_target = target_digest == last.after.target_digest if target_digest else last.target == target_sign(config)
     if last.state != "closed":
         can_resume = has_same_settings and has_same_target and last.served == home.served
-        if not (can_resume and has_samples(home.text_of(last.number))):
+        if not (can_resume and is_intact(home.text_of(last.number), last.counts)):
             return Step.AGAIN
         is_abandoned = last.state == "failed" or time.time() - home.ledger.stat().st_mtime > _ABANDONED_AFTER_S
         return Step.AGAIN if is_abandoned and _has_news(config, home, ledger, last) else Step.RESUME
@@ -65,8 +70,9 @@ def nothing_new(home: Home) -> Outcome:
     return new_outcome("nothing new", before=home.served, after=home.served)
 
 
-def log_sources(config: Config) -> list[Source]:
-    return [*config.data.train_sources(), *config.prompt_sources()]
+def start_digests(path: str) -> list[str]:
+    """Names a `draft.path`, which may be gone by the time that it is given again."""
+    return [digest(path), digest(os.path.abspath(Path(path).expanduser()))]  # noqa: PTH100
 
 
 def settings_digest(config: Config) -> str:
@@ -81,21 +87,50 @@ def reading_digest(config: Config) -> str:
     return digest([bool(config.data.train), bool(config.generate.prompts), *map(config.get, _READING)])
 
 
+def meaning_digest(config: Config) -> str:
+    """Names the settings that decide which call a record gives."""
+    return digest([bool(config.data.train), bool(config.generate.prompts), config.data.fields])
+
+
+def rules_digest(config: Config) -> str:
+    """Names the settings by which a record may be left out."""
+    keys = [*_READING, *_PROMPTING, "data.max_record_pixels"]
+    fields = {digest(source.fields) for source in log_sources(config)}
+    values = [config.get(key) for key in keys if key != "data.on_bad_record"]
+    return digest([meaning_digest(config), target_sign(config), values, sorted(fields)])
+
+
+def answering_digest(config: Config) -> str:
+    """Names the settings by which the target answers a prompt."""
+    return digest([*map(config.get, _PROMPTING), *(getattr(config.generate, key) for key in _SAMPLING)])
+
+
 def target_sign(config: Config) -> str:
     files = sorted(filter(Path.is_file, Path(str(config.target.name)).expanduser().glob("*")))
     dates = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return digest([config.target.name, config.target.revision, dates])
 
 
+def _require_same_start(config: Config, home: Home, ledger: Ledger) -> None:
+    """A weekly command may keep the `draft.path` of its first week."""
+    given = config.draft.path
+    if not given or not ledger.versions or Path(given).expanduser().resolve() == home.current.resolve():
+        return
+    source = next(outcome["source"] for outcome in ledger.history if outcome["source"])
+    is_same = set(start_digests(given)) & set(ledger.start) if ledger.start else Path(given).name == Path(source).name
+    require(
+        is_same,
+        f"draft.path={given} can only begin a home. {home.path} began from {source}, and goes on from its current "
+        "version. Leave draft.path out, or choose a new output_dir to start from that draft.",
+    )
+
+
 def _has_news(config: Config, home: Home, ledger: Ledger, last: Attempt) -> bool:
-    logs = Logs(last.after.marks, home.no_logs)
-    if _has_unread(config, logs):
+    logs = Logs(last.after.marks, home.no_logs, rules_digest(config))
+    if has_news(config, logs, last.after.models):
         return True
+    require(not logs.unreadable or last.state != "closed", logs.describe_unreadable())
     if logs.marks != last.after.marks:  # Files were rotated, and needn't be read again to tell that.
         last.after.marks = logs.marks
         ledger.write(home.ledger)
     return False
-
-
-def _has_unread(config: Config, logs: Logs) -> bool:
-    return any(next(logs.unread(source, config.data.max_record_chars), None) for source in log_sources(config))

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from megatron_ext.data.corpus.held_out import draw_of
-from megatron_ext.data.reading.calls import read_call
-from megatron_ext.data.reading.records import BadRecord
+from megatron_ext.data.corpus.split import beginnings_of
+from megatron_ext.data.reading.calls import Call, read_call
+from megatron_ext.data.reading.messages import NotACall
+from megatron_ext.data.reading.records import BadRecord, Record
 from megatron_ext.data.reading.skipped import Skipped
 from megatron_ext.data.reading.sources import read_sources
 from megatron_ext.errors import require
@@ -15,6 +16,7 @@ from megatron_ext.generation.sampling import default_temperature
 from megatron_ext.parallel.world import Poll
 from megatron_ext.refresh.home import Home
 from megatron_ext.refresh.logs import Logs
+from megatron_ext.refresh.sides import Sides
 from megatron_ext.run.data_limits import HELD_OUT
 from megatron_ext.run.session import Session
 
@@ -35,7 +37,7 @@ def logged_requests(session: Session, draft: str) -> tuple[Selection, list[float
 
 
 def _latest_chats(session: Session, poll: Poll) -> list[list[tuple[Prompt, float]]]:
-    chats: dict[str, list[tuple[Prompt, float]]] = {}
+    chats: dict[int, list[tuple[Prompt, float]]] = {}
     for chat_id, prompt, temperature in _held_out_calls(session, poll):
         chats.setdefault(chat_id, []).append((prompt, temperature))
         if len(chats) > _MOST_CONVERSATIONS:
@@ -43,20 +45,32 @@ def _latest_chats(session: Session, poll: Poll) -> list[list[tuple[Prompt, float
     return list(chats.values())
 
 
-def _held_out_calls(session: Session, poll: Poll) -> Iterator[tuple[str, Prompt, float]]:
-    """All of `data.eval`, or else those of `data.train` that are held out."""
-    data, default = session.config.data, default_temperature(session.files.folder)
-    share = HELD_OUT if session.config.is_open("data.held_out") else data.held_out
-    logs = Logs([], Home(session.config.folder).no_logs)
-    images = images_folder(session.config.cache_folder)
-    skipped = Skipped("skip" if session.config.is_open("data.on_bad_record") else data.on_bad_record)
-    for _, record in read_sources(
-        data.eval_sources() or data.train_sources(), data.max_record_chars, poll, logs.unread
-    ):
+def _held_out_calls(session: Session, poll: Poll) -> Iterator[tuple[int, Prompt, float]]:
+    """Gives all of `data.eval`, or else those of `data.train` that are held out, each after its conversation's key."""
+    config, data = session.config, session.config.data
+    sides = Sides.read(Home(config.folder).sides, HELD_OUT if config.is_open("data.held_out") else data.held_out)
+    sides.survey(beginnings_of(call.conversation) for _, call in _calls(session, Skipped("skip"), poll))
+    images = images_folder(config.cache_folder)
+    skipped = Skipped("skip" if config.is_open("data.on_bad_record") else data.on_bad_record)
+    for record, call in _calls(session, skipped, poll):
+        beginnings = beginnings_of(call.conversation)
         try:
-            call = read_call(record, set(), data.image_rules, default)
-            if data.eval or draw_of(call.conversation) < share:
-                yield call.chat_id, prompt_of(session.chat, call.conversation, True, images), call.temperature or 0.0
+            if data.eval or sides.holds_out(beginnings):
+                prompt = prompt_of(session.chat, call.conversation, True, images)
+                yield sides.key(beginnings), prompt, call.temperature or 0.0
         except BadRecord as error:
             skipped.add(record, error)
     skipped.warn()
+
+
+def _calls(session: Session, skipped: Skipped, poll: Poll) -> Iterator[tuple[Record, Call]]:
+    data, default = session.config.data, default_temperature(session.files.folder)
+    logs, sources = Logs([], Home(session.config.folder).no_logs), data.eval_sources() or data.train_sources()
+    for _, record in read_sources(sources, data.max_record_chars, poll, logs.unread):
+        try:
+            yield record, read_call(record, set(), data.image_rules, default)
+        except NotACall:
+            continue
+        except BadRecord as error:
+            skipped.add(record, error)
+    require(not logs.unreadable, logs.describe_unreadable())

@@ -1,5 +1,6 @@
 """The run of `train` that makes an attempt's candidate."""
 
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 
@@ -32,14 +33,10 @@ def training_session(session: Session, home: Home, attempt: Attempt) -> Session:
     return inner
 
 
-def _on_samples(users: Config, home: Home, attempt: Attempt) -> Config:
-    config, text, counts = deepcopy(users), home.text_of(attempt.number).absolute(), attempt.counts
-    scratch = {key: str(path) for key, path in scratch_folders(users, home, attempt.number).items()}
-    config.output_dir = str(home.run_of(attempt.number))
-    config.data.cache_dir, config.features.dir = scratch.get("data.cache_dir"), scratch.get("features.dir")
-
+def point_at_samples(config: Config, text: Path, counts: Mapping[str, int]) -> None:
+    """Makes the samples in the folder `text`, which have these `counts`, the run's data."""
     # An epoch has no more old answers than new calls, so that a quiet week isn't drowned.
-    new = counts["new_answers"] + counts["new_prompts"]
+    new, text = counts["new_answers"] + counts["new_prompts"], text.absolute()
     replayed = min(new / counts["old_answers"], 1) if new and counts["old_answers"] else 1
     weights = {Sample("new", "answers"): 1, Sample("old", "answers"): replayed}
     prompts = [Sample("new", "prompts"), Sample("old", "prompts")]
@@ -49,6 +46,14 @@ def _on_samples(users: Config, home: Home, attempt: Attempt) -> Config:
         if counts[str(sample)]
     ]
     config.generate.prompts = [{"path": str(one.path(text)), "fields": {}} for one in prompts if counts[str(one)]]
+
+
+def _on_samples(users: Config, home: Home, attempt: Attempt) -> Config:
+    config = deepcopy(users)
+    scratch = {key: str(path) for key, path in scratch_folders(users, home, attempt.number).items()}
+    config.output_dir = str(home.run_of(attempt.number))
+    config.data.cache_dir, config.features.dir = scratch.get("data.cache_dir"), scratch.get("features.dir")
+    point_at_samples(config, home.text_of(attempt.number), attempt.counts)
     config.eval.sample = False  # A version is never changed, so it must hold no text to purge.
     config.data.model, config.data.max_record_chars = None, LONGEST_RECORD
 

@@ -40,13 +40,10 @@ def stop_holding_out_if_too_few(session: Session, manifest: Manifest) -> bool:
     if not config.data.held_out or session.begun:
         return False
     fewest = _FEWEST_HELD_OUT if config.is_open("data.held_out") else 1
-    kept = manifest.records - sum(manifest.dropped.values())
-    if manifest.held_out < fewest:
-        why = f"The corpus is too small to hold conversations out: {manifest.held_out} of {kept:,} would be"
-    elif manifest.held_out > 0.75 * kept:
-        why = f"{manifest.held_out:,} of {kept:,} conversations would be held out, as they open with the same message"
-    else:
+    if manifest.held_out >= fewest:
         return False
+    kept = manifest.records - sum(manifest.dropped.values())
+    why = f"The corpus is too small to hold conversations out: {manifest.held_out} of {kept:,} would be"
     logger.warning("%s. So all are trained on, and the draft is not evaluated. Set data.eval to other prompts.", why)
     session.config = config.fill({"data.held_out": 0.0}, "the corpus, which has none to spare", overrule=True)
     return True

@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_ext.config import Config
 from megatron_ext.files import clear_abandoned
-from megatron_ext.refresh.at_once import outcome_without_training, rollback, with_refresh_defaults
+from megatron_ext.refresh.at_once import failure_in_history, outcome_without_training, rollback, with_refresh_defaults
 from megatron_ext.run.defaults import with_method_defaults
 from megatron_ext.run.folder import RunFolder
 from megatron_ext.slurm.environment import find_placement
@@ -31,14 +31,20 @@ def run(recipe: str, config: Config, stop: StopRequest | None = None) -> Any:
     started = time.monotonic()
     config.check(recipe)
     config = with_method_defaults(config)
+    if recipe != "refresh":
+        return _run(recipe, config, stop, started)
+    config = with_refresh_defaults(config)
+    with failure_in_history(config):
+        return _run(recipe, config, stop, started)
+
+
+def _run(recipe: str, config: Config, stop: StopRequest | None, started: float) -> Any:
     config.inputs(recipe)  # A missing file is named before torch is imported.
     if recipe == "rollback":
         return rollback(config)
-    if recipe == "refresh":
-        config = with_refresh_defaults(config)
-        # Several ranks must agree on what is new, so they ask once they have met.
-        if find_placement().size == 1 and (outcome := outcome_without_training(config)):
-            return outcome
+    # Several ranks must agree on what is new, so they ask once they have met.
+    if recipe == "refresh" and find_placement().size == 1 and (outcome := outcome_without_training(config)):
+        return outcome
     if recipe == "prepare_data":  # It takes no GPU, whatever the job that it prepares will use.
         config = replace(config, parallel=replace(config.parallel, device="cpu"))
     if "OMP_WAIT_POLICY" not in os.environ:  # By default a waiting thread spins on a core that its partner may need.

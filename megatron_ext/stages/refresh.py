@@ -7,21 +7,25 @@ from pathlib import Path
 
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.errors import Interrupted
+from megatron_ext.evaluation.measurements import measurements_of, write_report
+from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.evaluation.unseen import trained_before
 from megatron_ext.files import staging
 from megatron_ext.methods import method_of_folder
 from megatron_ext.names import public_name
 from megatron_ext.parallel.world import Poll
-from megatron_ext.publishing.card import ModelCard
+from megatron_ext.publishing.card import Advice, ModelCard
 from megatron_ext.publishing.copies import copy_draft
-from megatron_ext.refresh.authorship import foreign_cause
+from megatron_ext.refresh.authorship import describe_foreign, foreign_logs
 from megatron_ext.refresh.gate import Gate, cause_to_keep
 from megatron_ext.refresh.home import Home, new_outcome
 from megatron_ext.refresh.intake import Intake
 from megatron_ext.refresh.ledger import Attempt, Ledger, Outcome
-from megatron_ext.refresh.samples import GENERATED, Sample
-from megatron_ext.refresh.steps import Step, next_step, nothing_new, target_sign
-from megatron_ext.refresh.training import scratch_folders, training_session
+from megatron_ext.refresh.origins import Origins
+from megatron_ext.refresh.samples import GENERATED, SAMPLES
+from megatron_ext.refresh.sides import Sides, settle_samples
+from megatron_ext.refresh.steps import Step, next_step, nothing_new, start_digests, target_sign
+from megatron_ext.refresh.training import point_at_samples, scratch_folders, training_session
 from megatron_ext.refresh.wording import describe_calls, describe_gate, describe_lineage, describe_outcome
 from megatron_ext.run.drafts import draft_digest, draft_folder, load_draft, published_spec, shipped_head
 from megatron_ext.run.folder import CARD, CONFIG, EVALUATION, METRICS, REPORT, TRAINED_PROMPTS
@@ -43,10 +47,13 @@ def refresh(session: Session) -> Outcome:
         if session.config.draft.path and not ledger.versions:
             ledger = _adopt_start(session, home, ledger)
         _ = session.chat, session.target_digest  # Every rank takes part in these.
-        ledger = world.by_leader(lambda poll: _with_attempt(session, home, ledger, poll))
+        served = world.by_leader(lambda _: home.served)
+        seen = trained_before(session, str(home.version(served).draft)) if served else TrainedPrompts.unknown()
+        ledger = world.by_leader(lambda poll: _with_attempt(session, home, ledger, seen, poll))
         is_open = ledger.attempt and ledger.attempt.state != "closed"
         outcome = _try(session, home, ledger) if is_open else world.by_leader(lambda _: nothing_new(home))
     logger.info("%s", describe_outcome(outcome))
+    world.by_leader(lambda _: home.warn_if_stale(ledger))
     return outcome
 
 
@@ -55,7 +62,8 @@ def _adopt_start(session: Session, home: Home, ledger: Ledger) -> Ledger:
     name = str(session.config.draft.path)
     spec, source, trained = published_spec(session, name), draft_folder(session, name), trained_before(session, name)
     load_draft(session, name)  # It is never served unless it loads.
-    outcome = new_outcome("adopted", before=None, after=1) | {"source": public_name(name)}
+    outcome = new_outcome("adopted", before=None, after=1)
+    outcome |= {"source": public_name(name), "target_digest": session.target_digest}
     count = with_chain_lengths(session.config, spec).eval.guesses
     target = ServedTarget.of(session.files, session.config.data.processor_args)
     card = ModelCard(method_of_folder(source), spec, target, "that of its source", count)
@@ -65,13 +73,14 @@ def _adopt_start(session: Session, home: Home, ledger: Ledger) -> Ledger:
             copy_draft(source, version.draft)
             trained.save(version / TRAINED_PROMPTS, draft_digest(version.draft))
             (version / CARD).write_text(replace(card, lineage=describe_lineage([outcome])).text(), encoding="utf-8")
+        ledger.start = start_digests(name)
         home.adopt(ledger, outcome)
         return ledger
 
     return session.world.by_leader(adopt)
 
 
-def _with_attempt(session: Session, home: Home, ledger: Ledger, poll: Poll) -> Ledger:
+def _with_attempt(session: Session, home: Home, ledger: Ledger, seen: TrainedPrompts, poll: Poll) -> Ledger:
     """Its attempt is left closed if there is nothing to do."""
     config, last = session.config, ledger.attempt
     step = next_step(config, home, ledger, session.target_digest)
@@ -83,7 +92,7 @@ def _with_attempt(session: Session, home: Home, ledger: Ledger, poll: Poll) -> L
         ledger.write(home.ledger)
         logger.info("Finishing the refresh that was begun. Newer logs wait for the next.")
     else:
-        attempt = Intake(session, home, last, step).take(poll)
+        attempt = Intake(session, home, last, step, seen).take(poll)
         attempt.scratch = list(map(str, scratch_folders(config, home, attempt.number).values()))
         if attempt.has_new_target:
             logger.warning("The target has changed, so it answers its predecessor's requests anew.")
@@ -108,12 +117,16 @@ def _try(session: Session, home: Home, ledger: Ledger) -> Outcome:
 
 def _train_and_judge(session: Session, home: Home, ledger: Ledger, attempt: Attempt) -> Outcome:
     world, text, keep = session.world, home.text_of(attempt.number), session.config.refresh.keep
-    gate = Gate(session, text, attempt.has_new_target)
-    _look_for_obstacles(session, gate, text, attempt)
+    is_fresh = not (attempt.obstacle or session.begun)
+    foreign = _leave_out_foreign_logs(session, home, ledger, attempt) if is_fresh and not attempt.is_checked else None
+    gate = Gate(session, text, home.sides, attempt.has_new_target)
+    if is_fresh:
+        _look_for_obstacles(session, gate, attempt, foreign)
     kept = new_outcome("kept", attempt.served, attempt.served, attempt.cause) | {"calls": attempt.counts}
     if attempt.obstacle:
         return world.by_leader(lambda _: home.decide(ledger, kept, keep))
 
+    world.by_leader(lambda _: _settle_sides(session, home, text))
     logger.info("Training on %s.", describe_calls(attempt.counts))
     served = session.config.draft.path or shipped_head(session)
 
@@ -124,7 +137,7 @@ def _train_and_judge(session: Session, home: Home, ledger: Ledger, attempt: Atte
     exported = train_and_export(session, lambda draft: gate.rehearse([draft, *filter(None, [rival()])]))
     if exported is None:
         return new_outcome("paused", attempt.served, attempt.served)
-    figures = gate.compare(load_to_evaluate(session, str(session.folder.draft)), rival())
+    figures, advice = gate.compare(load_to_evaluate(session, str(session.folder.draft)), rival())
     outcome = kept | figures | {"cause": cause_to_keep(figures["new"], figures["old"])}
 
     def decide(_: Poll) -> Outcome:
@@ -133,7 +146,8 @@ def _train_and_judge(session: Session, home: Home, ledger: Ledger, attempt: Atte
             return home.decide(ledger, outcome, keep)
         source = None if attempt.served else public_name(session.config.draft.path or "nothing")
         promoted = outcome | {"outcome": "promoted", "served": ledger.versions + 1, "source": source}
-        card = _write_version(session, home, ledger, exported, promoted)
+        promoted["target_digest"] = session.target_digest
+        card = _write_version(session, home, ledger, exported, promoted, advice)
         home.decide(ledger, promoted, keep)
         card.log_command(home.current)
         return promoted
@@ -141,16 +155,44 @@ def _train_and_judge(session: Session, home: Home, ledger: Ledger, attempt: Atte
     return world.by_leader(decide)
 
 
-def _look_for_obstacles(session: Session, gate: Gate, text: Path, attempt: Attempt) -> None:
-    answers = attempt.counts["new_answers"]
-    if attempt.obstacle or session.begun:
-        return
-    if cause := gate.shortage():
-        attempt.refuse("too_few", cause)
-    elif not (session.config.data.train or session.config.generate.prompts):
-        attempt.refuse("too_few", "all conversations are held out, as happens if they open with the same message")
-    elif answers and (cause := foreign_cause(session, Sample("new", "answers").path(text), answers)):
-        attempt.refuse("bad_logs", cause)
+def _leave_out_foreign_logs(session: Session, home: Home, ledger: Ledger, attempt: Attempt) -> str | None:
+    """Returns the cause for the history, if all the logs that it checked are foreign."""
+    world, text = session.world, home.text_of(attempt.number)
+    origins = world.by_leader(lambda _: Origins.read(text, attempt))
+    foreign = foreign_logs(session, text, origins.lines["new_answers"])
+    has_own_log = any(origin >= 0 and origin not in foreign for origin in origins.lines["new_answers"])
+    if foreign:
+        names = ", ".join(map(origins.name, foreign))
+        logger.warning("Left out %s as foreign: %s.", names, describe_foreign(max(foreign.values())))
+
+    def commit(_: Poll) -> dict[str, int]:
+        if foreign:
+            origins.leave_out(foreign, text, attempt)
+        attempt.is_checked = True
+        ledger.write(home.ledger)
+        return attempt.counts
+
+    attempt.counts = world.by_leader(commit)
+    if not foreign:
+        return None
+    point_at_samples(session.config, text, attempt.counts)
+    return None if has_own_log else f"the new logs are foreign: {describe_foreign(max(foreign.values()))}"
+
+
+def _look_for_obstacles(session: Session, gate: Gate, attempt: Attempt, foreign: str | None) -> None:
+    shortage = gate.shortage
+    if not (shortage or session.config.data.train or session.config.generate.prompts):
+        shortage = "the new logs are too few to train on, with all held out. They wait for more"
+    if foreign and (shortage or attempt.has_new_target):  # A target that wrote none of the logs may be a mistake.
+        attempt.refuse("bad_logs", foreign)
+    elif shortage:
+        attempt.refuse("too_few", shortage)
+
+
+def _settle_sides(session: Session, home: Home, text: Path) -> None:
+    sides = Sides.read(home.sides, session.config.data.held_out)
+    settle_samples(sides, text, SAMPLES)
+    sides.write(home.sides)
 
 
 def _keep_generated(session: Session, text: Path) -> None:
@@ -159,8 +201,11 @@ def _keep_generated(session: Session, text: Path) -> None:
             shutil.copyfile(session.config.generated_file, staged)
 
 
-def _write_version(session: Session, home: Home, ledger: Ledger, exported: Exported, outcome: Outcome) -> ModelCard:
-    card = card_of(session, exported)
+def _write_version(
+    session: Session, home: Home, ledger: Ledger, exported: Exported, outcome: Outcome, advice: Advice | None
+) -> ModelCard:
+    card = replace(card_of(session, exported), advice=advice)
+    write_report(session.folder, measurements_of(exported.subject, session.folder), card.serving())
     acceptance = "\n".join([*describe_gate(outcome), *filter(None, [card.acceptance])])
     card = replace(card, acceptance=acceptance, lineage=describe_lineage([*ledger.history, outcome]))
     with home.new_version(ledger, outcome) as version:

@@ -12,7 +12,8 @@ from transformers import AutoConfig
 
 from megatron_ext import api
 from megatron_ext.config import OPEN_KEYS, RULED_KEYS
-from megatron_ext.data.corpus.held_out import draw_of, read_held_out
+from megatron_ext.data.corpus.held_out import read_held_out
+from megatron_ext.data.corpus.split import Split, beginnings_of
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.data.reading.messages import Conversation
 from megatron_ext.run import rules
@@ -45,7 +46,7 @@ def corpus_of(folder):
 
 
 def is_held_out(row):
-    return draw_of(Conversation(row["messages"])) < 0.05
+    return Split(0.05).holds_out(beginnings_of(Conversation(row["messages"])))
 
 
 def test_it_is_evaluated_on_conversations_that_it_never_trains_on(one_epoch):
@@ -86,7 +87,10 @@ def test_a_conversations_calls_stay_on_one_side_as_the_log_grows(bare, tmp_path)
 
 @pytest.mark.parametrize(
     ("rows", "said"),
-    [(conversations(12), "too small to hold"), ([next(filter(is_held_out, conversations(160)))] * 9, "same message")],
+    [
+        (conversations(12), "too small to hold"),
+        ([next(filter(is_held_out, conversations(160)))] * 9, "0 of 9 would be"),
+    ],
 )
 def test_a_corpus_with_none_to_spare_says_so_and_is_trained_on_whole(bare, tmp_path, log, rows, said):
     data = write_lines(tmp_path / "few.jsonl", rows)
@@ -186,6 +190,11 @@ def test_the_manual_has_a_rule_for_every_key_that_waits_for_one():
     assert [key for key in RULED_KEYS if f"`{key}`" not in table] == []
 
 
-def test_the_share_held_out_is_the_one_asked_for():
-    draws = np.array([draw_of(Conversation([{"role": "user", "content": str(number)}])) for number in range(4000)])
-    assert [(draws < fraction).mean() for fraction in (0.05, 0.3)] == pytest.approx([0.05, 0.3], abs=0.02)
+def test_the_asked_share_is_held_out_of_conversations_that_open_alike(bare, tmp_path):
+    shot = next(filter(is_held_out, conversations(160)))["messages"][:2]
+    rows = [{"messages": [*shot * (n < 700), *row["messages"]]} for n, row in enumerate(conversations(1000))]
+    data = write_lines(tmp_path / "few-shot.jsonl", rows)
+    api.prepare_data(api.load_config([*bare, f"data.train={data}", f"output_dir={tmp_path}"]))
+    corpus = corpus_of(tmp_path)
+    lines = np.array([int(corpus.where(row).split()[-1]) for row in np.flatnonzero(corpus.sources < 0)])
+    assert (20 <= (lines <= 700).sum() <= 50, 6 <= (lines > 700).sum() <= 25) == (True, True)

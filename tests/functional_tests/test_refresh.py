@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import load_file
 
 from megatron_ext import api
-from megatron_ext.data.corpus.held_out import draw_of
+from megatron_ext.data.corpus.split import Split, beginnings_of
 from megatron_ext.locks import locked
 from tests.support.ranks import ENVIRONMENT, on_ranks
 from tests.support.runs import ROOT, command, contents, evaluate, recipe, started
@@ -259,7 +259,7 @@ def test_a_servers_plain_log_and_the_homes_own_files_spoil_nothing(site):
     site.log(2)
     (site.logs / "server.log").write_text("INFO all is well\n" * 200)
     outcome = site.refresh()
-    assert (outcome["outcome"], outcome["calls"]["broken"]) == ("promoted", 200)
+    assert (outcome["outcome"], outcome["calls"]["not_calls"]) == ("promoted", 200)
 
 
 def test_waiting_calls_outlive_their_logs_when_more_are_held_out(site):
@@ -272,7 +272,7 @@ def test_waiting_calls_outlive_their_logs_when_more_are_held_out(site):
 
 def test_a_held_out_call_with_no_prompt_is_a_broken_record(site):
     empty = {"request": {"prompt": ""}, "response": {"choices": [{"text": "hello"}]}}
-    assert draw_of(conversation(empty)) < 0.5
+    assert Split(0.5).holds_out(beginnings_of(conversation(empty)))
     site.log(2, [empty, *calls(site.target, 2)])
     assert site.refresh("data.held_out=0.5", "train.max_steps=1")["calls"]["broken"] == 1
 

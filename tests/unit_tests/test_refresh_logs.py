@@ -7,10 +7,12 @@ import random
 import pytest
 
 from megatron_ext.data.config import ImageRules, Source
+from megatron_ext.data.corpus.split import Split
 from megatron_ext.data.reading.calls import read_call
 from megatron_ext.data.reading.records import BadRecord, Record
 from megatron_ext.errors import UserError
-from megatron_ext.refresh.logs import Logs, log_files
+from megatron_ext.refresh.log_files import log_files
+from megatron_ext.refresh.logs import Logs
 from megatron_ext.refresh.samples import Sample, Sampler, read_calls
 
 
@@ -72,8 +74,8 @@ def test_which_files_are_logs(tmp_path):
     for name in [*logs, "README.md", ".a.jsonl.swp", ".git/e.json", "home/text/f.jsonl", "g.jsonl.tmp"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    assert log_files(Source(str(tmp_path)), [tmp_path / "home"]) == sorted(tmp_path / name for name in logs)
-    assert log_files(Source(f"{tmp_path}/*.csv"), []) == []
+    assert log_files(Source(str(tmp_path)), [tmp_path / "home"]).files == sorted(tmp_path / name for name in logs)
+    assert log_files(Source(f"{tmp_path}/*.csv"), []).files == []
     with pytest.raises(UserError, match="There are no logs at"):
         log_files(Source(f"{tmp_path}/typo/*.jsonl"), [])
 
@@ -107,7 +109,7 @@ def test_a_sample_is_the_same_in_any_order_and_a_sample_of_samples_is_fair_to_ev
     sample = Sample("old", "answers")
 
     def drawn(calls):
-        sampler = Sampler({sample: 100})
+        sampler = Sampler({sample: 100}, Split(0.1))
         for call in calls:
             sampler.add(sample, call)
         assert sampler.keep(sample, 1000) == 100

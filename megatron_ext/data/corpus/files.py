@@ -50,6 +50,8 @@ class Manifest:
     held_out: int = 0
     """The records that `data.held_out` keeps out of training."""
     held_out_bytes: int = 0
+    opens_alike: bool = False
+    """Whether more than a record's first message decided its side. The `fingerprint` then covers the sides too."""
     images: int = 0
     """In all rows. One that several rows have counts for each."""
     images_checksum: int = 0
@@ -127,9 +129,10 @@ def _checksum(path: Path, size: int) -> int:
 
 
 def _fingerprint(folder: Path, manifest: Manifest) -> str:
-    lengths = np.fromfile(folder / "rows.bin", INDEX_ENTRY)["length"].tolist()
+    index = np.fromfile(folder / "rows.bin", INDEX_ENTRY)
+    sides = [np.flatnonzero(index["source"] < 0).tolist()] if manifest.opens_alike else []
     images = [file_digest(folder / IMAGES_FILE), manifest.processor] if manifest.images else []
-    return digest([lengths, *(file_digest(folder / name) for name in FILES[:2]), *images])
+    return digest([index["length"].tolist(), *(file_digest(folder / name) for name in FILES[:2]), *images, *sides])
 
 
 class CorpusWriter:

@@ -1,4 +1,4 @@
-"""Which conversations are kept out of training, and the prompts by which they are evaluated."""
+"""The prompts by which a corpus's held-out conversations are evaluated."""
 
 import itertools
 import json
@@ -10,12 +10,7 @@ from typing import NamedTuple
 from megatron_ext.data.chat.images import Image, Images
 from megatron_ext.data.corpus.files import HELD_OUT_FILE, Manifest
 from megatron_ext.data.corpus.images import IMAGES_FOLDER
-from megatron_ext.data.reading.image_files import facts_of
-from megatron_ext.data.reading.messages import Conversation, image_parts, text_of
-from megatron_ext.files import DamagedFile, digest, sealed_line, unsealed_line
-
-_OPENING_OF_TEXT = 256
-"""In characters or tokens."""
+from megatron_ext.files import DamagedFile, sealed_line, unsealed_line
 
 
 class HeldOutPrompt(NamedTuple):
@@ -28,24 +23,6 @@ class HeldOutPrompt(NamedTuple):
     def line(self) -> bytes:
         images = [[image.digest, image.start, image.length] for image in self.images]
         return sealed_line(json.dumps([self.tokens, self.group, *images]).encode() + b"\n")
-
-
-def draw_of(conversation: Conversation) -> float:
-    """A number in [0, 1) that depends on the user's first message, with its images. A low one is held out.
-
-    Every logged call of a conversation repeats that message, whatever its system prompt and its later turns are.
-    """
-    if conversation.messages:
-        asked = (message for message in conversation.messages if message["role"] == "user")
-        first = next(asked, None)
-        if first is None:
-            return math.inf  # There is no prompt to evaluate it by.
-        opening: object = text_of(first["content"] or "").strip()
-        if images := image_parts([first]):
-            opening = [opening, *(facts_of(part["image_url"]["url"]).digest for part in images)]
-    else:
-        opening = (conversation.token_ids or conversation.text or "")[:_OPENING_OF_TEXT]
-    return int(digest(opening), 16) / 2**64
 
 
 def read_held_out(corpus: Path, most: int | None = None) -> Iterator[HeldOutPrompt]:

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,9 +13,10 @@ from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig, ImageRules, Source
 from megatron_ext.data.corpus.files import FORMAT_VERSION, CorpusWriter, Manifest, read_checked
 from megatron_ext.data.corpus.finishing import finish_corpus
-from megatron_ext.data.corpus.held_out import HeldOutPrompt, draw_of
+from megatron_ext.data.corpus.held_out import HeldOutPrompt
 from megatron_ext.data.corpus.images import IMAGES_FOLDER
 from megatron_ext.data.corpus.merging import call_number, weight_groups
+from megatron_ext.data.corpus.split import Beginnings, Split, beginnings_of
 from megatron_ext.data.corpus.workers import in_workers
 from megatron_ext.data.reading import omissions
 from megatron_ext.data.reading.image_sources import image_files_digest
@@ -48,6 +49,7 @@ class _Outcome:
     rows: Rows | None = None
     call: int = 0
     held_out: HeldOutPrompt | None = None
+    opens_alike: bool = False
     dropped: str = ""
     """The reason, if it gives no row."""
     problem: str = ""
@@ -90,15 +92,17 @@ def prepare_corpus(
     if read_checked(folder).fingerprint:
         return folder
 
+    workers = config.workers or min(len(os.sched_getaffinity(0)), 16)
+    split = _split(sources, config, workers, poll)
+
     def encode(block: _Block) -> list[_Outcome]:
-        return [_encode(source, record, chat, config, folder / IMAGES_FOLDER) for source, record in block]
+        return [_encode(source, record, chat, config, split, folder / IMAGES_FOLDER) for source, record in block]
 
     with ExitStack() as stack:
         writer = stack.enter_context(closing(CorpusWriter(folder)))
         writer.manifest.held_out_fraction = config.held_out
         writer.manifest.processor = chat.images.fingerprint if chat.images else ""
         records = itertools.islice(read_sources(sources, config.max_record_chars, poll), writer.manifest.records, None)
-        workers = config.workers or min(len(os.sched_getaffinity(0)), 16)
         for outcomes in stack.enter_context(closing(in_workers(encode, _blocks(records), workers, poll))):
             for outcome in outcomes:
                 _write(outcome, writer)
@@ -108,6 +112,25 @@ def prepare_corpus(
         _require_most_kept(writer.manifest, sources, config.max_length, chat.context_length)
         finish_corpus(writer, folder, weight_groups(sources), poll)
     return folder
+
+
+def _split(sources: Sequence[Source], config: DataConfig, workers: int, poll: Callable[[], None]) -> Split:
+    """Reads the records a first time, for the openings that many of them share."""
+    split, wanted = Split(config.held_out), config.models()
+
+    def beginnings(block: _Block) -> list[Beginnings]:
+        found = []
+        for _, record in block:
+            with suppress(BadRecord):  # Tokenising it refuses it, or counts it.
+                if not wanted or models_of(record).issubset(wanted):
+                    found.append(beginnings_of(parse(record, set(), config.image_rules)))
+        return found
+
+    if config.held_out:
+        records = read_sources(sources, config.max_record_chars, poll)
+        with closing(in_workers(beginnings, _blocks(records), workers, poll)) as blocks:
+            split.survey(itertools.chain.from_iterable(blocks))
+    return split
 
 
 def _version_1_digest(source: Source, memo: Path) -> str:
@@ -142,7 +165,7 @@ def _size(value: object) -> int:
     return len(value) if isinstance(value, str | bytes) else 0
 
 
-def _encode(source: int, record: Record, chat: ChatFormat, config: DataConfig, images: Path) -> _Outcome:
+def _encode(source: int, record: Record, chat: ChatFormat, config: DataConfig, split: Split, images: Path) -> _Outcome:
     """It keeps the record's images in the folder `images`, so that the outcome holds none."""
     outcome, wanted = _Outcome(source, record.where), config.models()
 
@@ -155,7 +178,9 @@ def _encode(source: int, record: Record, chat: ChatFormat, config: DataConfig, i
             return replace(outcome, models=models, dropped=OTHER_MODEL)
         conversation = parse(record, outcome.left_out, config.image_rules)
         rows = chat.encode(conversation, config.max_length)
-        if (rows.examples or rows.cut) and draw_of(conversation) < config.held_out:
+        beginnings = beginnings_of(conversation) if config.held_out and (rows.examples or rows.cut) else []
+        outcome.opens_alike = bool(beginnings) and (split.opens_alike(beginnings) or not conversation.templated)
+        if split.holds_out(beginnings):
             prompt = chat.prompt(conversation, last=True)
             shown = kept(chat.images_in(prompt, conversation.messages))
             outcome.held_out = HeldOutPrompt(prompt, conversation.group, shown)
@@ -174,6 +199,7 @@ def _encode(source: int, record: Record, chat: ChatFormat, config: DataConfig, i
 def _write(outcome: _Outcome, writer: CorpusWriter) -> None:
     manifest, rows = writer.manifest, outcome.rows
     manifest.records += 1
+    manifest.opens_alike |= outcome.opens_alike
     omissions.tally(manifest.left_out, outcome.left_out)
     omissions.tally(manifest.models, outcome.models)
     if outcome.held_out:

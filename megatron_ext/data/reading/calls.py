@@ -1,15 +1,12 @@
 """A conversation as a server was asked for it: with its temperature."""
 
-import json
 from dataclasses import dataclass
-from functools import cached_property
 
 from megatron_ext.data.config import ImageRules
 from megatron_ext.data.reading.messages import Conversation, is_answer
 from megatron_ext.data.reading.records import BadRecord, Record
 from megatron_ext.data.reading.requests import open_record
 from megatron_ext.data.reading.shapes import parse
-from megatron_ext.files import digest
 
 _HOTTEST = 100
 
@@ -21,14 +18,6 @@ class Call:
     conversation: Conversation
     temperature: float | None
     """None if the record is no request to a server, and names none."""
-
-    @cached_property
-    def chat_id(self) -> str:
-        """The same for every call of one conversation, since each repeats its first question and answer."""
-        conversation = self.conversation
-        firsts = [next((m for m in conversation.messages if m["role"] == role), {}) for role in ("user", "assistant")]
-        contents = json.dumps([message.get("content") for message in firsts], default=str)
-        return digest([contents, conversation.text, conversation.token_ids])
 
     @property
     def has_answer(self) -> bool:

@@ -17,8 +17,9 @@ from pyarrow import parquet
 
 from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig, Source
-from megatron_ext.data.corpus.held_out import draw_of, read_held_out
+from megatron_ext.data.corpus.held_out import read_held_out
 from megatron_ext.data.corpus.prepare import prepare_corpus
+from megatron_ext.data.corpus.split import Split, beginnings_of
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.data.corpus.summary import mark_supervised
 from megatron_ext.data.reading.prompts import read_conversations
@@ -357,7 +358,7 @@ def test_an_image_tells_prompts_apart_in_holding_out_and_in_the_test_for_repeats
     corpus = prepared(write_lines(folder / "a.jsonl", records), target, tmp_path / "cache", held_out=0.4)
     chat, trained = chat_of(target), TrainedPrompts.of(corpus, "")
     prompts = [prompt_of(chat, conversation(record)) for record in records]
-    is_trained = [draw_of(conversation(record)) >= 0.4 for record in records]
+    is_trained = [not Split(0.4).holds_out(beginnings_of(conversation(record))) for record in records]
     assert 2 < sum(is_trained) < 10
     assert [prompt.key in trained for prompt in prompts] == is_trained
     held_out = [prompt.images[0].read() for prompt in read_held_out(corpus.folder)]

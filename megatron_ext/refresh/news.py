@@ -1,0 +1,53 @@
+"""Tells, without the target, whether the logs hold anything for a refresh to do."""
+
+import logging
+from collections.abc import Collection
+
+from megatron_ext.config import Config
+from megatron_ext.data.config import Source
+from megatron_ext.data.reading.messages import NotACall
+from megatron_ext.data.reading.records import BadRecord, Record
+from megatron_ext.data.reading.shapes import models_of, parse, parse_without_reading
+from megatron_ext.data.reading.sources import read_sources
+from megatron_ext.refresh.logs import Logs
+
+logger = logging.getLogger(__name__)
+
+
+def log_sources(config: Config) -> list[Source]:
+    return [*config.data.train_sources(), *config.prompt_sources()]
+
+
+def has_news(config: Config, logs: Logs, known_models: Collection[str] = ()) -> bool:
+    """If there is none, the `logs` have been read through, and what they left out has been named."""
+    wanted, not_calls = set(config.data.models() or known_models), 0
+    for _, record in read_sources(log_sources(config), config.data.max_record_chars, read=logs.unread):
+        if logs.is_retry(record):
+            if _is_usable_now(config, record, wanted):
+                return True
+            logs.put_back(record)
+        elif _may_be_a_call(record):
+            return True
+        else:
+            not_calls += 1
+    logs.log_omissions()
+    if not_calls:
+        logger.info("Passed over %d records, of which each is %s.", not_calls, NotACall.REASON)
+    return False
+
+
+def _may_be_a_call(record: Record) -> bool:
+    """A broken record may be one."""
+    try:
+        parse_without_reading(record, set())
+    except BadRecord as error:
+        return not isinstance(error, NotACall)
+    return True
+
+
+def _is_usable_now(config: Config, record: Record, wanted: set[str]) -> bool:
+    try:
+        parse(record, set(), config.data.image_rules)
+    except BadRecord:
+        return False
+    return not record.is_half and (not wanted or models_of(record) <= wanted)
