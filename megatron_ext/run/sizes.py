@@ -16,6 +16,8 @@ _PLAIN = (8192, 16_384)
 _SMALLER = [_PLAIN, (4096, 8192), (2048, 4096), (1024, 2048)]
 _LARGER = [(32_768, 262_144), (32_768, 131_072), (16_384, 131_072), (16_384, 65_536), (8192, 65_536), (8192, 32_768)]
 _CHOICES = {"cpu": _SMALLER, "cuda": [*_LARGER, *_SMALLER]}
+_FOR_BLOCKS = [(8192, 131_072), (8192, 65_536), (8192, 32_768), *_SMALLER]
+"""A block drafter never waits for the host. It gains only from a chunk so large that no layer is recomputed."""
 _ESTIMATE_ERROR = 1.15
 _RUNTIME_BYTES = {"cpu": 10**9, "cuda": 3 * 10**9}
 """What no estimate of tensors holds: the libraries' workspaces and NCCL's buffers."""
@@ -48,7 +50,8 @@ def estimate_for(session: Session, config: Config, spec: Spec, scale: Scale) -> 
 def _candidates(session: Session, scale: Scale, memory: int) -> Iterator[Config]:
     source = f"the rule: as large as pays on a {scale.devices.type} device, and fits in {_rounded(memory, scale)}"
     limit = packing_limit(session.files.config)
-    for tokens, rows in _CHOICES[scale.devices.type]:
+    on_gpu = scale.devices.type == "cuda"
+    for tokens, rows in _FOR_BLOCKS if on_gpu and scale.guesses_in_blocks else _CHOICES[scale.devices.type]:
         # A sharded target reads each micro-batch in one call.
         sizes = int(min(tokens, limit)) if session.config.target.shard else tokens, rows
         yield session.config.fill(dict(zip(DEVICE_KEYS, sizes, strict=True)), source)
