@@ -302,3 +302,5 @@ def test_a_refresh_that_was_left_a_day_ago_takes_newer_logs_along(site):
     os.utime(site.home / "refresh.json", (0, 0))
     counts = site.refresh()["calls"]
     assert counts["new_answers"] + counts["new_held_out"] == 120
+    history = json.loads((site.home / "refresh.json").read_text())["history"]
+    assert [one["outcome"] for one in history][:2] == ["promoted", "failed"]

@@ -1,7 +1,9 @@
 """`refresh` on traffic as it really comes, with failures, purges and homes that earlier releases wrote."""
 
+import errno
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -194,6 +196,30 @@ def test_a_failure_before_any_log_is_read_is_in_the_history(site):
     with pytest.raises(api.UserError):
         site.refresh()
     assert [(one["outcome"], one["served"]) for one in history(site)[1:]] == [("failed", 1)] * 2
+
+
+def test_a_week_whose_log_cannot_be_read_fails_and_is_read_next_time(site, monkeypatch):
+    log, opened = site.log(2, count=2), Path.open
+
+    def refusing(path, *rest, **more):
+        if path == log:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return opened(path, *rest, **more)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", refusing)
+        with pytest.raises(api.UserError, match=r"Could not read .*week-2.jsonl \(Permission denied\)"):
+            site.refresh()
+    assert new_calls(site.refresh()) == 2
+    assert [one["outcome"] for one in history(site)] == ["promoted", "failed", "kept"]
+
+
+def test_a_kept_call_that_a_logger_had_blanked_is_left_out(site, log):
+    with (site.home / "text" / "0001" / "new_answers.jsonl").open("a") as kept:
+        kept.write(json.dumps({"messages": said("redacted-by-litellm", "redacted-by-litellm")}) + "\n")
+    site.log(2, count=2)
+    assert (site.refresh()["calls"]["old_answers"], "redacted" in site.kept_text()) == (22, False)
+    assert "Left out 1 calls" in log.text
 
 
 def test_a_rollback_stops_at_a_change_of_target(site, tmp_path, log):
