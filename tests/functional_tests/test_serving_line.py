@@ -14,6 +14,7 @@ from megatron_ext.stages.measure_speedup import _publish
 from megatron_ext.target.files import has_only_full_attention, has_windows_and_no_recurrence
 from tests.support.runs import ROOT, export, train
 from tests.support.targets import greedy_rows, save_target, write_lines
+from tests.support.weeks import Site, predictable_target
 
 FLAG = "--disable-hybrid-kv-cache-manager"
 WINDOWS = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 3}
@@ -106,3 +107,12 @@ def test_the_card_counts_the_conversations_that_the_run_saw(tiny_run, tmp_path):
     cards = [(train(*settings, f"train.max_steps={steps}").draft / "README.md").read_text() for steps in (2, 6)]
     assert "(10 of its 23 conversations, 2 steps)" in cards[0]
     assert "(23 conversations, 6 steps)" in cards[1]
+
+
+def test_a_refresh_recommends_a_number_from_its_held_out_requests(tmp_path, log):
+    site = Site(tmp_path / "site", predictable_target(tmp_path / "target"))
+    site.log(1)
+    site.refresh("train.max_steps=60", "eval.num_draft_tokens=20")
+    best = int(re.search(r"A chain of (\d+) is estimated to be the fastest on logged requests", log.text)[1])
+    assert best < 20
+    assert counts_on_the_lines(site.home / "versions" / "0001", log) == [[best], [best] * 2, [best] * 2]
