@@ -1,4 +1,4 @@
-"""Launches, FLOPs and bytes at Llama-3.1-8B shapes, counted on tensors that have no data. These are not timings."""
+"""Launches, waits, FLOPs and bytes at 8B shapes, counted on tensors that have no data. These are not timings."""
 
 from dataclasses import fields, replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from transformers import LlamaConfig
 
 from benchmarks import tally
 from benchmarks.arena import contestant, made_up_case
+from benchmarks.default_runs import META, CountedStep, count_step, resolved, train
 from benchmarks.gauges import LiveBytes
 from megatron_ext.block.plan import BlockBatch
 from megatron_ext.block.spec import BlockSpec
@@ -22,6 +23,7 @@ from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.features.batch import Features
 from megatron_ext.features.live import compute_features
+from megatron_ext.gpu_report.workload import WORKLOADS
 from megatron_ext.methods import METHODS
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from megatron_ext.target.loading import random_target
@@ -39,7 +41,7 @@ BLOCK_SPEC = BlockSpec(
 BLOCK_SPEC = replace(
     BLOCK_SPEC, vocab_size=128_256, taps=[1, 2, 3, 4, 5], layers=5, markov_rank=256, confidence_inputs=4352
 )
-META = torch.device("meta")
+STEP_TOKENS = {"eagle3": 72_000, "dspark": 32_000}
 
 
 class MicroBatch:
@@ -91,11 +93,7 @@ class MicroBatch:
         return Features(final.repeat(1, len(self.target.taps)), final, self.batch.tokens)
 
     def train(self, features: Features) -> None:
-        self.objective(replace(self.batch, features=features)).loss.backward()
-        for main_grad, parameter in zip(self.main_grads, self.objective.parameters(), strict=True):
-            assert parameter.grad is not None
-            main_grad.add_(parameter.grad)  # As megatron-core's hook does.
-            parameter.grad = None
+        train(self.objective, replace(self.batch, features=features))
 
     def target_tally(self) -> tally.Tally:
         with tally.tallied(self.keys_per_token) as counted:
@@ -126,37 +124,40 @@ class MicroBatch:
 
 
 def count(scratch: Path, peer: str, tiny: bool) -> None:
-    spec, config = (TINY, DraftConfig(depth=2)) if tiny else (SPEC, DraftConfig())
-    print(f"At {'tiny' if tiny else 'Llama-3.1-8B'} shapes, K = {config.guesses}, bf16, 3 in 4 tokens supervised.")
+    workload, shape = (WORKLOADS["cpu"], "tiny") if tiny else (WORKLOADS["cuda"], "Qwen3-8B")
     print(
+        f"One step at {shape} shapes, with the settings that the rules give a long run on an H100, and without the "
+        f"optimizer. {tally.GOING_ON:.0%} of the chains go on at each depth.\n"
         f"These are counts and estimates, not timings. The estimates take an H100 at {tally.PRODUCT_FLOPS / 1e12:.0f} "
-        f"TFLOP/s for products, {tally.FLASH_FLOPS / 1e12:.0f} for our attention and FlashAttention, "
-        f"{tally.MASKED_FLOPS / 1e12:.0f} for torch's with a mask, {tally.BYTES_PER_S / 1e12:.0f} TB/s, and "
-        f"{tally.LAUNCH_S * 1e6:.0f} microseconds a launch."
+        f"TFLOP/s for products, {tally.FP8_FLOPS / 1e12:.0f} in FP8, {tally.FLASH_FLOPS / 1e12:.0f} for our attention, "
+        f"{tally.BYTES_PER_S / 1e12:.0f} TB/s, and {tally.LAUNCH_S * 1e6:.0f} microseconds a launch "
+        f"({tally.TARGET_LAUNCH_S * 1e6:.0f} in the target's pass)."
     )
+    for method, tokens in STEP_TOKENS.items():
+        config, spec = resolved(workload, method, scratch / "default-runs")
+        _print_step(count_step(workload, config, spec, 40 if tiny else tokens))
+    spec, paper = (TINY, DraftConfig(depth=2)) if tiny else (SPEC, DraftConfig())
+    print(f"\nAt {'tiny' if tiny else 'Llama-3.1-8B'} shapes, with no chain ended early, which needs the most memory.")
     for kernels in ("triton", "torch"):
-        print(f"\ndraft.kernels={kernels}")
-        print(f"  {'':20}{'launches':>10}{'product TFLOP':>15}{'other GB':>10}{'estimated ms':>14}")
-        for lengths in [[20, 20]] if tiny else [LONG, SHORT]:
-            _count_work(MicroBatch(lengths, replace(config, kernels=kernels), spec))
-        print("  One conversation, the target's pass included, in counted GB at the peak:")
+        print(f"One conversation with draft.kernels={kernels}, the target's pass included, in counted GB at the peak:")
         for length in [40] if tiny else [LONGEST // 4, LONGEST // 2, LONGEST]:
-            work = MicroBatch([length], replace(config, kernels=kernels), spec)
+            work = MicroBatch([length], replace(paper, kernels=kernels), spec)
             peak, resident = work.peak_bytes() / 1e9, work.resident_bytes() / 1e9
-            print(f"    {length:7,} tokens: {peak:4.1f}, and {peak + resident:.1f} with all weights and Adam's state")
-    _count_beside_peer(scratch, peer, spec, config, 40 if tiny else LONG[0])
+            print(f"  {length:7,} tokens: {peak:4.1f}, and {peak + resident:.1f} with all weights and Adam's state")
+    _count_beside_peer(scratch, peer, spec, paper, 40 if tiny else LONG[0])
 
 
-def _count_work(work: MicroBatch) -> None:
-    lengths, parts = work.batch.lengths, {"Draft": work.draft_tally(), "Target": work.target_tally()}
-    for name, part in parts.items():
+def _print_step(step: CountedStep) -> None:
+    keys = ["target.fp8", "train.micro_batch_tokens", "draft.chunk_rows", "draft.depth", "draft.chain_top_k"]
+    print(f"\n{step.config.draft.method}, {step.tokens:,} tokens in {len(step.drafts)} micro-batches")
+    print(f"  {' '.join(f'{key}={step.config.get(key)}' for key in keys)}")
+    print(f"  {'':8}{'launches':>10}{'waits':>7}{'product TFLOP':>15}{'other GB':>10}{'estimated ms':>14}")
+    for name, parts in {"Target": step.targets, "Draft": step.drafts, "Both": step.targets + step.drafts}.items():
         print(
-            f"  {f'{name}, {len(lengths)} x {lengths[0]:,}':20}{part.launches.total():10,}"
-            f"{part.product_flops / 1e12:15.1f}{part.other_bytes / 1e9:10.1f}{part.seconds * 1e3:14.0f}"
+            f"  {name:8}{sum(part.launches.total() for part in parts):10,}{sum(part.waits for part in parts):7}"
+            f"{sum(part.product_flops for part in parts) / 1e12:15.1f}"
+            f"{sum(part.other_bytes for part in parts) / 1e9:10.1f}{sum(part.seconds for part in parts) * 1e3:14.0f}"
         )
-    rate = sum(lengths) / sum(part.seconds for part in parts.values())
-    limit = sum(lengths) * tally.PRODUCT_FLOPS / sum(part.product_flops for part in parts.values())
-    print(f"    together an estimated {rate:,.0f} tokens/s; the products alone would allow {limit:,.0f}")
 
 
 def _count_beside_peer(scratch: Path, peer: str, spec: Eagle3Spec, config: DraftConfig, tokens: int) -> None:

@@ -1,6 +1,6 @@
 """Counts the work done on meta tensors as a GPU would launch it, and estimates an H100's time for that.
 
-Operations, FLOPs and bytes are counts. Every rate below is an assumption, and so every time is an estimate.
+Operations, FLOPs and bytes are counts. The rates below are rough, and so every time is an estimate.
 """
 
 import math
@@ -16,15 +16,16 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from megatron_ext.gpu_report.workload import GOING_ON
 from megatron_ext.kernels.launch import Launch, watch_launches
 
 PRODUCT_FLOPS, FLASH_FLOPS, MASKED_FLOPS, BYTES_PER_S = 700e12, 330e12, 100e12, 3e12
-LAUNCH_S, VIEW_S, LEAST_KERNEL_S = 9e-6, 1.5e-6, 2e-6
+FP8_FLOPS, LEAST_KERNEL_S = 1320e12, 2e-6
+LAUNCH_S, TARGET_LAUNCH_S = 70e-6, 20e-6  # What a launch cost a slow host, in the draft's step and the target's pass.
 TINY_MATRIX_S = 4e-9  # For each matrix of a batched product of very small ones.
 QUEUE = 1000  # How many launches the host can be ahead.
-GOING_ON = 0.72  # The share of a fair draft's chains that go on at each depth.
 
-_HOST = torch.device("cpu")
+_HOST, _DEVICE = torch.device("cpu"), torch.device("meta")
 _NO_WORK = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "lift_fresh"}
 _GATHERS = {"index", "index_select", "embedding", "gather"}
 _FILLS = {"copy_", "zeros_like", "new_zeros", "fill_", "zero_", "ones_like"}
@@ -36,20 +37,23 @@ class Tally(TorchDispatchMode):
     """Totals for the meta tensors' work. It refuses what would fail on a GPU: an operand left on the host.
 
     The host may read nothing from the device but which chains go on. It is told that `GOING_ON` of them do.
+    That is a wait, and so is an upload that blocks.
     """
 
-    def __init__(self, keys_per_query: float) -> None:
+    def __init__(self, keys_per_query: float, launch_s: float) -> None:
         super().__init__()
         self.launches: Counter[str] = Counter()
         self.waits, self._random = 0, torch.Generator().manual_seed(0)
         self.product_flops = self.other_bytes = self.seconds = 0.0
-        self._keys_per_query, self._host_seconds = keys_per_query, 0.0
+        self._keys_per_query, self._launch_s, self._host_seconds = keys_per_query, launch_s, 0.0
         self._queue: deque[float] = deque(maxlen=QUEUE)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, options = operation.overloadpacket.__name__, dict(kwargs or {})
         if name == "_to_copy" and args[0].is_meta and args[0].dtype == torch.bool and options.get("device") == _HOST:
             return self._read_flags(args[0])
+        if name == "_to_copy" and args[0].is_cpu and options.get("device") == _DEVICE:
+            self.waits += not options.get("non_blocking")
         # torch 2.11 has this one for CUDA, but not for meta tensors.
         result = options["out"] if operation is torch.ops.aten.addmm.dtype_out else operation(*args, **options)
         options.pop("out", None)
@@ -58,9 +62,7 @@ class Tally(TorchDispatchMode):
             return result
         if name not in ("_to_copy", "copy_") and any(tensor.is_cpu and tensor.ndim for tensor in inputs):
             raise RuntimeError(f"{operation} mixes tensors on the host with tensors on the device.")
-        if operation.is_view or name in _NO_WORK or not any(tensor.numel() for tensor in outputs):
-            self._host_seconds += VIEW_S
-        else:
+        if not operation.is_view and name not in _NO_WORK and any(tensor.numel() for tensor in outputs):
             self._add_operation(name, inputs, outputs)
         return result
 
@@ -74,6 +76,10 @@ class Tally(TorchDispatchMode):
             flops = 2 * inputs[-2].numel() * inputs[-1].shape[1]
             self.product_flops += flops
             self._launch(name, max(flops / PRODUCT_FLOPS, _bytes(inputs + outputs) / BYTES_PER_S))
+        elif name.startswith("_scaled_mm"):
+            flops = 2 * inputs[0].numel() * inputs[1].shape[1]
+            self.product_flops += flops
+            self._launch(name, flops / FP8_FLOPS)
         elif name.startswith("_scaled_dot_product_efficient_attention"):
             backward = name.endswith("backward")
             query, keys = inputs[backward : backward + 2]
@@ -107,7 +113,7 @@ class Tally(TorchDispatchMode):
 
     def _launch(self, name: str, seconds: float, launches: int = 1) -> None:
         self.launches[name] += launches
-        self._host_seconds += launches * LAUNCH_S
+        self._host_seconds += launches * self._launch_s
         if len(self._queue) == QUEUE:
             self._host_seconds = max(self._host_seconds, self._queue[0])
         self.seconds = max(self.seconds, self._host_seconds) + max(seconds, launches * LEAST_KERNEL_S)
@@ -115,12 +121,12 @@ class Tally(TorchDispatchMode):
 
 
 @contextmanager
-def tallied(keys_per_query: float) -> Iterator[Tally]:
+def tallied(keys_per_query: float, launch_s: float = LAUNCH_S) -> Iterator[Tally]:
     """Meta tensors have no values, so the caller says how many keys of the context a query sees, on average.
 
     Two of torch's functions are one kernel on CUDA, but come apart on meta tensors. They get stand-ins.
     """
-    tally = Tally(keys_per_query)
+    tally = Tally(keys_per_query, launch_s)
 
     def rms_norm(states: Tensor, _: object, weight: Tensor, eps: float) -> Tensor:
         return _FusedNorm.apply(states, weight, tally)

@@ -10,7 +10,7 @@ from pathlib import Path
 from megatron_ext.recipes.launch import logged_exit
 
 from megatron_ext.errors import require
-from megatron_ext.gpu_report.runner import PARTS, write_report
+from megatron_ext.gpu_report.runner import PARTS, choose_parts, write_report
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
         require(1 <= arguments.minutes < math.inf, f"--minutes {arguments.minutes:g} must be 1 or more.")
         path = arguments.output.expanduser()
         require(not path.is_dir(), f"--output {path} is a folder. Name a file, such as {path / 'gpu-report.json'}.")
-        parts = [part for part in PARTS if not arguments.only or part.name in ("device", *arguments.only)]
+        parts = choose_parts(arguments.only or [], arguments.minutes)
         summary = write_report(path, parts, 60 * arguments.minutes)["summary"]
         print(json.dumps(summary, indent=2), f"The whole report is in {path}.", sep="\n")
         sys.exit(1 if summary["problems"] else 0)

@@ -3,21 +3,32 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.protocols import Objective
+from megatron_ext.drafting.uploads import stage
+from megatron_ext.features.batch import Batch
 from megatron_ext.gpu_report import made_up
 from megatron_ext.gpu_report.cases import gradient_difference, seconds
-from megatron_ext.gpu_report.contestants import Ours
+from megatron_ext.gpu_report.contestants import Ours, plan_batch
 from megatron_ext.gpu_report.part import Journal, at_most
 from megatron_ext.gpu_report.summary import PATHS
+from megatron_ext.gpu_report.workload import chains_going_on
 from megatron_ext.kernels.launch import Launch, watch_launches
+from megatron_ext.methods import METHODS
 from megatron_ext.monitoring.statistics import l2_norm
 from megatron_ext.monitoring.straggler import StragglerDetector
+from megatron_ext.recipes.overrides import load_config
+from megatron_ext.run.defaults import with_method_defaults
+from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 
 Figures = dict[str, Any]
 _GRADIENT_LIMITS = {"float32": 1e-4, "bfloat16": 0.05, "float16": 0.01}
@@ -59,23 +70,61 @@ def gradient_is_the_cpus(device: str, kernels: str, dtype: str) -> Figures:
     return at_most(gradient_difference(tested.gradient(), reference.gradient()), _GRADIENT_LIMITS[dtype])
 
 
-def nothing_waits_for_the_gpu(device: str, kernels: str) -> Figures:
-    """In the draft's step, the parameter norm and the straggler detector's timers."""
+def default_step(method: str, kernels: str, device: str) -> tuple[Objective, Batch]:
+    """A tiny draft in bf16, with the loss, the ended chains, the norms and the window that a default run has."""
+    draft_config = with_method_defaults(load_config([f"draft={method}"])).draft
+    config = replace(draft_config, kernels=kernels, depth=_DEPTH, chunk_rows=DraftConfig.chunk_rows)
+    kind, spec = METHODS[method](), replace(made_up.DEFAULT_SHAPES[method], window=64)
     case = made_up.random_case(made_up.TINY, device, torch.bfloat16)
-    ours, detector = Ours(case, _DEPTH, kernels), StragglerDetector(device)
-    batches = ours.batches(made_up.random_conversations(case, [99]))
-    ours.step(batches)  # Loading a kernel for the first time may wait.
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with detector.section("draft"):
-            ours.step(batches)
-            l2_norm(ours.module.parameters())
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    (conversation,) = made_up.random_conversations(case, [99])
+    draft = kind.draft_type(spec, torch.arange(spec.vocab_size)).to(device, case.dtype)
+    with chains_going_on():
+        objective = kind.objective(draft, EmbeddingAndHead(case.embedding, Head(case.head)), config)
+    return objective, plan_batch(objective, [conversation], case)
+
+
+def waits_only_to_end_chains(device: str, method: str, kernels: str) -> Figures:
+    """A step with a run's defaults waits once between two depths. The parameter norm and the timers never do."""
+    objective, batch = default_step(method, kernels, device)
+    detector = StragglerDetector(device)
+    objective(batch).loss.backward()  # Loading a kernel for the first time may wait.
+    with _reporting_waits() as waits, detector.section("draft"):
+        objective(batch).loss.backward()
+        l2_norm(objective.parameters())
+    if len(waits) != _DEPTH - 1:
+        raise AssertionError(f"A step of {_DEPTH} depths waited {len(waits)} times: {waits}")
     timed = detector.report().ranks[0].seconds["draft"]
     if not timed > 0:
         raise AssertionError(f"The detector timed the step at {timed} s.")
-    return {"ms": round(1e3 * timed, 2)}
+    return {"waits": len(waits), "ms": round(1e3 * timed, 2)}
+
+
+@contextmanager
+def _reporting_waits() -> Iterator[list[str]]:
+    """When the block ends, the list has the line of each call that waited for the GPU."""
+    waits: list[str] = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits += [f"{one.filename}:{one.lineno}" for one in caught if "called a synchronizing" in str(one.message)]
+
+
+def uploads_spare_queued_work(device: str) -> Figures:
+    """Each tensor is freed while kernels that read it are still queued, and the next upload takes its memory."""
+    place, busy, sums = torch.device(device), torch.randn(8192, 8192, dtype=torch.bfloat16, device=device), []
+    for number in range(8):
+        uploaded = stage(torch.full((1 << 22,), number), place)
+        for _ in range(20):
+            busy @ busy
+        sums.append(uploaded.to(place, non_blocking=True).sum())
+        del uploaded
+    found = (torch.stack(sums) / (1 << 22)).tolist()
+    if found != list(range(8)):
+        raise AssertionError(f"Tensors filled with 0 to 7 were read as {found}.")
+    return {}
 
 
 def norm_of_a_large_tensor(device: str, dtype: str) -> Figures:
@@ -88,16 +137,19 @@ CHECKS: dict[str, Callable[[str], Figures]] = {
     f"norm of a large {dtype} tensor": partial(norm_of_a_large_tensor, dtype=dtype)
     for dtype in (*_GRADIENT_LIMITS, "float64")
 }
+CHECKS["an upload waits for queued work"] = uploads_spare_queued_work
 for _kernels in PATHS:
     for _dtype in _GRADIENT_LIMITS:
         CHECKS[f"{_kernels} gradient in {_dtype}"] = partial(gradient_is_the_cpus, kernels=_kernels, dtype=_dtype)
-    CHECKS[f"{_kernels} step never waits"] = partial(nothing_waits_for_the_gpu, kernels=_kernels)
+    for _method in ("eagle3", "dspark"):
+        _check = partial(waits_only_to_end_chains, method=_method, kernels=_kernels)
+        CHECKS[f"{_kernels} {_method} step waits only to end chains"] = _check
 
 
 def run_gpu_tests(journal: Journal) -> None:
     device = made_up.device_type()
     for name, check in CHECKS.items():
-        if device == "cpu" and name.endswith("never waits"):
+        if device == "cpu" and "waits" in name:
             journal.skip(name, "there is no GPU to wait for")
             continue
         with journal.step(name) as result:

@@ -83,17 +83,22 @@ class Ours(Contestant):
         return ["triton", "torch"] if device == "cuda" else ["torch"]
 
     def prepare(self, conversations: Sequence[Conversation]) -> Any:
-        from megatron_ext.data.chat.rows import Example
-        from megatron_ext.drafting.protocols import Seeded
-        from megatron_ext.features.batch import Features
-
-        pack = [Seeded(Example(one.tokens.numpy(), one.mask.numpy()), [0]) for one in conversations]
-        (batch,) = self.module.plan([one.outline for one in pack], [pack])
-        parts = (torch.cat([getattr(one, name) for one in conversations]) for name in ("taps", "final", "top"))
-        return replace(batch, features=Features(*map(self.case.placed, parts))).to(torch.device(self.case.device))
+        return plan_batch(self.module, conversations, self.case)
 
     def loss(self, batch: Any) -> Tensor:
         return self.module(batch).loss
 
     def named(self) -> dict[str, Tensor]:
         return dict(self.module.draft.named_parameters())
+
+
+def plan_batch(objective: Any, conversations: Sequence[Conversation], case: Case) -> Any:
+    """Returns a batch for one of our objectives, with its features, on the case's device."""
+    from megatron_ext.data.chat.rows import Example
+    from megatron_ext.drafting.protocols import Seeded
+    from megatron_ext.features.batch import Features
+
+    pack = [Seeded(Example(one.tokens.numpy(), one.mask.numpy()), [0]) for one in conversations]
+    (batch,) = objective.plan([one.outline for one in pack], [pack])
+    parts = (torch.cat([getattr(one, name) for one in conversations]) for name in ("taps", "final", "top"))
+    return replace(batch, features=Features(*map(case.placed, parts))).to(torch.device(case.device))

@@ -20,7 +20,7 @@ _PROMPTS = ["Why is the sea blue?", "Name a fish.", "What is 6 times 7?", "Say h
 
 def run_preflight(journal: Journal) -> None:
     folder = journal.scratch / "preflight"
-    with journal.step("preflight") as result, _logging_into(result, folder):
+    with journal.step("preflight") as result, logging_into(result, folder):
         settings = ["parallel=fsdp", "precision=bf16_precision_aware", "draft.kernels=triton", *_places(folder)]
         run("preflight", api.load_config(settings))
 
@@ -28,7 +28,7 @@ def run_preflight(journal: Journal) -> None:
 def run_job(journal: Journal) -> None:
     for kernels in ("auto", "triton"):
         folder = journal.scratch / f"job-{kernels}"
-        with journal.step(f"draft.kernels={kernels}") as result, _logging_into(result, folder):
+        with journal.step(f"draft.kernels={kernels}") as result, logging_into(result, folder):
             result.update(whole_job(folder, kernels))
 
 
@@ -56,7 +56,7 @@ def _places(folder: Path) -> list[str]:
 
 
 @contextmanager
-def _logging_into(result: dict[str, Any], folder: Path) -> Iterator[None]:
+def logging_into(result: dict[str, Any], folder: Path) -> Iterator[None]:
     """The log has what a run found: its checks, the kernels that it chose, and how it reads the target."""
     text, logger = io.StringIO(), logging.getLogger("megatron_ext")
     logger.addHandler(handler := logging.StreamHandler(text))

@@ -10,6 +10,7 @@ from tempfile import mkdtemp
 
 from megatron_ext.errors import UserError
 from megatron_ext.gpu_report.part import Journal
+from megatron_ext.gpu_report.summary import OUT_OF_TIME
 from megatron_ext.parallel.config import SHARDINGS, OptimizerConfig, ParallelConfig, PrecisionConfig, require_compatible
 from megatron_ext.parallel.layouts import Layout
 from megatron_ext.parallel.world import World, join_world
@@ -92,7 +93,7 @@ def run_layouts(journal: Journal) -> None:
         random.Random(0).shuffle(names)  # So that the first few already differ widely.
         for name in names if world.device.type == "cuda" else names[:2]:
             if journal.seconds_left() < 20:
-                journal.skip(name, "the time budget is spent")
+                journal.skip(name, OUT_OF_TIME)
                 continue
             with journal.step(name) as result:
                 findings = check_layout(world, name, journal.scratch)

@@ -2,13 +2,16 @@
 
 import string
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
+from megatron_ext.block.spec import BlockSpec
+from megatron_ext.drafting.spec import DecoderSpec
 from megatron_ext.eagle3.export import engine_config
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.spec import Eagle3Spec
@@ -42,6 +45,19 @@ TINY = Eagle3Spec(
     vocab_size=96,
     taps=[1, 2, 3],
 )
+_TINY_DECODER: dict[str, Any] = {field.name: getattr(TINY, field.name) for field in fields(DecoderSpec)}
+_TINY_DECODER["vocab_size"] = TINY.target_vocab_size
+DEFAULT_SHAPES: dict[str, Eagle3Spec | BlockSpec] = {
+    "eagle3": replace(TINY, fc_norm=True, norm_output=True),
+    "dspark": BlockSpec(
+        **_TINY_DECODER,
+        anchor_predicts=True,
+        mask_token_id=0,
+        markov_rank=16,
+        confidence_inputs=TINY.hidden_size + 16,
+    ),
+}
+"""Tiny drafts with the parts that a default run gives them."""
 _SPECIAL_TOKENS = ["<|im_start|>", "<|im_end|>"]
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"

@@ -12,6 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from megatron_ext.gpu_report.cases import Case, Conversation
 from megatron_ext.gpu_report.contestants import DEPTH_DECAY, Contestant
 
+_WITH_FUSED_LOSS = " and the fused loss"
+"""speculators' fused loss doesn't compile under torch 2.11, so its plain one is timed too."""
+
 
 class Peer(Contestant):
     """Another trainer's step."""
@@ -117,9 +120,10 @@ class Speculators(Peer):
         from transformers import LlamaConfig
 
         super().__init__(case, depth, kernels)
-        self._loss = resolve_loss_config("kl_div", "fused" if case.device == "cuda" else "eager")
+        attention, fused, _ = self.kernels.partition(_WITH_FUSED_LOSS)
+        self._loss = resolve_loss_config("kl_div", "fused" if fused else "eager")
         config = Eagle3SpeculatorConfig(
-            transformer_layer_config=LlamaConfig(**case.config, attn_implementation=self.kernels),
+            transformer_layer_config=LlamaConfig(**case.config, attn_implementation=attention),
             draft_vocab_size=len(case.vocabulary),
             norm_before_residual=False,
             fc_norm=case.config["fc_norm"],
@@ -133,7 +137,9 @@ class Speculators(Peer):
 
     @staticmethod
     def kernel_choices(device: str) -> list[str]:
-        return ["simple_flex_attention" if device == "cuda" else "sdpa"]  # On a CPU the first has no backward pass.
+        if device != "cuda":
+            return ["sdpa"]  # FlexAttention has no backward pass there.
+        return ["simple_flex_attention", f"simple_flex_attention{_WITH_FUSED_LOSS}"]
 
     def prepare(self, conversations: Sequence[Conversation]) -> Any:
         """Packed, as its own loader does."""

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,13 +18,13 @@ from typing import Any
 
 from megatron_ext.files import read_journal, write_json
 from megatron_ext.gpu_report.part import SHOW_STACKS
-from megatron_ext.gpu_report.summary import PEER_PACKAGES, summarise
+from megatron_ext.gpu_report.summary import OUT_OF_TIME, PEER_PACKAGES, summarise
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _PACKAGES = ["megatron-eagle", "torch", "triton", "transformers", "megatron-core", "transformer-engine", "numpy"]
-_PACKAGES += ["flash-attn", "specforge", "speculators", "nemo-automodel"]
+_PACKAGES += ["flash-attn", "fla-core", "specforge", "speculators", "nemo-automodel"]
 _ALONE_AND_OFFLINE = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "HF_HUB_OFFLINE": "1"}
 _ENDING_S = 6.0
 """Kept back from the budget, for stopping the last part."""
@@ -41,19 +41,44 @@ class Part:
     """Of the time budget."""
     needs: str | None = None
     """A package without which it is skipped."""
+    after: str | None = None
+    """The part whose files it reads."""
+    compares: bool = False
+    """Whether it times the paper's objective beside the peers, and not what a run does."""
+    least_left_s: float = 0
+    """With less of the budget left it is skipped, unless it was named. That keeps time for the later timings."""
 
 
+COMPARING_MINUTES = 20
+"""The budget from which the comparisons run without being named. The peers compile for minutes."""
 PARTS = [
     # Its weight is for reading the libraries from a cold disk. What a part doesn't use goes to the later ones.
-    Part("device", "megatron_ext.gpu_report.checks:describe_device", 4),
-    Part("checks", "megatron_ext.gpu_report.checks:run_gpu_tests", 4),
-    Part("preflight", "megatron_ext.gpu_report.jobs:run_preflight", 2),
-    Part("job", "megatron_ext.gpu_report.jobs:run_job", 3),
-    Part("torch", "megatron_ext.gpu_report.speed:time_ours", 3),  # First, since its gradient is the reference.
-    Part("triton", "megatron_ext.gpu_report.speed:time_ours", 3),
-    *(Part(name, "megatron_ext.gpu_report.speed:time_peer", 4, package) for name, package in PEER_PACKAGES.items()),
-    Part("layouts", "megatron_ext.gpu_report.layouts:run_layouts", 3),
+    Part("device", "megatron_ext.gpu_report.checks:describe_device", 3),
+    Part("checks", "megatron_ext.gpu_report.checks:run_gpu_tests", 8),
+    Part("workload", "megatron_ext.gpu_report.stages:prepare", 4),
+    Part("eagle3", "megatron_ext.gpu_report.stages:time_eagle3", 12, after="workload"),
+    Part("dspark", "megatron_ext.gpu_report.stages:time_dspark", 8, after="workload"),
+    Part("passes", "megatron_ext.gpu_report.passes:time_passes", 8),
+    Part("preflight", "megatron_ext.gpu_report.jobs:run_preflight", 3, least_left_s=180),
+    Part("job", "megatron_ext.gpu_report.jobs:run_job", 4, least_left_s=180),
+    Part("generate", "megatron_ext.gpu_report.stages:time_generation", 8, after="workload"),  # It takes all its time.
+    Part("torch", "megatron_ext.gpu_report.speed:time_ours", 3, compares=True),  # Its gradient is the reference.
+    Part("triton", "megatron_ext.gpu_report.speed:time_ours", 3, compares=True),
+    *(
+        Part(name, "megatron_ext.gpu_report.speed:time_peer", 8, package, compares=True)
+        for name, package in PEER_PACKAGES.items()
+    ),
+    Part("layouts", "megatron_ext.gpu_report.layouts:run_layouts", 2, least_left_s=40),
 ]
+
+
+def choose_parts(only: Sequence[str], minutes: float) -> list[Part]:
+    """Returns the parts that are named, with those that they need, or else all that suit the budget."""
+    if not only:
+        return [part for part in PARTS if not part.compares or minutes >= COMPARING_MINUTES]
+    names = {"device", *only}
+    names |= {part.after for part in PARTS if part.name in names and part.after}
+    return [replace(part, least_left_s=0) for part in PARTS if part.name in names]
 
 
 def write_report(path: Path, parts: Sequence[Part], seconds: float) -> dict[str, Any]:
@@ -75,6 +100,10 @@ def write_report(path: Path, parts: Sequence[Part], seconds: float) -> dict[str,
             if report["summary"]["device"] == "cpu":
                 env["TRITON_INTERPRET"] = "1"
             part = waiting.pop(0)
+            if part.least_left_s and deadline - time.monotonic() < part.least_left_s:
+                report["parts"][part.name] = {"status": "skipped", "reason": OUT_OF_TIME}
+                logger.info("%s: skipped for lack of time. --only %s runs it.", part.name, part.name)
+                continue
             # Most parts end well inside their shares, so a slow one may borrow against half of the later ones'.
             limit = (deadline - time.monotonic()) * part.weight / (part.weight + sum(p.weight for p in waiting) / 2)
             logger.info("Running %s, for at most %.0f s.", part.name, limit)

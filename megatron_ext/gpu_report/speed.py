@@ -1,4 +1,7 @@
-"""Times both kernel paths and the peers, with random weights at Llama-3.1-8B shapes, or at tiny ones on a CPU."""
+"""Compares both kernel paths with the peers, at Llama-3.1-8B shapes, or at tiny ones on a CPU.
+
+All work out the paper's objective, with every chain unrolled in full, since no peer can end one early.
+"""
 
 import gc
 import statistics
@@ -12,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron_ext.config import Config
 from megatron_ext.eagle3.spec import Eagle3Spec
+from megatron_ext.errors import one_line
 from megatron_ext.features.live import compute_features
 from megatron_ext.files import staging
 from megatron_ext.gpu_report import made_up
@@ -19,7 +23,7 @@ from megatron_ext.gpu_report.cases import Conversation, gradient_difference, sec
 from megatron_ext.gpu_report.contestants import Contestant, Ours
 from megatron_ext.gpu_report.part import Journal, at_most
 from megatron_ext.gpu_report.peers import PEERS
-from megatron_ext.gpu_report.summary import LONG, SHORT
+from megatron_ext.gpu_report.summary import LONG, OUT_OF_TIME, SHORT
 from megatron_ext.run.session import open_session
 from megatron_ext.target.loading import random_target
 from megatron_ext.target.model import Target
@@ -44,6 +48,8 @@ SIZES = {
     "cuda": Size(made_up.LLAMA_8B, 32, 7, torch.bfloat16, {LONG: [4096] * 2, SHORT: [500] * 16}, 2, 7, 0.1),
     "cpu": Size(made_up.TINY, 4, 3, torch.float32, {LONG: [24] * 2, SHORT: [8] * 3}, 1, 1, 1e-4),
 }
+_COMPILING_S = 240
+"""Compiling a whole draft is begun only with this much time left."""
 
 
 def time_ours(journal: Journal) -> None:
@@ -60,16 +66,16 @@ def _time_ours(journal: Journal, device: str) -> None:
     with journal.step(f"draft, {LONG}") as result:
         _time_draft(journal, result, ours, packs[LONG], "together")
     with journal.step(f"draft, {SHORT}") as result:
-        result.update(_timed(partial(ours.step, ours.batches(packs[SHORT])), packs[SHORT]))
+        result.update(timed(partial(ours.step, ours.batches(packs[SHORT])), size.lengths[SHORT]))
     config = made_up.target_config(size.spec, size.target_layers)
     target = random_target(config, torch.device(device), size.dtype, size.spec.taps, journal.part)
     for name, pack in packs.items():
         batch = ours.prepare(pack)
         with journal.step(f"target, {name}") as result:
-            result.update(_timed(partial(compute_features, target, batch), pack))
+            result.update(timed(partial(compute_features, target, batch), size.lengths[name]))
             result.update(attention=target.mode.attention, fused_modules=len(target.mode.fusions))
         with journal.step(f"both, {name}") as result:
-            result.update(_timed(partial(_online_step, target, ours, batch), pack))
+            result.update(timed(partial(_online_step, target, ours, batch), size.lengths[name]))
     if journal.part == "torch":
         with journal.step("target, new lengths") as result:
             result.update(_with_and_without_cudnn(target, size.lengths[SHORT][0]))
@@ -97,27 +103,45 @@ def time_peer(journal: Journal) -> None:
     size = SIZES[device]
     case = made_up.random_case(size.spec, device, size.dtype)
     pack = made_up.random_conversations(case, size.lengths[LONG])
+    times: dict[str, dict[str, float]] = {}
     for kernels in kind.kernel_choices(device):
-        peer, times = kind(case, size.depth, kernels), {}
+        peer, own = kind(case, size.depth, kernels), times.setdefault(kernels, {})
         for batching in ["together"] if peer.compiles_itself else peer.batchings:  # Each shape compiles anew.
-            with journal.step(f"draft, {LONG}, {kernels}, {batching}") as result:
-                try:
-                    _time_draft(journal, result, peer, pack, batching)
-                    times[batching] = result["ms"]
-                except torch.OutOfMemoryError:
-                    result.update(status="skipped", reason="it does not fit in the GPU's memory")
+            if ms := _try_setting(journal, f"{kernels}, {batching}", peer, pack, batching):
+                own[batching] = ms
         if not peer.compiles_itself:
-            batching = min(times, key=times.__getitem__, default=peer.batchings[-1])
-            with journal.step(f"draft, {LONG}, {kernels}, {batching}, compiled") as result:
-                peer.compile()
-                _time_draft(journal, result, peer, pack, batching)
+            batching = min(own, key=own.__getitem__, default=peer.batchings[-1])
+            setting = f"{kernels}, {batching}, compiled"
+            if journal.seconds_left() < _COMPILING_S and device == "cuda":
+                journal.skip(f"draft, {LONG}, {setting}", OUT_OF_TIME)
+                continue
+            peer.compile()
+            if ms := _try_setting(journal, setting, peer, pack, batching):
+                own["compiled"] = ms
+    if not any(times.values()):
+        raise AssertionError(f"{journal.part} ran with none of its settings.")
+
+
+def _try_setting(
+    journal: Journal, setting: str, peer: Contestant, pack: Sequence[Conversation], batching: str
+) -> float | None:
+    """Returns its time in ms. A setting that doesn't run here is passed over, as the peer's users would do."""
+    with journal.step(f"draft, {LONG}, {setting}") as result:
+        try:
+            _time_draft(journal, result, peer, pack, batching)
+        except torch.OutOfMemoryError:
+            result.update(status="skipped", reason="it does not fit in the GPU's memory")
+        except Exception as error:  # torch.compile and Triton fail in many ways.
+            result.update(status="skipped", reason=f"it fails with {type(error).__name__}: {one_line(error)[:400]}")
+    return result.get("ms")
 
 
 def _time_draft(
     journal: Journal, result: dict[str, Any], contestant: Contestant, pack: Sequence[Conversation], batching: str
 ) -> None:
     """Also holds its gradient against our torch path's."""
-    result.update(_timed(partial(contestant.step, contestant.batches(pack, batching)), pack))
+    lengths = [len(one.tokens) for one in pack]
+    result.update(timed(partial(contestant.step, contestant.batches(pack, batching)), lengths))
     reference = journal.scratch / "gradient.safetensors"
     if journal.part == "torch":
         with staging(reference) as staged:
@@ -128,8 +152,8 @@ def _time_draft(
             at_most(difference, SIZES[contestant.case.device].gradient_limit)
 
 
-def _timed(work: Callable[[], object], pack: Sequence[Conversation]) -> dict[str, Any]:
-    device, lengths = made_up.device_type(), [len(one.tokens) for one in pack]
+def timed(work: Callable[[], object], lengths: Sequence[int]) -> dict[str, Any]:
+    device = made_up.device_type()
     size = SIZES[device]
     gc.collect()  # What an earlier step left, if it failed.
     torch.cuda.empty_cache()

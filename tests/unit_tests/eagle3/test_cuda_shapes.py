@@ -6,14 +6,26 @@ import pytest
 import torch
 
 from benchmarks.counts import LONG, SHORT, SPEC, MicroBatch
+from benchmarks.default_runs import count_step, resolved
 from benchmarks.gauges import LiveBytes
 from benchmarks.tally import tallied
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.eagle3.cost import activation_bytes
+from megatron_ext.gpu_report.workload import WORKLOADS
 from megatron_ext.kernels.launch import watch_launches
 
 FUSED = DraftConfig(kernels="triton")
 SHALLOW = replace(SPEC, taps=[1, 2, 3])  # Its target has six layers, and is quick to build.
+
+
+def test_a_default_step_on_an_h100_keeps_within_its_launches_and_waits(tmp_path):
+    """On that card, a trace of a whole step may have 8,000 and 40. The optimizer and cuBLAS's own fills come on top."""
+    config, spec = resolved(WORKLOADS["cuda"], "eagle3", tmp_path)
+    assert (config.target.fp8, config.draft.chain_top_k, config.draft.depth, spec.vocab_size) == (True, 1, 7, 32_768)
+    step = count_step(WORKLOADS["cuda"], config, spec, 72_000)
+    assert step.tokens >= 72_000
+    assert step.launches <= 6000
+    assert 0 < step.waits <= 30
 
 
 def test_the_fused_path_keeps_within_its_launches_and_bytes():

@@ -31,8 +31,10 @@ def test_so_does_a_deeper_draft_with_a_window(device):
     ("seed", "shape", "loss"),
     [(0, {"layers": 2, "window": 9, "full_layers": [0]}, "dspark"), (1, {"layers": 1}, "hard_cross_entropy")],
 )
-def test_so_do_dspark_and_dflash(seed, shape, loss, device):
-    draft, frozen, config, packs = random_block_step(seed, shape, kernels="triton", depth=3, chunk_rows=40, loss=loss)
+@pytest.mark.parametrize("top_k", [None, 2])
+def test_so_do_dspark_and_dflash(seed, shape, loss, top_k, device):
+    settings = {"kernels": "triton", "depth": 3, "chunk_rows": 40, "loss": loss, "chain_top_k": top_k}
+    draft, frozen, config, packs = random_block_step(seed, shape, **settings)
     assert_blocks_match_reference(draft, frozen, config, packs[:1], device)
 
 
