@@ -12,18 +12,18 @@ from triton.language import constexpr, tensor
 
 from megatron_ext.kernels.launch import dot, loop
 
-_LOG2_E = constexpr(1.4426950408889634)
+LOG2_E = constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _load(base: tensor, offsets: tensor, real: tensor, DIM: constexpr, WIDTH: constexpr) -> tensor:
+def load_heads(base: tensor, offsets: tensor, real: tensor, DIM: constexpr, WIDTH: constexpr) -> tensor:
     """[n] offsets of heads -> [n, WIDTH], with zeros past DIM and where not `real`."""
     columns = tl.arange(0, WIDTH)[None, :]
     return tl.load(base + (offsets[:, None] + columns), real[:, None] & (columns < DIM), 0.0)
 
 
 @triton.jit
-def _store(base: tensor, offsets: tensor, real: tensor, tile: tensor, DIM: constexpr, WIDTH: constexpr) -> None:
+def store_heads(base: tensor, offsets: tensor, real: tensor, tile: tensor, DIM: constexpr, WIDTH: constexpr) -> None:
     columns = tl.arange(0, WIDTH)[None, :]
     tl.store(base + (offsets[:, None] + columns), tile.to(base.dtype.element_ty), real[:, None] & (columns < DIM))
 
@@ -42,14 +42,14 @@ def _own_span(row: tensor, BLOCK: constexpr, CAUSAL: constexpr) -> tuple[tensor,
 
 
 @triton.jit
-def _key_tile(
+def key_tile(
     keys: tensor, values: tensor, start: tensor, count: tensor,
     K_STRIDE: constexpr, V_STRIDE: constexpr, DIM: constexpr, WIDTH: constexpr, KEYS: constexpr,
 ) -> tuple[tensor, tensor]:  # fmt: skip
     """The keys and values from `start` on, of which at most `count` are read."""
     index, start = tl.arange(0, KEYS), tl.cast(start, tl.int64)
-    k = _load(keys + start * K_STRIDE, index * K_STRIDE, index < count, DIM, WIDTH)
-    return k, _load(values + start * V_STRIDE, index * V_STRIDE, index < count, DIM, WIDTH)
+    k = load_heads(keys + start * K_STRIDE, index * K_STRIDE, index < count, DIM, WIDTH)
+    return k, load_heads(values + start * V_STRIDE, index * V_STRIDE, index < count, DIM, WIDTH)
 
 
 @triton.jit
@@ -59,17 +59,17 @@ def _hide(scores: tensor, start: tensor, first: tensor, last: tensor, KEYS: cons
 
 
 @triton.jit
-def _scores(q: tensor, k: tensor, scale: tensor, SOFT_CAP: constexpr) -> tensor:
+def score_tile(q: tensor, k: tensor, scale: tensor, SOFT_CAP: constexpr) -> tensor:
     scores = dot(q, tl.trans(k))
     if SOFT_CAP is not None:  # tanh(x) = 2 sigmoid(2 x) - 1
-        scores = (2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1) * (SOFT_CAP * _LOG2_E)
+        scores = (2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1) * (SOFT_CAP * LOG2_E)
     else:
-        scores *= scale * _LOG2_E
+        scores *= scale * LOG2_E
     return scores
 
 
 @triton.jit
-def _absorb(scores: tensor, v: tensor, top: tensor, total: tensor, mixed: tensor) -> tuple[tensor, tensor, tensor]:
+def absorb(scores: tensor, v: tensor, top: tensor, total: tensor, mixed: tensor) -> tuple[tensor, tensor, tensor]:
     """One step of the online softmax: the largest score, the sum of probs and the mix of values, a tile later."""
     new_top = tl.maximum(top, tl.max(scores, 1))
     probs, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
@@ -90,7 +90,7 @@ def attention_forward(
     base, row, head = _slots((tl.num_programs(0) - 1 - tl.program_id(0)) * SLOTS, GROUP, SLOTS)
     head += kv_head * GROUP
     real, at = base + row < rows, tl.minimum(base + row, rows - 1).to(tl.int32)
-    q = _load(query + base * Q_STRIDE, row * Q_STRIDE + head * DIM, real, DIM, WIDTH)
+    q = load_heads(query + base * Q_STRIDE, row * Q_STRIDE + head * DIM, real, DIM, WIDTH)
     # `top` starts finite, so that a tile which a row can't see gives it probs of 0 and not NaN.
     top, total = tl.full([SLOTS], -1e30, tl.float32), tl.full([SLOTS], 0, tl.float32)
     mixed = tl.full([SLOTS, WIDTH], 0, tl.float32)
@@ -99,11 +99,11 @@ def attention_forward(
     stop, common_first, common_last = tl.max(last) + 1, tl.max(first), tl.min(last)
     keys, values = keys + kv_head * DIM, values + kv_head * DIM
     for start in loop(tl.min(first), stop, KEYS):
-        k, v = _key_tile(keys, values, start, stop - start, K_STRIDE, V_STRIDE, DIM, WIDTH, KEYS)
-        scores = _scores(q, k, scale, SOFT_CAP)
+        k, v = key_tile(keys, values, start, stop - start, K_STRIDE, V_STRIDE, DIM, WIDTH, KEYS)
+        scores = score_tile(q, k, scale, SOFT_CAP)
         if (common_first > start) | (common_last < start + KEYS - 1):
             scores = _hide(scores, start, first, last, KEYS)
-        top, total, mixed = _absorb(scores, v, top, total, mixed)
+        top, total, mixed = absorb(scores, v, top, total, mixed)
 
     first, last = _own_span(at, BLOCK, CAUSAL)
     begin, stop = tl.min(first), tl.max(last) + 1
@@ -111,12 +111,12 @@ def attention_forward(
     for step in loop(sets * tl.cdiv(stop - begin, KEYS)):
         start = begin + step // sets * KEYS
         place = step % sets * rows + start
-        k, v = _key_tile(keys, values, place, stop - start, KV_HEADS * DIM, KV_HEADS * DIM, DIM, WIDTH, KEYS)
-        scores = _hide(_scores(q, k, scale, SOFT_CAP), start, first, last, KEYS)
-        top, total, mixed = _absorb(scores, v, top, total, mixed)
+        k, v = key_tile(keys, values, place, stop - start, KV_HEADS * DIM, KV_HEADS * DIM, DIM, WIDTH, KEYS)
+        scores = _hide(score_tile(q, k, scale, SOFT_CAP), start, first, last, KEYS)
+        top, total, mixed = absorb(scores, v, top, total, mixed)
 
-    _store(output + base * (HEADS * DIM), (row * HEADS + head) * DIM, real, mixed / total[:, None], DIM, WIDTH)
-    tl.store(lse + base * HEADS + (row * HEADS + head), (top + tl.log2(total)) / _LOG2_E, real)
+    store_heads(output + base * (HEADS * DIM), (row * HEADS + head) * DIM, real, mixed / total[:, None], DIM, WIDTH)
+    tl.store(lse + base * HEADS + (row * HEADS + head), (top + tl.log2(total)) / LOG2_E, real)
 
 
 @triton.jit
@@ -142,21 +142,21 @@ def attention_query_grad(
     head += kv_head * GROUP
     real, at = base + row < rows, tl.minimum(base + row, rows - 1).to(tl.int32)
     origin, slot = base * HEADS, row * HEADS + head
-    q = _load(query + base * Q_STRIDE, row * Q_STRIDE + head * DIM, real, DIM, WIDTH)
-    grad = _load(output_grad + origin * DIM, slot * DIM, real, DIM, WIDTH)
+    q = load_heads(query + base * Q_STRIDE, row * Q_STRIDE + head * DIM, real, DIM, WIDTH)
+    grad = load_heads(output_grad + origin * DIM, slot * DIM, real, DIM, WIDTH)
     expected = tl.sum(
-        grad.to(tl.float32) * _load(output + origin * DIM, slot * DIM, real, DIM, WIDTH).to(tl.float32), 1
+        grad.to(tl.float32) * load_heads(output + origin * DIM, slot * DIM, real, DIM, WIDTH).to(tl.float32), 1
     )
     tl.store(expectations + origin + slot, expected, real)
-    log_total = tl.load(lse + origin + slot, real, 0.0) * _LOG2_E
+    log_total = tl.load(lse + origin + slot, real, 0.0) * LOG2_E
     total = tl.full([SLOTS, WIDTH], 0, tl.float32)
 
     first, last = tl.load(firsts + at), tl.load(lasts + at)
     stop, common_first, common_last = tl.max(last) + 1, tl.max(first), tl.min(last)
     keys, values = keys + kv_head * DIM, values + kv_head * DIM
     for start in loop(tl.min(first), stop, KEYS):
-        k, v = _key_tile(keys, values, start, stop - start, K_STRIDE, V_STRIDE, DIM, WIDTH, KEYS)
-        scores = _scores(q, k, scale, None)
+        k, v = key_tile(keys, values, start, stop - start, K_STRIDE, V_STRIDE, DIM, WIDTH, KEYS)
+        scores = score_tile(q, k, scale, None)
         if (common_first > start) | (common_last < start + KEYS - 1):
             scores = _hide(scores, start, first, last, KEYS)
         total = _add_query_grad(total, scores, k, v, grad, log_total, expected)
@@ -167,11 +167,11 @@ def attention_query_grad(
     for step in loop(sets * tl.cdiv(stop - begin, KEYS)):
         start = begin + step // sets * KEYS
         place = step % sets * rows + start
-        k, v = _key_tile(keys, values, place, stop - start, KV_HEADS * DIM, KV_HEADS * DIM, DIM, WIDTH, KEYS)
-        scores = _hide(_scores(q, k, scale, None), start, first, last, KEYS)
+        k, v = key_tile(keys, values, place, stop - start, KV_HEADS * DIM, KV_HEADS * DIM, DIM, WIDTH, KEYS)
+        scores = _hide(score_tile(q, k, scale, None), start, first, last, KEYS)
         total = _add_query_grad(total, scores, k, v, grad, log_total, expected)
 
-    _store(query_grad + origin * DIM, slot * DIM, real, total * scale, DIM, WIDTH)
+    store_heads(query_grad + origin * DIM, slot * DIM, real, total * scale, DIM, WIDTH)
 
 
 @triton.jit
@@ -206,22 +206,22 @@ def attention_key_grad(
     lowest, stop, common_first, common_last = tl.min(first), tl.max(last) + 1, tl.max(first), tl.min(last)
     # Most keys of a long batch are seen by no row of one chunk. Nothing is read for those, and nothing added.
     wanted = tl.where(lowest < stop, count - begin, 0)
-    k, v = _key_tile(keys + kv_head * DIM, values + kv_head * DIM, place, wanted, K_STRIDE, V_STRIDE, DIM, WIDTH, KEYS)
+    k, v = key_tile(keys + kv_head * DIM, values + kv_head * DIM, place, wanted, K_STRIDE, V_STRIDE, DIM, WIDTH, KEYS)
     k_total, v_total = tl.full([KEYS, WIDTH], 0, tl.float32), tl.full([KEYS, WIDTH], 0, tl.float32)
 
     for start in loop(lowest, stop, SLOTS):
         base, row, head = _slots(start, GROUP, SLOTS)
         head += kv_head * GROUP
         origin, slot, real = base * HEADS, row * HEADS + head, tl.arange(0, SLOTS) < stop - start
-        q = _load(query + base * Q_STRIDE, row * Q_STRIDE + head * DIM, real, DIM, WIDTH)
-        grad = _load(output_grad + origin * DIM, slot * DIM, real, DIM, WIDTH)
-        scores = _scores(k, q, scale, None)
+        q = load_heads(query + base * Q_STRIDE, row * Q_STRIDE + head * DIM, real, DIM, WIDTH)
+        grad = load_heads(output_grad + origin * DIM, slot * DIM, real, DIM, WIDTH)
+        scores = score_tile(k, q, scale, None)
         if (common_first > start) | (common_last < start + SLOTS - 1):
             scores = _hide(scores, start, first, last, SLOTS)
         if first_keys is not None:
             seen = (begin + index)[:, None] >= tl.load(first_keys + base + row, real, 0)[None, :]
             scores = tl.where(seen, scores, float("-inf"))
-        probs = tl.exp2(scores - tl.load(lse + origin + slot, real, 0.0)[None, :] * _LOG2_E)
+        probs = tl.exp2(scores - tl.load(lse + origin + slot, real, 0.0)[None, :] * LOG2_E)
         v_total = dot(probs.to(grad.dtype), grad, v_total)
         score_grad = probs * (dot(v, tl.trans(grad)) - tl.load(expectations + origin + slot, real, 0.0)[None, :])
         k_total = dot(score_grad.to(q.dtype), q, k_total)
@@ -237,5 +237,5 @@ def _put(
     base: tensor, offsets: tensor, real: tensor, tile: tensor, DIM: constexpr, WIDTH: constexpr, ADD: constexpr
 ) -> None:
     if ADD:
-        tile += _load(base, offsets, real, DIM, WIDTH)
-    _store(base, offsets, real, tile, DIM, WIDTH)
+        tile += load_heads(base, offsets, real, DIM, WIDTH)
+    store_heads(base, offsets, real, tile, DIM, WIDTH)

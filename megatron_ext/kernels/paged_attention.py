@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from megatron_ext.kernels.attention_kernels import _LOG2_E, _absorb, _key_tile, _load, _scores, _store
+from megatron_ext.kernels.attention_kernels import LOG2_E, absorb, key_tile, load_heads, score_tile, store_heads
 from megatron_ext.kernels.launch import launch, loop, with_dense_rows
 
 PAGE = 64
@@ -27,21 +27,21 @@ def paged_attention(
     """A program reads one row's keys of one key-value head, once for all the query heads that share it."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     head, real = kv_head * GROUP + tl.arange(0, HEADS_TILE), tl.arange(0, HEADS_TILE) < GROUP
-    q = _load(query + row * Q_STRIDE, head * DIM, real, DIM, WIDTH)
+    q = load_heads(query + row * Q_STRIDE, head * DIM, real, DIM, WIDTH)
     top, total = tl.full([HEADS_TILE], -1e30, tl.float32), tl.full([HEADS_TILE], 0, tl.float32)
     if sinks is not None:  # A sink is one more score in the softmax, with no value.
-        top, total = tl.load(sinks + head, real, 0.0).to(tl.float32) * _LOG2_E, total + 1
+        top, total = tl.load(sinks + head, real, 0.0).to(tl.float32) * LOG2_E, total + 1
     mixed = tl.full([HEADS_TILE, WIDTH], 0, tl.float32)
 
     first, last = tl.load(firsts + row).to(tl.int32), tl.load(lasts + row).to(tl.int32)
     origin = kv_head.to(tl.int64) * cache_tokens
     for start in loop(first // KEYS * KEYS, last + 1, KEYS):
         place = origin + tl.load(table + row * table_stride + start // PAGE) * PAGE + start % PAGE
-        k, v = _key_tile(keys, values, place, last + 1 - start, DIM, DIM, DIM, WIDTH, KEYS)
+        k, v = key_tile(keys, values, place, last + 1 - start, DIM, DIM, DIM, WIDTH, KEYS)
         index = start + tl.arange(0, KEYS)[None, :]
-        scores = tl.where((index >= first) & (index <= last), _scores(q, k, scale, SOFT_CAP), float("-inf"))
-        top, total, mixed = _absorb(scores, v, top, total, mixed)
-    _store(output + row * (KV_HEADS * GROUP * DIM), head * DIM, real, mixed / total[:, None], DIM, WIDTH)
+        scores = tl.where((index >= first) & (index <= last), score_tile(q, k, scale, SOFT_CAP), float("-inf"))
+        top, total, mixed = absorb(scores, v, top, total, mixed)
+    store_heads(output + row * (KV_HEADS * GROUP * DIM), head * DIM, real, mixed / total[:, None], DIM, WIDTH)
 
 
 def attend_paged(
