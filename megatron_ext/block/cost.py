@@ -13,6 +13,12 @@ def head_rows(spec: BlockSpec, config: DraftConfig, device_type: str) -> int:
     return max(min(config.chunk_rows, logits_per_chunk(device_type) // spec.vocab_size), 1)
 
 
+def recomputed_layers(spec: BlockSpec, config: DraftConfig, blocks: int) -> int:
+    """How many layers run again in the backward pass. The rest keep as much as `draft.chunk_rows` slots would."""
+    kept = spec.layers * config.chunk_rows // max(blocks * spec.slots_for(config.guesses), 1)
+    return max(spec.layers - kept, 0)
+
+
 @dataclass(frozen=True)
 class Flops:
     """The FLOPs of the matrix products, by what they grow with. A layer that is run again counts once."""
@@ -53,11 +59,18 @@ class Flops:
 
 
 def activation_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, itemsize: int, device_type: str) -> int:
-    """The peak of one micro-batch of short conversations, in which every token is an anchor, which is the most.
+    """The peak of any micro-batch of that many tokens. `draft.kernels=auto` counts as the torch path, which needs more.
 
-    `draft.kernels=auto` counts as the torch path, which needs more.
+    Short conversations have the most blocks. But fewer blocks can need more memory, as fewer layers are recomputed.
     """
-    fused, blocks = config.kernels == "triton", round(tokens * config.anchor_fraction)
+    most, budget = round(tokens * config.anchor_fraction), spec.layers * config.chunk_rows
+    fullest = [budget // (kept * spec.slots_for(config.guesses)) for kept in range(1, spec.layers + 1)]
+    counts = {min(blocks, most) for blocks in (most, *fullest)}
+    return max(_peak_bytes(spec, config, tokens, blocks, itemsize, device_type) for blocks in counts)
+
+
+def _peak_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, blocks: int, itemsize: int, device_type: str) -> int:
+    fused = config.kernels == "triton"
     hidden, query, key = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     rows, predictions = blocks * spec.slots_for(config.guesses), blocks * config.guesses
     # A norm keeps its input and its output. On a CPU torch's is several operations, and keeps more.
@@ -65,8 +78,8 @@ def activation_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, itemsize
     per_row = (4 * hidden + 3 * query + 3 * key + (3 if fused else 4) * spec.intermediate_size) * itemsize
     layer = rows * (per_row + (2 * hidden + query + key) * more) + tokens * key * (3 * itemsize + more)
     in_backward = rows * (2 * spec.intermediate_size + 2 * hidden) * itemsize
-    recomputes = rows > config.chunk_rows
-    kept = spec.layers * (rows * hidden * itemsize if recomputes else layer)
+    recomputed = recomputed_layers(spec, config, blocks)
+    kept_inputs, kept_layers = recomputed * rows * hidden * itemsize, (spec.layers - recomputed) * layer
     shared = tokens * hidden * (2 * itemsize + more) + (rows + tokens) * 2 * spec.head_dim * itemsize
     if not fused:  # The masks.
         shared += rows * min(tokens, config.block.anchors) // 2 * itemsize
@@ -78,4 +91,4 @@ def activation_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, itemsize
     logits = spec.vocab_size * max(8 * labels, labels * (4 + shares_labels * itemsize) + chunk * itemsize)
     logits += 0 if fused else 5 * 4 * spec.vocab_size * min(chunk, block_rows(spec.vocab_size, device_type))
     in_head = predictions * hidden * (2 * itemsize + more + 4) + logits
-    return shared + kept + max(in_head, in_backward + recomputes * layer)
+    return shared + kept_inputs + max(kept_layers + in_head, max(kept_layers, layer) + in_backward)

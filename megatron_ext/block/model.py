@@ -1,6 +1,7 @@
 """The draft's weights, under the names that the engines load, and its pass over a batch of blocks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -79,18 +80,18 @@ class BlockDraft(Drafter):
         count: int,
         attend: Attend,
         kernels: Kernels = TORCH,
-        recomputes: bool = False,
+        recomputed_layers: int = 0,
     ) -> Tensor:
         """The states that the head reads, [anchors, count, hidden]. `anchors` index `tokens` and their `positions`."""
         assert self.spec.mask_token_id is not None
         slots, dtype = self.spec.slots_for(count), context.dtype
         ids = F.pad(tokens[anchors, None], (0, slots - 1), value=self.spec.mask_token_id).flatten()
         places = (positions[anchors, None] + torch.arange(slots, device=anchors.device)).flatten()
-        run = Pass(kernels, attend, slots, self.rotary(places, dtype), self.rotary(positions, dtype), recomputes)
+        run = Pass(kernels, attend, slots, self.rotary(places, dtype), self.rotary(positions, dtype))
         # FSDP frees a layer's weights once its inputs have their gradients, so the first layer's input needs one too.
         states = embedding[ids].to(dtype).requires_grad_(context.requires_grad)
-        for layer in self.layers:
-            states = layer(states, context, run)
+        for index, layer in enumerate(self.layers):  # By the first layers' backward pass, the others hold no memory.
+            states = layer(states, context, replace(run, recomputes=index < recomputed_layers))
         return self.norm(states.unflatten(0, (-1, slots))[:, -count:], kernels)
 
     def head_weight(self, frozen: EmbeddingAndHead) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megatron_ext.block.cost import Flops, head_rows
+from megatron_ext.block.cost import Flops, head_rows, recomputed_layers
 from megatron_ext.block.head_loss import HeadLoss, Scores
 from megatron_ext.block.layers import Attend, Layer
 from megatron_ext.block.model import BlockDraft
@@ -57,9 +57,9 @@ class BlockObjective(Objective):
     def forward(self, batch: BlockBatch) -> LossSums:
         draft, kernels, depth = self.draft, self.kernels, self.settings.guesses
         context = draft.fuse(batch.target_states.taps, kernels)
-        recomputes = len(batch.anchors) * draft.spec.slots_for(depth) > self.settings.chunk_rows
+        recomputed = recomputed_layers(draft.spec, self.settings, len(batch.anchors))
         blocks = batch.positions, batch.tokens, batch.anchors, depth, attention_within(batch.sights, kernels)
-        states = draft(self._frozen.embedding.detach(), context, *blocks, kernels, recomputes)
+        states = draft(self._frozen.embedding.detach(), context, *blocks, kernels, recomputed)
         head = draft.markov_head
         markov = [head.markov_w1(batch.tokens), self._in_loss(head.markov_w2())] if head else []
         states = states.flatten(0, 1)

@@ -7,7 +7,7 @@ import torch
 from benchmarks.counts import BLOCK_SPEC, MicroBatch
 from benchmarks.gauges import LiveBytes
 from benchmarks.tally import tallied
-from megatron_ext.block.cost import activation_bytes
+from megatron_ext.block.cost import activation_bytes, recomputed_layers
 from megatron_ext.block.objective import BlockObjective
 from megatron_ext.block.plan import draw_anchors
 from megatron_ext.block.spec import default_taps, unused_token
@@ -117,3 +117,12 @@ def test_a_gpus_step_waits_only_between_slots_and_its_estimate_is_near_its_peak(
         < activation_bytes(BLOCK_SPEC, config, 1000, 2, "cuda")
         < 1.2 * live.peak
     )
+
+
+def test_the_estimate_covers_a_batch_with_so_few_blocks_that_no_layer_is_recomputed():
+    config = DraftConfig("dspark", loss="dspark", kernels="triton", chunk_rows=32_768, chain_top_k=1)
+    assert [recomputed_layers(BLOCK_SPEC, config, blocks) for blocks in (4681, 4682, 8192, 30_000)] == [0, 1, 3, 5]
+    work = MicroBatch([900] * 9, config, BLOCK_SPEC, supervised=1)  # Each has 512 anchors.
+    with tallied(0), LiveBytes() as live:
+        work.objective(replace(work.batch, features=work.made_up_features()))
+    assert 0.95 * live.peak < activation_bytes(BLOCK_SPEC, config, 8100, 2, "cuda") < 1.2 * live.peak
