@@ -16,6 +16,8 @@ _SHORTEST_LIMIT, LONGEST_LIMIT = 4096, 32_768
 HELD_OUT = 0.05
 _FEWEST_HELD_OUT = 5
 """An interval needs that many prompts."""
+_MOST_HELD_OUT = 0.75
+"""A corpus of a few conversations may by chance have nearly all its records held out."""
 
 
 def settle_data(session: Session) -> None:
@@ -40,9 +42,9 @@ def stop_holding_out_if_too_few(session: Session, manifest: Manifest) -> bool:
     if not config.data.held_out or session.begun:
         return False
     fewest = _FEWEST_HELD_OUT if config.is_open("data.held_out") else 1
-    if manifest.held_out >= fewest:
-        return False
     kept = manifest.records - sum(manifest.dropped.values())
+    if fewest <= manifest.held_out <= _MOST_HELD_OUT * kept:
+        return False
     why = f"The corpus is too small to hold conversations out: {manifest.held_out} of {kept:,} would be"
     logger.warning("%s. So all are trained on, and the draft is not evaluated. Set data.eval to other prompts.", why)
     session.config = config.fill({"data.held_out": 0.0}, "the corpus, which has none to spare", overrule=True)

@@ -90,6 +90,7 @@ def test_a_conversations_calls_stay_on_one_side_as_the_log_grows(bare, tmp_path)
     [
         (conversations(12), "too small to hold"),
         ([next(filter(is_held_out, conversations(160)))] * 9, "0 of 9 would be"),
+        ([next(filter(is_held_out, conversations(160)))] * 6, "6 of 6 would be"),
     ],
 )
 def test_a_corpus_with_none_to_spare_says_so_and_is_trained_on_whole(bare, tmp_path, log, rows, said):

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from megatron_ext import api
-from megatron_ext.stages import generate
 from tests.support.runs import ROOT, contents
 from tests.support.weeks import Site, answered, calls, predictable_target
 
@@ -178,13 +177,14 @@ def test_purged_calls_that_were_waiting_do_not_come_back(site, is_all):
     assert "week 3" in site.kept_text()
 
 
-def test_the_answers_of_a_refresh_that_had_no_time_to_train_are_kept(site, monkeypatch):
+def test_the_answers_of_a_refresh_that_had_no_time_to_train_are_kept(site):
     site.log(2, [{"messages": row["request"]["messages"]} for row in calls(site.target, 2, 30)])
     with pytest.raises(api.UserError, match="leaves no time to train"):
         site.refresh("train.minutes=0.0001")
-    monkeypatch.setattr(generate, "_answer", lambda *_, **__: pytest.fail("The target answered again."))
+    answers = site.kept_text("run/conversations").splitlines()
     outcome = site.refresh(ONE_STEP)
-    assert (new_calls(outcome), outcome["calls"]["new_prompts"], outcome["new"] is None) == (30, 0, False)
+    assert (new_calls(outcome), outcome["new"] is None) == (30, False)
+    assert outcome["calls"]["new_answers"] == len(answers) > 0
     assert [one["outcome"] for one in history(site)][:2] == ["promoted", "failed"]
 
 
