@@ -1,0 +1,115 @@
+loss: [2.4818615913391113, 2.46148419380188, 2.44832706451416, 2.4387786388397217, 2.4325571060180664]
+lr: [0.00063, 0.00050652, 0.00038304, 0.00025956, 0.00013607999999999998]
+grad_norm: [0.37522313361757653, 0.36373882310899136, 0.35135686845833425, 0.3410860332867659, 0.3340698603149916]
+rounds: 479
+config:
+  output_dir: outputs/mtp
+  dry_run: false
+  recipe: train
+  target: {name: target, revision: null, dtype: auto, attention: null, fp8: false, shard: false, trust_remote_code: false}
+  engine:
+    python: null
+    tensor_parallel: 1
+    args: []
+    start_timeout_s: 3600.0
+  data:
+    train: train.jsonl
+    eval: eval.jsonl
+    held_out: 0.0
+    split: train
+    eval_split: test
+    subset: null
+    fields: {}
+    model: null
+    max_length: 4096
+    max_record_chars: 4000000
+    on_bad_record: stop
+    chat_template: null
+    template_args: {}
+    image_folders: null
+    image_hosts: null
+    max_image_bytes: 20000000
+    max_image_pixels: 50000000
+    max_record_pixels: 100000000
+    processor_args: {}
+    workers: null
+    cache_dir: null
+  generate: {prompts: null, num_prompts: 20000, output: null, max_new_tokens: 1024, max_prompt_tokens: 256, temperature: 0.0,
+    top_p: 1.0, top_k: null, min_p: null, repetition_penalty: null, batch_size: null, server: null, model: null, api_key_env: null,
+    concurrency: null, timeout_s: 600.0, retries: 6}
+  features: {cache: auto, dir: null, shard_tokens: 8192, kept_tokens: 8192, capture: true, server: null, api_key_env: null,
+    timeout_s: 120.0}
+  draft:
+    method: mtp
+    path: target:mtp
+    vocab_size: 288
+    loss_vocab_size: null
+    taps: null
+    layers: null
+    window: null
+    intermediate_size: null
+    fc_norm: false
+    norm_output: false
+    head_init: target
+    freeze_head: true
+    attention_init: random
+    depth: 3
+    depth_decay: 0.8
+    chain_top_k: 1
+    loss: cross_entropy
+    anchor_fraction: 1.0
+    chunk_rows: 16384
+    kernels: torch
+    block: {anchors: 512, mask_token_id: null, markov_rank: 256}
+  train: {epochs: 5, max_steps: null, seed: 0, global_batch_size: 31, micro_batch_tokens: 8192, patience: null, exit_after_steps: null,
+    max_skipped_steps: 5, exit_margin_s: 180.0, deterministic: false, minutes: null}
+  optimizer: {name: adamw, lr: 0.00063, head_lr: 0.00063, schedule: linear, warmup_fraction: 0.02, min_lr_ratio: 0.02, beta1: 0.9,
+    beta2: 0.95, eps: 1.0e-08, weight_decay: 0.0, clip_grad: 1.0, muon_momentum: 0.8, muon_steps: 5}
+  parallel: {name: ddp, sharding: optim_grads_params, overlap: true, device: cpu, timeout_s: 1200.0}
+  precision: {name: auto, exp_avg_dtype: fp32, exp_avg_sq_dtype: fp32, initial_loss_scale: 65536.0}
+  checkpoint: {every: 500, keep: 2, path: null}
+  eval:
+    num_draft_tokens: 3
+    max_new_tokens: 128
+    max_prompts: 256
+    batch_size: null
+    every: 1000
+    temperatures: []
+    longest_chain: 7
+    draft: null
+    baseline: target:mtp
+    seen: false
+    sample: false
+  export: {push_to: null, private: true}
+  refresh: {max_new: 100000, max_old: 50000, keep: 2}
+  speedup:
+    concurrencies: [1, 8, 32]
+    chain_lengths: [1, 3, 5]
+    waves: 4
+    repeats: 3
+    as_logged: false
+  log:
+    every: 1
+    tensorboard: true
+    wandb_project: null
+    profile_steps: []
+    straggler_threshold: 1.3
+    straggler_patience: 3
+  slurm:
+    nodes: 1
+    gpus_per_node: 8
+    cpus_per_task: null
+    partition: null
+    cpu_partition: null
+    account: null
+    time: 04:00:00
+    job_name: null
+    after: null
+    container_image: null
+    container_mounts: []
+    setup: []
+    options: {}
+    python: null
+    master_addr: null
+    max_requeues: 20
+    schedule: null
