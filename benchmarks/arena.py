@@ -101,7 +101,7 @@ def corpus_case(folder: Path, workload: Workload) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         shards = [folder / f"row-{index}.safetensors" for index in range(len(workload.corpus))]
         for index, path in enumerate(shards):
-            save_file(vars(workload.cache.fetch([index])), path)
+            save_file(workload.cache.fetch([index]).as_stored(), path)
     return write_case(
         folder, workload.new_draft(), workload.session.embedding_and_head, list(workload.corpus), shards, members
     )

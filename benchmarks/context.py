@@ -54,13 +54,13 @@ def _after_one_reading(target: Target, prompts: Sequence[list[int]], sampling: S
     """Greedy answers to prompts that share their start, which the target reads once."""
     shared = next(place for place, tokens in enumerate(zip(*prompts, strict=False)) if len(set(tokens)) > 1)
     decoder, row = TargetDecoder(target, 1), torch.zeros(1, dtype=torch.long, device=target.device)
-    document = decoder.start([prompts[0][:shared]]).taps[0].cpu()
+    document = decoder.start([prompts[0][:shared]]).aux_hidden_states[0].cpu()
     for prompt in prompts:
         new, answer, taps = prompt[shared:], list[int](), [document]
         while len(answer) < sampling.max_new_tokens and not (answer and answer[-1] in sampling.stop_ids):
             states = decoder.feed(torch.tensor([new], device=target.device))
             new = target.head.top_tokens(states.final[0, -1:]).tolist()
             answer += new
-            taps.append(states.taps[0].cpu())
+            taps.append(states.aux_hidden_states[0].cpu())
         decoder.keep(row, decoder.slots - shared)
         yield Transcript(len(prompt), prompt + answer, taps)

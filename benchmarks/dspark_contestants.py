@@ -65,7 +65,10 @@ class Automodel(_DSparkPeer):
 
     def prepare(self, conversations: Sequence[Conversation]) -> Any:
         (one,) = conversations
-        inputs = [self.case.placed(tensor[None]) for tensor in (one.tokens, one.taps, one.mask.float(), one.final)]
+        inputs = [
+            self.case.placed(tensor[None])
+            for tensor in (one.tokens, one.aux_hidden_states, one.mask.float(), one.final)
+        ]
         return inputs, min(int((one.mask[:-1] & one.mask[1:]).sum()), ANCHORS)
 
     def loss(self, batch: Any) -> Tensor:
@@ -104,7 +107,7 @@ class Speculators(_DSparkPeer):
         """It takes no anchor among a row's last tokens, and its mask marks the token before a prediction."""
         (one,) = conversations
         mask = one.mask & F.pad(one.mask[1:], (0, 1))
-        columns = one.taps, one.tokens, mask, one.final, torch.zeros_like(one.tokens)
+        columns = one.aux_hidden_states, one.tokens, mask, one.final, torch.zeros_like(one.tokens)
         inputs = [self._aligned(F.pad(part, (0, 0) * (part.ndim - 1) + (0, self.depth))[None]) for part in columns]
         counted = torch.tensor([int(mask.sum()) - slot for slot in range(self.depth)]).clamp(min=0)
         # It divides by the number of predictions, and DeepSpec by the sum of their weights.

@@ -21,7 +21,7 @@ from megatron_ext.data.reading.shapes import parse
 from megatron_ext.features.source import read
 from megatron_ext.run.corpus import tokenised
 from megatron_ext.run.features import filled_cache
-from megatron_ext.run.resolve import outline, select_kernels
+from megatron_ext.run.resolve import provisional_spec, select_kernels
 from megatron_ext.run.session import Session, open_session
 from megatron_ext.training.preemption import StopRequest
 
@@ -39,7 +39,7 @@ def compare(overrides: list[str], scratch: Path, chats: int, tiny: bool) -> None
         turns = 2 if tiny else TURNS
         calls = [call for _ in range(chats) for call in _calls(system, exchanges, turns)]
         log.write_text("".join(json.dumps(call) + "\n" for call in calls))
-        ours, spec = tokenised(session), outline(session)
+        ours, spec = tokenised(session), provisional_spec(session)
         tokens = _row_for_each_call(session, calls, scratch / "calls").manifest.tokens
         print(f"{chats} chats in {len(calls)} calls have {tokens:,} tokens, {ours.supervised.sum():,} of them answers.")
         select_kernels(session, spec)
@@ -81,14 +81,14 @@ def _row_for_each_call(session: Session, calls: list[dict[str, Any]], folder: Pa
 
 def _read_live(session: Session, corpus: Corpus) -> None:
     """An epoch, with a micro-batch for each row."""
-    source = session.backend.reader.features(corpus, outline(session).taps, beside_training=True)
+    source = session.backend.reader.features(corpus, provisional_spec(session).taps, beside_training=True)
     for row in range(len(corpus)):
         read(source, corpus, [row], session.world.device)
 
 
 def _cached(session: Session, corpus: Corpus) -> tuple[float, float]:
     """The seconds that filling the cache takes, and its bytes on disk."""
-    seconds, cache = _timed(session, lambda: filled_cache(session, corpus, outline(session)))
+    seconds, cache = _timed(session, lambda: filled_cache(session, corpus, provisional_spec(session)))
     return seconds, sum(path.stat().st_size for path in cache.folder.glob("shard-*"))
 
 

@@ -55,7 +55,7 @@ def _cache_in_batches(settings: list[str]) -> None:
 
         def read(tokens: Tensor, lengths: Sequence[int]) -> States:
             states = target.run(tokens.view(len(lengths), -1), position_ids=torch.arange(lengths[0])[None])
-            return States(states.taps.flatten(0, 1), states.final.flatten(0, 1))
+            return States(states.aux_hidden_states.flatten(0, 1), states.final.flatten(0, 1))
 
         with patch.object(target, "read", read):
             cache_features(session)

@@ -29,7 +29,7 @@ from megatron_ext.run.corpus import training_corpus
 from megatron_ext.run.drafts import initial_draft
 from megatron_ext.run.features import feature_source
 from megatron_ext.run.plan import schedule_steps
-from megatron_ext.run.resolve import outline, resolve, scale_of, select_kernels
+from megatron_ext.run.resolve import provisional_spec, resolve, scale_of, select_kernels
 from megatron_ext.run.scale import CorpusSize, Devices
 from megatron_ext.run.session import Session, open_session
 from megatron_ext.stages.generate import generate
@@ -68,7 +68,7 @@ class Workload:
         """The conversations to train on."""
         size = CorpusSize(corpus.lengths[rows], corpus.supervised[rows], np.ones(len(rows)))
         devices = Devices.here(world.device.type, world.size)
-        self._scale = scale_of(session, outline(session), size, devices, is_cached=True)
+        self._scale = scale_of(session, provisional_spec(session), size, devices, is_cached=True)
         self.spec = resolve(session, self._scale)
         select_kernels(session, self.spec)
         self.kernels = session.config.draft.kernels
@@ -89,7 +89,9 @@ class Workload:
         examples = {index: self.corpus[index] for index in np.flatnonzero(self.corpus.sources < 0).tolist()}
         require(examples, "No conversation is held out to tune on. Raise data.held_out.")
         return [
-            Transcript(int(example.mask.argmax()), example.tokens.tolist(), [self.cache.fetch([index]).taps[:-1]])
+            Transcript(
+                int(example.mask.argmax()), example.tokens.tolist(), [self.cache.fetch([index]).aux_hidden_states[:-1]]
+            )
             for index, example in examples.items()
         ]
 

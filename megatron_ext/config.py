@@ -112,7 +112,7 @@ class Config:
         """A copy in which those of these keys that are open have these values."""
         return self.fill_each({key: Filled(value, source) for key, value in values.items()}, overrule)
 
-    def settle(self, values: dict[str, Filled]) -> "Config":
+    def fill_pending(self, values: dict[str, Filled]) -> "Config":
         """As `fill_each`, for the pending keys alone."""
         return self.fill_each({key: values[key] for key in self.pending() if key in values})
 

@@ -13,7 +13,7 @@ from megatron_ext.recipes.sweeps import folder_name, shared_corpus
 
 from megatron_ext.config import Config
 from megatron_ext.errors import require, require_choice
-from megatron_ext.refresh.at_once import with_refresh_defaults
+from megatron_ext.refresh.fast_path import with_refresh_defaults
 from megatron_ext.run.folder import RunFolder
 from megatron_ext.slurm.config import SlurmConfig
 from megatron_ext.slurm.schedule import install, scrontab_entry, submitting_script

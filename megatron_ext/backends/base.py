@@ -78,7 +78,7 @@ class Part:
 
     loads_layers = False
     """Whether the ranks hold the target's layers."""
-    in_step = False
+    is_sharded = False
     """Whether they hold one copy between them, so that all must take part in each pass."""
     flags = ""
     """Those of `engine.args` that may change a result."""
@@ -121,7 +121,7 @@ class Writer(Part, ABC):
     @property
     def ranks_at_work(self) -> int:
         """The first this many ranks each get answers of their own."""
-        return 1 if self.in_step else self.host.world.size
+        return 1 if self.is_sharded else self.host.world.size
 
     def description(self) -> dict[str, Any]:
         """What the answers depend on, besides their prompts and the sampling."""

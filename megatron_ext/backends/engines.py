@@ -40,7 +40,7 @@ class _Role:
 
 
 @dataclass(frozen=True)
-class _Seat:
+class RankResources:
     """What one rank has to give to an engine."""
 
     host: str
@@ -106,7 +106,7 @@ class Engines:
             torch.cuda.empty_cache()
         world.by_leader(lambda _: self._files.weight_files)  # One download, however long.
         seats = world.gather(
-            _Seat(socket.gethostname(), _gpu_name(device), _free_fraction(device), os.sched_getaffinity(0))
+            RankResources(socket.gethostname(), _gpu_name(device), _free_fraction(device), os.sched_getaffinity(0))
         )
         with ExitStack() as stack:
             with world.together() as poll:
@@ -166,7 +166,7 @@ class Engines:
         first = local.index(rank) // size * size
         return local[first : first + size]
 
-    def _gpus(self, seats: Sequence[_Seat]) -> list[str]:
+    def _gpus(self, seats: Sequence[RankResources]) -> list[str]:
         if self._world.size == 1 or self._world.device.type != "cuda":
             return []
         gpus = [seat.gpu for seat in seats]
@@ -182,7 +182,7 @@ class Engines:
         dtype = self._files.dtype_name(self._world.device.type)
         return [f"--dtype={dtype}", *(["--trust-remote-code"] if self._files.settings.trust_remote_code else [])]
 
-    def _flags(self, seats: Sequence[_Seat], beside_training: bool) -> list[str]:
+    def _flags(self, seats: Sequence[RankResources], beside_training: bool) -> list[str]:
         flags = [str(self._files.folder.absolute()), *self._model_flags]
         flags += [f"--max-model-len={self._longest_sequence}", f"--max-num-seqs={self._sequences(beside_training)}"]
         flags += ["--no-enable-log-requests", "--disable-uvicorn-access-log"]

@@ -16,7 +16,7 @@ _CHANGE_NO_RESULT = re.compile(
 _PLAIN_VALUE = re.compile(r"[\w.]{0,16}")
 
 
-def telling_flags(words: Sequence[str]) -> str:
+def numerics_flags(words: Sequence[str]) -> str:
     """The flags that may change a result, however they are spelt or ordered. A long value stands as its digest."""
     values: dict[str, list[str]] = {}
     flag = ""

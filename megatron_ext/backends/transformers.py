@@ -42,7 +42,7 @@ class TransformersBackend(Reader, Writer):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self.in_step = host.config.target.shard and host.world.size > 1
+        self.is_sharded = host.config.target.shard and host.world.size > 1
         self._target: Target | None = None
         self._kernels = "torch"
 
@@ -52,7 +52,7 @@ class TransformersBackend(Reader, Writer):
         config, world, files = self.host.config, self.host.world, self.host.files
         kernels = self._wanted_kernels()
         if self._target is None:
-            frozen, shards = self.host.embedding_and_head, world.size if self.in_step else 1
+            frozen, shards = self.host.embedding_and_head, world.size if self.is_sharded else 1
             logger.info("Loading the layers of %s in %s.", files.name, frozen.embedding.dtype)
             with world.together():
                 images = self.host.chat.images if has_images else None
@@ -71,7 +71,7 @@ class TransformersBackend(Reader, Writer):
         if config.draft.kernels == "torch" or not (on_gpu or INTERPRETED):
             return "torch"
         is_open = config.draft.kernels == "auto" or "draft.kernels" in config.filled
-        if is_open and on_gpu and not self.in_step:  # The ranks of a sharded target could not fall back one by one.
+        if is_open and on_gpu and not self.is_sharded:  # The ranks of a sharded target could not fall back one by one.
             return "auto"
         return "triton" if config.draft.kernels == "triton" else "torch"
 
@@ -84,7 +84,7 @@ class TransformersBackend(Reader, Writer):
         key = "train.micro_batch_tokens" if beside_training else "features.shard_tokens"
         limit = packing_limit(self.host.files.config)
         require(
-            not self.in_step or self.host.config.get(key) <= limit,
+            not self.is_sharded or self.host.config.get(key) <= limit,
             f"Past {limit} tokens at once, a conversation's states from {self.host.files.name} depend on what it is "
             f"packed with. Set {key}={limit}, or target.shard=false.",
         )
@@ -138,15 +138,15 @@ class TransformersBackend(Reader, Writer):
             torch.cuda.empty_cache()  # NCCL and an engine can't take memory from torch's allocator.
 
     def can_capture(self, answers: Sampling, writes_prompts: bool) -> bool:
-        return not self.in_step
+        return not self.is_sharded
 
     def my_batches(self, pending: np.ndarray, lengths: np.ndarray) -> Iterable[np.ndarray]:
         """The longest prompts go first, so that a lack of memory shows at once, and a prefill needs little padding."""
         one_each: Any = pending[np.argsort(-lengths[pending], kind="stable"), None]
-        return one_each if self.in_step else self.host.world.deal(one_each)
+        return one_each if self.is_sharded else self.host.world.deal(one_each)
 
     def answerer(self, generation: Generation) -> LocalModel:
-        if self.in_step:
+        if self.is_sharded:
             logger.warning(
                 "A sharded target generates very slowly: every rank answers the same prompts, and each token gathers "
                 "all the weights. Set engine.python, or serve the target yourself and set generate.server."

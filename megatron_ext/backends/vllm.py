@@ -15,7 +15,7 @@ import numpy as np
 
 from megatron_ext.backends.base import Generation, Host, Reader, Transcriber, Writer
 from megatron_ext.backends.engines import Engines, state_layers
-from megatron_ext.backends.flags import telling_flags
+from megatron_ext.backends.flags import numerics_flags
 from megatron_ext.config import Config
 from megatron_ext.data.chat.images import Images
 from megatron_ext.data.corpus.stored import Corpus
@@ -92,7 +92,7 @@ class VllmBackend(_RemoteReader, Writer):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self.flags = telling_flags(host.config.engine.args)
+        self.flags = numerics_flags(host.config.engine.args)
 
     @cached_property
     def engines(self) -> Engines:

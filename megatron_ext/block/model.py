@@ -66,9 +66,9 @@ class BlockDraft(Drafter):
         self.markov_head = MarkovHead(spec) if spec.markov_rank else None
         self.confidence_head = ConfidenceHead(spec) if spec.confidence_inputs else None
 
-    def fuse(self, taps: Tensor, kernels: Kernels) -> Tensor:
+    def fuse(self, aux_hidden_states: Tensor, kernels: Kernels) -> Tensor:
         """[tokens, taps x hidden] -> the context, [tokens, hidden]."""
-        return self.hidden_norm(self.fc(taps.to(self.fc.weight.dtype)), kernels)
+        return self.hidden_norm(self.fc(aux_hidden_states.to(self.fc.weight.dtype)), kernels)
 
     def forward(
         self,
@@ -102,11 +102,16 @@ class BlockDraft(Drafter):
 
     @torch.no_grad()
     def guess_at(
-        self, frozen: EmbeddingAndHead, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, counts: Sequence[int]
+        self,
+        frozen: EmbeddingAndHead,
+        tokens: np.ndarray,
+        aux_hidden_states: Tensor,
+        anchors: np.ndarray,
+        counts: Sequence[int],
     ) -> list[Tensor]:
         """Slots see one another, so each count needs a pass of its own."""
-        ids, newest = (torch.from_numpy(array).to(taps.device) for array in (tokens, anchors + 1))
-        context, head = self.fuse(taps, TORCH), self.head_weight(frozen)
+        ids, newest = (torch.from_numpy(array).to(aux_hidden_states.device) for array in (tokens, anchors + 1))
+        context, head = self.fuse(aux_hidden_states, TORCH), self.head_weight(frozen)
         embedding = self.served_embedding(frozen.embedding)
 
         def guess(part: Tensor, count: int) -> Tensor:

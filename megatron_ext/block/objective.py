@@ -56,7 +56,7 @@ class BlockObjective(Objective):
 
     def forward(self, batch: BlockBatch) -> LossSums:
         draft, kernels, depth = self.draft, self.kernels, self.settings.guesses
-        context = draft.fuse(batch.target_states.taps, kernels)
+        context = draft.fuse(batch.target_states.aux_hidden_states, kernels)
         recomputed = recomputed_layers(draft.spec, self.settings, len(batch.anchors))
         blocks = batch.positions, batch.tokens, batch.anchors, depth, attention_within(batch.sights, kernels)
         states = draft(self._frozen.embedding.detach(), context, *blocks, kernels, recomputed)

@@ -93,14 +93,18 @@ def _fit_fc(
     weight, named = draft.fc.weight, 1 + name.shape[1] + value.shape[1]
     # No norm comes before fc, and the target's channels differ a hundredfold in size.
     # CUDA's `median` along a dimension has no deterministic kernel.
-    medians = [part.taps.square().sort(0).values[len(part.taps) // 2].clone() for part in sample.chunks()]
+    medians = [
+        part.aux_hidden_states.square().sort(0).values[len(part.aux_hidden_states) // 2].clone()
+        for part in sample.chunks()
+    ]
     squares = torch.stack(medians).mean(0)
     scales = (squares + 1e-3 * squares.median() + torch.finfo(squares.dtype).tiny).rsqrt()
     fit = LeastSquares(weight.shape[1], named + len(weight), weight.device)
     for part in sample.chunks():
         codes = embedded(embedding, part.tokens) @ name, embedded(embedding, part.after) @ value
         fit.add(
-            unit(part.taps * scales), torch.cat([torch.ones_like(part.taps[:, :1]), *codes, unit(part.next_final)], 1)
+            unit(part.aux_hidden_states * scales),
+            torch.cat([torch.ones_like(part.aux_hidden_states[:, :1]), *codes, unit(part.next_final)], 1),
         )
 
     guess = fit.solve(ridge=0.1, outputs=slice(named, None))
@@ -119,8 +123,8 @@ def _constants(embedding: Tensor, sample: Transitions, mask_token: int | None) -
     for part in sample.chunks():
         tokens = part.tokens.clone()
         tokens[::5] = mask_token or 0
-        in_embeddings.add(embedded(embedding, tokens), torch.ones_like(part.taps[:, :1]))
-        in_states.add(unit(part.next_final), torch.ones_like(part.taps[:, :1]))
+        in_embeddings.add(embedded(embedding, tokens), torch.ones_like(part.aux_hidden_states[:, :1]))
+        in_states.add(unit(part.next_final), torch.ones_like(part.aux_hidden_states[:, :1]))
     return in_embeddings.solve(ridge=0.01)[:, 0], in_states.solve(ridge=0.01)[:, 0]
 
 

@@ -30,7 +30,7 @@ class Transitions:
     tokens: Tensor
     before: Tensor
     after: Tensor
-    taps: Tensor
+    aux_hidden_states: Tensor
     next_final: Tensor
     """The target's last state at the token after, which is what a draft's first guess has to match."""
     typical_length: float
@@ -40,7 +40,15 @@ class Transitions:
         parts = []
         for batch in conversations:
             tokens, states = batch.tokens, batch.target_states
-            parts.append((tokens[:-1], tokens.roll(1)[:-1], tokens[1:], states.taps[:-1].cpu(), states.final[1:].cpu()))
+            parts.append(
+                (
+                    tokens[:-1],
+                    tokens.roll(1)[:-1],
+                    tokens[1:],
+                    states.aux_hidden_states[:-1].cpu(),
+                    states.final[1:].cpu(),
+                )
+            )
         tokens, before, after, taps, next_final = map(torch.cat, zip(*parts, strict=True))
         return cls(tokens, before, after, taps, next_final, len(tokens) / len(parts))
 
@@ -48,7 +56,7 @@ class Transitions:
         """In fp32, on the tokens' device."""
         for start in range(0, len(self.tokens), CHUNK_ROWS):
             rows = slice(start, start + CHUNK_ROWS)
-            wide = (states[rows].to(self.tokens.device).float() for states in (self.taps, self.next_final))
+            wide = (states[rows].to(self.tokens.device).float() for states in (self.aux_hidden_states, self.next_final))
             ids = self.tokens[rows], self.before[rows], self.after[rows]
             yield Transitions(*ids, next(wide), next(wide), self.typical_length)
 

@@ -25,7 +25,7 @@ from megatron_ext.target.served import ServedTarget
 class DraftDecoder(Protocol):
     """A draft with a KV cache, for a batch of sequences that end at the same slot."""
 
-    def read(self, tokens: Tensor, taps: Tensor, added: Tensor | None = None) -> None:
+    def read(self, tokens: Tensor, aux_hidden_states: Tensor, added: Tensor | None = None) -> None:
         """Adds the target's `taps` [rows, new, ...], and the token after each. A row's last `added` are real."""
 
     def keep(self, rows: Tensor, dropped: Tensor) -> None:
@@ -69,7 +69,12 @@ class Drafter(nn.Module, ABC):
 
     @abstractmethod
     def guess_at(
-        self, frozen: EmbeddingAndHead, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, counts: Sequence[int]
+        self,
+        frozen: EmbeddingAndHead,
+        tokens: np.ndarray,
+        aux_hidden_states: Tensor,
+        anchors: np.ndarray,
+        counts: Sequence[int],
     ) -> list[Tensor]:
         """For each of `counts`, the [anchors, count] target ids that an engine would get for one conversation.
 

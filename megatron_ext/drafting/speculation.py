@@ -18,7 +18,7 @@ class Transcript:
     prompt_length: int
     tokens: list[int]
     """The prompt, the answer, and the tokens beyond its end that an engine would verify in its last round."""
-    taps: list[Tensor]
+    aux_hidden_states: list[Tensor]
     """On the host, in pieces, for every token but the last."""
     answer_length: int | None = None
 
@@ -26,7 +26,9 @@ class Transcript:
     def of(cls, done: Completion) -> Self:
         assert done.states is not None
         prompt = done.request.prompt
-        return cls(len(prompt), [*prompt, *done.tokens, *done.beyond], [done.states.taps[:-1]], len(done.tokens))
+        return cls(
+            len(prompt), [*prompt, *done.tokens, *done.beyond], [done.states.aux_hidden_states[:-1]], len(done.tokens)
+        )
 
     @property
     def answer(self) -> list[int]:

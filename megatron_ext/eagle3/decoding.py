@@ -22,12 +22,12 @@ class Eagle3Decoder:
         self._draft, self._embedding, self._dtype = draft, embedding, draft.fc.weight.dtype
         self._slots = KVCache(rows, embedding.device)
 
-    def read(self, tokens: Tensor, taps: Tensor, added: Tensor | None = None) -> None:
+    def read(self, tokens: Tensor, aux_hidden_states: Tensor, added: Tensor | None = None) -> None:
         width = tokens.shape[1]
         for stop in reversed(range(width, 0, -_TOKENS_AT_ONCE)):
             part = slice(max(stop - _TOKENS_AT_ONCE, 0), stop)
             real = None if added is None else (added - (width - stop)).clamp(0, stop - part.start)
-            features = self._draft.fc(self._draft.fc_inputs(taps[:, part].to(self._dtype)))
+            features = self._draft.fc(self._draft.fc_inputs(aux_hidden_states[:, part].to(self._dtype)))
             self._outputs, self._features = self._feed(tokens[:, part], features, real)
 
     def keep(self, rows: Tensor, dropped: Tensor) -> None:

@@ -58,9 +58,16 @@ class Eagle3Draft(Drafter):
         self.lm_head = nn.Linear(hidden, spec.vocab_size, bias=False)
 
     def guess_at(
-        self, frozen: EmbeddingAndHead, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, counts: Sequence[int]
+        self,
+        frozen: EmbeddingAndHead,
+        tokens: np.ndarray,
+        aux_hidden_states: Tensor,
+        anchors: np.ndarray,
+        counts: Sequence[int],
     ) -> list[Tensor]:
-        chunks = unrolled_logits(self, self.served_embedding(frozen.embedding), tokens, taps, anchors, max(counts))
+        chunks = unrolled_logits(
+            self, self.served_embedding(frozen.embedding), tokens, aux_hidden_states, anchors, max(counts)
+        )
         longest = torch.cat([self.vocabulary[logits.max(-1).indices] for logits in chunks])
         return [longest[:, :count] for count in counts]
 
@@ -70,9 +77,9 @@ class Eagle3Draft(Drafter):
     def decoder(self, embedding: Tensor, rows: int) -> Eagle3Decoder:
         return Eagle3Decoder(self, self.served_embedding(embedding), rows)
 
-    def fc_inputs(self, taps: Tensor) -> Tensor:
+    def fc_inputs(self, aux_hidden_states: Tensor) -> Tensor:
         """[..., taps x hidden] -> the same, through whichever norms the draft has."""
-        parts = self.input_norm(taps).chunk(len(self.fc_norm), -1)
+        parts = self.input_norm(aux_hidden_states).chunk(len(self.fc_norm), -1)
         return torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)
 
     def forward(

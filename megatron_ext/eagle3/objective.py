@@ -21,4 +21,11 @@ class Eagle3Objective(ChainObjective):
         draft.lm_head.requires_grad_(not config.freeze_head)
 
     def unroll(self, batch: ChainBatch) -> Unroll:
-        return Unroll(self.draft, self.embedding, batch, batch.target_states.taps, self.settings.guesses, self.kernels)
+        return Unroll(
+            self.draft,
+            self.embedding,
+            batch,
+            batch.target_states.aux_hidden_states,
+            self.settings.guesses,
+            self.kernels,
+        )

@@ -54,7 +54,7 @@ def _fit_fc(
     (hidden, taps), names = weight.shape, name.shape[1] + before.shape[1]
     fit, sizes = LeastSquares(taps + value.shape[1], names + hidden, weight.device), []
     for part in sample.chunks():
-        inputs = draft.fc_inputs(part.taps)
+        inputs = draft.fc_inputs(part.aux_hidden_states)
         sizes.append(draft.fc(inputs[::16]).square().mean(1).sqrt())
         wanted = embedded(embedding, part.tokens) @ name, embedded(embedding, part.before) @ before
         newest = embedded(embedding, part.after) @ value

@@ -52,7 +52,13 @@ class Unroll(ttt.Unroll):
     """The fused taps, and each layer's keys and values for every token."""
 
     def __init__(
-        self, draft: "Eagle3Draft", embedding: Tensor, batch: Batch, taps: Tensor, depth: int, kernels: Kernels
+        self,
+        draft: "Eagle3Draft",
+        embedding: Tensor,
+        batch: Batch,
+        aux_hidden_states: Tensor,
+        depth: int,
+        kernels: Kernels,
     ) -> None:
         self.spec = spec = draft.spec
         super().__init__(Weights(draft, spec.eps, kernels), batch, draft.rotary, depth, kernels, spec.window)
@@ -60,8 +66,8 @@ class Unroll(ttt.Unroll):
         self.layers = [_Layer(self.weights, name, spec, kernels) for name in spec.layer_names]
         self.query_width = spec.heads * spec.head_dim
 
-        self.stream = self._fuse(taps.to(self.dtype))
-        causal = Spans.causal(batch.lengths, taps.device, spec.window) if spec.layers > 1 else None
+        self.stream = self._fuse(aux_hidden_states.to(self.dtype))
+        causal = Spans.causal(batch.lengths, aux_hidden_states.device, spec.window) if spec.layers > 1 else None
         for layer in self.layers:
             self._read(layer, None if layer is self.layers[-1] else causal)
 
@@ -89,14 +95,18 @@ class Unroll(ttt.Unroll):
     def split_heads(self, states: Tensor) -> Tensor:
         return states.unflatten(1, (-1, self.spec.head_dim))
 
-    def _fuse(self, taps: Tensor) -> Tensor:
+    def _fuse(self, aux_hidden_states: Tensor) -> Tensor:
         if self.spec.norm_before_fc:
-            taps = self.weights.norm("input_norm", taps)
+            aux_hidden_states = self.weights.norm("input_norm", aux_hidden_states)
         if self.spec.fc_norm:
-            taps = torch.cat(
-                [self.weights.norm(f"fc_norm.{i}", tap) for i, tap in enumerate(taps.chunk(len(self.spec.taps), 1))], 1
+            aux_hidden_states = torch.cat(
+                [
+                    self.weights.norm(f"fc_norm.{i}", tap)
+                    for i, tap in enumerate(aux_hidden_states.chunk(len(self.spec.taps), 1))
+                ],
+                1,
             )
-        return self.weights["fc"](taps)
+        return self.weights["fc"](aux_hidden_states)
 
 
 class Chains(ttt.Chains):
@@ -132,9 +142,14 @@ class Chains(ttt.Chains):
 
 @torch.no_grad()
 def unrolled_logits(
-    draft: "Eagle3Draft", embedding: Tensor, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, depth: int
+    draft: "Eagle3Draft",
+    embedding: Tensor,
+    tokens: np.ndarray,
+    aux_hidden_states: Tensor,
+    anchors: np.ndarray,
+    depth: int,
 ) -> Iterator[Tensor]:
     """The logits of one conversation's chains, as [chains, depth, draft vocabulary], a chunk at a time."""
     batch = ttt.lone_conversation(tokens, embedding.device)
-    unroll = Unroll(draft, embedding, batch, taps.to(embedding.device), depth, TORCH)
+    unroll = Unroll(draft, embedding, batch, aux_hidden_states.to(embedding.device), depth, TORCH)
     yield from map(draft.lm_head, unroll.outputs(anchors, depth))

@@ -58,7 +58,7 @@ def replay(
     anchors = np.arange(len(transcript.answer) - 1) + transcript.prompt_length - 1
     if not len(anchors):
         return {count: [] for count in counts}
-    taps = F.pad(torch.cat(transcript.taps), (0, 0, 0, 1)).to(frozen.embedding.device)
+    taps = F.pad(torch.cat(transcript.aux_hidden_states), (0, 0, 0, 1)).to(frozen.embedding.device)
     truth = np.pad(tokens, (0, max(counts)), constant_values=-1)[anchors[:, None] + 2 + np.arange(max(counts))]
     return {
         count: _rounds((guesses.cpu().numpy() == truth[:, :count]).cumprod(1).sum(1).tolist())

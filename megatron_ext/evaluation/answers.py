@@ -62,15 +62,15 @@ def transcribe(
     world, reader = session.world, session.backend.reader
     transcriber = reader.transcriber(taps, requests[0].sampling, any(request.images for request in requests))
     ordered = sorted(requests, key=lambda request: -len(request.prompt))
-    mine = ordered if reader.in_step else ordered[world.rank :: world.size]
+    mine = ordered if reader.is_sharded else ordered[world.rank :: world.size]
     with (
-        world.together(reader.in_step) as poll,
+        world.together(reader.is_sharded) as poll,
         progress(title, len(requests)) as bar,
         closing(transcriber(mine, poll)) as answered,
     ):
         for index, transcript in world.watchdog.over(answered):
             take(index, transcript)
-            bar.advance(1 if reader.in_step else world.size)
+            bar.advance(1 if reader.is_sharded else world.size)
 
 
 def counted(session: Session, draft: Drafter, prompt: Prompt, transcript: Transcript) -> Answer:

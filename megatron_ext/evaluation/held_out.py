@@ -104,8 +104,8 @@ class HeldOut:
         transcribe(self._session, wanted, spec.taps, self._store, "answering evaluation prompt")
 
     def _store(self, index: int, transcript: Transcript) -> None:
-        if self._session.world.leads or not self._session.backend.reader.in_step:
-            tensors = {"tokens": torch.tensor(transcript.tokens), "taps": torch.cat(transcript.taps)}
+        if self._session.world.leads or not self._session.backend.reader.is_sharded:
+            tensors = {"tokens": torch.tensor(transcript.tokens), "taps": torch.cat(transcript.aux_hidden_states)}
             save_checked(self._path(index), tensors)
 
     def _is_whole(self, index: int) -> bool:

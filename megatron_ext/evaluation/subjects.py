@@ -16,7 +16,7 @@ def draft_to_measure(session: Session) -> str:
     if config.eval.draft:
         return config.eval.draft
     if not config.draft.path:
-        is_untrained = not (session.begun or session.folder.own_draft.exists())
+        is_untrained = not (session.resumed_run or session.folder.own_draft.exists())
         return SHIPPED if config.draft.method == SHIPPED_METHOD and is_untrained else own
     if not (session.folder.current.is_symlink() or _started_from_draft_path(session)):
         return config.draft.path
@@ -24,7 +24,7 @@ def draft_to_measure(session: Session) -> str:
     return own
 
 
-def settle_baseline(session: Session, draft: str) -> None:
+def resolve_baseline(session: Session, draft: str) -> None:
     """By default it is what the user would serve otherwise: the target's own head, or the run's starting draft."""
     config, folder = session.config, session.folder
     if draft == SHIPPED or not config.is_open("eval.baseline"):
@@ -45,7 +45,7 @@ def comparable_start(session: Session) -> str | None:
     try:
         published_spec(session, start)
     except UserError as error:
-        if not session.begun:
+        if not session.resumed_run:
             raise
         logger.warning("The run is not compared with its starting draft: %s", error)
         return None
@@ -53,7 +53,7 @@ def comparable_start(session: Session) -> str | None:
 
 
 def _started_from_draft_path(session: Session) -> bool:
-    origin = session.begun and session.begun.origin
+    origin = session.resumed_run and session.resumed_run.origin
     if not (origin and origin.draft):
         return False
     name = str(session.config.draft.path)

@@ -13,6 +13,8 @@ from megatron_ext.data.chat.rows import Example
 from megatron_ext.target.embedding_and_head import Head
 from megatron_ext.target.model import States
 
+STORED_NAMES = ("taps", "final", "top")
+
 
 class Movable:
     """A dataclass whose tensors move to a device together, those in nested `Movable`s and lists too."""
@@ -36,7 +38,7 @@ class Movable:
 class Features(Movable):
     """The target's hidden states and prediction for each token."""
 
-    taps: Tensor
+    aux_hidden_states: Tensor
     """[tokens, taps x hidden]: the auxiliary hidden states, joined in layer order."""
     final: Tensor
     """[tokens, hidden]: the last hidden state, after the final norm."""
@@ -47,7 +49,20 @@ class Features(Movable):
     def of(cls, states: States, head: Head, supervised: Tensor) -> Self:
         top = torch.zeros(len(states.final), dtype=torch.long, device=states.final.device)
         top[supervised] = head.top_tokens(states.final[supervised])
-        return cls(states.taps, states.final, top)
+        return cls(states.aux_hidden_states, states.final, top)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        columns = zip(*(part.as_stored().values() for part in parts), strict=True)
+        return cls(*map(torch.cat, columns))
+
+    @classmethod
+    def of_stored(cls, tensors: dict[str, Tensor]) -> Self:
+        return cls(*(tensors[name] for name in STORED_NAMES))
+
+    def as_stored(self) -> dict[str, Tensor]:
+        """Returns the tensors under the names that a file of features gives them."""
+        return dict(zip(STORED_NAMES, (self.aux_hidden_states, self.final, self.top), strict=True))
 
     @classmethod
     def of_filler(cls, taps: int, hidden_size: int, dtype: torch.dtype) -> Self:

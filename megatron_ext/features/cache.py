@@ -16,7 +16,7 @@ from torch import Tensor
 from megatron_ext.data.corpus.prefixes import Piece, Prefixes
 from megatron_ext.data.corpus.shares import ALONE, Ranks
 from megatron_ext.data.corpus.stored import Corpus
-from megatron_ext.features.batch import Batch, Features
+from megatron_ext.features.batch import STORED_NAMES, Batch, Features
 from megatron_ext.features.checked import CHECKSUM_CHARS, checksum, reading, require_checksum
 from megatron_ext.files import digest, require_version, staging
 from megatron_ext.target.model import packing_limit
@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 3
 _BLOCK_TOKENS = 256
 """Under one checksum, so that a prefix can be checked without the rest of the conversation that owns it."""
-_NAMES = ("taps", "final", "top")
 _NAMING_VERSION = 1  # Part of a cache's name. It stays when the format grows, so that older caches are still found.
 
 
@@ -115,7 +114,7 @@ class FeatureCache:
 
     def write(self, shard: int, features: Features) -> None:
         """`features` are of the tokens that its conversations own."""
-        tensors = {name: getattr(features, name).cpu() for name in _NAMES}
+        tensors = features.map(Tensor.cpu).as_stored()
         starts = self._starts[self._firsts[shard] : self._firsts[shard + 1] + 1]
         checksums = "".join(
             checksum(block)
@@ -152,7 +151,7 @@ class FeatureCache:
             metadata = file.metadata() or {}
             version, checksums = int(metadata.get("version", "")), metadata.get("checksums", "")
             require_version(version, FORMAT_VERSION, path)
-            tensors = [file.get_slice(name)[start:stop] for name in _NAMES]
+            tensors = [file.get_slice(name)[start:stop] for name in STORED_NAMES]
             if version > 2:
                 _check(_blocks(tensors), checksums, self._first_blocks[place] - self._first_blocks[first])
             elif version == 2:

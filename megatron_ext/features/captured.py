@@ -48,7 +48,7 @@ class Captured:
         key = keyed(tokens, images)
         path, kept = self._path(key), slice(self._max_length)
         top = torch.tensor([*[_UNKNOWN] * (len(tokens) - greedy - 1), *tokens[len(tokens) - greedy :], _UNKNOWN])
-        save_checked(path, {"taps": states.taps[kept], "final": states.final[kept], "top": top[kept]})
+        save_checked(path, {"taps": states.aux_hidden_states[kept], "final": states.final[kept], "top": top[kept]})
         if earlier and tokens[: len(earlier)] == earlier and (shorter := self._path(key[: len(earlier)])) != path:
             shorter.unlink(missing_ok=True)
 
@@ -66,13 +66,11 @@ class Captured:
             fresh = batch.target_states
             if not found:
                 return fresh if lacking else None
-            pieces = map(Features, *(part.cpu().split(batch.lengths) for part in (fresh.taps, fresh.final, fresh.top)))
+            pieces = map(Features, *(part.cpu().split(batch.lengths) for part in fresh.as_stored().values()))
             found |= dict(zip(lacking, pieces, strict=bool(lacking)))
         if not found:
             return None
-        taps, final, top = (
-            torch.cat([getattr(found[index], name) for index in conversations]) for name in ("taps", "final", "top")
-        )
+        taps, final, top = Features.joined([found[index] for index in conversations]).as_stored().values()
         supervised = lay_out([corpus[index] for index in conversations]).supervised
         is_unknown = top[supervised] == _UNKNOWN
         features = Features.of(States(taps, final.to(device)), head, supervised[is_unknown].to(device))
@@ -99,7 +97,7 @@ class Captured:
 
     def _get(self, key: np.ndarray) -> Features | None:
         path = self._path(key)
-        return Features(**load_checked(path)) if path.exists() else None
+        return Features.of_stored(load_checked(path)) if path.exists() else None
 
     def _path(self, key: np.ndarray) -> Path:
         name = hashlib.sha256(np.asarray(key[: self._max_length], "<i4").tobytes()).hexdigest()[:32]

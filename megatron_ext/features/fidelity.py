@@ -36,8 +36,8 @@ def compare_with_fp8(target: Target, exact_batches: Iterable[Batch]) -> Fidelity
             rounded = compute_features(target, batch)
         exact, places = batch.target_states, batch.supervised[:_ENOUGH_ANSWER_TOKENS]
         agreed.append(rounded.top[places] == exact.top[places])
-        found.append(torch.cat([rounded.taps[places], rounded.final[places]], 1))
-        expected.append(torch.cat([exact.taps[places], exact.final[places]], 1))
+        found.append(torch.cat([rounded.aux_hidden_states[places], rounded.final[places]], 1))
+        expected.append(torch.cat([exact.aux_hidden_states[places], exact.final[places]], 1))
         if sum(map(len, agreed)) >= _ENOUGH_ANSWER_TOKENS:
             break
     width = target.embedding.shape[1]

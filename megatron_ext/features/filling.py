@@ -48,7 +48,7 @@ class Filler:
                 parts.append(part.map(torch.Tensor.cpu))
             heartbeat()
         if shard is not None:
-            self.cache.write(shard, parts[0] if len(parts) == 1 else _joined(parts))
+            self.cache.write(shard, parts[0] if len(parts) == 1 else Features.joined(parts))
 
     def _sharing(self, conversations: Sequence[int]) -> Sharing | None:
         has_use = conversations and self.cache.prefixes.shared.any() and not self.captured.folder.exists()
@@ -78,7 +78,3 @@ class Filler:
             return whole
         is_owned = np.concatenate([np.arange(self.corpus.lengths[index]) >= shared[index] for index in conversations])
         return whole.map(lambda tensor: tensor[torch.from_numpy(is_owned)])
-
-
-def _joined(parts: Sequence[Features]) -> Features:
-    return Features(*(torch.cat([getattr(part, name) for part in parts]) for name in ("taps", "final", "top")))

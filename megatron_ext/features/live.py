@@ -101,7 +101,7 @@ class SharingFeatures(LiveFeatures):
                 new = read_runs(self.target, call.tokens, call.positions, call.runs, self.kept)
             kept = self.kept.states if self.kept else new
             for row, stretches in call.results.items():
-                taps[row] = views(stretches, kept.taps, new.taps)
+                taps[row] = views(stretches, kept.aux_hidden_states, new.aux_hidden_states)
                 final[row] = views(stretches, kept.final, new.final)
         return States(*(torch.cat([part for row in rows for part in parts[row]]) for parts in (taps, final)))
 

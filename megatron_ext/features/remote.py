@@ -41,7 +41,7 @@ class RemoteTarget:
     def read(self, tokens: list[int], images: Images = ()) -> States:
         """One conversation's, on the host."""
         states = self.read_packed([self.prompt(tokens, images)])
-        return States(states.taps, self.normed(states.final).cpu())
+        return States(states.aux_hidden_states, self.normed(states.final).cpu())
 
     def read_packed(self, conversations: Sequence[EnginePrompt]) -> States:
         """`final` still lacks the norm. The host copies each value once, from the server's file to pinned memory."""
@@ -92,9 +92,9 @@ class RemoteFeatures:
             return Features.of_filler(self.target.tap_count, embedding.shape[1], embedding.dtype)
         rows = (self.corpus[index] for index in conversations)
         states = self.target.read_packed([self.target.prompt(row.tokens.tolist(), row.images) for row in rows])
-        return Features(states.taps, states.final, torch.zeros(len(states.final), dtype=torch.long))
+        return Features(states.aux_hidden_states, states.final, torch.zeros(len(states.final), dtype=torch.long))
 
     def finish[B: Batch](self, batch: B) -> tuple[B, float]:
-        states = States(batch.target_states.taps, self.target.normed(batch.target_states.final))
+        states = States(batch.target_states.aux_hidden_states, self.target.normed(batch.target_states.final))
         features = Features.of(states, self.target.frozen.head, batch.supervised)
         return replace(batch, features=features), self.cost(len(batch.tokens), len(batch.supervised))

@@ -15,7 +15,7 @@ class Conversation:
 
     tokens: Tensor
     mask: Tensor
-    taps: Tensor
+    aux_hidden_states: Tensor
     final: Tensor
     top: Tensor
 

@@ -100,5 +100,5 @@ def plan_batch(objective: Any, conversations: Sequence[Conversation], case: Case
 
     pack = [Seeded(Example(one.tokens.numpy(), one.mask.numpy()), [0]) for one in conversations]
     (batch,) = objective.plan([one.outline for one in pack], [pack])
-    parts = (torch.cat([getattr(one, name) for one in conversations]) for name in ("taps", "final", "top"))
+    parts = (torch.cat([getattr(one, name) for one in conversations]) for name in ("aux_hidden_states", "final", "top"))
     return replace(batch, features=Features(*map(case.placed, parts))).to(torch.device(case.device))

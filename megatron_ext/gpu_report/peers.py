@@ -44,7 +44,7 @@ class Peer(Contestant):
     def _columns(self, conversations: Sequence[Conversation]) -> dict[str, list[Tensor]]:
         """Each peer pairs a token's states with the token after it, and that token's label."""
         columns = {name: [getattr(one, name)[1:] for one in conversations] for name in ("tokens", "mask", "final")}
-        columns["taps"] = [one.taps[:-1] for one in conversations]
+        columns["taps"] = [one.aux_hidden_states[:-1] for one in conversations]
         columns["real"] = [torch.ones_like(tokens) for tokens in columns["tokens"]]
         return columns
 

@@ -56,22 +56,27 @@ class MtpDraft(Drafter):
         return self.has_experts and hasattr(self.layer.mlp.gate, "e_score_correction_bias")
 
     def guess_at(
-        self, frozen: EmbeddingAndHead, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, counts: Sequence[int]
+        self,
+        frozen: EmbeddingAndHead,
+        tokens: np.ndarray,
+        aux_hidden_states: Tensor,
+        anchors: np.ndarray,
+        counts: Sequence[int],
     ) -> list[Tensor]:
-        chunks = self.unrolled(frozen, tokens, taps, anchors, max(counts))
+        chunks = self.unrolled(frozen, tokens, aux_hidden_states, anchors, max(counts))
         longest = torch.cat([frozen.head.top_tokens(outputs.flatten(0, 1)) for outputs in chunks]).view(-1, max(counts))
         return [longest[:, :count] for count in counts]
 
     @torch.no_grad()
     def unrolled(
-        self, frozen: EmbeddingAndHead, tokens: np.ndarray, taps: Tensor, anchors: np.ndarray, depth: int
+        self, frozen: EmbeddingAndHead, tokens: np.ndarray, aux_hidden_states: Tensor, anchors: np.ndarray, depth: int
     ) -> Iterator[Tensor]:
         """What the target's head reads in one conversation's chains: [chains, depth, hidden], a chunk at a time."""
         assert frozen.final_norm is not None
-        taps = taps.to(frozen.embedding)
-        final = frozen.final_norm(taps[:, -self.spec.hidden_size :])
-        batch = lone_conversation(tokens, taps.device)
-        yield from Unroll(self, frozen.embedding, batch, taps, final, depth, TORCH).outputs(anchors, depth)
+        aux_hidden_states = aux_hidden_states.to(frozen.embedding)
+        final = frozen.final_norm(aux_hidden_states[:, -self.spec.hidden_size :])
+        batch = lone_conversation(tokens, aux_hidden_states.device)
+        yield from Unroll(self, frozen.embedding, batch, aux_hidden_states, final, depth, TORCH).outputs(anchors, depth)
 
     def passes(self, count: int) -> float:
         return count

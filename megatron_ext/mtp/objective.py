@@ -19,4 +19,4 @@ class MtpObjective(ChainObjective):
 
     def unroll(self, batch: ChainBatch) -> Unroll:
         states, depth = batch.target_states, self.settings.guesses
-        return Unroll(self.draft, self.embedding, batch, states.taps, states.final, depth, self.kernels)
+        return Unroll(self.draft, self.embedding, batch, states.aux_hidden_states, states.final, depth, self.kernels)

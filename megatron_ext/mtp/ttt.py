@@ -27,7 +27,7 @@ class Unroll(ttt.Unroll):
         draft: "MtpDraft",
         embedding: Tensor,
         batch: Batch,
-        taps: Tensor,
+        aux_hidden_states: Tensor,
         final: Tensor,
         depth: int,
         kernels: Kernels,
@@ -41,7 +41,7 @@ class Unroll(ttt.Unroll):
         self.mlp = Mlp(draft.layer.mlp, weights, kernels)
         self.embedding = embedding
 
-        self.stream = self.from_token(self._next_embeddings(taps)) + self.from_state(final)
+        self.stream = self.from_token(self._next_embeddings(aux_hidden_states)) + self.from_state(final)
         normed = weights.norm("layer.input_layernorm", self.stream)
         self.share(*self.attention.key_and_value(normed, self.angles[batch.positions]))
 
@@ -57,12 +57,14 @@ class Unroll(ttt.Unroll):
         normed = self.weights.norm("pre_fc_norm_hidden", states.to(self.dtype))
         return self.weights["fc"][:, self.spec.hidden_size :](normed)
 
-    def _next_embeddings(self, taps: Tensor) -> Tensor:
+    def _next_embeddings(self, aux_hidden_states: Tensor) -> Tensor:
         """No chain sees the row of a conversation's last token, which gets the next conversation's first."""
         spec, tokens = self.spec, self.batch.tokens
         embeddings = F.embedding(tokens, self.embedding)
         if (image_token := spec.image_token_id) is not None:
-            embeddings = torch.where((tokens == image_token)[:, None], taps[:, : spec.hidden_size], embeddings)
+            embeddings = torch.where(
+                (tokens == image_token)[:, None], aux_hidden_states[:, : spec.hidden_size], embeddings
+            )
         embeddings = embeddings.roll(-1, 0)
         return embeddings * (self.batch.positions > 0)[:, None] if spec.family.hides_first_token else embeddings
 

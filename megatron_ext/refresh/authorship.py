@@ -18,7 +18,7 @@ from megatron_ext.parallel.world import Poll
 from megatron_ext.refresh.origins import CHECKED
 from megatron_ext.refresh.samples import Sample, read_calls
 from megatron_ext.run.data_limits import LONGEST_LIMIT
-from megatron_ext.run.resolve import outline
+from megatron_ext.run.resolve import provisional_spec
 from megatron_ext.run.session import Session
 from megatron_ext.target.embedding_and_head import Head
 
@@ -65,7 +65,7 @@ def describe_foreign(share: float) -> str:
 
 def _unlikely_tokens(session: Session, text: Path, lines: list[int]) -> dict[int, tuple[int, int]]:
     """For each of these lines of the new answers, counts the tokens in the target's tail, and all that it looked at."""
-    world, taps = session.world, outline(session).taps
+    world, taps = session.world, provisional_spec(session).taps
     folder, temperatures = world.by_leader(lambda poll: _probe(session, text, set(lines), poll))
     corpus = Corpus(folder)
     source = session.backend.reader.features(corpus, taps, beside_training=world.device.type == "cuda")

@@ -47,7 +47,7 @@ def build_trainer(
     task = DraftingTask(objective, corpus, features, world.device, config.train.seed)
     layout = Layout(config.parallel, config.precision, config.optimizer)
     updater = Updater(objective, layout, world, total_steps, head=draft.heads())
-    collective = ["optimizer", *(["target"] if session.backend.reader.in_step else [])]
+    collective = ["optimizer", *(["target"] if session.backend.reader.is_sharded else [])]
     detector = StragglerDetector(
         world.device, world.hosts, config.log.straggler_threshold, config.log.straggler_patience, collective
     )

@@ -16,7 +16,7 @@ from megatron_ext.files import DamagedFile, digest
 from megatron_ext.generation.sampling import FROM_THE_MODEL
 from megatron_ext.locks import locked
 from megatron_ext.parallel.world import Poll
-from megatron_ext.run.data_limits import settle_data, stop_holding_out_if_too_few
+from megatron_ext.run.data_limits import resolve_data, stop_holding_out_if_too_few
 from megatron_ext.run.record import RunRecord
 from megatron_ext.run.session import Session
 
@@ -27,7 +27,7 @@ _SHAPE_ANSWERS = ("num_prompts", "max_new_tokens", "max_prompt_tokens", "tempera
 
 def training_corpus(session: Session, generate: Callable[[], Path]) -> Corpus:
     """The target first answers `generate.prompts`, or with no data at all, prompts of its own."""
-    settle_data(session)
+    resolve_data(session)
     if kept := _corpus_without_its_file(session):
         return kept
     if session.config.trains_on_generated:
@@ -37,7 +37,7 @@ def training_corpus(session: Session, generate: Callable[[], Path]) -> Corpus:
 
 
 def tokenised(session: Session) -> Corpus:
-    settle_data(session)
+    resolve_data(session)
     corpus = _tokenised(session)
     return _tokenised(session) if stop_holding_out_if_too_few(session, corpus.manifest) else corpus
 
@@ -52,18 +52,18 @@ def answered_corpus(session: Session, poll: Poll) -> Iterator[Corpus]:
 
 def corpus_to_evaluate_on(session: Session) -> Path | None:
     """The folder of the run's own corpus, or else of `data.train`'s."""
-    begun, cache = session.begun, session.config.cache_folder
-    if begun and (folder := session.world.by_leader(lambda _: stored_corpus(cache, begun))):
+    resumed_run, cache = session.resumed_run, session.config.cache_folder
+    if resumed_run and (folder := session.world.by_leader(lambda _: stored_corpus(cache, resumed_run))):
         return folder
     return tokenised(session).folder if session.config.data.train else None
 
 
 def _tokenised(session: Session) -> Corpus:
     """A run that has begun goes on with the tokens that it was trained on, even if this release would make others."""
-    config, chat, world, begun = session.config, session.chat, session.world, session.begun
+    config, chat, world, resumed_run = session.config, session.chat, session.world, session.resumed_run
     sources, cache = config.training_sources(), config.cache_folder
     folder, *by_older_rules = world.by_leader(lambda _: corpus_folders(sources, chat, config.data, cache))
-    if begun and (kept := _kept(session, by_older_rules, begun, "An earlier release made them")):
+    if resumed_run and (kept := _kept(session, by_older_rules, resumed_run, "An earlier release made them")):
         return kept
     if world.by_leader(lambda _: _fingerprint(folder)):  # Then no lock is taken, so the cache may be read-only.
         with suppress(DamagedFile):  # Preparing it names the damage, and mends it.
@@ -74,7 +74,7 @@ def _tokenised(session: Session) -> Corpus:
             with locked(cache / "lock", wait=poll):
                 return prepare_corpus(sources, chat, config.data, cache, poll)
         except UserError as error:
-            if begun and not stored_corpus(cache, begun):
+            if resumed_run and not stored_corpus(cache, resumed_run):
                 gone = f"The tokens that the run began with are gone from {cache}."
                 raise UserError(f"{error} {gone} {session.folder.way_on_from_draft()}") from error
             raise
@@ -98,27 +98,28 @@ def stored_corpus(cache: Path, record: RunRecord) -> Path | None:
 
 def _corpus_without_its_file(session: Session) -> Corpus | None:
     """A run whose generated file was deleted goes on from its tokens, if it would generate the same again."""
-    config, world, begun, _ = session.config, session.world, session.begun, session.chat
-    if not begun or config.answered_sources() or world.by_leader(lambda _: config.generated_file.exists()):
+    config, world, resumed_run, _ = session.config, session.world, session.resumed_run, session.chat
+    if not resumed_run or config.answered_sources() or world.by_leader(lambda _: config.generated_file.exists()):
         return None
-    if begun.origin:
-        is_same = begun.origin.generation_digest == world.by_leader(lambda _: generation_digest(session))
+    if resumed_run.origin:
+        is_same = resumed_run.origin.generation_digest == world.by_leader(lambda _: generation_digest(session))
     else:
-        is_same = begun.data.names == [config.generated_file.name]
+        is_same = resumed_run.data.names == [config.generated_file.name]
     require(
         is_same,
-        f"{session.folder.checkpoints} is from another run: it trained on {', '.join(begun.data.names)}, and not on "
+        f"{session.folder.checkpoints} is from another run: it trained on {', '.join(resumed_run.data.names)}, and "
+        "not on "
         "the answers that these prompts and settings give. Choose a new output_dir.",
     )
     folders = world.by_leader(lambda _: sorted(config.cache_folder.glob("corpus-*")))
-    return _kept(session, folders, begun, f"{config.generated_file} is gone")
+    return _kept(session, folders, resumed_run, f"{config.generated_file} is gone")
 
 
-def _kept(session: Session, folders: list[Path], begun: RunRecord, why: str) -> Corpus | None:
+def _kept(session: Session, folders: list[Path], resumed_run: RunRecord, why: str) -> Corpus | None:
     """The one of these corpora that the run was trained on, if it is whole."""
 
     def is_it(folder: Path) -> bool:
-        return _is_corpus_of(begun, folder) and read_checked(folder).fingerprint is not None
+        return _is_corpus_of(resumed_run, folder) and read_checked(folder).fingerprint is not None
 
     folder = session.world.by_leader(lambda _: next(filter(is_it, folders), None))
     if folder is None:

@@ -20,26 +20,26 @@ _MOST_HELD_OUT = 0.75
 """A corpus of a few conversations may by chance have nearly all its records held out."""
 
 
-def settle_data(session: Session) -> None:
+def resolve_data(session: Session) -> None:
     """Calling it again changes nothing."""
-    config, begun = session.config, session.begun
-    if begun and begun.method == config.draft.method:
-        stored = session.world.by_leader(lambda _: stored_values(config, begun, session.folder))
+    config, resumed_run = session.config, session.resumed_run
+    if resumed_run and resumed_run.method == config.draft.method:
+        stored = session.world.by_leader(lambda _: stored_values(config, resumed_run, session.folder))
         session.config = config.fill(stored, "the run's checkpoint")
         return
     if config.data.eval:
         config = config.fill({"data.held_out": 0.0}, "the rule: none, since data.eval is set", overrule=True)
-    config = config.settle({"data.held_out": Filled(HELD_OUT, "the rule: one conversation in 20")})
+    config = config.fill_pending({"data.held_out": Filled(HELD_OUT, "the rule: one conversation in 20")})
     if "data.max_length" in config.pending():
         rule = f"the rule: the power of two that holds 99% of the tokens, from {_SHORTEST_LIMIT:,} to {LONGEST_LIMIT:,}"
-        config = config.settle({"data.max_length": Filled(_length_for_the_data(session), rule)})
+        config = config.fill_pending({"data.max_length": Filled(_length_for_the_data(session), rule)})
     session.config = config
 
 
 def stop_holding_out_if_too_few(session: Session, manifest: Manifest) -> bool:
     """Returns whether it did. The data must then be tokenised again."""
     config = session.config
-    if not config.data.held_out or session.begun:
+    if not config.data.held_out or session.resumed_run:
         return False
     fewest = _FEWEST_HELD_OUT if config.is_open("data.held_out") else 1
     kept = manifest.records - sum(manifest.dropped.values())

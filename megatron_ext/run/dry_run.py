@@ -22,11 +22,11 @@ from megatron_ext.run.drafts import training_method, warn_of_missing_lines
 from megatron_ext.run.fp8 import assume_fp8
 from megatron_ext.run.memory import Estimate
 from megatron_ext.run.plan import schedule_steps
-from megatron_ext.run.resolve import outline, resolve, scale_of
+from megatron_ext.run.resolve import provisional_spec, resolve, scale_of
 from megatron_ext.run.rules import planned_steps, planned_tokens
 from megatron_ext.run.scale import CorpusSize, Devices, Scale
 from megatron_ext.run.session import Session
-from megatron_ext.run.sizes import estimate_for, settle_sizes
+from megatron_ext.run.sizes import estimate_for, resolve_sizes
 from megatron_ext.target.decoding.capacity import MOST_SLOTS
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from megatron_ext.target.memory import TargetMemory
@@ -42,7 +42,7 @@ _START_AND_END_S = 30
 
 
 def dry_run(session: Session) -> None:
-    devices, spec = _devices(session), outline(session)
+    devices, spec = _devices(session), provisional_spec(session)
     unwritten = _unwritten(session) if session.config.trains_on_generated else None
     manifest, size = _corpus(session, unwritten)
     if manifest and stop_holding_out_if_too_few(session, manifest):
@@ -51,7 +51,7 @@ def dry_run(session: Session) -> None:
     spec = resolve(session, scale)
     warn_of_missing_lines(session, spec, VLLM, SGLANG)
     assume_fp8(session, spec, scale)
-    settle_sizes(session, spec, scale)
+    resolve_sizes(session, spec, scale)
     config, files = session.config, session.files
     found = estimate_for(session, config, spec, scale)
     per_token = bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(devices.type))

@@ -17,7 +17,7 @@ from megatron_ext.files import clear_leftovers, digest, gigabytes
 from megatron_ext.locks import locked
 from megatron_ext.monitoring.progress import progress
 from megatron_ext.parallel.world import World
-from megatron_ext.run.resolve import outline
+from megatron_ext.run.resolve import provisional_spec
 from megatron_ext.run.session import Session
 from megatron_ext.target.decoding import Sampling
 
@@ -67,7 +67,7 @@ def taps_to_capture(session: Session, answers: Sampling, cached_next: bool) -> l
     is_wanted = config.features.capture and (cached_next or config.features.cache == "always")
     if not is_wanted or _in_fp8(session) or backend.writer is not backend.reader:
         return []
-    return outline(session).taps if backend.writer.can_capture(answers, not config.given_sources()) else []
+    return provisional_spec(session).taps if backend.writer.can_capture(answers, not config.given_sources()) else []
 
 
 def _reason_to_stay_live(session: Session, corpus: Corpus, spec: Spec, reused: bool, reserve: int) -> str | None:
@@ -147,7 +147,7 @@ def _write_shards(session: Session, cache: FeatureCache, corpus: Corpus, spec: S
     with world.together() as poll, progress("caching shard", len(cache), len(cache) - len(missing)) as bar:
         for shards in itertools.batched(missing, world.size):
             shard = shards[world.rank] if world.rank < len(shards) else None
-            calls = max(map(filler.calls, shards)) if reader.in_step else 0
+            calls = max(map(filler.calls, shards)) if reader.is_sharded else 0
             with world.watchdog():
                 filler.fill(shard, calls, world.watchdog.heartbeat)
             mine = [] if shard is None else cache.conversations(shard)

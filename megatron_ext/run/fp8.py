@@ -25,15 +25,15 @@ def adopt_stored_fp8(session: Session, corpus: Corpus, spec: Spec) -> None:
     """Under `auto`, a stored run goes on as it began, and states that are on disk already are used as they are."""
     if session.config.target.fp8 != "auto":
         return
-    if session.begun:
-        _settle(session, session.begun.settings["target.fp8"], "the stored run")
+    if session.resumed_run:
+        _settle(session, session.resumed_run.settings["target.fp8"], "the stored run")
     elif is_cached(session, corpus, spec, fp8=False) or has_captured(session, spec):
         _settle(session, False, "the exact states that are stored")
     elif is_cached(session, corpus, spec, fp8=True):
         _settle(session, True, "the feature cache")
 
 
-def settle_fp8(session: Session, corpus: Corpus, spec: Spec, scale: Scale) -> None:
+def resolve_fp8(session: Session, corpus: Corpus, spec: Spec, scale: Scale) -> None:
     """Call it once the draft's shape and the kernels are settled. It may load the target."""
     if session.config.target.fp8 == "auto":
         reason = _reason_not_to_try(session, spec, scale) or _fault_of_trial(session, corpus, spec)

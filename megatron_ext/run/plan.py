@@ -13,14 +13,14 @@ from megatron_ext.run.budget import has_time_to_cache
 from megatron_ext.run.drafts import initial_draft
 from megatron_ext.run.features import is_cached
 from megatron_ext.run.folder import EVALUATION, METRICS, SPEEDUP
-from megatron_ext.run.fp8 import adopt_stored_fp8, settle_fp8
+from megatron_ext.run.fp8 import adopt_stored_fp8, resolve_fp8
 from megatron_ext.run.record import Origin, RunRecord
-from megatron_ext.run.resolve import outline, resolve, scale_of, select_kernels
+from megatron_ext.run.resolve import provisional_spec, resolve, scale_of, select_kernels
 from megatron_ext.run.rules import planned_steps
 from megatron_ext.run.scale import CorpusSize, Devices, Scale
 from megatron_ext.run.session import Session
 from megatron_ext.run.settings import describe_run, write_settings
-from megatron_ext.run.sizes import settle_sizes
+from megatron_ext.run.sizes import resolve_sizes
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
 from megatron_ext.training.trainer import Position
 
@@ -57,28 +57,28 @@ def scale_for(session: Session, corpus: Corpus, spec: Spec) -> Scale:
     return scale_of(session, spec, size, devices, is_cached(session, corpus, spec, session.config.target.fp8 is True))
 
 
-def settle_for(session: Session, corpus: Corpus) -> tuple[Spec, Scale]:
+def resolve_for(session: Session, corpus: Corpus) -> tuple[Spec, Scale]:
     """Fills the open settings, and chooses the kernels."""
-    scale = scale_for(session, corpus, outline(session))
+    scale = scale_for(session, corpus, provisional_spec(session))
     spec = resolve(session, scale)
     select_kernels(session, spec)
-    settle_fp8(session, corpus, spec, scale)
-    settle_sizes(session, spec, scale)
+    resolve_fp8(session, corpus, spec, scale)
+    resolve_sizes(session, spec, scale)
     return spec, scale
 
 
 def schedule_steps(session: Session, scale: Scale, steps_per_epoch: int) -> int:
-    config, begun = session.config, session.begun
+    config, resumed_run = session.config, session.resumed_run
     if most := config.train.most_steps(steps_per_epoch):
         return most
     if not config.train.minutes:
         return steps_per_epoch
-    return begun.settings["train.max_steps"] if begun else planned_steps(config, scale)
+    return resumed_run.settings["train.max_steps"] if resumed_run else planned_steps(config, scale)
 
 
 def plan_training(session: Session, origin: Origin, corpus: Corpus, checkpoints: Checkpoints) -> Plan:
     """Refuses if the checkpoints are another run's."""
-    spec, scale = settle_for(session, corpus)
+    spec, scale = resolve_for(session, corpus)
     config, world, sources = session.config, session.world, session.config.training_sources()
     counts = corpus.token_counts(spec.target_vocab_size, world)
     draft = initial_draft(session, spec, counts)

@@ -117,10 +117,12 @@ class RunRecord:
         began = {"train.minutes": None} | self.settings
         fixed = [key for key in FIXED_KEYS if key in began]
         _require_no(differences(*({key: side[key] for key in fixed} for side in (began, settings))), folder)
-        if begun := self.origin:
+        if resumed_run := self.origin:
             # The draft may have moved, or have been trained further where it was. Its weights aren't read again.
-            is_same_start = begun.draft == origin.draft or begun.draft_digest == origin.draft_digest
-            _require_no("" if is_same_start else f"draft.path was {begun.draft} and is now {origin.draft}", folder)
+            is_same_start = resumed_run.draft == origin.draft or resumed_run.draft_digest == origin.draft_digest
+            _require_no(
+                "" if is_same_start else f"draft.path was {resumed_run.draft} and is now {origin.draft}", folder
+            )
 
     def continued_as(self, now: "RunRecord", step: int, is_over: bool, folder: RunFolder) -> "RunRecord":
         """The record for the steps after `step`. If training `is_over`, no setting can have any effect."""

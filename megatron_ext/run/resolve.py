@@ -17,7 +17,7 @@ from megatron_ext.errors import require
 from megatron_ext.kernels.selection import choose_kernels
 from megatron_ext.kernels.trial import Trial
 from megatron_ext.methods import method_of_folder
-from megatron_ext.run.data_limits import settle_data
+from megatron_ext.run.data_limits import resolve_data
 from megatron_ext.run.drafts import (
     SHIPPED,
     SHIPPED_METHOD,
@@ -39,9 +39,9 @@ _SHAPE = ("taps", "layers", "window", "intermediate_size")
 _KEPT_FROM_A_START = ("vocab_size", "fc_norm", "norm_output")
 
 
-def outline(session: Session) -> Spec:
+def provisional_spec(session: Session) -> Spec:
     """The draft's shape as far as it is known without a corpus. Its taps are final. It needs no weights."""
-    settle_data(session)
+    resolve_data(session)
     if session.config.draft.method == SHIPPED_METHOD:
         session.config = session.config.fill({"draft.path": SHIPPED}, "the target's own head")
     config, start, method = session.config, session.config.draft.path, training_method(session)
@@ -65,9 +65,9 @@ def scale_of(session: Session, spec: Spec, corpus: CorpusSize, devices: Devices,
 
 def resolve(session: Session, scale: Scale) -> Spec:
     """Settles `session.config`, and returns the shape of the draft to train."""
-    before_the_rules = outline(session)
+    before_the_rules = provisional_spec(session)
     session.config = with_rules(session.config, scale, before_the_rules)
-    spec, config, start = outline(session), session.config, session.config.draft.path
+    spec, config, start = provisional_spec(session), session.config, session.config.draft.path
     lacks = training_method(session).lacks
     shape = {f"draft.{key}": getattr(spec, key) for key in _SHAPE if hasattr(spec, key) and key not in lacks}
     unset = {key: value for key, value in shape.items() if config.get(key) is None and (start or value is not None)}
@@ -113,10 +113,12 @@ def _warm_spec(session: Session, name: str) -> Spec:
     folder = draft_folder(session, name, with_weights=False)
     kind = method_of_folder(folder).name
     require(kind == method.name, f"{name} is no {method.title} draft. Set draft.method={kind}, or draft={kind}.")
-    if session.begun:  # An earlier release may have read this draft otherwise, and a run goes on as it began.
-        spec, begun = method.read_spec(folder, session.files.layer_count), session.begun.spec
+    if session.resumed_run:  # An earlier release may have read this draft otherwise, and a run goes on as it began.
+        spec, resumed_run = method.read_spec(folder, session.files.layer_count), session.resumed_run.spec
         spec = method.spec_beside(spec, session.files)
-        spec = replace(spec, **{key: begun[key] for key in ("taps", "depth") if key in begun and hasattr(spec, key)})
+        spec = replace(
+            spec, **{key: resumed_run[key] for key in ("taps", "depth") if key in resumed_run and hasattr(spec, key)}
+        )
     else:
         spec = published_spec(session, name)
     for key in _SHAPE:

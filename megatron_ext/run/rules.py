@@ -18,15 +18,19 @@ _MOST_EPOCHS, _ENOUGH_TOKENS = 5, 500e6
 _LEAST_WINDOW = 128
 
 
-def with_rules(config: Config, scale: Scale, outline: Spec) -> Config:
-    """`outline` is the draft's shape before the rules. A later rule reads the values so far, the user's too."""
-    config = config.settle(_length(config, scale))
+def with_rules(config: Config, scale: Scale, provisional_spec: Spec) -> Config:
+    """`provisional_spec` is the draft's shape before the rules. A later rule reads all the values so far."""
+    config = config.fill_pending(_length(config, scale))
     tokens = planned_tokens(config, scale)
     if config.draft.path is None:
-        config = config.settle(_shape(config, scale, tokens, outline))
-    config = config.settle(_objective(config, tokens, outline) | _batch(scale, tokens) | _evaluation(config, scale))
-    config = config.settle(_rates(config, scale))
-    return config.settle({"optimizer.head_lr": _rule(min(config.optimizer.lr, 1e-3), "optimizer.lr, at most 1e-3")})
+        config = config.fill_pending(_shape(config, scale, tokens, provisional_spec))
+    config = config.fill_pending(
+        _objective(config, tokens, provisional_spec) | _batch(scale, tokens) | _evaluation(config, scale)
+    )
+    config = config.fill_pending(_rates(config, scale))
+    return config.fill_pending(
+        {"optimizer.head_lr": _rule(min(config.optimizer.lr, 1e-3), "optimizer.lr, at most 1e-3")}
+    )
 
 
 def planned_tokens(config: Config, scale: Scale) -> float:
@@ -53,13 +57,13 @@ def _length(config: Config, scale: Scale) -> Rules:
     return {"train.epochs": _rule(epochs, f"as many as make 500 million answer tokens, from 1 to {_MOST_EPOCHS}")}
 
 
-def _shape(config: Config, scale: Scale, tokens: float, outline: Spec) -> Rules:
+def _shape(config: Config, scale: Scale, tokens: float, provisional_spec: Spec) -> Rules:
     mlp = min(_multiple(64, max(scale.width, tokens**0.5)), scale.mlp_width)
     rules = {
         "draft.intermediate_size": _rule(mlp, "sqrt(T), from the target's width to its MLP's"),
         "draft.window": _window(config, scale),
     }
-    if block_of(outline):
+    if block_of(provisional_spec):
         block = 15 if tokens >= 1e9 else _depth(tokens)
         return rules | {
             "draft.vocab_size": _rule(None, "the target's own head, which both engines share with a block drafter"),
@@ -67,7 +71,7 @@ def _shape(config: Config, scale: Scale, tokens: float, outline: Spec) -> Rules:
             "draft.depth": _rule(block, "log10(T) - 1, from 3 to 7, and 15 from a billion tokens"),
         }
     rows = _power_of_two(0.02 * (scale.target.active + scale.target.head) / scale.width)
-    rows = min(max(rows, 1024), outline.target_vocab_size)
+    rows = min(max(rows, 1024), provisional_spec.target_vocab_size)
     return rules | {
         "draft.vocab_size": _rule(rows, "a head that costs the engine 2% of the target's pass"),
         "draft.layers": _rule(1, "one, since the engine runs it for every guess"),
@@ -85,9 +89,13 @@ def _window(config: Config, scale: Scale) -> Filled:
     return _rule(window, f"the median row's length, and at least {_LEAST_WINDOW}")
 
 
-def _objective(config: Config, tokens: float, outline: Spec) -> Rules:
-    draft, is_block = config.draft, bool(block_of(outline))
-    served = outline.vocab_size if draft.path else min(draft.vocab_size or math.inf, outline.target_vocab_size)
+def _objective(config: Config, tokens: float, provisional_spec: Spec) -> Rules:
+    draft, is_block = config.draft, bool(block_of(provisional_spec))
+    served = (
+        provisional_spec.vocab_size
+        if draft.path
+        else min(draft.vocab_size or math.inf, provisional_spec.target_vocab_size)
+    )
     in_loss = max(_power_of_two(16 * tokens**0.5), 1024)
     can_learn_head = not is_block and tokens >= 1000 * served
     is_frozen = draft.head_init == "target" and not can_learn_head

@@ -79,7 +79,7 @@ class Session:
         return digest([self.target_digest, how]) if how else self.target_digest
 
     @cached_property
-    def begun(self) -> RunRecord | None:
+    def resumed_run(self) -> RunRecord | None:
         """The record of the run in the folder, if it has a checkpoint. A dry run passes over another run's."""
         record = self.world.by_leader(lambda _: newest_record(self.folder))
         if record and self.config.dry_run and not record.seems_of(self.config.draft.method, self.files):

@@ -50,8 +50,8 @@ def _shaping_settings(session: Session) -> dict[str, Any]:
 def checked_origin(session: Session) -> Origin:
     """Refuses a folder that holds another run, as far as that is known before there is a corpus."""
     origin = _origin(session)
-    if session.begun:
-        session.begun.require_same_start(_shaping_settings(session), origin, session.folder)
+    if session.resumed_run:
+        session.resumed_run.require_same_start(_shaping_settings(session), origin, session.folder)
     return origin
 
 

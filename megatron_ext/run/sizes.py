@@ -25,7 +25,7 @@ _H100_BYTES = 83 * 10**9
 """What an 80 GB card has free at start-up. A dry run assumes it where there is no GPU to ask."""
 
 
-def settle_sizes(session: Session, spec: Spec, scale: Scale) -> None:
+def resolve_sizes(session: Session, spec: Spec, scale: Scale) -> None:
     """Fills those of `DEVICE_KEYS` that are open with the largest choice that fits, or else the smallest."""
     memory = _memory_to_train_in(session, scale)
     for config in _candidates(session, scale, memory):

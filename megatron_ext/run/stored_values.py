@@ -15,22 +15,22 @@ _LENGTH = ("train.epochs", "train.max_steps")
 _OF_THE_SPEC = ("layers", "window", "intermediate_size", "fc_norm", "norm_output")
 
 
-def stored_values(config: Config, begun: RunRecord, folder: RunFolder) -> dict[str, Any]:
+def stored_values(config: Config, resumed_run: RunRecord, folder: RunFolder) -> dict[str, Any]:
     """From the checkpoint. What it doesn't record is in `config.yaml`, or else was the plain value."""
     keys, plain = [key for key in OPEN_KEYS if key not in ("output_dir", *_LENGTH, *DEVICE_KEYS)], Config()
     values = {key: plain.get(key) for key in keys}
     values |= _in_config_yaml(folder, keys)
-    values |= {key: begun.settings[key] for key in keys if key in begun.settings}
-    values |= {f"draft.{key}": begun.spec[key] for key in _OF_THE_SPEC if key in begun.spec}
-    size = begun.spec["vocab_size"]
-    values["draft.vocab_size"] = None if size == begun.spec["target_vocab_size"] else size
+    values |= {key: resumed_run.settings[key] for key in keys if key in resumed_run.settings}
+    values |= {f"draft.{key}": resumed_run.spec[key] for key in _OF_THE_SPEC if key in resumed_run.spec}
+    size = resumed_run.spec["vocab_size"]
+    values["draft.vocab_size"] = None if size == resumed_run.spec["target_vocab_size"] else size
     if config.draft.head_init == "random":  # If that is news, the run is refused for it, and not for these.
         values |= {"draft.freeze_head": False, "draft.loss_vocab_size": None}
-    values["data.held_out"] = begun.data.held_out
-    values["data.max_length"] = begun.data.max_length or values["data.max_length"]
-    values["train.epochs"], values["train.minutes"] = None, begun.settings.get("train.minutes")
+    values["data.held_out"] = resumed_run.data.held_out
+    values["data.max_length"] = resumed_run.data.max_length or values["data.max_length"]
+    values["train.epochs"], values["train.minutes"] = None, resumed_run.settings.get("train.minutes")
     if all(map(config.is_open, _LENGTH)):
-        values["train.max_steps"] = begun.settings["train.max_steps"]
+        values["train.max_steps"] = resumed_run.settings["train.max_steps"]
     return values
 
 

@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 def with_vocabulary_size[S: Spec](session: Session, spec: S) -> S:
     """`spec` is the starting draft's. A run that has begun keeps its size."""
     config, whole = session.config, spec.target_vocab_size
-    if session.begun:
-        return replace(spec, vocab_size=session.begun.spec["vocab_size"])
+    if session.resumed_run:
+        return replace(spec, vocab_size=session.resumed_run.spec["vocab_size"])
     if config.is_open("draft.vocab_size"):
         return spec
     size = min(config.draft.vocab_size or whole, whole)
@@ -32,8 +32,8 @@ def with_vocabulary_size[S: Spec](session: Session, spec: S) -> S:
 
 def with_vocabulary(session: Session, start: Drafter, spec: Spec, counts: np.ndarray) -> Drafter:
     """`counts` are of the corpus's supervised tokens. The same on every rank."""
-    if session.begun:
-        is_kept = session.begun.vocabulary_digest == digest(start.vocabulary.tolist())
+    if session.resumed_run:
+        is_kept = session.resumed_run.vocabulary_digest == digest(start.vocabulary.tolist())
     else:
         is_kept = session.config.is_open("draft.vocab_size")
     vocabulary = start.vocabulary if is_kept else follow_counts(start.vocabulary, counts, spec.vocab_size)

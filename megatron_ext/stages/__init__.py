@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_ext.config import Config
 from megatron_ext.files import clear_abandoned
-from megatron_ext.refresh.at_once import failure_in_history, outcome_without_training, rollback, with_refresh_defaults
+from megatron_ext.refresh.fast_path import failure_in_history, outcome_without_training, rollback, with_refresh_defaults
 from megatron_ext.run.defaults import with_method_defaults
 from megatron_ext.run.folder import RunFolder
 from megatron_ext.slurm.environment import find_placement

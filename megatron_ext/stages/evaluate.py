@@ -15,7 +15,7 @@ from megatron_ext.evaluation.chains import chain_table, draft_cost
 from megatron_ext.evaluation.intervals import CONFIDENCE
 from megatron_ext.evaluation.measurements import store
 from megatron_ext.evaluation.prompts import Prompt, Selection, public_group_names
-from megatron_ext.evaluation.subjects import draft_to_measure, settle_baseline
+from megatron_ext.evaluation.subjects import draft_to_measure, resolve_baseline
 from megatron_ext.evaluation.unseen import header, unseen_prompts
 from megatron_ext.evaluation.wording import SPEED_UP_ASSUMES, describe, sample_pieces
 from megatron_ext.names import public_name
@@ -32,7 +32,7 @@ def evaluate(session: Session) -> dict[str, Any]:
     session.claim("evaluate", EVALUATION)
     session.backend.reader.check()
     name = draft_to_measure(session)
-    settle_baseline(session, name)
+    resolve_baseline(session, name)
     return evaluate_draft(session, name, unseen_prompts(session, name))
 
 

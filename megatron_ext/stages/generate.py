@@ -17,7 +17,7 @@ from megatron_ext.generation.journal import REVISION, Journal
 from megatron_ext.generation.limits import Limits
 from megatron_ext.generation.sampling import FROM_THE_MODEL, samplings_for
 from megatron_ext.monitoring.progress import progress
-from megatron_ext.run.data_limits import settle_data
+from megatron_ext.run.data_limits import resolve_data
 from megatron_ext.run.features import captured_for, taps_to_capture
 from megatron_ext.run.prompts import claim_prompts, name_too_long, prompt_lengths
 from megatron_ext.run.session import Session
@@ -31,7 +31,7 @@ def generate(session: Session, cached_next: bool = False, deadline: float = math
     `cached_next` says that the caller will cache their features, which are then captured. No prompt is begun after the
     `deadline`, which is by `time.monotonic()`.
     """
-    settle_data(session)
+    resolve_data(session)
     config, world, writer = session.config, session.world, session.backend.writer
     journal = Journal(config.generated_file, config.digests_folder)
     session.lock(journal.folder / "lock")
@@ -87,7 +87,7 @@ def _until(session: Session, deadline: float, pending: np.ndarray) -> Iterable[n
 
     def is_in_time(numbered: tuple[int, np.ndarray]) -> bool:
         in_time = numbered[0] == 0 or time.monotonic() < deadline
-        return world.broadcast(in_time) if writer.in_step else in_time
+        return world.broadcast(in_time) if writer.is_sharded else in_time
 
     return (batch for _, batch in itertools.takewhile(is_in_time, enumerate(batches)))
 
@@ -106,7 +106,7 @@ def _answer(
     logger.info("Answers are sampled with %s.", ", ".join(values))
     answerer = writer.answerer(generation)
     with (
-        world.together(writer.in_step) as poll,
+        world.together(writer.is_sharded) as poll,
         progress("generating", total, total - generation.pending) as bar,
         closing(answerer.finish(batches, poll)) as answered,
     ):

@@ -14,7 +14,7 @@ from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, held_ou
 from megatron_ext.evaluation.wording import describe_prompts
 from megatron_ext.parallel.world import Poll
 from megatron_ext.run.corpus import answered_corpus, tokenised
-from megatron_ext.run.data_limits import settle_data
+from megatron_ext.run.data_limits import resolve_data
 from megatron_ext.run.folder import DATA_SAMPLE
 from megatron_ext.run.session import Session
 
@@ -30,7 +30,7 @@ def prepare_data(session: Session) -> Path:
     prompts = eval_prompts(session)
     about_prompts = f"{len(prompts):,} prompts"
     if config.trains_on_generated and not world.by_leader(lambda _: config.generated_file.exists()):
-        settle_data(session)
+        resolve_data(session)
         summary, sample = world.by_leader(lambda poll: _before_generation(session, poll))
     else:
         corpus = tokenised(session)

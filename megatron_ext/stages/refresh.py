@@ -117,7 +117,7 @@ def _try(session: Session, home: Home, ledger: Ledger) -> Outcome:
 
 def _train_and_judge(session: Session, home: Home, ledger: Ledger, attempt: Attempt) -> Outcome:
     world, text, keep = session.world, home.text_of(attempt.number), session.config.refresh.keep
-    is_fresh = not (attempt.obstacle or session.begun)
+    is_fresh = not (attempt.obstacle or session.resumed_run)
     foreign = _leave_out_foreign_logs(session, home, ledger, attempt) if is_fresh and not attempt.is_checked else None
     gate = Gate(session, text, home.sides, attempt.has_new_target)
     if is_fresh:

@@ -17,7 +17,7 @@ from megatron_ext.evaluation.answers import Answering, answer_prompts
 from megatron_ext.evaluation.held_out import evaluation_in_training, replayed_answers
 from megatron_ext.evaluation.measurements import Subject, write_report
 from megatron_ext.evaluation.prompts import Selection
-from megatron_ext.evaluation.subjects import comparable_start, settle_baseline
+from megatron_ext.evaluation.subjects import comparable_start, resolve_baseline
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, held_out_prompts, trained_in_run
 from megatron_ext.evaluation.wording import describe_prompts
@@ -35,7 +35,7 @@ from megatron_ext.run.features import reason_not_to_cache
 from megatron_ext.run.folder import CONFIG, METRICS, VERSIONS
 from megatron_ext.run.plan import Plan, begin, plan_training
 from megatron_ext.run.record import RunRecord
-from megatron_ext.run.resolve import outline, select_kernels
+from megatron_ext.run.resolve import provisional_spec, select_kernels
 from megatron_ext.run.session import Session
 from megatron_ext.run.settings import checked_origin, tracked_settings
 from megatron_ext.stages import Result
@@ -147,11 +147,11 @@ def _or_the_start(session: Session, exported: Exported) -> Exported:
 
 def _train(session: Session, checkpoints: Checkpoints, rehearse: Rehearsal) -> tuple[bool, Selection]:
     """Returns whether training is over, and the prompts to evaluate on. What is quick to refuse comes first."""
-    spec = outline(session)
+    spec = provisional_spec(session)
     warn_of_missing_lines(session, spec, VLLM)
     origin = checked_origin(session)
     prompts = eval_prompts(session)
-    settle_baseline(session, str(session.folder.draft))
+    resolve_baseline(session, str(session.folder.draft))
     find_baseline(session, str(session.folder.draft))
     if session.config.trains_on_generated:
         select_kernels(session, spec)

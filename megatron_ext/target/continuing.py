@@ -22,7 +22,7 @@ class Kept:
     def size(self) -> int:
         """In bytes."""
         keys_and_values = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers)
-        return self.states.taps.nbytes + self.states.final.nbytes + keys_and_values
+        return self.states.aux_hidden_states.nbytes + self.states.final.nbytes + keys_and_values
 
 
 @dataclass(frozen=True)

@@ -30,20 +30,20 @@ _DECODING_THREADS = 4
 class States:
     """The target's hidden states for some tokens."""
 
-    taps: Tensor
+    aux_hidden_states: Tensor
     """[..., taps x hidden]: the inputs of the tapped layers, joined. The tap after the last layer is its output."""
     final: Tensor
     """[..., hidden]: after the last norm."""
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(torch.cat([part.taps for part in parts]), torch.cat([part.final for part in parts]))
+        return cls(torch.cat([part.aux_hidden_states for part in parts]), torch.cat([part.final for part in parts]))
 
     def at(self, *index: int | slice) -> Self:
-        return type(self)(self.taps[index], self.final[index])
+        return type(self)(self.aux_hidden_states[index], self.final[index])
 
     def copied_to_host(self) -> Self:
-        return type(self)(self.taps.to("cpu", copy=True), self.final.to("cpu", copy=True))
+        return type(self)(self.aux_hidden_states.to("cpu", copy=True), self.final.to("cpu", copy=True))
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,11 @@ class Target:
                 lengths = [len(rows[row]) for row in texts]
                 states = self.read(torch.cat([rows[row] for row in texts]), lengths)
                 parts = dict(
-                    zip(texts, map(States, states.taps.split(lengths), states.final.split(lengths)), strict=True)
+                    zip(
+                        texts,
+                        map(States, states.aux_hidden_states.split(lengths), states.final.split(lengths)),
+                        strict=True,
+                    )
                 )
             for row in list(shown):
                 states = self.run(rows[row][None], shown=shown.pop(row).result())

@@ -106,7 +106,7 @@ def sharded_read(world, folder):
     note_share()
     target.model.model.layers[-1].mlp.register_forward_hook(note_share)
     found, expected = (model.read(tokens, [4, len(tokens) - 4]) for model in (target, load_target(folder, [1, 2, 3])))
-    return max(shares), relative_error(found.taps, expected.taps)
+    return max(shares), relative_error(found.aux_hidden_states, expected.aux_hidden_states)
 
 
 def test_no_rank_holds_all_of_a_sharded_target(tiny_target, tmp_path):

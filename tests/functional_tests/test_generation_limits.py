@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from megatron_ext import api
-from megatron_ext.backends.flags import telling_flags
+from megatron_ext.backends.flags import numerics_flags
 from megatron_ext.errors import Interrupted
 from megatron_ext.generation.config import GenerateConfig
 from megatron_ext.generation.limits import Window
@@ -118,11 +118,11 @@ def test_a_servers_answers_are_not_mixed_with_the_runs_own(asking, server):
 
 def test_engine_flags_are_told_apart_by_what_they_compute_and_keep_no_secret():
     spelt = ["--kv_cache_dtype=fp8", "--api-key", "secret", "--no-enable-log-requests", "-O3", "--quantization", "fp8"]
-    assert telling_flags(spelt) == "--kv-cache-dtype fp8 --quantization fp8"
-    one, two = (telling_flags(["--hf-overrides", f'{{"key": "{word}"}}']) for word in ("secret", "another"))
+    assert numerics_flags(spelt) == "--kv-cache-dtype fp8 --quantization fp8"
+    one, two = (numerics_flags(["--hf-overrides", f'{{"key": "{word}"}}']) for word in ("secret", "another"))
     assert one != two
     assert "secret" not in one
-    assert telling_flags(["--logits-processors", "a"]) == "--logits-processors a"
+    assert numerics_flags(["--logits-processors", "a"]) == "--logits-processors a"
 
 
 def test_the_window_follows_what_a_server_can_hold():

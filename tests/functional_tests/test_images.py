@@ -12,7 +12,7 @@ from megatron_ext import api
 from megatron_ext.features.source import read
 from megatron_ext.run.corpus import tokenised
 from megatron_ext.run.features import filled_cache
-from megatron_ext.run.resolve import outline
+from megatron_ext.run.resolve import provisional_spec
 from megatron_ext.run.session import open_session
 from tests.support.drafts import relative_error
 from tests.support.ranks import ENVIRONMENT, ROOT, on_ranks
@@ -47,9 +47,11 @@ def settings(tiny_run, target, data):
 def states_of(settings, rows):
     """From the cache, and from the target itself."""
     with open_session(api.load_config(settings)) as session:
-        corpus, spec, device = tokenised(session), outline(session), session.world.device
+        corpus, spec, device = tokenised(session), provisional_spec(session), session.world.device
         sources = filled_cache(session, corpus, spec), session.backend.reader.features(corpus, spec.taps, True)
-        return [[read(source, corpus, [row], device).target_states.taps for row in rows] for source in sources]
+        return [
+            [read(source, corpus, [row], device).target_states.aux_hidden_states for row in rows] for source in sources
+        ]
 
 
 def test_records_that_differ_only_in_their_image_have_other_states_from_the_cache_too(settings, tmp_path):

@@ -19,7 +19,7 @@ from megatron_ext.features.source import read
 from megatron_ext.files import gigabytes
 from megatron_ext.run.corpus import tokenised
 from megatron_ext.run.features import filled_cache
-from megatron_ext.run.resolve import outline
+from megatron_ext.run.resolve import provisional_spec
 from megatron_ext.run.session import open_session
 from megatron_ext.target import attention
 from megatron_ext.target.model import Target
@@ -78,7 +78,7 @@ def corpus_of(*overrides):
 def cached(*overrides):
     with open_session(api.load_config(overrides)) as session:
         corpus = tokenised(session)
-        return corpus, filled_cache(session, corpus, outline(session))
+        return corpus, filled_cache(session, corpus, provisional_spec(session))
 
 
 def cache_on_rank(_, overrides):
@@ -93,7 +93,7 @@ def assert_the_models_own(folder, corpus, source, packs, taps=(1,)):
         states = torch.cat([torch.cat([one.hidden_states[tap][0] for tap in (*taps, -1)], -1) for one in outputs])
         found, top = batch.target_states, torch.zeros_like(batch.tokens)
         top[batch.supervised] = torch.cat([one.logits[0] for one in outputs])[batch.supervised].argmax(-1)
-        torch.testing.assert_close(torch.cat([found.taps, found.final], -1), states, rtol=1e-3, atol=2e-4)
+        torch.testing.assert_close(torch.cat([found.aux_hidden_states, found.final], -1), states, rtol=1e-3, atol=2e-4)
         assert torch.equal(found.top, top)
 
 
@@ -240,7 +240,7 @@ def test_a_cache_of_whole_rows_is_still_found_for_a_corpus_that_now_shares(setti
     assert corpus.manifest.shared_tokens
     assert cache.folder == old.folder
     assert "Using the cached features" in log.text
-    assert torch.equal(cache.fetch([3]).taps, old.fetch([3]).taps)
+    assert torch.equal(cache.fetch([3]).aux_hidden_states, old.fetch([3]).aux_hidden_states)
 
 
 def test_the_dry_run_counts_a_shared_prefix_once(settings, rewriting, log):

@@ -53,7 +53,7 @@ def ours(config, folder, served):
         target = session.backend.reader.target(draft.spec.taps, has_images=True)
         for (text, _), number in zip(served["proposals"], served["asked"], strict=True):
             tokens = torch.tensor(text)
-            taps = target.read(tokens, [len(text)], [prompts[number].images]).taps
+            taps = target.read(tokens, [len(text)], [prompts[number].images]).aux_hidden_states
             if decoder := draft.decoder(frozen.embedding, 1):  # Its guesses follow its own, and not the text's.
                 decoder.read(tokens[None, 1:], taps[None, :-1])
                 decoder.keep(torch.tensor([0]), torch.tensor([0]))

@@ -128,7 +128,7 @@ def test_a_head_reads_an_images_embeddings_as_in_vllms_default_runner(tmp_path):
         reader = session.backend.reader.target(head.spec.taps, has_images=True)
         for (text, _), number in zip(served["proposals"], served["asked"], strict=True):
             images = prompt_of(session.chat, conversation(records[number]), last=True).images
-            taps = reader.read(torch.tensor(text), [len(text)], [images]).taps
+            taps = reader.read(torch.tensor(text), [len(text)], [images]).aux_hidden_states
             ours.append(replayed_proposal(head, frozen, text, taps))
             taps[:, : head.spec.hidden_size] = frozen.embedding[text]
             with_placeholders.append(replayed_proposal(head, frozen, text, taps))

@@ -49,7 +49,7 @@ def our_proposals(config, folder, texts, count=3):
         target, found = session.backend.reader.target(draft.spec.taps), []
         for text in texts:
             tokens, frozen = torch.tensor(text), session.embedding_and_head
-            taps = target.read(tokens, [len(text)]).taps
+            taps = target.read(tokens, [len(text)]).aux_hidden_states
             if decoder := draft.decoder(frozen.embedding, 1):  # Its guesses follow its own, and not the text's.
                 decoder.read(tokens[None, 1:], taps[None, :-1])
                 decoder.keep(torch.tensor([0]), torch.tensor([0]))

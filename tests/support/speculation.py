@@ -36,10 +36,10 @@ def speculate(target, drafter, prompts, count, sampling, seeds, images=()):
     chosen = sampling.choose(head.logits(states.final[:, -1:]), generators)
     transcripts = [
         Speculated(len(prompt), [*prompt, token], [taps[-len(prompt) :].cpu()])
-        for prompt, token, taps in zip(prompts, chosen[:, 0].tolist(), states.taps, strict=True)
+        for prompt, token, taps in zip(prompts, chosen[:, 0].tolist(), states.aux_hidden_states, strict=True)
     ]
     shifted = pad_left([torch.tensor(transcript.tokens[1:], device=device) for transcript in transcripts])
-    drafter.read(shifted, states.taps, verifier.lengths)
+    drafter.read(shifted, states.aux_hidden_states, verifier.lengths)
     accepted = rejected = torch.zeros(len(prompts), dtype=torch.long, device=device)
     active = transcripts
     while True:
@@ -58,10 +58,10 @@ def speculate(target, drafter, prompts, count, sampling, seeds, images=()):
         chosen = sampling.choose(head.logits(states.final), generators)
         accepted = (chosen[:, :-1] == guesses).cumprod(1).sum(1)
         rejected = count - accepted
-        drafter.read(chosen, states.taps)
+        drafter.read(chosen, states.aux_hidden_states)
         for transcript, n, tokens, taps in zip(
-            active, accepted.tolist(), chosen.tolist(), states.taps.cpu(), strict=True
+            active, accepted.tolist(), chosen.tolist(), states.aux_hidden_states.cpu(), strict=True
         ):
             transcript.accepted.append(n)
             transcript.tokens += tokens[: n + 1]
-            transcript.taps.append(taps[: n + 1])
+            transcript.aux_hidden_states.append(taps[: n + 1])

@@ -86,7 +86,7 @@ class ToyObjective(Objective):
 
     def forward(self, batch):
         features = batch.target_states
-        logits = self.draft(features.taps[batch.anchors], self._embedding[batch.tokens[batch.anchors + 1]])
+        logits = self.draft(features.aux_hidden_states[batch.anchors], self._embedding[batch.tokens[batch.anchors + 1]])
         teacher = self._teacher.logits(features.final[batch.labelled]).softmax(-1)
         losses = -(teacher * F.log_softmax(logits[:, : self._depth].float(), -1)).sum(-1)
         return LossSums((losses * batch.shares).sum(), {}, 6.0 * logits.numel() * self.draft.spec.hidden_size)

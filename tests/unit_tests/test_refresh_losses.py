@@ -15,7 +15,7 @@ import pytest
 from megatron_ext import api
 from megatron_ext.data.config import Source
 from megatron_ext.data.reading.sources import read_sources
-from megatron_ext.refresh.at_once import with_refresh_defaults
+from megatron_ext.refresh.fast_path import with_refresh_defaults
 from megatron_ext.refresh.logs import Logs
 from megatron_ext.refresh.news import has_news, log_sources
 from megatron_ext.refresh.sorting import ModelNames, Sorter

@@ -101,7 +101,9 @@ class PagedRunner(Runner):
             self._held[stream].recurrent = [] if cache is None else [state[row] for state in cache.states()]
         if self._outputs is None:
             slots = self.capacity.slots
-            self._outputs = States(*(part.new_empty(slots, part.shape[2]) for part in (states.taps, states.final)))
+            self._outputs = States(
+                *(part.new_empty(slots, part.shape[2]) for part in (states.aux_hidden_states, states.final))
+            )
             self.recurrent = None if cache is None else RecurrentSlots(cache, slots)
         return states
 
@@ -154,7 +156,10 @@ class PagedRunner(Runner):
         with paged_attention(target.decoder.config, step):
             states = target.run(tokens, cache, position_ids=positions, attention_mask=real)
         assert self._outputs is not None
-        self._outputs.taps[:rows], self._outputs.final[:rows] = states.taps[:, 0], states.final[:, 0]
+        self._outputs.aux_hidden_states[:rows], self._outputs.final[:rows] = (
+            states.aux_hidden_states[:, 0],
+            states.final[:, 0],
+        )
         self.is_all_fused = step.is_all_fused
 
 

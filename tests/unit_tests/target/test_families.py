@@ -43,7 +43,7 @@ def test_taps_and_teacher_are_the_models_own_packed_or_not(target, plain):
     assert target.keeps_conversations_apart()
     assert target.mode.attention == "torch"
     for states in (target.read(tokens, lengths), target.read_packed(tokens, lengths)):
-        assert relative_error(states.taps, taps) < 1e-4
+        assert relative_error(states.aux_hidden_states, taps) < 1e-4
         assert relative_error(target.head.logits(states.final), logits) < 1e-4
         assert torch.equal(target.head.top_tokens(states.final), logits.argmax(-1))
 
@@ -54,8 +54,8 @@ def test_the_final_norm_turns_the_last_layers_output_into_the_final_state(target
         final = target.run(torch.arange(9)[None]).final
     assert torch.equal(target.embedding_and_head.final_norm(outputs[0]), final)
     monkeypatch.setattr(target, "taps", [last])
-    assert torch.equal(target.run(torch.arange(9)[None]).taps, outputs[0])
-    assert relative_error(TargetDecoder(target, 1).start([range(9)]).taps, outputs[0]) < 1e-4
+    assert torch.equal(target.run(torch.arange(9)[None]).aux_hidden_states, outputs[0])
+    assert relative_error(TargetDecoder(target, 1).start([range(9)]).aux_hidden_states, outputs[0]) < 1e-4
 
 
 def test_the_drafts_embedding_is_the_bare_table(target, folder):

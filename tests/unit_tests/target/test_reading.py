@@ -71,7 +71,7 @@ def test_a_pass_never_waits_for_the_device(kernels, lengths):
     """A meta tensor has no value to wait for."""
     config, meta = AutoConfig.for_model("mistral", **SIZES, sliding_window=3), torch.device("meta")
     target = random_target(config, meta, torch.bfloat16, [1, 2], kernels)
-    assert target.read(torch.arange(9, device=meta), lengths).taps.shape == (9, 64)
+    assert target.read(torch.arange(9, device=meta), lengths).aux_hidden_states.shape == (9, 64)
 
 
 def test_the_log_says_how_the_target_is_read(tmp_path, log):

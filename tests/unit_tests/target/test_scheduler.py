@@ -74,7 +74,7 @@ def test_no_answer_depends_on_the_slots_the_cache_or_the_decoder(tmp_path, monke
             assert (done.states is not None) == request.with_states
             if done.states:
                 read = target.read(torch.tensor(tokens), [len(tokens)])
-                assert relative_error(done.states.taps, read.taps) < 1e-4
+                assert relative_error(done.states.aux_hidden_states, read.aux_hidden_states) < 1e-4
                 assert relative_error(done.states.final, read.final) < 1e-4
 
 

@@ -95,7 +95,9 @@ def test_reading_and_batched_decoding_give_the_models_own_results(saved):
     assert target.mode.attention == (None if model.config.model_type == "glm_moe_dsa" else "torch")
     outputs = [model(part[None], output_hidden_states=True, use_cache=False) for part in tokens.split(lengths)]
     states = target.read(tokens, lengths)
-    assert relative_error(states.taps, torch.cat([output.hidden_states[2][0] for output in outputs])) < 1e-4
+    assert (
+        relative_error(states.aux_hidden_states, torch.cat([output.hidden_states[2][0] for output in outputs])) < 1e-4
+    )
     assert relative_error(target.head.logits(states.final), torch.cat([output.logits[0] for output in outputs])) < 1e-4
 
     prompts = [part.tolist() for part in tokens.split([12, 2, 6])]

@@ -64,7 +64,7 @@ def test_tokens_states_and_answers_are_the_models_own(name, tmp_path):
         index, text = done.request.index, [*done.request.prompt, *done.tokens]
         assert done.tokens == expected[index][: answer_length(sampling, expected[index])]
         read = target.read(torch.tensor(text), [len(text)], [images[index]])
-        assert relative_error(done.states.taps, read.taps) < 1e-4
+        assert relative_error(done.states.aux_hidden_states, read.aux_hidden_states) < 1e-4
         assert relative_error(done.states.final, read.final) < 1e-4
 
 
@@ -74,5 +74,5 @@ def test_an_images_token_in_an_answer_is_read_as_text(tmp_path):
     prompt = prompt_of(chat_of(folder), conversation({"messages": varied_chats()[1]}))
     stray = target.model.config.image_token_id
     states = target.read(torch.tensor([*prompt.tokens, stray, 5]), [len(prompt.tokens) + 2], [prompt.images])
-    assert torch.equal(states.taps[-2], target.embedding[stray])
-    assert not torch.equal(states.taps[prompt.images[0].start], target.embedding[stray])
+    assert torch.equal(states.aux_hidden_states[-2], target.embedding[stray])
+    assert not torch.equal(states.aux_hidden_states[prompt.images[0].start], target.embedding[stray])

@@ -55,5 +55,8 @@ def test_a_replayed_step_gives_the_states_of_a_plain_pass(tmp_path, device, monk
         tokens = torch.tensor([*done.request.prompt, *done.tokens], device=device)
         expected, decoded = plain.read(tokens, [len(tokens)]), slice(-len(done.tokens), None)
         assert relative_error(done.states.final[decoded], expected.final[decoded].cpu()) < tolerance
-        assert relative_error(done.states.taps[decoded], expected.taps[decoded].cpu()) < tolerance
+        assert (
+            relative_error(done.states.aux_hidden_states[decoded], expected.aux_hidden_states[decoded].cpu())
+            < tolerance
+        )
     assert device.type == "cuda" or replayer.replays == 5

@@ -45,7 +45,10 @@ def test_a_packed_and_fused_pass_gives_the_models_own_states(tmp_path, device, f
     plain = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager").requires_grad_(False)
     outputs = [plain(part[None], output_hidden_states=True) for part in tokens.split(lengths)]
     states = target.read(tokens.to(device), lengths)
-    assert relative_error(states.taps.cpu(), torch.cat([output.hidden_states[0][0] for output in outputs])) < 1e-4
+    assert (
+        relative_error(states.aux_hidden_states.cpu(), torch.cat([output.hidden_states[0][0] for output in outputs]))
+        < 1e-4
+    )
     assert relative_error(target.head.logits(states.final).cpu(), torch.cat([o.logits[0] for o in outputs])) < 1e-4
 
 
