@@ -29,7 +29,9 @@ class Home:
         self.versions, self.text = path / "versions", path / "text"
         self.ledger, self.page = path / "refresh.json", path / "refresh.html"
         self.sides = path / "sides.safetensors"
-        self._ours = [self.current, self.versions, self.text, self.ledger, self.page, self.sides]
+        self.withdrawn = path / "withdrawn"
+        """This link takes the place of `current` while the latest version is for an earlier target."""
+        self._ours = [self.current, self.withdrawn, self.versions, self.text, self.ledger, self.page, self.sides]
         self.no_logs = [*self._ours, self.lock, *(path / name for name in _OF_OTHER_RECIPES)]
         """The home may lie in the logs' folder, or that in the home."""
 
@@ -44,11 +46,12 @@ class Home:
 
     @property
     def served(self) -> int | None:
-        """The version that `current` leads to."""
-        if not self.current.is_symlink() and not self.current.exists():
+        """The version that a refresh starts from and has to beat. `current` leads to it, unless it is withdrawn."""
+        link = next((link for link in (self.current, self.withdrawn) if link.is_symlink() or link.exists()), None)
+        if link is None:
             return None
-        number = next((n for n in self._numbers() if self.version(n).draft.resolve() == self.current.resolve()), None)
-        require(number, f"{self.current} is no link to a draft in {self.versions}. Remove it, and it is made again.")
+        number = next((n for n in self._numbers() if self.version(n).draft.resolve() == link.resolve()), None)
+        require(number, f"{link} is no link to a draft in {self.versions}. Remove it, and it is made again.")
         return number
 
     def open(self) -> tuple[Ledger, Outcome | None]:
@@ -70,6 +73,8 @@ class Home:
         if self.served is None and ledger.history and (number := ledger.history[-1]["served"]) in self._numbers():
             logger.info("%s was missing, and leads to version %d again.", self.current, number)
             self._serve(number)
+        if ledger.attempt and ledger.attempt.state == "closed":
+            self._withdraw_if_stale(ledger)
         return ledger, None
 
     @contextmanager
@@ -112,8 +117,8 @@ class Home:
     def warn_if_stale(self, ledger: Ledger) -> None:
         if ledger.is_for_an_earlier_target(self.served):
             logger.warning(
-                "Version %d was made for an earlier target, and may accept next to nothing. Until a refresh promotes "
-                "a draft for this one, serve the target without it, unless the gate has measured it above 1.",
+                "Version %d was made for an earlier target, and may accept next to nothing. Serve the target without "
+                "a draft until a refresh promotes one for it. The next refresh still starts from that version.",
                 self.served,
             )
 
@@ -163,6 +168,7 @@ class Home:
         """Doing it again changes nothing."""
         if attempt.is_promoted:
             self._serve(ledger.versions)
+        self._withdraw_if_stale(ledger)
         write_page(self.page, ledger.history)
         self._clear_work(attempt)
         self._clear_earlier_text(attempt)
@@ -176,7 +182,18 @@ class Home:
         link.unlink(missing_ok=True)
         link.symlink_to(self.version(number).draft.relative_to(self.path))
         link.replace(self.current)
+        self.withdrawn.unlink(missing_ok=True)
         flush(self.path)
+
+    def _withdraw_if_stale(self, ledger: Ledger) -> None:
+        """Leaves `current` only if it is a draft for the present target. It comes back if its own target does."""
+        links = self.current, self.withdrawn
+        wrong, right = links if ledger.is_for_an_earlier_target(self.served) else reversed(links)
+        if self.current.is_symlink():  # A kill during a promotion leaves both links.
+            self.withdrawn.unlink(missing_ok=True)
+        if wrong.is_symlink():
+            wrong.replace(right)
+            flush(self.path)
 
     def _numbers(self) -> list[int]:
         return sorted(int(path.name) for path in self.versions.glob("[0-9]*") if path.name.isdecimal())

@@ -227,10 +227,24 @@ def test_a_rollback_stops_at_a_change_of_target(site, tmp_path, log):
     site.log(2, model="successor")
     assert site.refresh("optimizer.lr=1e-12", "optimizer.head_lr=1e-12", ONE_STEP)["outcome"] == "kept"
     assert "Version 1 was made for an earlier target" in log.text
-    assert site.refresh("train.max_steps=40")["served"] == 2
+    assert not (site.home / "current").is_symlink()
+    outcome = site.refresh("train.max_steps=40")
+    assert (outcome["served_before"], outcome["served"], (site.home / "withdrawn").is_symlink()) == (1, 2, False)
     served = site.weights
     with pytest.raises(api.UserError, match="Version 1 was made for an earlier target"):
         site.roll_back()
+    assert site.weights == served
+
+
+def test_current_comes_back_with_its_own_target(site, tmp_path):
+    first, served, hopeless = site.target, site.weights, ["optimizer.lr=1e-12", "optimizer.head_lr=1e-12", ONE_STEP]
+    site.target = predictable_target(tmp_path / "successor", seed=1, num_hidden_layers=2)
+    site.log(2, model="successor")
+    assert site.refresh(*hopeless)["outcome"] == "kept"
+    assert not (site.home / "current").exists()
+    site.target = first
+    site.log(3)
+    assert site.refresh(*hopeless)["outcome"] == "kept"
     assert site.weights == served
 
 
