@@ -9,7 +9,9 @@ import torch
 from megatron_ext.target.unasked import hide_gpu_libraries
 from tests.support.runs import PLAIN, train
 from tests.support.targets import conversations, save_target, write_lines
-from tests.tiers import SLOW, place_in_slow_tier
+
+LONGEST_FILES = ["test_layouts", "test_interpreter", "test_docs", "test_refresh_kills", "test_images", "test_refresh"]
+"""These start first, so that no worker is left alone with one at the end."""
 
 hide_gpu_libraries()  # Some tests build a hybrid with transformers alone, before any target is named.
 torch.set_num_threads(1)  # The tensors are tiny, and several ranks share the cores.
@@ -21,17 +23,12 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the slow tier, unless a path or -k is given")
 
 
-@pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(config, items):
-    places = {item: place for item in items if (place := place_in_slow_tier(item)) is not None}
-    for item in places:
-        item.add_marker(pytest.mark.slow)
     if config.option.quick and not (config.option.file_or_dir or config.option.keyword):
-        config.hook.pytest_deselected(items=list(places))
-        items[:] = [item for item in items if item not in places]
-    else:  # So that no worker is left alone with a long file.
-        first = {item.path: place for item, place in reversed(places.items())}
-        items.sort(key=lambda item: first.get(item.path, len(SLOW)))
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    else:
+        items.sort(key=lambda item: [*LONGEST_FILES, item.path.stem].index(item.path.stem))
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,10 @@ from benchmarks import __main__ as benchmarks
 from benchmarks import arena, overheads, tune, worker
 from tests.support.ranks import FORKS, start_fork_server
 
-pytestmark = pytest.mark.usefixtures("log")  # It restores the level, which the benchmarks set for their process.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("log"),
+]  # It restores the level, which the benchmarks set for their process.
 LAST_LINES = {
     "step": r"from a gradient of ours: 0\.0e\+00\n  useful FLOP/s: \d",
     "memory": r"256 tokens against 32: \d.*K = 3: \d",

@@ -16,6 +16,8 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, column, draft_difference, rows, train, train_on_rank
 from tests.support.targets import greedy_rows, save_target, write_lines
 
+pytestmark = pytest.mark.slow
+
 STORED = ROOT / "tests" / "stored"
 
 

@@ -127,6 +127,7 @@ def test_the_length_follows_the_corpus(tmp_path, log, longest, limit):
     assert f"data.max_length={limit}, from the rule" in log.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["eagle3", "dspark", "dflash"])
 def test_a_default_run_resumes_exactly_under_other_rules(bare, tmp_path, monkeypatch, method):
     settings = [*bare, f"draft={method}", "train.max_steps=4"]
@@ -138,6 +139,7 @@ def test_a_default_run_resumes_exactly_under_other_rules(bare, tmp_path, monkeyp
     assert settings_of(tmp_path / "run")["optimizer"] == settings_of(tmp_path / "unbroken")["optimizer"]
 
 
+@pytest.mark.slow
 def test_a_default_run_is_the_same_under_fsdp_on_two_ranks(bare, tmp_path):
     settings = [*bare, "train.max_steps=3"]
     alone = train(*settings, f"output_dir={tmp_path / 'alone'}")

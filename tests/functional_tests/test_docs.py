@@ -42,6 +42,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", COMMANDS, ids=lambda line: " ".join(line.split())[:70])
 def test_a_documented_command(line, folder, monkeypatch):
     monkeypatch.chdir(folder)
@@ -68,6 +69,7 @@ def test_a_documented_command(line, folder, monkeypatch):
                 assert stop.code == (3 if words[0] == "refresh" else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.splitlines()[0])
 def test_a_documented_script(code, folder, monkeypatch, capsys):
     monkeypatch.chdir(folder)

@@ -14,6 +14,8 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import column, recipe, train, train_on_rank
 from tests.support.targets import byte_tokenizer, conversations, save_target, write_lines
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("experiment", "family", "template", "nodes"),

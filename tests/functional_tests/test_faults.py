@@ -14,6 +14,8 @@ from tests.support.runs import column, draft_difference
 from tests.support.states_server import failing_server
 from tests.support.targets import conversations, write_lines
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(int(os.environ.get("FAULTS", "6")))
 SOURCES, METHODS = ["captured", "cached", "live", "served"], ["eagle3", "dspark", "dflash"]
 CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.truncate", "os.chmod"}

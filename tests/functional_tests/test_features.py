@@ -18,6 +18,8 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import column, draft_difference, rows, started, train, train_on_rank, wait_until
 from tests.support.targets import conversations, load_target, save_target, write_lines
 
+pytestmark = pytest.mark.slow
+
 
 def cache(*overrides):
     return api.cache_features(api.load_config(overrides))

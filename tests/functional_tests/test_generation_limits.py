@@ -16,6 +16,8 @@ from tests.functional_tests.test_generate import asking, generate, server, texts
 from tests.support.runs import ROOT
 from tests.support.targets import save_target
 
+pytestmark = pytest.mark.slow
+
 # ruff: noqa: F811
 
 

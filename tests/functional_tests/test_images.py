@@ -20,6 +20,8 @@ from tests.support.runs import column, draft_difference, evaluate, export, train
 from tests.support.targets import conversations, write_lines
 from tests.support.vision import answering, asking, picture, save_vision_target, varied_chats
 
+pytestmark = pytest.mark.slow
+
 SHORT = ["generate.max_new_tokens=6", "eval.max_new_tokens=6", "precision=fp32", "train.global_batch_size=4"]
 SHORT += ["target.dtype=float32"]
 

@@ -8,6 +8,8 @@ from megatron_ext import api
 from tests.support.ranks import on_ranks
 from tests.support.runs import column, draft_difference, train, train_on_rank
 
+pytestmark = pytest.mark.slow
+
 FROZEN = ["draft.freeze_head=true", "train.max_steps=4"]
 NARROW_LOSS = [*FROZEN, "draft.vocab_size=null", "draft.loss_vocab_size=16"]
 

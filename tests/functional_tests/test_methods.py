@@ -21,6 +21,8 @@ from tests.support.speculation import speculate
 from tests.support.targets import greedy_rows, save_target, write_lines
 from tests.support.toy import Toy
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def toy(tiny_run, monkeypatch):

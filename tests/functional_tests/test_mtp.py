@@ -19,6 +19,8 @@ from tests.support.mtp import FAMILIES, edit_config, save_target_with_head, spli
 from tests.support.runs import ROOT, column, contents, draft_difference, evaluate, export, train
 from tests.support.targets import byte_tokenizer, save_target
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def settings(tiny_data, tmp_path):

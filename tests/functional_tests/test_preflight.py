@@ -10,6 +10,8 @@ from megatron_ext.stages import run
 from megatron_ext.target.model import Target
 from tests.support.runs import recipe
 
+pytestmark = pytest.mark.slow
+
 
 def test_it_checks_the_kernels_and_a_packed_pass_of_the_target(tiny_run):
     output = recipe("preflight", *tiny_run, "draft.kernels=triton", env={"TRITON_INTERPRET": "1"})

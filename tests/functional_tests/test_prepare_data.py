@@ -12,6 +12,7 @@ def no_weights(tiny_target, tmp_path):
     return shutil.copytree(tiny_target, tmp_path / "target", ignore=shutil.ignore_patterns("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_logs_are_tokenised_and_shown_with_no_weights_and_training_finds_the_tokens(tiny_run, no_weights, tmp_path):
     (logs := tmp_path / "logs").mkdir()
     (logs / "notes.md").write_text("Collected on Monday.")

@@ -22,6 +22,7 @@ def prompts(tmp_path):
     return write_lines(tmp_path / "prompts.jsonl", rows)
 
 
+@pytest.mark.slow
 def test_no_shared_file_or_tracker_has_any(evaluated_run, prompts, tiny_target, tmp_path):
     first, settings = evaluated_run
     folder, baseline = tmp_path / "second", shutil.copytree(first / "draft", tmp_path / "canary" / "baseline")

@@ -20,6 +20,8 @@ from tests.support.targets import CHATML
 from tests.support.vision import conversation
 from tests.support.weeks import RUINOUS, WELL_TRAINED, Site, calls, predictable_target
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def _after_one_week(tmp_path_factory):

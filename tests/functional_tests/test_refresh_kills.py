@@ -8,9 +8,13 @@ import shutil
 import signal
 import sys
 
+import pytest
+
 from megatron_ext.eagle3.published import read_draft
 from tests.support.ranks import fork
 from tests.support.weeks import Site, predictable_target
+
+pytestmark = pytest.mark.slow
 
 KILLS = 50
 CHANGES = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.symlink", "os.chmod"}

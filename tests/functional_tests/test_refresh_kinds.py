@@ -8,6 +8,8 @@ from tests.support.mtp import save_target_with_head
 from tests.support.vision import picture, save_vision_target
 from tests.support.weeks import Site, answered, calls, predictable_target
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("method", ["dflash", "dspark"])
 def test_a_block_drafter_goes_from_week_to_week(method, tmp_path):

@@ -11,6 +11,8 @@ from megatron_ext import api
 from tests.support.runs import ROOT, contents
 from tests.support.weeks import Site, answered, calls, predictable_target
 
+pytestmark = pytest.mark.slow
+
 STORED = ROOT / "tests" / "stored"
 ONE_STEP = "train.max_steps=1"
 

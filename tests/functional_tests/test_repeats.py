@@ -150,6 +150,7 @@ def test_the_target_reads_each_token_once(settings, tiny_target, rewriting, tmp_
     assert sum(tokens_read) == corpus.manifest.tokens - corpus.manifest.shared_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [["draft.chain_top_k=null"], ["draft.chain_top_k=50"], ["draft=dspark"]])
 def test_the_gradient_is_that_of_the_calls_by_themselves(settings, tmp_path, method):
     """One step holds all the data, and AdamW's first moment is then a tenth of the gradient."""
@@ -167,6 +168,7 @@ def test_the_gradient_is_that_of_the_calls_by_themselves(settings, tmp_path, met
         assert max(relative_error(found[name], expected[name]) for name in moments) < 1e-4
 
 
+@pytest.mark.slow
 def test_no_result_depends_on_a_resume_or_on_the_ranks(settings, rewriting, tmp_path):
     settings = [*settings, rewriting, "train.micro_batch_tokens=700", "train.max_steps=3", "features.cache=never"]
     train(*settings)
@@ -178,6 +180,7 @@ def test_no_result_depends_on_a_resume_or_on_the_ranks(settings, rewriting, tmp_
         assert column(tmp_path / "sharded", key) == pytest.approx(column(tmp_path / "run", key), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_attention", [[], ["target.attention=sdpa"]])
 def test_any_ranks_finish_a_cache(settings, rewriting, own_attention):
     """With its own attention the target reads whole rows, so its shards take unlike numbers of calls."""

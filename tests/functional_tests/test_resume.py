@@ -113,6 +113,7 @@ def test_moved_copies_of_the_data_and_the_target_resume(stopped, unbroken, tiny_
     assert_same_run(folder, unbroken)
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_no_checkpoint(stopped, unbroken):
     folder, settings = stopped
     no_room = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -122,6 +123,7 @@ def test_a_full_disk_costs_no_checkpoint(stopped, unbroken):
     assert_same_run(folder, unbroken)
 
 
+@pytest.mark.slow
 def test_kills_during_saves_and_a_second_live_run(tiny_run, tmp_path):
     folder, settings = tmp_path / "run", [*tiny_run, "train.epochs=8", "checkpoint.every=1", "checkpoint.keep=1"]
     for step, moment in ((3, "rank-*"), (12, "manifest.json")):
@@ -142,6 +144,7 @@ def test_kills_during_saves_and_a_second_live_run(tiny_run, tmp_path):
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-00000040"]
 
 
+@pytest.mark.slow
 def test_a_warning_to_one_rank_makes_all_save_at_one_step(tiny_run, tmp_path):
     folder, marker = tmp_path / "run", {"MEGATRON_EAGLE_REQUEUE_FILE": str(tmp_path / "requeue")}
     with started("train_eagle3", [*tiny_run, "train.epochs=9999"], tmp_path, ranks=2, env=marker) as processes:
@@ -152,6 +155,7 @@ def test_a_warning_to_one_rank_makes_all_save_at_one_step(tiny_run, tmp_path):
     assert (tmp_path / "requeue").exists()
 
 
+@pytest.mark.slow
 def test_a_hung_rank_ends_the_job_and_the_log_shows_where(tiny_run, tmp_path):
     settings = [*tiny_run, "train.epochs=9999", "parallel.timeout_s=15"]
     with started("train_eagle3", settings, tmp_path, ranks=2) as processes:
@@ -176,6 +180,7 @@ def test_the_best_checkpoint_is_kept_beside_the_last(tiny_run, tiny_data, tmp_pa
     )
 
 
+@pytest.mark.slow
 def test_fp16_finds_its_loss_scale_and_resumes_with_it(tiny_run, tmp_path):
     settings = [*tiny_run, "precision=fp16", "precision.initial_loss_scale=67108864", "train.max_steps=16"]
     train(*settings, f"output_dir={tmp_path / 'unbroken'}")

@@ -10,6 +10,8 @@ from tests.support.runs import evaluate, export, recipe, train
 from tests.support.targets import write_lines
 from tests.support.weeks import RUINOUS, SMALL, WELL_TRAINED, calls, predictable_target
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):

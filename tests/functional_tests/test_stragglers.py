@@ -9,6 +9,8 @@ from megatron_ext.eagle3.ttt import Unroll
 from tests.support.ranks import on_ranks
 from tests.support.runs import column, train
 
+pytestmark = pytest.mark.slow
+
 
 def train_slowly(world, overrides, seconds):
     honest = Unroll.backward

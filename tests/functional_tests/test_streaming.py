@@ -29,6 +29,8 @@ from tests.support.runs import ROOT, column, draft_difference, train, wait_until
 from tests.support.states_server import failing_server, stand_in_python
 from tests.support.targets import save_target, write_lines
 
+pytestmark = pytest.mark.slow
+
 
 def failure_on_rank(_, overrides):
     with pytest.raises(UserError) as failure:

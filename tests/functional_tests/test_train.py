@@ -89,6 +89,7 @@ def test_export_and_evaluate_alone_give_the_same_draft_and_figures(finished, tmp
     assert f"at temperature 0.7, {f'serve num_speculative_tokens={count}' if count else 'no chain length gains'}" in log
 
 
+@pytest.mark.slow
 def test_torchrun_with_fsdp_and_a_sharded_target_gives_the_same_run(finished, tmp_path):
     folder, settings, _ = finished
     sharded = [f"output_dir={tmp_path}", "parallel=fsdp", "target.shard=true", "features.cache=never", "eval.every=4"]
@@ -103,6 +104,7 @@ def test_torchrun_with_fsdp_and_a_sharded_target_gives_the_same_run(finished, tm
     assert found["accepted_per_position"] == expected["accepted_per_position"]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_an_eta(tiny_run):
     reader, terminal = pty.openpty()
     os.set_blocking(reader, False)
@@ -124,6 +126,7 @@ def test_help_and_refusals_come_before_torch_is_imported(arguments):
     assert "  train.epochs=(by rule)" in said if arguments == ["--help"] else [line[:6] for line in said] == ["error:"]
 
 
+@pytest.mark.slow
 def test_memorised_answers_are_accepted_nearly_whole_from_the_export_alone(tiny_run, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": word} for word in ("red", "fish", "sea")])
     draft = ["draft.taps=[1,4,6]", "draft=eagle31", "draft.vocab_size=288", "draft.head_init=random"]

@@ -53,6 +53,7 @@ def test_replaying_with_the_training_unroll_gives_the_real_rounds(pair, count, t
         assert replay(draft, target.embedding_and_head, transcript, [count, 5])[count] == transcript.accepted
 
 
+@pytest.mark.slow
 def test_sampled_speculation_keeps_the_targets_distribution(pair):
     target, draft = pair
     prompt, draws, temperature = [0, 2, 1], 4000, 0.8

@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_the_kernels_pass_their_tests_under_the_interpreter(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path}", str(Path(__file__).parent / "on_device")]

@@ -71,5 +71,6 @@ def sharded_errors(_):
     return errors
 
 
+@pytest.mark.slow
 def test_sharded_and_replicated_parameters_count_once():
     assert max(map(max, on_ranks(3, sharded_errors))) < 1e-5

@@ -20,6 +20,8 @@ from megatron_ext.preflight.checks import Outcome, difference
 from megatron_ext.training.feed import feed
 from tests.support.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 MAIN = [name for name in LAYOUTS if "no_overlap" not in name]
 # One for each wrapper and precision. EVERY_LAYOUT=1 runs them all, as the GPU report does.
 SOME_BLOCKS = ["ddp-bf16-muon+dspark", "distributed_optimizer-fp16-adamw+dspark", "fsdp-bf16_moments+dflash"]

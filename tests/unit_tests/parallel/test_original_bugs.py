@@ -17,6 +17,8 @@ from megatron_ext.parallel.updater import Updater
 from megatron_ext.preflight.checks import run_checks
 from tests.support.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def steps_by_floor_division():
     honest = Order.__init__

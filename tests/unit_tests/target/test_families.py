@@ -62,6 +62,7 @@ def test_the_drafts_embedding_is_the_bare_table(target, folder):
     assert torch.equal(target.embedding, load_file(folder / "model.safetensors")["model.embed_tokens.weight"])
 
 
+@pytest.mark.slow
 def test_batched_and_speculative_decoding_give_the_models_own_text(target, plain, folder):
     prompts = [torch.randint(256, (length,)).tolist() for length in (9, 2, 14)]
     expected = [list(prompt) for prompt in prompts]
@@ -79,6 +80,7 @@ def test_batched_and_speculative_decoding_give_the_models_own_text(target, plain
     ] == answers
 
 
+@pytest.mark.slow
 def test_it_trains_and_exports(folder, tiny_run, tmp_path):
     assert train(*tiny_run, f"target.name={folder}", "train.max_steps=3", "draft.vocab_size=16").draft.is_dir()
     losses = column(tmp_path / "run", "loss")
