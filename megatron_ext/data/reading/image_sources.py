@@ -4,23 +4,18 @@ import errno
 import hashlib
 import itertools
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from megatron_ext.data.config import DataConfig, Source
-from megatron_ext.data.reading.folders import files_of, format_of
+from megatron_ext.data.reading.folders import files_of
 from megatron_ext.data.reading.image_files import find_file, is_path
 from megatron_ext.data.reading.messages import image_parts
-from megatron_ext.data.reading.records import BadRecord, open_text, source_digest
+from megatron_ext.data.reading.records import BadRecord, source_digest
 from megatron_ext.data.reading.shapes import parse_without_reading
 from megatron_ext.data.reading.sources import read_sources
 from megatron_ext.files import digest, file_digest, staging
-
-# The quoted word "image", "images" or "image_url". It begins with plain letters, which are quick to search for.
-_NAMES_AN_IMAGE = re.compile(r'(?:mage(?<="[iI]mage)(?:s|_url)?|MAGES?)\\*"')
-_BLOCK_CHARS = 1 << 22
 
 
 def image_files_digest(sources: Sequence[Source], config: DataConfig, memo: Path) -> str:
@@ -44,30 +39,13 @@ def image_files_digest(sources: Sequence[Source], config: DataConfig, memo: Path
 
 
 def _references(sources: Sequence[Source], config: DataConfig) -> Iterator[str]:
-    for _, record in read_sources([one for one in sources if _may_have_paths(one, config)], config.max_record_chars):
+    # A hub dataset has no folder of its own, so its paths can only lead into `data.image_folders`.
+    with_folders = [source for source in sources if files_of(source) or config.image_folders]
+    for _, record in read_sources(with_folders, config.max_record_chars):
         with suppress(BadRecord):
             for part in image_parts(parse_without_reading(record, set()).messages):
                 if is_path(reference := part["image_url"]["url"]):
                     yield json.dumps([record.folder and str(record.folder.absolute()), reference])
-
-
-def _may_have_paths(source: Source, config: DataConfig) -> bool:
-    """Searching JSON for a word is far quicker than parsing it."""
-    files = files_of(source)
-    if not files:
-        return bool(config.image_folders)  # A hub dataset has no folder of its own.
-    return bool(source.fields) or any("json" not in format_of(path) or _names_an_image(path) for path in files)
-
-
-def _names_an_image(path: Path) -> bool:
-    tail = ""
-    with suppress(OSError, ValueError), open_text(path) as text:  # Reading its records names any damage.
-        while block := text.read(_BLOCK_CHARS):
-            if _NAMES_AN_IMAGE.search(tail + block):
-                return True
-            tail = block[-32:]
-        return False
-    return True
 
 
 def _stamp(path: Path) -> list[object]:

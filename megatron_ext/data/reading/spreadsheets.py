@@ -39,11 +39,13 @@ def read_sheet(path: Path, lines: Iterator[str], names: Names) -> Iterator[tuple
             require(first == last, f"{path}, line {first}: {problem}. Mend it.")  # It may hold any number of records.
             yield first, problem
             continue
-        # Files that were joined repeat their header, and one that was copied from a page ends in a code fence.
-        is_no_record = [cell.strip(" \ufeff") for cell in cells] in (header, ["```"])
+        # Files that were concatenated repeat their header.
+        is_header = [cell.strip(" \ufeff") for cell in cells] == header
         if _filled(cells[len(header) :]):
             yield first, f"the row has {len(cells)} cells for {len(header)} columns; quote a cell's delimiters"
-        elif _filled(cells) and not is_no_record:
+        elif [cell.strip() for cell in cells] == ["```"]:
+            yield first, "the line is a Markdown code fence, and not a row"
+        elif _filled(cells) and not is_header:
             yield first, _by_column(header, cells) | unread
             unread = {}
 

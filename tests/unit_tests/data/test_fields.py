@@ -151,10 +151,8 @@ def test_any_text_comes_back_from_a_sheet(tmp_path):
         assert texts(read(tmp_path / "data.csv", fields={"prompt": "Q", "completion": "A"})) == rows
 
 
-def test_a_title_a_code_fence_and_cells_of_json(tmp_path):
-    (tmp_path / "data.csv").write_text(
-        '```\nChats,\n\nmessages,id\n"[{""role"": ""user"", ""content"": ""q""}]",1\n```'
-    )
+def test_a_title_and_cells_of_json(tmp_path):
+    (tmp_path / "data.csv").write_text('Chats,\n\nmessages,id\n"[{""role"": ""user"", ""content"": ""q""}]",1\n')
     found, said = read_noting(tmp_path / "data.csv")
     assert (texts(found), "the lines above the header" in said) == ([["q"]], True)
 
@@ -173,6 +171,8 @@ def test_a_list_of_prompts(tmp_path, name, header):
         ("data.csv", "q,kind\nWhy?,text\n", "no header that names a column.*data.fields.prompt"),
         ("data.csv", CLEAN + "a,b,c\n", "line 5: the row has 3 cells for 2 columns.*on_bad_record=skip"),
         ("data.csv", CLEAN + '"a,b\nc,d\n', "line 5: a quote in lines 5 to 6"),
+        ("data.csv", f"```csv\n{CLEAN}```\n", "line 6: .*code fence"),
+        ("data.csv", "prompt\nWhy?\n```", "line 3: .*code fence"),
         ("data.xlsx", "", "Save it as CSV"),
         ("prompts", "Why?\n", r"line 1: the line is not valid JSON.*named \.txt, and a table \.csv or \.tsv\.$"),
         ("data.jsonl", '{"query": "q"}\n' * 2, r"line 1: .*it has query.*\+data.fields.prompt=NAME\.$"),
