@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.peers import Peer
 from megatron_ext.gpu_report.cases import Case, Conversation
 from megatron_ext.gpu_report.contestants import Ours
-from megatron_ext.gpu_report.peers import Peer
 
 ANCHORS, DECAY = 512, 4.0
 

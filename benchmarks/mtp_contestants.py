@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from benchmarks.peers import Peer
 from megatron_ext.gpu_report.cases import Case, Conversation
 from megatron_ext.gpu_report.contestants import DEPTH_DECAY, Ours
-from megatron_ext.gpu_report.peers import Peer
 
 _OUR_NAMES = {
     "token_layernorm.weight": "pre_fc_norm_embedding.weight",

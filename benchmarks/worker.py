@@ -16,9 +16,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.dspark_contestants import DSPARK_PEERS, OurDSpark
 from benchmarks.gauges import LiveBytes, extra_peak_bytes
 from benchmarks.mtp_contestants import MTP_PEERS, OurMtp
+from benchmarks.peers import PEERS
 from megatron_ext.gpu_report.cases import Case, Conversation, seconds
 from megatron_ext.gpu_report.contestants import Contestant, Ours
-from megatron_ext.gpu_report.peers import PEERS
 
 
 def read_conversations(folder: Path, stored: dict[str, torch.Tensor]) -> Iterator[Conversation]:

@@ -26,6 +26,8 @@ FORMAT_VERSION = 1
 _PACKAGES = ["megatron-eagle", "torch", "triton", "transformers", "megatron-core", "transformer-engine", "numpy"]
 _PACKAGES += ["flash-attn", "fla-core", "specforge", "speculators", "nemo-automodel"]
 _ALONE_AND_OFFLINE = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "HF_HUB_OFFLINE": "1"}
+_CHECKOUT = Path(__file__).parents[2]
+"""The repository's root, if the package runs from one."""
 _ENDING_S = 6.0
 """Kept back from the budget, for stopping the last part."""
 
@@ -48,6 +50,16 @@ class Part:
     least_left_s: float = 0
     """With less of the budget left it is skipped, unless it was named. That keeps time for the later timings."""
 
+    @property
+    def is_in_benchmarks(self) -> bool:
+        return self.function.startswith("benchmarks.")
+
+    def why_skipped(self) -> str | None:
+        """Returns the reason why this installation can't run the part, or None if it can."""
+        if self.is_in_benchmarks and not (_CHECKOUT / "benchmarks" / "peer_report.py").exists():
+            return "the code that times other trainers is not in the wheel. Run `make gpu-report` in a checkout"
+        return f"{self.needs} is not installed" if self.needs and find_spec(self.needs) is None else None
+
 
 COMPARING_MINUTES = 20
 """The budget from which the comparisons run without being named. The peers compile for minutes."""
@@ -65,7 +77,7 @@ PARTS = [
     Part("torch", "megatron_ext.gpu_report.speed:time_ours", 3, compares=True),  # Its gradient is the reference.
     Part("triton", "megatron_ext.gpu_report.speed:time_ours", 3, compares=True),
     *(
-        Part(name, "megatron_ext.gpu_report.speed:time_peer", 8, package, compares=True)
+        Part(name, "benchmarks.peer_report:time_peer", 8, package, compares=True)
         for name, package in PEER_PACKAGES.items()
     ),
     Part("layouts", "megatron_ext.gpu_report.layouts:run_layouts", 2, least_left_s=40),
@@ -87,9 +99,8 @@ def write_report(path: Path, parts: Sequence[Part], seconds: float) -> dict[str,
     env.pop("TRITON_INTERPRET", None)
     report: dict[str, Any] = {"format_version": FORMAT_VERSION, "summary": {}, "versions": _versions(), "parts": {}}
     for part in parts:
-        absent = part.needs is not None and find_spec(part.needs) is None
-        skipped = {"status": "skipped", "reason": f"{part.needs} is not installed"}
-        report["parts"][part.name] = skipped if absent else {"status": "not run"}
+        reason = part.why_skipped()
+        report["parts"][part.name] = {"status": "skipped", "reason": reason} if reason else {"status": "not run"}
     waiting = [part for part in parts if report["parts"][part.name]["status"] == "not run"]
     with TemporaryDirectory(prefix="gpu-report-") as scratch:
         while True:
@@ -117,9 +128,10 @@ def run_part(part: Part, scratch: Path, env: dict[str, str], limit: float) -> di
     journal.touch()
     arguments = [part.function, str(journal), str(time.time() + limit)]
     command = [sys.executable, "-m", "megatron_ext.gpu_report.part", *arguments]
+    folder = _CHECKOUT if part.is_in_benchmarks else None  # `python -m` imports from its working directory.
     started = time.monotonic()
     with log.open("w") as output:
-        process = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
+        process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output, start_new_session=True)
     exit_status = _wait(process, limit)
     steps = dict(read_journal(journal))  # A step's last line stands.
     passed = exit_status == 0 and all(step["status"] in ("passed", "skipped") for step in steps.values())

@@ -15,15 +15,13 @@ from safetensors.torch import load_file, save_file
 
 from megatron_ext.config import Config
 from megatron_ext.eagle3.spec import Eagle3Spec
-from megatron_ext.errors import one_line
 from megatron_ext.features.live import compute_features
 from megatron_ext.files import staging
 from megatron_ext.gpu_report import made_up
 from megatron_ext.gpu_report.cases import Conversation, gradient_difference, seconds
 from megatron_ext.gpu_report.contestants import Contestant, Ours
 from megatron_ext.gpu_report.part import Journal, at_most
-from megatron_ext.gpu_report.peers import PEERS
-from megatron_ext.gpu_report.summary import LONG, OUT_OF_TIME, SHORT
+from megatron_ext.gpu_report.summary import LONG, SHORT
 from megatron_ext.run.session import open_session
 from megatron_ext.target.loading import random_target
 from megatron_ext.target.model import Target
@@ -48,8 +46,6 @@ SIZES = {
     "cuda": Size(made_up.LLAMA_8B, 32, 7, torch.bfloat16, {LONG: [4096] * 2, SHORT: [500] * 16}, 2, 7, 0.1),
     "cpu": Size(made_up.TINY, 4, 3, torch.float32, {LONG: [24] * 2, SHORT: [8] * 3}, 1, 1, 1e-4),
 }
-_COMPILING_S = 240
-"""Compiling a whole draft is begun only with this much time left."""
 
 
 def time_ours(journal: Journal) -> None:
@@ -64,7 +60,7 @@ def _time_ours(journal: Journal, device: str) -> None:
     ours = Ours(case, size.depth, journal.part)
     packs = {name: made_up.random_conversations(case, lengths) for name, lengths in size.lengths.items()}
     with journal.step(f"draft, {LONG}") as result:
-        _time_draft(journal, result, ours, packs[LONG], "together")
+        time_draft(journal, result, ours, packs[LONG], "together")
     with journal.step(f"draft, {SHORT}") as result:
         result.update(timed(partial(ours.step, ours.batches(packs[SHORT])), size.lengths[SHORT]))
     config = made_up.target_config(size.spec, size.target_layers)
@@ -97,46 +93,7 @@ def _online_step(target: Target, ours: Ours, batch: Any) -> None:
     ours.step([replace(batch, features=compute_features(target, batch))])
 
 
-def time_peer(journal: Journal) -> None:
-    """Tries its settings in the order of the time that they take to compile, so that running out of it loses least."""
-    kind, device = PEERS[journal.part], made_up.device_type()
-    size = SIZES[device]
-    case = made_up.random_case(size.spec, device, size.dtype)
-    pack = made_up.random_conversations(case, size.lengths[LONG])
-    times: dict[str, dict[str, float]] = {}
-    for kernels in kind.kernel_choices(device):
-        peer, own = kind(case, size.depth, kernels), times.setdefault(kernels, {})
-        for batching in ["together"] if peer.compiles_itself else peer.batchings:  # Each shape compiles anew.
-            if ms := _try_setting(journal, f"{kernels}, {batching}", peer, pack, batching):
-                own[batching] = ms
-        if not peer.compiles_itself:
-            batching = min(own, key=own.__getitem__, default=peer.batchings[-1])
-            setting = f"{kernels}, {batching}, compiled"
-            if journal.seconds_left() < _COMPILING_S and device == "cuda":
-                journal.skip(f"draft, {LONG}, {setting}", OUT_OF_TIME)
-                continue
-            peer.compile()
-            if ms := _try_setting(journal, setting, peer, pack, batching):
-                own["compiled"] = ms
-    if not any(times.values()):
-        raise AssertionError(f"{journal.part} ran with none of its settings.")
-
-
-def _try_setting(
-    journal: Journal, setting: str, peer: Contestant, pack: Sequence[Conversation], batching: str
-) -> float | None:
-    """Returns its time in ms. A setting that doesn't run here is passed over, as the peer's users would do."""
-    with journal.step(f"draft, {LONG}, {setting}") as result:
-        try:
-            _time_draft(journal, result, peer, pack, batching)
-        except torch.OutOfMemoryError:
-            result.update(status="skipped", reason="it does not fit in the GPU's memory")
-        except Exception as error:  # torch.compile and Triton fail in many ways.
-            result.update(status="skipped", reason=f"it fails with {type(error).__name__}: {one_line(error)[:400]}")
-    return result.get("ms")
-
-
-def _time_draft(
+def time_draft(
     journal: Journal, result: dict[str, Any], contestant: Contestant, pack: Sequence[Conversation], batching: str
 ) -> None:
     """Also holds its gradient against our torch path's."""

@@ -2,17 +2,19 @@
 
 import json
 import math
+from dataclasses import replace
 
 import psutil
 import pytest
 import torch
 
+from benchmarks.peer_report import time_peer
+from benchmarks.peers import PEERS
 from benchmarks.tally import tallied
 from megatron_ext.files import read_journal
-from megatron_ext.gpu_report import checks, passes, speed, stages
+from megatron_ext.gpu_report import checks, passes, runner, speed, stages
 from megatron_ext.gpu_report.contestants import Ours
 from megatron_ext.gpu_report.part import Journal
-from megatron_ext.gpu_report.peers import PEERS
 from megatron_ext.gpu_report.runner import Part, choose_parts, write_report
 from megatron_ext.gpu_report.summary import LONG, OUT_OF_TIME, summarise
 from megatron_ext.gpu_report.workload import WORKLOADS
@@ -142,6 +144,17 @@ def steps_of(function, folder, name):
     return dict(read_journal(folder / f"{name}.jsonl"))
 
 
+def test_the_peers_are_timed_from_a_checkout_in_any_folder_and_a_wheel_says_why_it_cannot(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    peer = replace(choose_parts(["specforge"], 8)[-1], name="no_such_peer", needs=None)
+    ran = write_report(tmp_path / "report.json", [peer], 300)["parts"][peer.name]
+    assert ran["log"][-1] == "KeyError: 'no_such_peer'"  # It got as far as the table of peers.
+
+    monkeypatch.setattr(runner, "_CHECKOUT", tmp_path)
+    skipped = write_report(tmp_path / "report.json", [peer], 300)["parts"][peer.name]
+    assert (skipped["status"], "make gpu-report" in skipped["reason"]) == ("skipped", True)
+
+
 class HalfBrokenPeer(Ours):
     """Our own step in a peer's place, with one setting that doesn't compile."""
 
@@ -163,11 +176,11 @@ class HalfBrokenPeer(Ours):
 @without_a_gpu
 def test_a_peer_fails_only_if_none_of_its_settings_runs(tmp_path, monkeypatch):
     monkeypatch.setitem(PEERS, "peer", HalfBrokenPeer)
-    fused, plain = steps_of(speed.time_peer, tmp_path, "peer").values()
+    fused, plain = steps_of(time_peer, tmp_path, "peer").values()
     assert (fused["status"], "no such kernel" in fused["reason"], plain["status"]) == ("skipped", True, "passed")
     monkeypatch.setattr(HalfBrokenPeer, "kernel_choices", lambda _: ["fused"])
     with pytest.raises(AssertionError, match="none of its settings"):
-        steps_of(speed.time_peer, tmp_path, "peer")
+        steps_of(time_peer, tmp_path, "peer")
 
 
 @pytest.mark.parametrize("method", ["eagle3", "dspark"])
