@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.layers import Rotary
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.errors import require
 from megatron_ext.features.batch import Batch
@@ -22,23 +23,11 @@ from megatron_ext.target.hub import Source
 from megatron_ext.target.served import ServedTarget
 
 
-class DraftDecoder(Protocol):
-    """A draft with a KV cache, for a batch of sequences that end at the same slot."""
-
-    def read(self, tokens: Tensor, aux_hidden_states: Tensor, added: Tensor | None = None) -> None:
-        """Adds the target's `taps` [rows, new, ...], and the token after each. A row's last `added` are real."""
-
-    def keep(self, rows: Tensor, dropped: Tensor) -> None:
-        """Keeps only `rows`, each without the last `dropped` tokens of the latest `read`."""
-
-    def guess(self, count: int) -> Tensor:
-        """[rows, count] target ids, after a `keep`. Leaves the cache as it was."""
-
-
 class Drafter(nn.Module, ABC):
     """A draft model. It trains no embedding, and reads the target's."""
 
     spec: Spec
+    rotary: Rotary
     vocabulary: Tensor
     """The target's id for each row of `lm_head`."""
     lm_head: nn.Linear | None
@@ -93,10 +82,6 @@ class Drafter(nn.Module, ABC):
     def heads(self) -> nn.Module | None:
         """What stays with AdamW under Muon, and takes `optimizer.head_lr`."""
         return self.lm_head
-
-    def decoder(self, embedding: Tensor, rows: int) -> DraftDecoder | None:
-        """Without one, evaluation replays the target's answers through `guess_at`."""
-        return None
 
 
 class Outline(NamedTuple):

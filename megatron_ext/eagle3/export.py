@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from transformers import DynamicCache
 
 from megatron_ext.eagle3.engine_form import UNUSED_TAP, served_taps, unused_tap, with_additions
-from megatron_ext.eagle3.model import Eagle3Draft
+from megatron_ext.eagle3.model import Eagle3Draft, unrolled_logits
 from megatron_ext.eagle3.published import read_draft
 from megatron_ext.eagle3.spec import Eagle3Spec
-from megatron_ext.eagle3.ttt import unrolled_logits
 from megatron_ext.publishing.families import SGLANG_GUESSES_THE_NUMBERING
 from megatron_ext.publishing.folders import as_exported, exporting, require_same_draft
 from megatron_ext.publishing.layer_config import layer_config, with_context
@@ -65,7 +66,25 @@ def check_export(draft: Eagle3Draft, served: Eagle3Spec, folder: Path, context: 
     expected = next(unrolled_logits(draft, embedding, tokens.numpy(), taps, np.array([context - 1]), depth))[0]
 
     loaded = read_draft(folder)
-    decoder = loaded.decoder(embedding, 1)
-    decoder.read(tokens[None, 1 : context + 1], taps[None, :context])
-    found = decoder.forced_logits(tokens[None, context + 1 :])[0]
+    found = _decoded_logits(loaded, embedding, taps[:context])
     require_same_draft(found, expected, loaded.spec == served and torch.equal(loaded.vocabulary, draft.vocabulary))
+
+
+def _decoded_logits(draft: Eagle3Draft, embeddings: Tensor, aux_hidden_states: Tensor) -> Tensor:
+    """Decodes as an engine does, with a KV cache: the context in one pass, and then one token a pass.
+
+    `embeddings` has a row for each token of the context and of the chain after it. Returns [depth, draft vocabulary].
+    """
+    positions = torch.arange(len(embeddings) - 1)
+    distances = positions[:, None] - positions
+    visible = (distances >= 0) & (distances < (draft.spec.window or len(positions)))
+    features = draft.fc(draft.fc_inputs(aux_hidden_states))[None]
+    cache, outputs = DynamicCache(), []
+    for stop in range(len(aux_hidden_states), len(embeddings)):
+        new = slice(cache.get_seq_length(), stop)
+        output, features = draft(
+            embeddings[None, 1:][:, new], features, positions[None, new], visible[None, new, :stop], cache
+        )
+        outputs.append(output[0, -1])
+        features = features[:, -1:]
+    return draft.lm_head(torch.stack(outputs))

@@ -1,6 +1,6 @@
 """The draft's weights, under the names that the engines load, and its forward pass as they run it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from torch.nn import functional as F
 
 from megatron_ext.drafting.layers import GatedMlp, Rotary
 from megatron_ext.drafting.protocols import Drafter
-from megatron_ext.eagle3.decoding import Eagle3Decoder
+from megatron_ext.drafting.ttt import lone_conversation
 from megatron_ext.eagle3.spec import Eagle3Spec
-from megatron_ext.eagle3.ttt import unrolled_logits
+from megatron_ext.eagle3.ttt import Unroll
+from megatron_ext.kernels.paths import TORCH
 from megatron_ext.kernels.torch_elementwise import rotate
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 
@@ -74,9 +75,6 @@ class Eagle3Draft(Drafter):
     def passes(self, count: int) -> float:
         return count
 
-    def decoder(self, embedding: Tensor, rows: int) -> Eagle3Decoder:
-        return Eagle3Decoder(self, self.served_embedding(embedding), rows)
-
     def fc_inputs(self, aux_hidden_states: Tensor) -> Tensor:
         """[..., taps x hidden] -> the same, through whichever norms the draft has."""
         parts = self.input_norm(aux_hidden_states).chunk(len(self.fc_norm), -1)
@@ -104,6 +102,21 @@ class Eagle3Draft(Drafter):
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         output = self.norm(hidden)
         return output, output if self.spec.norm_output else hidden
+
+
+@torch.no_grad()
+def unrolled_logits(
+    draft: Eagle3Draft,
+    embedding: Tensor,
+    tokens: np.ndarray,
+    aux_hidden_states: Tensor,
+    anchors: np.ndarray,
+    depth: int,
+) -> Iterator[Tensor]:
+    """The logits of one conversation's chains, as [chains, depth, draft vocabulary], a chunk at a time."""
+    batch = lone_conversation(tokens, embedding.device)
+    unroll = Unroll(draft, embedding, batch, aux_hidden_states.to(embedding.device), depth, TORCH)
+    yield from map(draft.lm_head, unroll.outputs(anchors, depth))
 
 
 def _attend_grouped(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:

@@ -4,24 +4,20 @@ In a deeper draft, every token goes through all the layers but the last at depth
 from their outputs.
 """
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from megatron_ext.drafting import ttt
 from megatron_ext.drafting.chain_plan import Chunk
+from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.wgrad import Weights
 from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.features.batch import Batch
-from megatron_ext.kernels.paths import TORCH, Kernels
+from megatron_ext.kernels.paths import Kernels
 from megatron_ext.kernels.spans import Context, Spans
-
-if TYPE_CHECKING:
-    from megatron_ext.eagle3.model import Eagle3Draft
 
 
 class _Layer:
@@ -53,14 +49,14 @@ class Unroll(ttt.Unroll):
 
     def __init__(
         self,
-        draft: "Eagle3Draft",
+        draft: Drafter,
         embedding: Tensor,
         batch: Batch,
         aux_hidden_states: Tensor,
         depth: int,
         kernels: Kernels,
     ) -> None:
-        self.spec = spec = draft.spec
+        self.spec = spec = cast(Eagle3Spec, draft.spec)
         super().__init__(Weights(draft, spec.eps, kernels), batch, draft.rotary, depth, kernels, spec.window)
         self._embedding = embedding
         self.layers = [_Layer(self.weights, name, spec, kernels) for name in spec.layer_names]
@@ -138,18 +134,3 @@ class Chains(ttt.Chains):
             return self.attend(index, rotate(heads, angles))
         query, key, value = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
         return self.attend(index, rotate(query, angles), rotate(key, angles), value)
-
-
-@torch.no_grad()
-def unrolled_logits(
-    draft: "Eagle3Draft",
-    embedding: Tensor,
-    tokens: np.ndarray,
-    aux_hidden_states: Tensor,
-    anchors: np.ndarray,
-    depth: int,
-) -> Iterator[Tensor]:
-    """The logits of one conversation's chains, as [chains, depth, draft vocabulary], a chunk at a time."""
-    batch = ttt.lone_conversation(tokens, embedding.device)
-    unroll = Unroll(draft, embedding, batch, aux_hidden_states.to(embedding.device), depth, TORCH)
-    yield from map(draft.lm_head, unroll.outputs(anchors, depth))

@@ -1,7 +1,7 @@
 """An MTP head's layer in the training-time test."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,14 +9,13 @@ from torch.nn import functional as F
 
 from megatron_ext.drafting import ttt
 from megatron_ext.drafting.chain_plan import Chunk
+from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.wgrad import Weights
 from megatron_ext.features.batch import Batch
 from megatron_ext.kernels.paths import Kernels
 from megatron_ext.mtp.attention import GroupedAttention, LatentAttention
 from megatron_ext.mtp.mlp import Mlp
-
-if TYPE_CHECKING:
-    from megatron_ext.mtp.model import MtpDraft
+from megatron_ext.mtp.spec import MtpSpec
 
 
 class Unroll(ttt.Unroll):
@@ -24,7 +23,7 @@ class Unroll(ttt.Unroll):
 
     def __init__(
         self,
-        draft: "MtpDraft",
+        draft: Drafter,
         embedding: Tensor,
         batch: Batch,
         aux_hidden_states: Tensor,
@@ -33,12 +32,12 @@ class Unroll(ttt.Unroll):
         kernels: Kernels,
     ) -> None:
         """`final` is the target's last state, after its norm."""
-        self.spec = spec = draft.spec
+        self.spec = spec = cast(MtpSpec, draft.spec)
         weights = Weights(draft, spec.layer_config.rms_norm_eps, kernels, norm_offset=int(spec.family.is_qwens))
         super().__init__(weights, batch, draft.rotary, depth, kernels)
         attention = LatentAttention if spec.family.has_latent_attention else GroupedAttention
-        self.attention = attention(draft.layer.self_attn, weights, spec, kernels)
-        self.mlp = Mlp(draft.layer.mlp, weights, kernels)
+        self.attention = attention(draft.get_submodule("layer.self_attn"), weights, spec, kernels)
+        self.mlp = Mlp(draft.get_submodule("layer.mlp"), weights, kernels)
         self.embedding = embedding
 
         self.stream = self.from_token(self._next_embeddings(aux_hidden_states)) + self.from_state(final)

@@ -15,6 +15,7 @@ from megatron_ext.methods import METHODS
 from megatron_ext.run.drafts import load_draft
 from megatron_ext.run.session import open_session
 from megatron_ext.target.decoding import Sampling
+from tests.support.eagle3_decoder import Eagle3Decoder
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, column, draft_difference, rows, train
 from tests.support.speculation import speculate
@@ -98,7 +99,7 @@ def test_evaluation_gives_the_rounds_of_real_speculative_decoding(tiny_run, tiny
         draft = load_draft(session, str(result.draft))
         prompts = [prompt.tokens for prompt in unseen_prompts(session, str(result.draft)).prompts]
         target, sampling = session.backend.reader.target(draft.spec.taps), Sampling(16, session.stop_ids)
-        decoder = draft.decoder(target.embedding, len(prompts))
+        decoder = Eagle3Decoder(draft, target.embedding, len(prompts))
         answers = speculate(target, decoder, prompts, 3, sampling, range(len(prompts)))
     decoded = tally((accepted for answer in answers for accepted in answer.accepted), 3)
     assert decoded["accepted_per_position"][0] > 0

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from megatron_ext import api
+from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.evaluation.prompts import prompt_of
 from megatron_ext.evaluation.unseen import eval_prompts
 from megatron_ext.generation.sampling import request_fields
@@ -18,6 +19,7 @@ from megatron_ext.serving.clock import Request, time_answers
 from megatron_ext.serving.prompts import EnginePrompt
 from megatron_ext.stages.train import train as train_in
 from megatron_ext.target.decoding import Sampling
+from tests.support.eagle3_decoder import Eagle3Decoder
 from tests.support.proposals import export_scrambled
 from tests.support.quick_vllm import quick_vllm_python
 from tests.support.runs import ROOT, column, train
@@ -54,7 +56,8 @@ def ours(config, folder, served):
         for (text, _), number in zip(served["proposals"], served["asked"], strict=True):
             tokens = torch.tensor(text)
             taps = target.read(tokens, [len(text)], [prompts[number].images]).aux_hidden_states
-            if decoder := draft.decoder(frozen.embedding, 1):  # Its guesses follow its own, and not the text's.
+            if isinstance(draft, Eagle3Draft):  # Its guesses follow its own, and not the text's.
+                decoder = Eagle3Decoder(draft, frozen.embedding, 1)
                 decoder.read(tokens[None, 1:], taps[None, :-1])
                 decoder.keep(torch.tensor([0]), torch.tensor([0]))
                 proposals += decoder.guess(3).tolist()

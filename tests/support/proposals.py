@@ -13,10 +13,12 @@ import torch
 from torch.nn import functional as F
 
 from megatron_ext.drafting.spec import block_of
+from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.evaluation.unseen import eval_prompts
 from megatron_ext.run.drafts import load_draft, training_method
 from megatron_ext.run.session import open_session
 from megatron_ext.target.served import ServedTarget
+from tests.support.eagle3_decoder import Eagle3Decoder
 
 WORDS = ["red", "blue fish", "sea " * 9, "one", "two", "sky"]
 
@@ -50,7 +52,8 @@ def our_proposals(config, folder, texts, count=3):
         for text in texts:
             tokens, frozen = torch.tensor(text), session.embedding_and_head
             taps = target.read(tokens, [len(text)]).aux_hidden_states
-            if decoder := draft.decoder(frozen.embedding, 1):  # Its guesses follow its own, and not the text's.
+            if isinstance(draft, Eagle3Draft):  # Its guesses follow its own, and not the text's.
+                decoder = Eagle3Decoder(draft, frozen.embedding, 1)
                 decoder.read(tokens[None, 1:], taps[None, :-1])
                 decoder.keep(torch.tensor([0]), torch.tensor([0]))
                 found += decoder.guess(count).tolist()

@@ -4,7 +4,7 @@
 """
 
 from megatron_ext.target.decoding.choice import Decoding, choose_decoding, complete, completions
-from megatron_ext.target.decoding.padded import KVCache, TargetDecoder
+from megatron_ext.target.decoding.padded import TargetDecoder
 from megatron_ext.target.decoding.requests import Capacity, Completion, Request
 from megatron_ext.target.decoding.sampling import Sampling
 from megatron_ext.target.decoding.scheduler import Scheduler
@@ -13,7 +13,6 @@ __all__ = [
     "Capacity",
     "Completion",
     "Decoding",
-    "KVCache",
     "Request",
     "Sampling",
     "Scheduler",

@@ -10,6 +10,7 @@ from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.decoding import Sampling
 from megatron_ext.target.files import TargetFiles
 from tests.support.drafts import random_draft
+from tests.support.eagle3_decoder import Eagle3Decoder
 from tests.support.speculation import speculate
 from tests.support.targets import load_target, save_target
 
@@ -46,7 +47,7 @@ def test_replaying_with_the_training_unroll_gives_the_real_rounds(pair, count, t
     target, draft = pair
     prompts = [torch.randint(3, (length,)).tolist() for length in (1, 7, 3, 12, 5)]
     transcripts = speculate(
-        target, draft.decoder(target.embedding, 5), prompts, count, Sampling(30, set(), temperature), range(5)
+        target, Eagle3Decoder(draft, target.embedding, 5), prompts, count, Sampling(30, set(), temperature), range(5)
     )
     assert {accepted for one in transcripts for accepted in one.accepted} >= {0, count}
     for transcript in transcripts:
@@ -62,7 +63,7 @@ def test_sampled_speculation_keeps_the_targets_distribution(pair):
     expected = draws * (logits / temperature).softmax(-1).gather(2, answers[..., None]).prod(1)[:, 0]
     transcripts = speculate(
         target,
-        draft.decoder(target.embedding, draws),
+        Eagle3Decoder(draft, target.embedding, draws),
         [prompt] * draws,
         2,
         Sampling(3, set(), temperature),

@@ -7,9 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ext.drafting import fitting
-from megatron_ext.eagle3.model import Eagle3Draft
+from megatron_ext.eagle3.model import Eagle3Draft, unrolled_logits
 from megatron_ext.eagle3.start import fit_start
-from megatron_ext.eagle3.ttt import unrolled_logits
 from tests.support.drafts import SPEC, transitions_of
 from tests.support.runs import column, train
 

@@ -13,6 +13,7 @@ from megatron_ext.target.decoding import Sampling, TargetDecoder, choose_decodin
 from megatron_ext.target.embedding_and_head import load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
 from tests.support.drafts import random_draft, relative_error
+from tests.support.eagle3_decoder import Eagle3Decoder
 from tests.support.runs import column, train
 from tests.support.speculation import answer_length, speculate
 from tests.support.targets import FAMILIES, load_target, save_target
@@ -76,7 +77,8 @@ def test_batched_and_speculative_decoding_give_the_models_own_text(target, plain
     assert choose_decoding(target, 0).paged
     assert complete(target, prompts, sampling, [0, 1, 2]) == answers
     assert [
-        found.answer for found in speculate(target, draft.decoder(target.embedding, 3), prompts, 3, sampling, [0, 1, 2])
+        found.answer
+        for found in speculate(target, Eagle3Decoder(draft, target.embedding, 3), prompts, 3, sampling, [0, 1, 2])
     ] == answers
 
 
