@@ -10,9 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from megatron_ext.target import loading
 from megatron_ext.target.config import TargetConfig
-from megatron_ext.target.decoding import Sampling, complete
+from megatron_ext.target.decoding import Sampling
 from megatron_ext.target.embedding_and_head import load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
+from tests.support.answers import complete
 from tests.support.templates import CHATML, SPECIAL_TOKENS
 
 VOCAB_SIZE = 288  # Padded: the tokenizer has 268.

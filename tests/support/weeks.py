@@ -6,7 +6,8 @@ import random
 from safetensors.torch import load_file, save_file
 
 from megatron_ext import api
-from megatron_ext.target.decoding import Sampling, complete
+from megatron_ext.target.decoding import Sampling
+from tests.support.answers import complete
 from tests.support.targets import byte_tokenizer, load_target, save_target, write_lines
 
 ANSWER_TOKENS = 12

@@ -3,7 +3,7 @@
 `scheduler.py` decides which requests run. A `Runner` holds their keys and values, and runs the target on them.
 """
 
-from megatron_ext.target.decoding.choice import Decoding, choose_decoding, complete, completions
+from megatron_ext.target.decoding.choice import Decoding, choose_decoding, completions
 from megatron_ext.target.decoding.padded import TargetDecoder
 from megatron_ext.target.decoding.requests import Capacity, Completion, Request
 from megatron_ext.target.decoding.sampling import Sampling
@@ -18,6 +18,5 @@ __all__ = [
     "Scheduler",
     "TargetDecoder",
     "choose_decoding",
-    "complete",
     "completions",
 ]

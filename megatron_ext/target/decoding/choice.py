@@ -109,12 +109,3 @@ def completions(target: Target, requests: Sequence[Request], context: int = sys.
     longest = max(len(one.prompt) + one.sampling.max_new_tokens + one.beyond for one in requests)
     capacity = Capacity(len(requests), len(requests) * (longest + PAGE), longest)
     return Scheduler(choose_decoding(target, longest).runner(target, capacity), context).run(requests)
-
-
-def complete(
-    target: Target, prompts: Sequence[Sequence[int]], sampling: Sampling, seeds: Sequence[int]
-) -> list[list[int]]:
-    """Returns the target's answer to each of a few prompts, with its stop token."""
-    requests = [Request(index, prompt, sampling, seeds[index]) for index, prompt in enumerate(prompts)]
-    answers = {done.request.index: done.tokens for done in completions(target, requests)}
-    return [answers[index] for index in range(len(prompts))]

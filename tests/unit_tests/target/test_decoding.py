@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from megatron_ext.errors import UserError
-from megatron_ext.target.decoding import Request, Sampling, complete, completions
+from megatron_ext.target.decoding import Request, Sampling, completions
 from megatron_ext.target.model import Mode
+from tests.support.answers import complete
 from tests.support.speculation import answer_length
 from tests.support.targets import load_target, save_target
 

@@ -9,9 +9,10 @@ from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.eagle3.spec import spec_for
 from megatron_ext.errors import UserError
 from megatron_ext.target.config import TargetConfig
-from megatron_ext.target.decoding import Sampling, TargetDecoder, choose_decoding, complete
+from megatron_ext.target.decoding import Sampling, TargetDecoder, choose_decoding
 from megatron_ext.target.embedding_and_head import load_embedding_and_head
 from megatron_ext.target.files import TargetFiles
+from tests.support.answers import complete
 from tests.support.drafts import random_draft, relative_error
 from tests.support.eagle3_decoder import Eagle3Decoder
 from tests.support.runs import column, train

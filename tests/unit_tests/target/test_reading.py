@@ -14,10 +14,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from megatron_ext.errors import UserError
 from megatron_ext.target import attention
-from megatron_ext.target.decoding import Sampling, complete
+from megatron_ext.target.decoding import Sampling
 from megatron_ext.target.loading import random_target
 from megatron_ext.target.model import Mode, packing_limit
 from megatron_ext.target.modes import pass_error
+from tests.support.answers import complete
 from tests.support.drafts import relative_error
 from tests.support.targets import SIZES, load_target, save_target
 

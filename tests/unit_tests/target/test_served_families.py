@@ -9,7 +9,8 @@ from transformers import AutoConfig
 from transformers.models.qwen3_next import modeling_qwen3_next
 
 from megatron_ext.errors import UserError
-from megatron_ext.target.decoding import Sampling, choose_decoding, complete
+from megatron_ext.target.decoding import Sampling, choose_decoding
+from tests.support.answers import complete
 from tests.support.drafts import relative_error
 from tests.support.runs import column, train
 from tests.support.speculation import answer_length

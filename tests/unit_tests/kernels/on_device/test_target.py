@@ -10,8 +10,9 @@ from transformers.models.llama import modeling_llama
 
 from megatron_ext.errors import UserError
 from megatron_ext.target import attention, linear_attention
-from megatron_ext.target.decoding import Sampling, complete
+from megatron_ext.target.decoding import Sampling
 from megatron_ext.target.modes import pass_error
+from tests.support.answers import complete
 from tests.support.drafts import relative_error
 from tests.support.targets import LINEAR_ATTENTION, load_target, save_target
 
