@@ -1,22 +1,22 @@
-"""The two ways in which a run ends early without a traceback."""
+"""The two exceptions that end a run without a traceback, and the checks that raise `UserError`."""
 
 import re
 from collections.abc import Callable, Sequence
 
-# Control characters, and the marks that reverse the direction of what follows them.
+# Matches control characters, and the marks that reverse the direction of the text after them.
 _ACTS_ON_A_TERMINAL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class UserError(Exception):
-    """Bad input. The message names the cause and the mend."""
+    """The user's input is wrong. The message names the cause and the fix."""
 
     def __str__(self) -> str:
-        """It quotes keys and file names, which may hold anything, and is bound for a terminal."""
+        """Escapes control characters, since the message goes to a terminal and may quote any key or file name."""
         return printable(super().__str__(), keep="\n\t")
 
 
 class Interrupted(Exception):
-    """The run was asked to stop. What it finished is on disk, and the same command resumes it."""
+    """The run was asked to stop. Its finished work is on disk, and the same command resumes it."""
 
 
 def require(condition: object, message: str) -> None:
@@ -50,7 +50,7 @@ def _require_each(section: str, config: object, names: Sequence[str], fits: Call
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Spells out, as in `\\x1b`, each character that a terminal would act on, except those in `keep`."""
+    """Escapes, as in `\\x1b`, each character that a terminal would act on, except those in `keep`."""
     return _ACTS_ON_A_TERMINAL.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 

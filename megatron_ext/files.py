@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a full disk never leaves half of one, and naming them by content."""
+"""Writes files atomically, so that a kill or a full disk never leaves half of one, and computes their digests."""
 
 import errno
 import hashlib
@@ -26,7 +26,7 @@ _ABANDONED_AFTER_S = 24 * 3600
 
 
 class DamagedFile(UserError, ValueError):
-    """A file that is not as it was written. The message names it."""
+    """A stored file is not as it was written. The message names the file."""
 
 
 def flush(path: Path) -> None:
@@ -46,10 +46,10 @@ def remove(path: Path) -> None:
 
 
 def publish(staged: Path, final: Path) -> None:
-    """Gives a finished file or folder its real name."""
+    """Renames a finished file or folder to its final name, and flushes it to the disk."""
     for path in [*staged.rglob("*"), staged]:
         flush(path)
-    # A rename can't replace a folder, so the old one steps aside until the new one stands.
+    # A rename can't replace a folder, so the old one is moved aside until the new one is in place.
     aside = final.with_name(f".{final.name}.old")
     remove(aside)
     if final.is_dir():
@@ -61,7 +61,10 @@ def publish(staged: Path, final: Path) -> None:
 
 @contextmanager
 def staging(final: Path) -> Iterator[Path]:
-    """Yields a path to write a file or folder at. It becomes `final` only if the block succeeds. A link stays one."""
+    """Yields a temporary path for a file or folder, which becomes `final` only if the block succeeds.
+
+    If `final` is a symbolic link, its target is replaced.
+    """
     final = final.resolve() if final.is_symlink() else final
     with scratch_beside(final) as staged:
         yield staged
@@ -70,12 +73,12 @@ def staging(final: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_beside(final: Path) -> Iterator[Path]:
-    """Yields a free path, which is cleared after the block or, after a kill, by `clear_abandoned`."""
+    """Yields an unused path beside `final`. It is removed after the block or, after a kill, by `clear_abandoned`."""
     final.parent.mkdir(parents=True, exist_ok=True)
     staged = final.with_name(f".{final.name}.{_host()}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
     try:
         yield staged
-    except OSError as error:  # A failed write, as on a full disk, names no file.
+    except OSError as error:  # The error of a failed write, as on a full disk, names no file.
         if error.errno and error.filename is None:
             error.filename = str(final)
         raise
@@ -84,16 +87,19 @@ def scratch_beside(final: Path) -> Iterator[Path]:
 
 
 def clear_leftovers(folder: Path) -> None:
-    """Removes what a kill left unpublished. No other process may be writing in the folder."""
+    """Removes the temporary files that a killed process left. No other process may be writing in the folder."""
     for pattern in (".*.partial", ".*.old"):
         for path in folder.glob(pattern):
             remove(path)
 
 
 def clear_abandoned(folder: Path) -> None:
-    """As `clear_leftovers`, where others may be writing. What another host staged is abandoned after a day."""
+    """Removes dead processes' temporary files from a folder in which others may be writing.
+
+    A file that another host staged counts as abandoned after a day.
+    """
     for path in folder.glob(".*.partial") if os.access(folder, os.W_OK) else []:
-        with suppress(FileNotFoundError):  # It has just been published, or cleared by another run.
+        with suppress(FileNotFoundError):  # The file may just have been published, or cleared by another run.
             if owner := _STAGED.fullmatch(path.name):
                 is_dead = owner["host"] == _host() and not Path("/proc", owner["pid"]).exists()
                 if is_dead or time.time() - path.lstat().st_mtime > _ABANDONED_AFTER_S:
@@ -101,7 +107,7 @@ def clear_abandoned(folder: Path) -> None:
 
 
 def _host() -> str:
-    """Names the processes whose ids this one can look up."""
+    """Returns a digest of the host, PID namespace and user, within which this process can look up process ids."""
     return digest([socket.gethostname(), str(Path("/proc/self/ns/pid").readlink()), os.getuid()])
 
 
@@ -130,7 +136,7 @@ def write_sealed(path: Path, value: dict[str, Any]) -> None:
 
 
 def read_sealed(path: Path, sealed_since: int = 1) -> dict[str, Any]:
-    """What `write_sealed` wrote. Only a version of the format before `sealed_since` may lack its checksum."""
+    """Reads and checks what `write_sealed` wrote. Only a format version before `sealed_since` may lack its checksum."""
     value = read_json(path)
     if isinstance(value, dict):
         checksum = value.pop("checksum", None)
@@ -140,17 +146,20 @@ def read_sealed(path: Path, sealed_since: int = 1) -> dict[str, Any]:
 
 
 def sealed_line(text: bytes) -> bytes:
-    """`text` is one line, with its end."""
+    """Prefixes a line with its CRC-32. `text` must be one line, including its line break."""
     return b"%08x %b" % (zlib.crc32(text), text)
 
 
 def unsealed_line(line: bytes) -> bytes | None:
-    """None if it is damaged."""
+    """Returns a sealed line without its checksum, or None if it is damaged."""
     return line[9:] if line == sealed_line(line[9:]) else None
 
 
 def read_journal(path: Path, keys: Sequence[str] = ()) -> Iterator[Any]:
-    """Reads JSON lines that we appended, each with these `keys`. A last line with no end is one that a kill cut."""
+    """Yields the rows of a JSON Lines file that we appended to, each of which must have these `keys`.
+
+    A last line with no line break was cut short by a kill, and is skipped.
+    """
     with path.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             try:
@@ -163,7 +172,7 @@ def read_journal(path: Path, keys: Sequence[str] = ()) -> Iterator[Any]:
 
 
 def require_version(found: object, known: int, what: Path) -> None:
-    """A release reads every version from 1 to the one that it writes, `known`."""
+    """Refuses a format version that this release can't read. It reads every version from 1 to `known`."""
     require(
         found in range(1, known + 1),
         f"{what} has format version {found}, and this release reads up to {known}. Upgrade to open it.",
@@ -171,14 +180,14 @@ def require_version(found: object, known: int, what: Path) -> None:
 
 
 def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
-    """Says how two flat descriptions differ, or gives "" if they don't."""
+    """Describes how two flat dicts differ, or returns "" if they don't."""
     stored, wanted = json.loads(json.dumps([stored, wanted]))
     keys = [key for key in stored | wanted if stored.get(key) != wanted.get(key)]
     return "; ".join(f"{key} was {stored.get(key)} and is now {wanted.get(key)}" for key in keys)
 
 
 def digest(value: Any) -> str:
-    """A short name for any JSON value."""
+    """Returns a short hash of any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -188,7 +197,10 @@ def file_digest(path: Path) -> str:
 
 
 def content_digest(paths: Sequence[Path], memo: Path) -> str:
-    """A short name for the files' bytes. The folder `memo` spares reading an untouched file twice."""
+    """Returns a short hash of the files' bytes.
+
+    Each file's hash is cached in the folder `memo`, so an untouched file is read only once.
+    """
 
     def remembered(path: Path) -> str:
         stat = path.stat()
@@ -201,7 +213,7 @@ def content_digest(paths: Sequence[Path], memo: Path) -> str:
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
                 raise
-            logger.info("%s is read-only, so %s is read through at every start.", memo, path)
+            logger.info("%s is read-only, so %s is read in full at every start.", memo, path)
         return found
 
     with ThreadPoolExecutor(8) as pool:

@@ -17,9 +17,10 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def locked(path: Path, wait: Callable[[], None] | None = None) -> Iterator[None]:
-    """Refuses if another process holds `path`, or with `wait`, calls that now and then until it is free.
+    """Holds a lock on `path`. If another process has it, this raises, or with `wait`, calls that until it is free.
 
-    A POSIX record lock holds across nodes, is not handed to forked workers, and ends even with a killed process.
+    A POSIX record lock works across nodes, is not inherited by forked workers, and is released even if the process is
+    killed.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+") as file:

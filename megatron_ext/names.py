@@ -1,4 +1,4 @@
-"""Tells a name on the hub from a path of this machine, which is private."""
+"""Tells a hub id, which is public, from a local path, which is private."""
 
 import re
 from pathlib import Path
@@ -13,5 +13,5 @@ def looks_public(name: str) -> bool:
 
 
 def public_name(name: str) -> str:
-    """A hub id as it is, and a path without its folders."""
+    """Returns a hub id unchanged, and only the last component of a path."""
     return name if looks_public(name) else Path(name).name

@@ -1,1 +1,1 @@
-"""Read, template, mask, order and pack conversations. Knows no model."""
+"""Reads, templates, masks, orders and packs conversations. This package doesn't load a model."""

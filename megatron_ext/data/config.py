@@ -9,7 +9,7 @@ from megatron_ext.errors import require, require_at_least, require_at_most, requ
 from megatron_ext.sections import Section
 
 _MOST_PIXELS = 178_000_000
-"""Pillow opens no more."""
+"""Pillow refuses to open an image with more pixels than this."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Source:
 
 @dataclass(frozen=True)
 class ImageRules:
-    """Where a record may have its images, besides in itself and in its file's folder, and how big they may be."""
+    """The limits on a record's images: their size, and where they may be besides the record and its file's folder."""
 
     folders: tuple[Path, ...] = ()
     hosts: tuple[str, ...] = ()
@@ -85,7 +85,7 @@ class DataConfig(Section):
         return ImageRules(folders, hosts, self.max_image_bytes, self.max_image_pixels, self.max_record_pixels)
 
     def models(self) -> list[str]:
-        """The names that the target has in a log: none, one, or a list of them."""
+        """Returns the names that the target has in the logs, from `data.model`. The list may be empty."""
         names = _listed(self.model)
         require(all(type(name) in (str, int, float) for name in names), "data.model must be a name or a list of names.")
         return sorted(map(str, names))
@@ -97,7 +97,7 @@ class DataConfig(Section):
         return self.sources("data.eval", self.eval, self.eval_split)
 
     def sources(self, key: str, value: Any, split: str) -> list[Source]:
-        """Understands a path, a mapping of `Source` fields, or a list of either."""
+        """Parses a config value as sources. It may be a path, a mapping of `Source` fields, or a list of either."""
         known = list(Source.__annotations__)
         sources = []
         for entry in _listed(value):
@@ -124,7 +124,7 @@ def _checked_names(key: str, names: Any) -> Names:
     require(isinstance(names, dict), f"{key} must map our names to the file's, as in {{prompt:query}}.")
     known = sorted({*IN_RECORD, *IN_MESSAGE, *ROLES})
     for ours, theirs in names.items():
-        mend = f"Ours comes first: {theirs}={ours}." if theirs in known else f"Choose from {', '.join(known)}."
-        require(ours in known, f"{key}.{ours} is not one of our names. {mend}")
+        fix = f"Ours comes first: {theirs}={ours}." if theirs in known else f"Choose from {', '.join(known)}."
+        require(ours in known, f"{key}.{ours} is not one of our names. {fix}")
         require(isinstance(theirs, str | int | None), f"{key}.{ours} must be the name of one field, or null.")
     return {ours: None if theirs is None else str(theirs) for ours, theirs in names.items()}

@@ -1,1 +1,1 @@
-"""From conversations to tokens and loss masks."""
+"""Converts conversations to tokens and loss masks."""

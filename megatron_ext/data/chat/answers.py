@@ -1,8 +1,8 @@
-"""The text that a model wrote, from the message that a log holds for it.
+"""Reconstructs the text that a model wrote from the message that a log holds for it.
 
-A template can't simply render the message, as it trims content, drops reasoning and invents empty think blocks. So it
-renders an answer that has marks for content and reasoning, which shows what the model writes around them, and the
-logged text goes in the marks' places untouched.
+Rendering the message with the chat template would not do, since templates trim content, drop reasoning and add empty
+think blocks. Instead, the template renders an answer with markers for its content and reasoning, which shows what the
+model writes around them. The logged text then replaces the markers, unchanged.
 """
 
 import json
@@ -37,7 +37,7 @@ _MARKS = re.compile(f"({CONTENT}|{REASONING})")
 
 @dataclass(frozen=True)
 class _Form:
-    """An answer as the template writes it after the assistant's header, with marks for content and reasoning."""
+    """An answer as the template writes it after the assistant header, with markers for its content and reasoning."""
 
     body: str
     stop: str
@@ -45,25 +45,34 @@ class _Form:
 
 @dataclass(frozen=True)
 class _Ending:
-    """What follows the last answer's content: the model writes `closing` and `stop`, and the template `remainder`."""
+    """The text after the last answer's content.
+
+    The model writes `closing` and `stop`, and the template adds `remainder`.
+    """
 
     closing: str
     stop: str
     remainder: str | None
-    """None if the stop token is the next turn's first, and so is missing after the last."""
+    """This is None if the stop token is the next turn's first token, and so is missing after the last turn."""
 
 
 class AnswerFormat:
-    """How a model writes answers, as learnt from its chat template. `stop_ids` are those that end one for a server."""
+    """The format of a model's answers, as learnt from its chat template.
+
+    `stop_ids` are the tokens at which a server ends an answer.
+    """
 
     def __init__(self, renderer: Renderer, tokeniser: Tokeniser, options: Options, stop_ids: Collection[int]) -> None:
         self._renderer, self._options, self._added = renderer, options, tokeniser.added_pattern
         self._stops = {tokeniser.added[token] for token in stop_ids if token in tokeniser.added}
-        # Both take the template's arguments as JSON.
+        # Both caches take the template's arguments as JSON, which is hashable.
         self._text_form, self._header = lru_cache(256)(self._learn_text_form), lru_cache(256)(self._learn_header)
 
     def written(self, message: Message, prompt: str, options: Options, cut_off: bool, notes: set[str]) -> str:
-        """What followed `prompt`, through the stop token unless `cut_off`. Doubts about it are added to `notes`."""
+        """Returns the text that the model wrote after `prompt`, including the stop token unless `cut_off`.
+
+        Any warnings about it are added to `notes`.
+        """
         given = self._tags.at_end(prompt)
         content = _without_given(text_of(message["content"] or ""), given)
         reasoning, calls = message.get("reasoning_content", ""), message.get("tool_calls")
@@ -82,7 +91,11 @@ class AnswerFormat:
         return _fill(body + ("" if cut_off else form.stop), {CONTENT: content, REASONING: reasoning})
 
     def as_history(self, message: Message) -> Message:
-        """An answer that still has the model's own markup, split as a server would have split it."""
+        """Returns the message as history.
+
+        If an answer still has the model's own markup, it is split into reasoning and content as a server would split
+        it.
+        """
         content = message["content"]
         if message["role"] != "assistant" or not isinstance(content, str):
             return message
@@ -97,7 +110,7 @@ class AnswerFormat:
         return split
 
     def is_rendered(self, text: str) -> bool:
-        """Whether a prompt has been through the template already."""
+        """Returns whether the chat template has already been applied to a prompt."""
         header = self._default_header.strip()
         untagged = text.removesuffix(self._tags.at_end(text)).rstrip()
         return bool(untagged.endswith(header) and self._added.search(header) and self._added.match(text))
@@ -107,13 +120,13 @@ class AnswerFormat:
 
     @property
     def user_stop(self) -> str:
-        """The token that ends a user's turn, if one does."""
+        """The token that ends a user turn, or "" if there is none."""
         found = self._added.search(self._default_header)
         return found[0] if found else ""
 
     @property
     def stop(self) -> str:
-        """The token that ends an answer with no tool call, if one does."""
+        """The token that ends an answer without a tool call, or "" if there is none."""
         return self._ending.stop
 
     @cached_property
@@ -148,13 +161,16 @@ class AnswerFormat:
 
     @cached_property
     def _opening(self) -> str:
-        """The markup with which the model itself begins its content, as gpt-oss names a channel. Most write none."""
+        """The markup that the model writes before its content, such as gpt-oss's channel name.
+
+        Most models write none.
+        """
         opening = self._tags.without_leading(self._text_form(self._default_arguments, False).body).partition(CONTENT)[0]
         return opening if self._added.search(opening) else ""
 
     @cached_property
     def _closing_markup(self) -> str:
-        """The markup that the model writes between its content and its stop token. Most write none."""
+        """The markup that the model writes between its content and its stop token. Most models write none."""
         return self._ending.closing if self._added.search(self._ending.closing) else ""
 
     @cached_property
@@ -165,7 +181,7 @@ class AnswerFormat:
         return bool(self._closing_markup) and content.endswith(self._closing_markup)
 
     def _is_raw(self, content: str) -> bool:
-        """Whether the content begins with the model's own markup, which no server has parsed away."""
+        """Returns whether the content begins with the model's own markup, which means that no server has parsed it."""
         if not self._opening:
             return False
         first_word = "".join(content[:TAIL].split()[:1])
@@ -215,7 +231,7 @@ class AnswerFormat:
         return _Form(text.removesuffix(stop_token), stop_token)
 
     def _with_content(self, text: str) -> str:
-        """Puts the content's mark after the think block."""
+        """Inserts the content marker after the think block."""
         block_end = rf"{REASONING}\s*(?:(?:{self._tags.closes})\s*)?"
         return re.sub(block_end, lambda found: found[0] + CONTENT, text, count=1)
 
@@ -232,7 +248,7 @@ class AnswerFormat:
         )
 
     def _learn_header(self, arguments: str) -> str:
-        """What stands between a user's text and the answer, up to any think tags."""
+        """Returns what the template writes between a user's text and the answer, up to any think tags."""
         asked = self._renderer.prompt([USER], Options(arguments=json.loads(arguments))).rpartition(ASKED)[2]
         return asked.removesuffix(self._tags.at_end(asked))
 
@@ -246,13 +262,19 @@ def _as_json(options: Options) -> str:
 
 
 def _is_written_by_id(call: dict[str, Any], text: str) -> bool:
-    """Kimi writes a call as `functions.NAME:0`, which a server returns as the call's id."""
+    """Returns whether the text names the call through its id.
+
+    Kimi writes a call as `functions.NAME:0`, which a server returns as the call's id.
+    """
     call_id = str(call.get("id", ""))
     return call["function"]["name"] in call_id and call_id in text
 
 
 def _without_given(content: str, given: str) -> str:
-    """Logs often put the prompt's think tags back in front of the answer."""
+    """Removes the prompt's trailing think tags, `given`, from the start of the content.
+
+    Logs often repeat them there.
+    """
     tags = given.rstrip()
     if tags and content.lstrip().startswith(tags):
         return content.lstrip().removeprefix(tags).removeprefix(given.removeprefix(tags))
@@ -260,7 +282,10 @@ def _without_given(content: str, given: str) -> str:
 
 
 def _fill(form: str, texts: dict[str, str]) -> str:
-    """Where a text has kept its own spacing at an edge, that stands in for the template's."""
+    """Replaces the markers in `form` with `texts`.
+
+    If a text begins or ends with whitespace, that replaces the template's whitespace on that side.
+    """
     pieces = _MARKS.split(form)
     for index in range(1, len(pieces), 2):
         text = pieces[index] = texts[pieces[index]]

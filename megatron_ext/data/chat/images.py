@@ -1,4 +1,4 @@
-"""Images among tokens: what the model's processor writes for each, and where each then stands in a row."""
+"""Finds the tokens that the model's processor writes for each image, and their position in a row."""
 
 import hashlib
 from collections import Counter
@@ -22,13 +22,13 @@ OTHER_TOKENS = "Give data.processor_args what the server has in --mm-processor-k
 
 @dataclass(frozen=True)
 class Image:
-    """An image in a row or a prompt. Its tokens are the `length` from `start` on, with any that frame it."""
+    """An image in a row or a prompt. It takes `length` tokens from `start` on, including any that frame it."""
 
     digest: str
     start: int
     length: int
     source: str | Path = field(compare=False, repr=False)
-    """A `data:` URL, or the folder in which it is kept."""
+    """The image as a `data:` URL, or the folder in which its file is stored."""
 
     @property
     def end(self) -> int:
@@ -46,10 +46,13 @@ class Image:
         return self.source if isinstance(self.source, str) else data_url(self.read())
 
     def kept_in(self, folder: Path) -> "Image":
-        """The same image, which then takes no memory. Many rows, and many processes, may keep one."""
+        """Writes the image to `folder`, and returns a copy that refers to the file and holds no image data.
+
+        Many rows, and many processes, may store the same image.
+        """
         path, data = self._path(folder), self.read()
         if not path.is_file() or path.read_bytes() != data:
-            with scratch_beside(path) as staged:  # Not flushed, as there may be millions. `read` checks it.
+            with scratch_beside(path) as staged:  # There may be millions, so none is flushed. `read` checks the digest.
                 staged.write_bytes(data)
                 staged.replace(path)
         return replace(self, source=folder)
@@ -62,7 +65,10 @@ type Images = tuple[Image, ...]
 
 
 def keyed(tokens: Sequence[int] | np.ndarray, images: Sequence[Image]) -> np.ndarray:
-    """What names an input: its tokens, with negative numbers from each image's digest in place of that image's."""
+    """Returns a key that identifies an input.
+
+    It is the tokens, with each image's tokens replaced by negative numbers from that image's digest.
+    """
     key = np.array(tokens, np.int32) if images else np.asarray(tokens, np.int32)
     for image in images:
         words = np.frombuffer(bytes.fromhex(image.digest), "<i4") | np.int32(-(2**31))
@@ -71,15 +77,15 @@ def keyed(tokens: Sequence[int] | np.ndarray, images: Sequence[Image]) -> np.nda
 
 
 class _Expansion(NamedTuple):
-    """What the processor writes in place of one placeholder."""
+    """The text and tokens that the processor writes in place of one image placeholder."""
 
     text: str
     tokens: np.ndarray
-    """From its first added token to its last. A line break beyond those may merge with its neighbour."""
+    """The tokens from the first added token to the last. A line break outside those may merge with its neighbour."""
 
 
 class ImageFormat:
-    """A model's processor, which is loaded when the first image is met. `fingerprint` names its settings."""
+    """Wraps a model's processor, which is loaded for the first image. `fingerprint` is a digest of its settings."""
 
     def __init__(
         self, load: Callable[[], Any], arguments: dict[str, Any], fingerprint: str, tokeniser: Tokeniser
@@ -93,7 +99,7 @@ class ImageFormat:
 
     @property
     def placeholder(self) -> str:
-        """What a chat template writes for an image."""
+        """The text that a chat template writes for an image."""
         return str(self.processor.image_token)
 
     @cached_property
@@ -101,7 +107,7 @@ class ImageFormat:
         return self._tokeniser.encode(self.placeholder)[0]
 
     def expanded(self, prompt: str, messages: Sequence[Message]) -> str:
-        """`prompt` is the template's text for the messages."""
+        """Expands each image placeholder in `prompt`, which is the template's text for the messages."""
         images, (first, *rests) = _facts_in(messages), prompt.split(self.placeholder)
         expect(
             len(rests) == len(images),
@@ -112,7 +118,7 @@ class ImageFormat:
         return first + "".join(expansion + rest for expansion, rest in zip(expansions, rests, strict=True))
 
     def placed(self, tokens: Sequence[int] | np.ndarray, messages: Sequence[Message]) -> Images:
-        """As many of the messages' images as the tokens hold."""
+        """Locates the messages' images in the tokens, and returns as many of them as the tokens hold."""
         parts = image_parts(messages)
         facts = _facts_in(messages)
         spans = self._spans(np.asarray(tokens, np.int32), [image.size for image in facts])
@@ -122,7 +128,7 @@ class ImageFormat:
         )
 
     def processed(self, images: Sequence[Image]) -> tuple[dict[str, Any], list[int]]:
-        """The processor's tensors for a text of only these images, and where each one starts in its `input_ids`."""
+        """Returns the processor's tensors for only these images, and each image's start in its `input_ids`."""
         pictures = [decoded(image.read()) for image in images]
         tensors = self._process(pictures)
         spans = self._spans(tensors["input_ids"][0].numpy().astype(np.int32), [picture.size for picture in pictures])
@@ -139,7 +145,7 @@ class ImageFormat:
         return dict(self.processor(text=[text], images=[pictures], **options))
 
     def _expand_blank(self, size: tuple[int, int]) -> _Expansion:
-        """An image's tokens depend on its size alone, which `processed` checks."""
+        """Expands a blank image of this size. An image's tokens depend only on its size, which `processed` checks."""
         import PIL.Image
 
         blank, _ = PIL.Image.new("RGB", size), self.processor
@@ -152,7 +158,10 @@ class ImageFormat:
         return _Expansion(self._tokeniser.decode(ids), np.array(ids[added[0] : added[-1] + 1], np.int32))
 
     def _spans(self, tokens: np.ndarray, sizes: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-        """Each image's start and length, up to the first that the tokens lack, or hold in another length."""
+        """Returns each image's start and length.
+
+        It stops at the first image that the tokens lack, or hold with a different length.
+        """
         spans: list[tuple[int, int]] = []
         end = 0
         for size in sizes:
@@ -171,7 +180,7 @@ class ImageFormat:
 
 
 def _patch_token(span: Sequence[int] | np.ndarray) -> int:
-    """Of an image's tokens, the one for whose embedding the model puts the image's."""
+    """Returns the token, among an image's tokens, whose embedding the model replaces with the image's features."""
     return int(Counter(np.asarray(span).tolist()).most_common(1)[0][0])
 
 

@@ -1,4 +1,4 @@
-"""The text that a server feeds the model: a chat template, given a request the way vLLM gives it."""
+"""Renders the text that a server feeds the model, by giving a request to the chat template as vLLM does."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ from megatron_ext.errors import UserError, one_line
 
 _TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
 
-# Marks, which show where a template puts each part of a message.
+# These markers show where a template puts each part of a message.
 ASKED, CONTENT, REASONING, NAME = (f"@@megatron-eagle-{part}@@" for part in ("user", "text", "reason", "name"))
 USER = {"role": "user", "content": ASKED}
 ANSWER = {"role": "assistant", "content": CONTENT}
@@ -35,44 +35,47 @@ ANSWER = {"role": "assistant", "content": CONTENT}
 
 @dataclass(frozen=True)
 class Options:
-    """What a request gives the template besides the messages."""
+    """The inputs that a request gives the chat template besides the messages."""
 
     tools: list[Any] | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
 class Renderer:
-    """A tokenizer's chat template, or `own_template` in its place, on the day `today`."""
+    """Renders a tokenizer's chat template, or `own_template` in its place, with `today` as the date."""
 
     def __init__(
         self, tokenizer: Any, own_template: str | None, today: date, images: ImageFormat | None = None
     ) -> None:
         self._tokenizer, self._own_template, self._images = tokenizer, own_template, images
-        # `apply_chat_template` lets no function through, so the date can only be set on the compiled template.
+        # `apply_chat_template` accepts no function as a variable, so the date must be set on the compiled template.
         self._variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": today.strftime}
         self.own_code = _own_code(tokenizer)
-        """The tokenizer's `apply_chat_template`, if that is its publisher's code."""
+        """The tokenizer's `apply_chat_template` if the model's publisher wrote it, and otherwise None."""
 
     def source(self, tools: list[Any] | None = None) -> str:
-        """Some tokenizers have a second template for requests with tools."""
+        """Returns the template's source. Some tokenizers have a second template for requests with tools."""
         return self._tokenizer.get_chat_template(self._own_template, tools)
 
     def prompt(self, messages: Sequence[Message], options: Options) -> str:
         return self.render(messages, options, open_turn=True)
 
     def render(self, messages: Sequence[Message], options: Options, open_turn: bool = False) -> str:
-        """Each image is written out as the model's processor writes it."""
+        """Renders the messages, with each image expanded as the model's processor expands it."""
         messages = self.with_system_first(messages)
         if not (self._images and image_parts(messages)):
             return self._fill(self.source(options.tools), messages, options, open_turn, "")
-        # vLLM prefers the processor's template, which alone may know of images, unless the request has tools.
+        # The processor's template may be the only one that handles images. vLLM prefers it unless the request has
+        # tools.
         own = None if self._own_template or options.tools else self._images.processor.chat_template
         source = own if isinstance(own, str) else self.source(options.tools)
         text = self._fill(source, messages, options, open_turn, self._images.placeholder)
         return self._images.expanded(text, messages)
 
     def with_system_first(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Joins a call's `inline` system messages to its first, where vLLM's /v1/messages does for this template."""
+        """Merges a call's `inline` system messages into its first one, if vLLM's /v1/messages does so for this
+        template.
+        """
         if not any("inline" in message for message in messages) or self._takes_late_system:
             return messages
         texts = (text_of(message["content"] or "") for message in messages if message["role"] == "system")
@@ -81,7 +84,9 @@ class Renderer:
 
     @cached_property
     def _takes_late_system(self) -> bool:
-        """vLLM tries that in a bare environment, so a template that fails there for any other reason counts too."""
+        """True if the template accepts a system message after the first turn. vLLM tests this in a bare Jinja
+        environment, so a template that fails there for any other reason counts as refusing it.
+        """
         bare = sandbox.ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
         messages = [{"role": role, "content": "t"} for role in ("system", "user", "system", "user")]
         try:
@@ -109,13 +114,16 @@ class Renderer:
         try:
             try:
                 return attempt(quoted=False)
-            except TypeError:  # Some templates add a call's arguments to a string.
+            except TypeError:  # Some templates concatenate a tool call's arguments with a string.
                 return attempt(quoted=True)
         except _TEMPLATE_ERRORS as error:
             raise BadRecord(f"the chat template refuses the conversation ({one_line(error)})") from error
 
     def _by_own_code(self, source: str, messages: list[Message], arguments: dict[str, Any]) -> str:
-        """As in vLLM, the code gets only the arguments that it, transformers' own method or the template names."""
+        """Renders with the publisher's `apply_chat_template`.
+
+        As in vLLM, it gets only the arguments that are named by it, by transformers' own method or by the template.
+        """
         methods = (self._tokenizer.apply_chat_template, PreTrainedTokenizerBase.apply_chat_template)
         known = _variables_in(source).union(*(inspect.signature(method).parameters for method in methods))
         taken = {name: value for name, value in arguments.items() if name in known}
@@ -123,7 +131,9 @@ class Renderer:
 
 
 def _own_code(tokenizer: Any) -> Any:
-    """transformers loads a publisher's class only with `target.trust_remote_code`."""
+    """Returns the publisher's own `apply_chat_template`, or None. transformers loads a publisher's class only with
+    `target.trust_remote_code`.
+    """
     method = type(tokenizer).apply_chat_template
     return None if method.__module__.startswith("transformers.") else method
 
@@ -140,7 +150,7 @@ def _served(message: Message, wants_parts: bool, quoted: bool, placeholder: str)
     texts = [part["text"] for part in parts if "text" in part and (wants_parts or part["text"])]
     as_parts = wants_parts and (message["role"] != "tool" or placeholders) and "merged" not in message
     served["content"] = parts if as_parts else "\n".join(placeholders + texts)
-    if "reasoning_content" in message:  # Templates read any of the three.
+    if "reasoning_content" in message:  # Templates read the reasoning under any of these three names.
         served |= dict.fromkeys(["reasoning_content", "reasoning", "thinking"], message["reasoning_content"])
     if calls := message.get("tool_calls"):
         served["tool_calls"] = [with_quoted_arguments(call) for call in calls] if quoted else calls
@@ -148,7 +158,10 @@ def _served(message: Message, wants_parts: bool, quoted: bool, placeholder: str)
 
 
 def openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """With the fields that vLLM keeps, in its order. Templates print them as JSON."""
+    """Returns the tool with the fields that vLLM keeps, in vLLM's order.
+
+    The order matters, since templates print the tool as JSON.
+    """
     function = tool.get("function", tool)
     if not isinstance(function, dict) or "name" not in function:
         return tool
@@ -164,7 +177,7 @@ def _with_one_system_message(messages: Sequence[Message]) -> list[Message]:
     if len(instructions) == 1 and instructions[0] is messages[0]:
         return [{**messages[0], "role": "system"}, *others]
     texts = (text_of(message["content"] or "") for message in instructions)
-    # vLLM leaves this one's content a string, even for a template that wants parts.
+    # vLLM leaves the merged message's content a string, even for a template that wants parts.
     return [{"role": "system", "content": "\n\n".join(filter(None, texts)), "merged": True}, *others]
 
 
@@ -189,7 +202,10 @@ def _template(source: str) -> _Template:
 
 
 def _loops_over_content(tree: nodes.Template) -> bool:
-    """vLLM gives a template that does so every content as a list of parts, and any other as a string."""
+    """Returns whether the template loops over a message's content.
+
+    If it does, vLLM passes every content as a list of parts, and otherwise as a string.
+    """
     lists = {"messages"}
     while aliases := set(_aliases(tree, lists)) - lists:
         lists |= aliases
@@ -225,7 +241,7 @@ def _passed_to(macro: nodes.Macro, tree: nodes.Template) -> Iterator[tuple[str, 
 
 
 def _unfiltered(node: Any) -> Any:
-    """What stands under any filters, tests and slices."""
+    """Returns the expression inside any filters, tests and slices."""
     while isinstance(node, nodes.Filter | nodes.Test) or isinstance(getattr(node, "arg", None), nodes.Slice):
         node = node.node
     return node

@@ -1,4 +1,4 @@
-"""Lays a conversation's answers out in training rows, each answer once and after the prompt that a server feeds for it.
+"""Lays out a conversation's answers in training rows. Each appears once, after the prompt that a server feeds for it.
 
 Answers stay in one row for as long as each prompt begins with the row so far.
 """
@@ -20,7 +20,7 @@ FOREIGN_IDS = (
     "them, or the record was edited"
 )
 _SHORT_HISTORY = 16
-"""Up to this many messages, a prompt is rendered whole."""
+"""A history of up to this many messages is rendered in full."""
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ class Example:
 
     tokens: np.ndarray
     mask: np.ndarray
-    """True where the token is the assistant's."""
+    """The loss mask, which is True for the assistant's tokens."""
     images: Images = ()
 
     @property
     def key(self) -> np.ndarray:
-        """Equal for two rows only as far as both their tokens and their images are."""
+        """A key for comparing rows. Two keys agree only as far as both the rows' tokens and their images do."""
         return keyed(self.tokens, self.images)
 
 
@@ -46,11 +46,11 @@ class Rows:
     vocab_size: int
     examples: list[Example] = field(default_factory=list)
     cut: bool = False
-    """Some of an answer lies beyond `max_length`."""
+    """True if part of an answer lies beyond `max_length`."""
     from_ids: bool = False
-    """The record's own token ids were used, and not its text."""
+    """True if the record's own token ids were used, and not its text."""
     notes: set[str] = field(default_factory=set)
-    """What the user should know of how the record was read."""
+    """Warnings for the user about how the record was read."""
 
     def add(self, tokens: Sequence[int], mask: Sequence[int]) -> None:
         supervised = np.array(mask, bool)
@@ -59,13 +59,13 @@ class Rows:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
             raise BadRecord(f"its tokens go outside the target's vocabulary of {self.vocab_size}")
         if len(kept := np.flatnonzero(supervised[: self.max_length])):
-            end = kept[-1] + 1  # What follows the last answer would cost a target pass and teach nothing.
+            end = kept[-1] + 1  # Tokens after the last answer would cost target compute and add no loss.
             self.examples.append(Example(np.array(tokens[:end], np.int32), supervised[:end].copy()))
 
 
 @dataclass(frozen=True)
 class Turn:
-    """An answer, and its place: it follows the first `index` messages."""
+    """An answer and its position, which is after the first `index` messages."""
 
     index: int
     answer: Message
@@ -73,7 +73,10 @@ class Turn:
 
 
 def turns_of(conversation: Conversation) -> list[Turn]:
-    """One for each assistant's message, or for the answer that `generate` put beside it. A greeting answers nothing."""
+    """Returns a turn for each assistant message, using the regenerated answer if `generate` stored one.
+
+    An assistant message that opens the conversation answers nothing, so it gets no turn.
+    """
     given = [(index, m) for index, m in enumerate(conversation.messages) if m["role"] == "assistant" and index]
     answers = [(index, message.get("regenerated", message)) for index, message in given]
     return [
@@ -83,7 +86,10 @@ def turns_of(conversation: Conversation) -> list[Turn]:
 
 
 def add_stored_turns(rows: Rows, turns: Sequence[Turn], tokeniser: Tokeniser) -> list[Turn]:
-    """Adds the answers that have token ids. Returns the others, which are still to be trained on."""
+    """Adds the answers that have stored token ids to the rows.
+
+    Returns the other turns, which must still be tokenised.
+    """
     stored = [turn.answer for turn in turns if "token_ids" in turn.answer]
     if not _ids_are_usable(stored, tokeniser, rows.vocab_size):
         rows.notes.add(FOREIGN_IDS)
@@ -109,7 +115,7 @@ def add_stored_turns(rows: Rows, turns: Sequence[Turn], tokeniser: Tokeniser) ->
 
 
 def stored_prompts(turns: Sequence[Turn]) -> Iterator[tuple[Turn, list[int]]]:
-    """The whole prompt of each answer that has token ids."""
+    """Yields each turn that has stored token ids, with the ids of its whole prompt."""
     tokens: list[int] = []
     for turn in turns:
         if "token_ids" in turn.answer:
@@ -132,17 +138,23 @@ def _ids_are_usable(answers: Sequence[Message], tokeniser: Tokeniser, vocab_size
 
 
 def _spells(written: str, text: str) -> bool:
-    """A server's text lacks the markup and tool calls that it parsed out, and mends spaces and broken bytes."""
+    """Returns whether the decoded ids, `written`, match the logged text.
+
+    The match is loose, because a server's text lacks the markup and tool calls that it parsed out, and has its spaces
+    and broken bytes repaired.
+    """
     remaining = iter(written)
     return text in written or all(letter in remaining for letter in text if letter.isalnum())
 
 
 class LoggedTurns:
-    """Answers that were logged as text. `render` gives the prompt for a history, and `write` a turn's answer to one.
+    """Builds rows from answers that were logged as text.
 
-    Rendering every turn's whole history would take quadratic time. So in a long conversation, what stands between two
-    answers is taken from an abridged history: the opening messages and the last exchanges. One whole rendering then
-    checks the finished row, and if it disagrees, the row is built again with no abridging.
+    `render` returns the prompt for a history, and `write` returns a turn's answer to a prompt.
+
+    Rendering every turn's whole history would take quadratic time. So in a long conversation, the text between two
+    answers is taken from an abridged history: the opening messages and the last exchanges. One full rendering then
+    checks the finished row, and if it disagrees, the row is built again without abridging.
     """
 
     def __init__(
@@ -157,7 +169,7 @@ class LoggedTurns:
         answered = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index]
         self._first = first = answered[0]
         self._answer_before = {later: earlier for earlier, later in itertools.pairwise([first, *answered])}
-        # The prompt after `end` messages, without those between the first answer and `start`.
+        # This renders the prompt after `end` messages, leaving out those between the first answer and `start`.
         self._prompt = lru_cache(4)(lambda start, end: render([*messages[:first], *messages[start:end]]))
 
     def add_to(self, rows: Rows) -> None:
@@ -187,7 +199,10 @@ class LoggedTurns:
         return self._messages[index - 1]["role"] == "user"
 
     def _fill(self, row: RowBuilder, number: int, max_length: int, abridge: bool) -> int:
-        """Adds turns from `number` on, while they fit. Returns how many, or 0 if abridging misled it."""
+        """Adds turns from `number` on, while they fit.
+
+        Returns how many it added, or 0 if abridging gave the wrong text.
+        """
         turn = self._turns[number]
         prompt = self._prompt(self._first, turn.index)
         answer = self._write(turn, prompt)

@@ -1,4 +1,4 @@
-"""Refuses a logged request whose own settings gave the model another prompt than the run's settings do."""
+"""Refuses a logged request whose own settings gave the model a different prompt than the run's settings would."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ _SGLANGS_FOR_IMAGES = ("images_config", "min_dynamic_patch", "max_dynamic_patch"
 
 
 def require_same_text(settings: dict[str, Any], template: str | None) -> None:
-    """`template` is the one that the run uses for this request."""
+    """Refuses a request whose own chat template differs from `template`, which is the one that the run uses for it."""
     own = settings.get("chat_template")
     expect(
         own is None or str(own).strip() == (template or "").strip(),
@@ -18,7 +18,7 @@ def require_same_text(settings: dict[str, Any], template: str | None) -> None:
 
 
 def require_same_tokens(settings: dict[str, Any], text: str, tokens: list[int], tokenizer: Any) -> None:
-    """`text` and `tokens` are the prompt as the run makes it."""
+    """Refuses a request whose settings changed its tokens. `text` and `tokens` are the prompt as the run builds it."""
     limit = settings.get("truncate_prompt_tokens", -1)  # With -1, only a prompt that fills the context is cut.
     expect(
         limit == -1 or (type(limit) is int and len(tokens) <= limit),

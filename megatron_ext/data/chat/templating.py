@@ -1,4 +1,4 @@
-"""From a conversation to the tokens that a server reads and writes for it. docs/tokens.md gives the rule."""
+"""Converts a conversation to the tokens that a server reads and writes for it. docs/tokens.md gives the rule."""
 
 import inspect
 import sys
@@ -31,7 +31,7 @@ _THINKING_EFFORTS = ("low", "medium", "high", "xhigh", "max")
 
 
 def chat_template(tokenizer: Any, config: DataConfig) -> Any:
-    """`data.chat_template`, or the tokenizer's: a template, several by name, or None."""
+    """Returns `data.chat_template`'s text, or else the tokenizer's template, its dict of templates, or None."""
     if config.chat_template is None:
         return tokenizer.chat_template
     path = Path(config.chat_template).expanduser()
@@ -52,11 +52,14 @@ class ChatFormat:
         context_length: int | None = None,
         images: ImageFormat | None = None,
     ) -> None:
-        """`vocab_size`, `stop_ids` and `context_length` are the model's. `today` is for a template that has a date."""
+        """`vocab_size`, `stop_ids` and `context_length` come from the model.
+
+        `today` is the date for a template that prints one.
+        """
         self.tokenizer, self._vocab_size = tokenizer, vocab_size or len(tokenizer)
         self.tokeniser = Tokeniser(tokenizer)
         self.images = images
-        """None if the model takes none."""
+        """The model's image format, or None if it takes no images."""
         self.context_length = context_length or sys.maxsize
         self.arguments, self.template = config.template_args, chat_template(tokenizer, config)
         self._today = today or date.today()
@@ -66,28 +69,29 @@ class ChatFormat:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Names the tokenizer, the template and its arguments."""
+        """A digest of the tokenizer, the template and its arguments."""
         special = self.tokenizer.special_tokens_map
         return digest([_definition(self.tokenizer), special, self.template, self.arguments, self._vocab_size])
 
     @property
     def circumstances(self) -> list[str]:
-        """What else shapes the tokens: the stop token, and the date if the template gives it."""
+        """The other things that affect the tokens: the stop token, and the date if the template prints it."""
         dated = "strftime_now" in str(self.template)
         return [self._answers.stop, self._today.isoformat() if dated else ""] if self.template else []
 
     @property
     def own_code(self) -> str:
-        """Names the file of the tokenizer's own code for prompts, if it has any."""
+        """A digest of the source file of the publisher's own `apply_chat_template`, or "" if there is none."""
         method = self._renderer.own_code
         return file_digest(Path(inspect.getfile(method))) if method else ""
 
     def encode(self, conversation: Conversation, max_length: int = sys.maxsize) -> Rows:
-        """No row is longer than `max_length`, or than the model's context."""
+        """Tokenises a conversation into training rows, none longer than `max_length` or the model's context."""
         rows, messages = Rows(min(max_length, self.context_length), self._vocab_size), conversation.messages
         has_images = self._has_images(messages, conversation)
         if conversation.settings and (turns := turns_of(conversation)):
-            self.request_text(messages[: turns[-1].index], conversation)  # It refuses settings that we can't follow.
+            # This refuses settings that we can't reproduce.
+            self.request_text(messages[: turns[-1].index], conversation)
         if not messages:
             rows.from_ids = conversation.token_ids is not None
             rows.add(*self._unstructured(conversation))
@@ -104,15 +108,19 @@ class ChatFormat:
         return rows
 
     def images_in(self, tokens: Sequence[int] | np.ndarray, messages: Sequence[Message]) -> Images:
-        """Of a row or a prompt that was made from the messages, or from their beginning."""
+        """Returns the images in a row or a prompt that was made from the messages, or from a prefix of them."""
         return self.images.placed(tokens, messages) if self.images and image_parts(messages) else ()
 
     def holds_images(self, prompt: Sequence[int], messages: Sequence[Message]) -> bool:
-        """Whether a server's prompt for the messages has each image as our processor writes it."""
+        """Returns whether a server's prompt for the messages has each image's tokens as our processor writes them."""
         return len(self.images_in(prompt, messages)) == len(image_parts(messages))
 
     def prompt(self, conversation: Conversation, last: bool = False) -> list[int]:
-        """What a server is sent for the first or `last` answer, or that after a final tool result. Of text, half."""
+        """Returns the prompt that a server gets for the first answer, or with `last`, for the last one.
+
+        If the messages end in a tool result, the prompt includes them all. For plain text or token ids, it is the
+        leading unsupervised tokens, or else the first half.
+        """
         messages = conversation.messages
         if not messages:
             tokens, mask = self._unstructured(conversation)
@@ -128,14 +136,14 @@ class ChatFormat:
             messages = messages[: answers[-1 if last else 0]]
         while messages[-1]["role"] == "assistant":
             messages = messages[:-1]
-        if not self.template:  # A server that has its own code for prompts, as for DeepSeek-V3.2, may have logged it.
+        if not self.template:  # A server with its own prompt code, as for DeepSeek-V3.2, may have logged the ids.
             stored = {turn.index: ids for turn, ids in stored_prompts(turns_of(conversation))}.get(len(messages))
             if stored and all(0 <= token < self._vocab_size for token in stored):
                 return stored
         return self.request(messages, conversation)
 
     def request(self, messages: Sequence[Message], conversation: Conversation) -> list[int]:
-        """The tokens after which the model answers `messages`, with the conversation's tools and arguments."""
+        """Returns the prompt tokens for answering `messages`, with the conversation's tools and template arguments."""
         return self._tokens_of(self.request_text(messages, conversation), messages, conversation)
 
     def request_text(self, messages: Sequence[Message], conversation: Conversation) -> str:
@@ -156,13 +164,13 @@ class ChatFormat:
         return self._as_history(self._renderer.with_system_first(messages))
 
     def is_plain(self, messages: Sequence[Message], conversation: Conversation) -> bool:
-        """Whether the prompt is fed as it stands: there is no template, or it has been applied already."""
+        """Returns whether the prompt is used as raw text, because there is no template or it has been applied already."""
         if not (self.template and conversation.templated):
             return True
         return _is_exchange(messages) and self._answers.is_rendered(text_of(messages[0]["content"] or ""))
 
     def user_opening(self) -> list[int]:
-        """The tokens after which a user's first message stands. A chat model goes on by writing one."""
+        """Returns the tokens that come before the first user message. A chat model continues them by writing one."""
         require(self.template, "A base model can't write its own prompts. Give data.train or generate.prompts.")
         return self.tokeniser.encode(self._answers.user_opening())
 
@@ -180,7 +188,7 @@ class ChatFormat:
         return self.tokeniser.encode_document(prompt)[0] if plain else self.tokeniser.encode(prompt)
 
     def _has_images(self, messages: Sequence[Message], conversation: Conversation) -> bool:
-        """Refuses images that the model can't be given."""
+        """Returns whether the messages have images, and refuses them if the model can't be given any."""
         if not image_parts(messages):
             return False
         expect(self.images, "it has an image, and the target reads only text")
@@ -199,7 +207,10 @@ class ChatFormat:
 
     @cached_property
     def _effort_without_thinking(self) -> str:
-        """vLLM takes Anthropic's `thinking: disabled` as `none`, or as `low` if the template has no use for that."""
+        """The reasoning effort that vLLM uses for Anthropic's `thinking: disabled`.
+
+        It is `none`, or `low` if the template refuses `none` or treats it as a thinking effort.
+        """
 
         def prompt(effort: str) -> str | None:
             try:
@@ -247,7 +258,7 @@ class ChatFormat:
 
 
 def _with_effort(arguments: dict[str, Any], effort: str | None) -> dict[str, Any]:
-    """To vLLM, an effort also asks for thinking."""
+    """Adds a reasoning effort to the template arguments. In vLLM, any effort but `none` also enables thinking."""
     if effort is None:
         return arguments
     return {"enable_thinking": effort != "none", **arguments, "reasoning_effort": effort}
@@ -258,7 +269,10 @@ def _needs_markup(message: Message) -> bool:
 
 
 def _definition(tokenizer: Any) -> Any:
-    """All that decides the tokens. A tokenizer that is Python code, as Kimi's is, has it in its folder's files."""
+    """Returns everything that defines the tokenizer.
+
+    For one that is written in Python, as Kimi's is, that includes the files in its folder.
+    """
     if hasattr(tokenizer, "backend_tokenizer"):
         return tokenizer.backend_tokenizer.to_str()
     folder = Path(tokenizer.name_or_path)

@@ -1,4 +1,4 @@
-"""The tags around a model's reasoning, whatever they are called."""
+"""Finds the tags that a model writes around its reasoning, whatever they are called."""
 
 import os
 import re
@@ -8,17 +8,20 @@ from functools import cached_property
 from megatron_ext.data.chat.rendering import ANSWER, ASKED, CONTENT, REASONING, USER, Options, Renderer
 from megatron_ext.data.reading.records import BadRecord
 
-# For a template that never shows a think block. The spacing is what models write, and logs trim.
+# The fallbacks for a template that never shows a think block. They have the whitespace that models write and logs trim.
 _USUAL_BLOCKS = [("<think>\n", "\n</think>\n\n"), ("[THINK]", "[/THINK]"), ("<|channel>thought\n", "\n<channel|>")]
 _BRACKETED = r"<[^<>\s]+>|\[[^\[\]\s]+\]|[^\w\s]{1,2}\w+[^\w\s]"
 _SLASHED = r"[^\w\s]/[\w:]+[^\w\s]"
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
 TAIL = 200
-"""Enough characters of a prompt's end to hold its think tags, or of an answer's to hold its stop token."""
+"""The number of trailing characters that is enough to hold a prompt's think tags, or an answer's stop token."""
 
 
 class ThinkTags:
-    """A template's own pair of tags, and the usual ones. A tag is an `added` token, or a word in any brackets."""
+    """Recognises a template's own pair of think tags, and the usual ones.
+
+    A tag is an `added` token, or a word in any brackets.
+    """
 
     def __init__(self, renderer: Renderer, added: re.Pattern[str], options: Options) -> None:
         self._renderer, self._added = renderer, added
@@ -32,7 +35,7 @@ class ThinkTags:
 
     @cached_property
     def block(self) -> tuple[str, str] | None:
-        """What the model writes before and after its reasoning, if anything shows that it reasons."""
+        """The text that the model writes before and after its reasoning, or None if nothing shows that it reasons."""
         source = self._renderer.source().replace("\\n", "\n")
         for opening, closing in _USUAL_BLOCKS:
             if opening.strip() in source or closing.strip() in source:
@@ -44,7 +47,7 @@ class ThinkTags:
         return next((block for block in _USUAL_BLOCKS if self._added.match(block[1].strip())), None)
 
     def at_end(self, prompt: str) -> str:
-        """A prompt may end by opening a think block, or with an empty one."""
+        """Returns the think tags at the end of a prompt, which may open a think block or hold an empty one."""
         found = re.search(rf"{self._run}\Z", prompt[-TAIL:])
         return found[0] if found else ""
 
@@ -55,15 +58,18 @@ class ThinkTags:
         return bool(re.search(rf"(?:{self._opens})\s*\Z", tags))
 
     def shared_length(self, first: str, second: str) -> int:
-        """The length of the texts' common start, which never ends inside a tag."""
+        """Returns the length of the texts' common prefix, shortened so that it never ends inside a tag."""
         length = len(os.path.commonprefix([first, second]))  # noqa: RUF071
         if length == len(first):
             return length
         return next((tag.start() for tag in self._tag.finditer(first) if tag.start() < length < tag.end()), length)
 
     def _learn(self, options: Options) -> tuple[str, str] | None:
-        """Compares an earlier answer that has no reasoning with an answer that has some, and then with a prompt."""
-        with suppress(BadRecord):  # A template that refuses a plain exchange is named when the first answer is written.
+        """Learns the template's think tags.
+
+        It compares an earlier answer that has no reasoning with an answer that has some, and then with a prompt.
+        """
+        with suppress(BadRecord):  # If the template refuses a plain exchange, the first answer reports it.
             plain = _before_content(self._renderer.render([USER, ANSWER, USER], options))
             reasoned = self._renderer.render([USER, ANSWER | {"reasoning_content": REASONING}], options)
             prompt = _before_content(self._renderer.prompt([USER], options))
@@ -71,12 +77,15 @@ class ThinkTags:
             closing = self._first_tag(after)
             if not closing:
                 return self._block_opened_by(prompt, plain, "")
-            if closing not in before:  # Or else it ends every message, and reasoning is a message of its own.
+            if closing not in before:  # Otherwise the tag ends every message, and reasoning is a separate message.
                 return self._block_opened_by(before, plain, closing) or self._block_opened_by(prompt, plain, closing)
         return None
 
     def _block_opened_by(self, text: str, plain: str, closing: str) -> tuple[str, str] | None:
-        """`text` and `plain` both begin with the assistant's header. `closing` is empty if it isn't known."""
+        """Returns the think tags that `text` opens and `plain` doesn't, or None.
+
+        Both texts begin with the assistant header. `closing` is empty if the closing tag isn't known.
+        """
         shared = self.shared_length(text, plain)
         opening, in_plain = text[shared:], self._first_tag(plain[shared:])
         if not opening.strip():  # The plain answer may have an empty block, and so share the opening tag.
@@ -92,7 +101,9 @@ class ThinkTags:
         return (opening.partition(closing)[0] or opening, closing) if closing else None
 
     def _block_cut_from_history(self, options: Options) -> tuple[str, str] | None:
-        """A template that never writes a think block may still cut one from an earlier answer, at its closing tag."""
+        """Learns the tags from a template that never writes a think block, but strips one from earlier answers at its
+        closing tag.
+        """
         for closing in dict.fromkeys(re.findall(_SLASHED, self._renderer.source())):
             answer = ANSWER | {"content": REASONING + closing + CONTENT}
             with suppress(BadRecord):
@@ -106,7 +117,7 @@ class ThinkTags:
 
 
 def _before_content(rendered: str) -> str:
-    """What stands between the user's text and the answer's."""
+    """Returns the rendered text between the user's message and the answer's content."""
     return rendered.partition(ASKED)[2].partition(CONTENT)[0]
 
 

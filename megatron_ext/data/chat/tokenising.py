@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Tokeniser:
-    """A tokenizer, with its added tokens: those that never merge with their neighbours."""
+    """Wraps a tokenizer, and knows its added tokens, which never merge with their neighbours."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -19,14 +19,17 @@ class Tokeniser:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def encode_document(self, text: str) -> tuple[list[int], list[bool]]:
-        """Text that no template has seen, with a BOS if it has none. Also says which tokens are the text's own."""
+        """Encodes raw text, adding a BOS token unless the text has one.
+
+        Also returns which tokens came from the text itself.
+        """
         encoded = self._tokenizer(text, return_special_tokens_mask=True, verbose=False)
         ids, own = encoded["input_ids"], [not supplied for supplied in encoded["special_tokens_mask"]]
         doubled = len(ids) > 1 and ids[0] == ids[1] and not own[0]
         return (ids[1:], own[1:]) if doubled else (ids, own)
 
     def encode_apart(self, text: str) -> list[int]:
-        """Without the space that SentencePiece puts before a text's first word."""
+        """Encodes text without the space that SentencePiece puts before the first word."""
         for lead in ("\n", "0"):
             before, joined = self.encode(lead), self.encode(lead + text)
             if joined[: len(before)] == before:
@@ -38,10 +41,10 @@ class Tokeniser:
 
 
 class RowBuilder:
-    """A prompt's tokens, to which answers and what the server puts between them are added."""
+    """Builds a row from a prompt's tokens, by appending answers and the prompt text between them."""
 
     def __init__(self, tokeniser: Tokeniser, prompt: str, tokens: list[int] | None = None) -> None:
-        """`tokens` are the prompt's, if they aren't just its text's."""
+        """`tokens` gives the prompt's tokens, if they differ from the plain encoding of its text."""
         self._tokeniser = tokeniser
         encoded = tokeniser.encode(prompt)
         self.tokens = list(encoded if tokens is None else tokens)
@@ -53,14 +56,17 @@ class RowBuilder:
         return len(self.tokens)
 
     def add_answer(self, text: str) -> None:
-        if not self._add(text, supervised=True):  # Tokenised as history, it would merge with the prompt's last token.
+        # Tokenised together, the answer would merge with the prompt's last token.
+        if not self._add(text, supervised=True):
             tokens = self._tokeniser.encode_apart(text)
             self.tokens += tokens
             self.mask += [True] * len(tokens)
             self._closed = True
 
     def add_prompt(self, text: str) -> bool:
-        """Fails if a server that tokenises the row's text and this would not begin with the row's tokens."""
+        """Appends prompt text. Returns False if a server that tokenised the row's text with this added would not get
+        the row's tokens as a prefix.
+        """
         return not self._closed and self._add(text, supervised=False)
 
     def _add(self, text: str, supervised: bool) -> bool:
@@ -73,7 +79,7 @@ class RowBuilder:
         return True
 
     def _remember(self, text: str, tokens: list[int]) -> None:
-        """Keeps what further text may still change: all from the last added token on."""
+        """Stores the tail that further text may still retokenise, which is everything from the last added token on."""
         added = self._tokeniser.added
         last = next((index for index in reversed(range(len(tokens))) if tokens[index] in added), None)
         start = -1 if last is None else text.rfind(added[tokens[last]])

@@ -1,1 +1,1 @@
-"""Storing the tokens, and ordering them into steps."""
+"""Stores the tokenised data, and orders it into optimizer steps."""

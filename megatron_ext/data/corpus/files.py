@@ -1,4 +1,4 @@
-"""A corpus's files: what they hold, and writing them so that the work can go on after a kill."""
+"""Defines a corpus's files, and writes them so that tokenising can resume after a kill."""
 
 import logging
 import os
@@ -17,59 +17,70 @@ from megatron_ext.files import digest, file_digest, read_sealed, remove, require
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 5
-"""It also rises when some input would give other tokens, so that a new run never takes those of older rules."""
+"""The corpus format's version.
+
+It also rises when some input would give different tokens, so that a new run never reuses tokens that were made by older
+rules.
+"""
 INDEX_ENTRY = np.dtype([("length", "<i4"), ("source", "<i4"), ("file", "<i4"), ("number", "<i8")])
-"""What rows.bin says of each row. A held-out row has the complement of its source's index, which is negative."""
+"""One row's entry in rows.bin.
+
+A held-out row stores the bitwise complement of its source's index, which is negative.
+"""
 FILES = ("tokens.bin", "mask.bin", "rows.bin")
 HELD_OUT_FILE = "held_out.lines"
 CALLS_FILE = "calls.bin"
-"""Until the corpus is whole: each row's `call_number`, in eight bytes."""
+"""A temporary file with each row's `call_number`, in eight bytes. It is removed when the corpus is finished."""
 
 
 @dataclass
 class Manifest:
-    """The counts of what has been written for good, so that preparation can go on from there."""
+    """Counts what has been committed to a corpus's files, so that preparation can resume from there."""
 
     version: int = FORMAT_VERSION
     records: int = 0
     conversations: int = 0
-    """The rows. A record gives several if the template rewrites its history, and `split` counts such records."""
+    """The number of rows. A record gives several if the template rewrites its history, and `split` counts such records.
+    """
     split: int = 0
     tokens: int = 0
     cut: int = 0
     from_ids: int | None = None
-    """The records whose own token ids were used. Before version 5, that was not counted."""
+    """The number of records whose own token ids were used. It is None before version 5, which didn't count them."""
     dropped: dict[str, int] = field(default_factory=dict)
     left_out: dict[str, int] = field(default_factory=dict)
-    """The records that had each ignored part."""
+    """The number of records that had each ignored part."""
     notes: dict[str, int] = field(default_factory=dict)
-    """The records that raised each doubt about their tokens."""
+    """The number of records that raised each warning about their tokens."""
     models: dict[str, int] = field(default_factory=dict)
-    """The records that name each model as their answers' writer."""
+    """The number of records that name each model as the writer of their answers."""
     held_out_fraction: float = 0.0
     held_out: int = 0
-    """The records that `data.held_out` keeps out of training."""
+    """The number of records that `data.held_out` keeps out of training."""
     held_out_bytes: int = 0
     opens_alike: bool = False
-    """Whether more than a record's first message decided its side. The `fingerprint` then covers the sides too."""
+    """True if more than a record's first message decided whether it is held out.
+
+    The `fingerprint` then also covers which rows are held out.
+    """
     images: int = 0
-    """In all rows. One that several rows have counts for each."""
+    """The number of images in all rows. An image that several rows have counts once for each."""
     images_checksum: int = 0
     processor: str = ""
-    """Names the settings by which the target's processor reads the images."""
+    """A digest of the settings with which the target's processor reads images."""
     merged: int = 0
-    """The rows that went into a longer one, or only repeated another."""
+    """The number of rows that were merged into a longer one, or that only repeated another."""
     repeated_tokens: int = 0
-    """Of answers that another row has too, and that are trained on only there."""
+    """The number of answer tokens that another row has too, and that are trained on only in that row."""
     shared_tokens: int = 0
-    """Those that a row borrows from another. If there are any, prefixes.bin says which."""
+    """The number of prefix tokens that rows share with another row. If there are any, prefixes.bin lists them."""
     prefixes_checksum: int = 0
     first_broken: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     checksums: list[int] = field(default_factory=lambda: [0] * len(FILES))
-    """The CRC-32 of each file, as far as it is written for good."""
+    """The CRC-32 of the committed part of each file."""
     fingerprint: str | None = None
-    """Names the tokens, the masks and the images. Set once the corpus is whole."""
+    """A digest of the tokens, the masks and the images. It is set once the corpus is finished."""
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -82,12 +93,15 @@ class Manifest:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The bytes of each file that are written for good."""
+        """The number of committed bytes in each file."""
         return 4 * self.tokens, self.tokens, INDEX_ENTRY.itemsize * self.conversations
 
 
 def read_checked(folder: Path) -> Manifest:
-    """The manifest, once the files are found to be as it says. A damaged corpus is removed, to be made again."""
+    """Returns the manifest, after checking the files against it.
+
+    A damaged corpus is removed, so that it is built again.
+    """
     try:
         manifest = Manifest.read(folder)
         damaged = _damaged_file(folder, manifest) if manifest.records else None
@@ -136,7 +150,7 @@ def _fingerprint(folder: Path, manifest: Manifest) -> str:
 
 
 class CorpusWriter:
-    """A corpus being written. What was appended after the last `commit` is dropped on reopening."""
+    """Appends rows to a corpus. Anything appended after the last `commit` is dropped when the corpus is reopened."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

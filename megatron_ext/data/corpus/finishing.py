@@ -1,4 +1,4 @@
-"""The last part of preparing a corpus, once all is tokenised: merging its calls, and finding its shared prefixes."""
+"""Finishes a tokenised corpus by merging its logged calls and finding its shared prefixes."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -17,7 +17,10 @@ _ROWS_BETWEEN_POLLS = 1024
 
 
 def finish_corpus(writer: CorpusWriter, folder: Path, groups: Sequence[int], poll: Callable[[], None]) -> None:
-    """`groups` are the sources' `weight_groups`. After a kill this starts over, but nothing is tokenised again."""
+    """Merges the rows, finds their shared prefixes and seals the corpus.
+
+    `groups` are the sources' `weight_groups`. After a kill this step starts over, but nothing is tokenised again.
+    """
     writer.commit()
     calls, poll = Corpus(folder), _now_and_then(poll)
     merger = Merger(calls, groups, poll)
@@ -42,7 +45,7 @@ def finish_corpus(writer: CorpusWriter, folder: Path, groups: Sequence[int], pol
 
 
 def describe_repeats(manifest: Manifest) -> list[str]:
-    """For the summary of the data."""
+    """Returns the data summary's lines about merged calls, repeated answers and shared prefixes."""
     lines = []
     if manifest.merged:
         lines.append(f"merged: {manifest.merged:,} calls that a longer one continues, or that were logged twice")
@@ -60,13 +63,13 @@ def _seal(writer: CorpusWriter, corpus: Corpus, poll: Callable[[], None]) -> Non
 
 
 def _carry_over(old: Manifest, new: Manifest) -> None:
-    """What was counted of the records: all that writing the rows has not set."""
+    """Copies the counts of records to the new manifest. Those are all the fields that writing its rows has not set."""
     for name, blank in vars(Manifest()).items():
         if getattr(new, name) == blank:
             setattr(new, name, getattr(old, name))
 
 
 def _now_and_then(poll: Callable[[], None]) -> Callable[[], None]:
-    """A poll may cost more than a row does."""
+    """Wraps `poll` so that it runs only once in many calls, since a poll may cost more than a row does."""
     calls = itertools.count(1)
     return lambda: None if next(calls) % _ROWS_BETWEEN_POLLS else poll()

@@ -1,4 +1,4 @@
-"""The prompts by which a corpus's held-out conversations are evaluated."""
+"""Stores and reads the prompts on which a corpus's held-out conversations are evaluated."""
 
 import itertools
 import json
@@ -14,7 +14,10 @@ from megatron_ext.files import DamagedFile, sealed_line, unsealed_line
 
 
 class HeldOutPrompt(NamedTuple):
-    """What a server is sent for a held-out conversation's last answer. `data.max_length` doesn't cut it."""
+    """The prompt that a server gets for a held-out conversation's last answer.
+
+    `data.max_length` doesn't truncate it.
+    """
 
     tokens: list[int]
     group: str | None
@@ -26,7 +29,7 @@ class HeldOutPrompt(NamedTuple):
 
 
 def read_held_out(corpus: Path, most: int | None = None) -> Iterator[HeldOutPrompt]:
-    """Of more than `most` prompts, evenly spaced ones."""
+    """Yields the held-out prompts. If there are more than `most`, it yields an evenly spaced sample."""
     count = Manifest.read(corpus).held_out
     if not count:
         return

@@ -1,4 +1,4 @@
-"""Which images each row of a corpus has. The images themselves lie in a folder of the corpus, by their digests."""
+"""The index of each corpus row's images. The image files are in a folder of the corpus, named by their digests."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from megatron_ext.data.chat.images import Image, Images
 
 IMAGES_FILE, IMAGES_FOLDER = "images.bin", "images"
 IMAGE_ENTRY = np.dtype([("row", "<i8"), ("start", "<i4"), ("length", "<i4"), ("digest", "V32")])
-"""What images.bin says of each image, in the rows' order."""
+"""One image's entry in images.bin. The entries are in row order."""
 
 
 def entries_of(row: int, images: Sequence[Image]) -> bytes:
@@ -31,5 +31,5 @@ class ImageIndex:
         return tuple(Image(digest.hex(), start, length, self._folder) for _, start, length, digest in entries)
 
     def rows_in(self, first: int, end: int) -> list[int]:
-        """Those of these rows that have images."""
+        """Returns the rows from `first` up to `end` that have images."""
         return np.unique(self._rows[slice(*self._rows.searchsorted([first, end]))]).tolist()

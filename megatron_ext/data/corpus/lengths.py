@@ -1,4 +1,4 @@
-"""Estimates how long the rows of some sources are, from a sample that is taken before they are tokenised."""
+"""Estimates the lengths of the training rows from a sample, before the whole data is tokenised."""
 
 import heapq
 import itertools
@@ -32,10 +32,13 @@ def length_that_holds(
     measure: Callable[[Conversation], list[RowSize]],
     poll: Callable[[], None],
 ) -> int:
-    """The least length whose rows hold that `share` of all tokens, and of the answer tokens. It is 0 without rows."""
+    """Returns the smallest row length that covers `share` of all tokens and of the answer tokens.
+
+    A row is covered if it is no longer than that. The result is 0 if there are no rows.
+    """
     rows = []
     for record, stands_for in _sample(sources, config, poll):
-        with suppress(BadRecord):  # Reading the data in earnest refuses it, or counts it.
+        with suppress(BadRecord):  # Tokenising the record later refuses it, or counts it as broken.
             rows += [(*size, stands_for) for size in measure(parse(record, set(), config.image_rules))]
         poll()
     if not rows:

@@ -1,7 +1,7 @@
-"""Makes one row of a conversation's logged calls, each of which repeats the turns before it.
+"""Merges the logged calls of one conversation, each of which repeats the earlier turns, into one row.
 
-A row whose tokens begin another row gives its answers to that row, and goes. Only tokens are compared, so the calls
-may come in any order and from any file. Memory is a few numbers for each row.
+If a row's tokens are a prefix of another row, its answers move to that row and it is dropped. Only tokens are compared,
+so the calls may come in any order and from any file. The memory used is a few numbers for each row.
 """
 
 import hashlib
@@ -21,21 +21,27 @@ from megatron_ext.data.reading.records import Record
 
 _NONE = -1
 _WHOLE_RECORD, _SOME_TURNS = 0, 1
-"""The `call_number` of a row that is no logged call."""
+"""The values of `call_number` for a row that is not a logged call."""
 _SLOTS_FOR_A_ROW = 32
-"""In the table that rules most places in a row out as another row's end."""
+"""The size, for each row, of the hash filter that rules out most positions as the end of another row."""
 
 type _Span = tuple[int, int]
 
 
 def weight_groups(sources: Sequence[Source]) -> list[int]:
-    """For each source, the first that has its weight. Rows merge only within a group, so an epoch stays the same."""
+    """Returns, for each source, the index of the first source with the same weight.
+
+    Rows merge only within such a group, so that merging doesn't change what an epoch holds.
+    """
     weights = [source.weight for source in sources]
     return [weights.index(weight) for weight in weights]
 
 
 def call_number(record: Record, conversation: Conversation, rows: Rows) -> int:
-    """The same for a call that was logged twice. Two calls differ in something, such as an id or a time."""
+    """Returns a number that identifies a logged call.
+
+    A call that was logged twice gets the same number. Two separate calls differ in some field, such as an id or a time.
+    """
     if conversation.logged:
         text = json.dumps(record.value, default=str)
         return max(int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]), _SOME_TURNS + 1)
@@ -47,17 +53,17 @@ class Merger:
     """Finds the rows of an unfinished corpus that continue each other."""
 
     def __init__(self, corpus: Corpus, groups: Sequence[int], poll: Callable[[], None]) -> None:
-        """`groups` are the sources' `weight_groups`."""
+        """Links each row to its longest prefix. `groups` are the sources' `weight_groups`."""
         self._corpus, self._poll = corpus, poll
         is_held_out = corpus.sources < 0
         sources = np.where(is_held_out, ~corpus.sources, corpus.sources)
         pools = 2 * np.array(groups)[sources] + is_held_out
-        parents = _longest_beginnings(corpus, pools, poll)
+        parents = _longest_prefixes(corpus, pools, poll)
         calls = np.fromfile(corpus.folder / CALLS_FILE, "<u8")
         self._parents = np.where(_true_repeats(parents, corpus.lengths, calls), _NONE, parents)
-        """For each row, the longest one that it begins with."""
+        """Each row's parent, which is the longest other row that is a prefix of it."""
         self._heirs = np.full(len(corpus), _NONE)
-        """For each row, the one that takes its answers: the longest of those that it is the parent of."""
+        """Each row's heir, which is its longest child. The heir takes over the row's answers."""
         children = np.flatnonzero(self._parents != _NONE)
         longest_first = children[np.argsort(-corpus.lengths[children], kind="stable")]
         continued, places = np.unique(self._parents[longest_first], return_index=True)
@@ -68,18 +74,22 @@ class Merger:
         return bool((self._parents != _NONE).any())
 
     def rows(self) -> Iterator[tuple[int, Example]]:
-        """The merged rows, each with the index of the longest call in it."""
+        """Yields the merged rows, each with the index of the longest call in it."""
         for last in np.flatnonzero(self._heirs == _NONE).tolist():
             self._poll()
             yield from self._merged(last)
 
     def _merged(self, last: int) -> Iterator[tuple[int, Example]]:
-        """One row, unless nothing in it is new, or an answer was cut off where a longer one goes on."""
+        """Yields the merged row for the chain of calls that ends in `last`.
+
+        It yields nothing if the chain has no new answer, and an extra row for an answer that was cut off at a place
+        where a longer one continues.
+        """
         chain = [last]
         while (parent := self._parents[chain[-1]]) != _NONE and self._heirs[parent] == chain[-1]:
             chain.append(parent)
         taken: set[_Span] = set()
-        while parent != _NONE:  # The chain is a branch, and the turns before the fork are another row's.
+        while parent != _NONE:  # The chain is a branch, and the turns before the fork belong to another row.
             taken |= _answers(self._corpus.mask(parent))
             parent = self._parents[parent]
         masks: dict[int, np.ndarray] = {}
@@ -103,14 +113,17 @@ def _answers(mask: np.ndarray) -> set[_Span]:
 
 
 def _have_room(answers: set[_Span], mask: np.ndarray) -> bool:
-    """Two answers that touched would be trained on as one."""
+    """Returns whether no answer overlaps or touches a span in `mask`.
+
+    Two answers that touched would be trained on as one.
+    """
     return not any(mask[max(start - 1, 0) : stop + 1].any() for start, stop in answers)
 
 
 def _true_repeats(parents: np.ndarray, lengths: np.ndarray, calls: np.ndarray) -> np.ndarray:
-    """Which rows equal an earlier one and still count, so that a common request keeps its weight in the traffic.
+    """Marks the rows that equal an earlier row and are still kept, so that a common request keeps its weight.
 
-    Those are the calls that another record logged, and a data set's rows that aren't the turns of a dialogue.
+    Those are separate logged calls with the same tokens, and a dataset's rows that aren't turns of a dialogue.
     """
     rows, has_parent, is_call = np.arange(len(parents)), parents != _NONE, calls > _SOME_TURNS
     is_equal = has_parent & (lengths[parents] == lengths)
@@ -129,12 +142,15 @@ def _is_first(rows: np.ndarray) -> np.ndarray:
 
 
 def _key(corpus: Corpus, row: int) -> np.ndarray:
-    """The row's `Example.key`. Making its mask too would take longer than reading it."""
+    """Returns the row's `Example.key` without building its mask, which would take longer than reading its tokens."""
     return keyed(corpus.tokens_from(row, 0), corpus.images.of_row(row))
 
 
-def _longest_beginnings(corpus: Corpus, pools: np.ndarray, poll: Callable[[], None]) -> np.ndarray:
-    """For each row, the longest other in its pool that it begins with. Of equal rows, the first stands for all."""
+def _longest_prefixes(corpus: Corpus, pools: np.ndarray, poll: Callable[[], None]) -> np.ndarray:
+    """Returns, for each row, the longest other row in its pool that is a prefix of it.
+
+    Among equal rows, the first represents them all.
+    """
     random = np.random.default_rng(0)
     factors = random.integers(2**64, size=corpus.lengths.max(), dtype=np.uint64)
     salts = random.integers(2**64, size=pools.max() + 1, dtype=np.uint64)

@@ -1,4 +1,4 @@
-"""Which conversations make up each optimizer step, and which rank takes which."""
+"""Decides which conversations make up each optimizer step, and which rank takes each of them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ class GlobalBatch:
     """The conversations of one optimizer step, on all ranks."""
 
     step: int
-    """Counted from 1."""
+    """The step's number, counted from 1."""
     epoch: int
     conversations: list[int]
 
@@ -24,9 +24,9 @@ class Order:
     """The order of the data. A step's conversations depend on the seed and the step, never on the ranks."""
 
     def __init__(self, sources: np.ndarray, repeats: Sequence[float], batch_size: int, seed: int) -> None:
-        """`sources[i]` is the source of conversation i, as an index into `repeats`, the sources' `weight`s.
+        """`sources[i]` is the source of conversation i, as an index into `repeats`, which holds the sources' weights.
 
-        One with a negative source is held out.
+        A conversation with a negative source is held out.
         """
         self._members = [np.flatnonzero(sources == source) for source in range(len(repeats))]
         self._draws = [round(len(members) * times) for members, times in zip(self._members, repeats, strict=True)]
@@ -47,7 +47,7 @@ class Order:
 
 
 def balance_ranks(conversations: Sequence[int], cost: Callable[[int], float], ranks: int) -> list[list[int]]:
-    """Gives each conversation, dearest first, to the rank that has least so far."""
+    """Assigns each conversation, most costly first, to the rank with the lowest load so far."""
     assignments: list[list[int]] = [[] for _ in range(ranks)]
     loads = np.zeros(ranks)
     for price, conversation in sorted(((cost(index), index) for index in conversations), reverse=True):
@@ -58,7 +58,7 @@ def balance_ranks(conversations: Sequence[int], cost: Callable[[int], float], ra
 
 
 def pack(conversations: Sequence[int], lengths: np.ndarray, capacity: int) -> list[list[int]]:
-    """First fit, longest first. A conversation longer than `capacity` gets a pack of its own."""
+    """Packs conversations by first fit, longest first. One that is longer than `capacity` gets a pack of its own."""
     packs: list[list[int]] = []
     room: list[int] = []
     for conversation in sorted(conversations, key=lambda index: -lengths[index]):
@@ -72,7 +72,10 @@ def pack(conversations: Sequence[int], lengths: np.ndarray, capacity: int) -> li
 
 
 def micro_batches(assignments: Sequence[Sequence[int]], lengths: np.ndarray, capacity: int) -> list[list[list[int]]]:
-    """Packs each rank's assignment, and evens the counts out with empty packs, since collectives need every rank."""
+    """Packs each rank's conversations.
+
+    Empty packs give every rank the same count, since collectives need every rank.
+    """
     packed = [pack(assignment, lengths, capacity) for assignment in assignments]
     count = max(map(len, packed))
     return [packs + [[] for _ in range(count - len(packs))] for packs in packed]

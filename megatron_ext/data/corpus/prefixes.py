@@ -1,4 +1,4 @@
-"""Which rows begin with the same tokens, such as a system prompt. Each such token belongs to just one of them."""
+"""Describes the prefixes, such as a system prompt, that rows share. Exactly one row owns each shared token."""
 
 import math
 from dataclasses import dataclass
@@ -8,15 +8,18 @@ import numpy as np
 
 PREFIXES_FILE = "prefixes.bin"
 PREFIX_ENTRY = np.dtype([("parent", "<i4"), ("shared", "<i4"), ("users", "<i4"), ("place", "<i4")])
-"""A row's first `shared` tokens are its `parent`'s too. `users` counts it and its descendants, which follow it in the
-order of `place`."""
+"""One row's entry in prefixes.bin.
+
+The row's first `shared` tokens are the same as its `parent`'s. `users` counts the row and its descendants, which follow
+it when the rows are sorted by `place`.
+"""
 NO_PARENT = -1
 _LEAST_USERS, _LEAST_USED = 3, 0.01
-"""A token is common if that many rows have it, and that fraction of all."""
+"""A token counts as common if at least this many rows, and this fraction of all rows, share it."""
 
 
 class Piece(NamedTuple):
-    """Some of the tokens that a row owns, by their positions in it."""
+    """A range of the tokens that one row owns, given as positions in that row."""
 
     owner: int
     start: int
@@ -25,7 +28,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Prefixes:
-    """A forest of a corpus's rows. A row owns its tokens from `shared` on, and its answers are all among those."""
+    """A forest of a corpus's rows. A row owns its tokens from `shared` on, which include all of its answers."""
 
     lengths: np.ndarray
     entries: np.ndarray
@@ -38,7 +41,10 @@ class Prefixes:
 
     @classmethod
     def of(cls, lengths: np.ndarray, parents: np.ndarray, shared: np.ndarray) -> Self:
-        """A row must share more tokens than its parent does."""
+        """Builds the forest from each row's parent and shared length.
+
+        A row must share more tokens than its parent does.
+        """
         users, after_parent = np.ones(len(lengths), np.int64), np.zeros(len(lengths), np.int64)
         children = np.flatnonzero(parents != NO_PARENT)
         from_the_leaves = children[np.argsort(-shared[children], kind="stable")].tolist()
@@ -58,11 +64,14 @@ class Prefixes:
         return self.entries["shared"]
 
     def order(self) -> np.ndarray:
-        """All rows, with those that share tokens side by side. With nothing shared, this is the corpus's order."""
+        """Returns all rows, with those that share tokens next to each other.
+
+        If nothing is shared, this is the corpus's order.
+        """
         return np.argsort(self.entries["place"])
 
     def pieces(self, row: int, stop: int | None = None) -> list[Piece]:
-        """Whose the row's tokens are, in order, up to `stop`."""
+        """Splits the row's tokens, up to `stop`, into pieces by their owner, and returns the pieces in order."""
         pieces, end = [], int(self.lengths[row]) if stop is None else stop
         while end:
             start = int(self.shared[row])
@@ -72,7 +81,10 @@ class Prefixes:
         return pieces[::-1]
 
     def most_used(self, tokens: int) -> dict[int, int]:
-        """At most that many common tokens, those that the most rows have: for each owner, where they stop."""
+        """Chooses at most `tokens` common tokens, preferring those that the most rows share.
+
+        Returns, for each owning row, the position at which its chosen tokens end.
+        """
         least_users = max(_LEAST_USERS, math.ceil(_LEAST_USED * len(self.entries)))
         entries, stretches = self.entries, []
         by_parent = np.lexsort((entries["shared"], entries["parent"]))
@@ -85,16 +97,15 @@ class Prefixes:
                 if count >= least_users:
                     stretches.append((-count, stop, owner))
         chosen: dict[int, int] = {}
-        for _, stop, owner in sorted(
-            stretches
-        ):  # What comes before a token has at least its users, so is chosen first.
+        # A token has at least as many users as any token after it, so it is chosen first.
+        for _, stop, owner in sorted(stretches):
             start = chosen.get(owner, int(self.shared[owner]))
             if taken := min(stop - start, tokens):
                 chosen[owner], tokens = start + taken, tokens - taken
         return chosen
 
     def common(self) -> tuple[int, np.ndarray]:
-        """How many tokens are common, and about how many of those each row borrows."""
+        """Returns the number of common tokens, and an estimate of how many of them each row shares from another."""
         stops = self.most_used(int(self.lengths.sum()))
         tokens = sum(stop - int(self.shared[owner]) for owner, stop in stops.items())
         return tokens, np.minimum(self.shared, max(stops.values(), default=0))

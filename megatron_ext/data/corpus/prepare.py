@@ -1,4 +1,4 @@
-"""Tokenises sources into a corpus: in parallel, once, and resumably."""
+"""Tokenises sources into a corpus. The work is parallel, cached and resumable."""
 
 import itertools
 import os
@@ -29,15 +29,15 @@ from megatron_ext.files import content_digest, digest
 
 _BLOCK_RECORDS = 256
 _BLOCK_MESSAGES = 2048
-"""Each answer may become a row of its own, so a block of long conversations holds fewer."""
+"""The most messages in a block. Each answer may become a row, so a block of long conversations holds fewer records."""
 _BLOCK_BYTES = 32 << 20
-"""Records may hold their images."""
+"""The most bytes in a block. This matters for records with inline images."""
 _VERSION_1_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".jsonl.gz", ".ndjson.gz", ".json.gz")
 BROKEN = "broken record"
 NO_ANSWER = "no assistant tokens"
 LONG_PROMPT = "prompt fills data.max_length"
 OTHER_MODEL = "not by data.model"
-_NOT_MEANT = (OTHER_MODEL, NotACall.REASON)
+_NOT_TRAINING_DATA = (OTHER_MODEL, NotACall.REASON)
 
 
 @dataclass
@@ -51,7 +51,7 @@ class _Outcome:
     held_out: HeldOutPrompt | None = None
     opens_alike: bool = False
     dropped: str = ""
-    """The reason, if it gives no row."""
+    """The reason why the record gives no row, if it gives none."""
     problem: str = ""
 
 
@@ -59,7 +59,10 @@ _Block = Sequence[tuple[int, Record]]
 
 
 def corpus_folders(sources: Sequence[Source], chat: ChatFormat, config: DataConfig, cache: Path) -> list[Path]:
-    """Where each format version keeps this corpus, newest first. A folder is named for all that shapes the tokens."""
+    """Returns this corpus's folder under each format version, newest first.
+
+    A folder's name is a digest of everything that affects the tokens.
+    """
     memo = cache / "digests"
     contents = [source_digest(source, memo) for source in sources]
     reading = [config.max_record_chars, config.on_bad_record]
@@ -75,11 +78,14 @@ def corpus_folders(sources: Sequence[Source], chat: ChatFormat, config: DataConf
 
 
 def images_key(sources: Sequence[Source], chat: ChatFormat, config: DataConfig, memo: Path) -> list[object]:
-    """What the sources' images depend on, besides the sources' own bytes. Nothing, if the target takes none."""
+    """Returns the part of the cache key that covers images, beyond the sources' own bytes.
+
+    It is empty if the target takes no images.
+    """
     if chat.images is None:
         return []
     allowed = [config.image_rules.hosts, config.max_image_bytes, config.max_image_pixels]
-    if config.max_record_pixels != ImageRules.max_record_pixels:  # Version 4's names have no such limit.
+    if config.max_record_pixels != ImageRules.max_record_pixels:  # Version 4's cache keys don't include this limit.
         allowed.append(config.max_record_pixels)
     return [image_files_digest(sources, config, memo), chat.images.fingerprint, allowed]
 
@@ -87,7 +93,7 @@ def images_key(sources: Sequence[Source], chat: ChatFormat, config: DataConfig, 
 def prepare_corpus(
     sources: Sequence[Source], chat: ChatFormat, config: DataConfig, cache: Path, poll: Callable[[], None]
 ) -> Path:
-    """Returns the folder of the corpus. `poll` is called whenever progress is safe."""
+    """Builds the corpus unless it is cached, and returns its folder. `poll` is called whenever it is safe to stop."""
     folder = corpus_folders(sources, chat, config, cache)[0]
     if read_checked(folder).fingerprint:
         return folder
@@ -115,13 +121,16 @@ def prepare_corpus(
 
 
 def _split(sources: Sequence[Source], config: DataConfig, workers: int, poll: Callable[[], None]) -> Split:
-    """Reads the records a first time, for the openings that many of them share."""
+    """Builds the held-out split.
+
+    This takes a first pass over the records, to find the openings that many of them share.
+    """
     split, wanted = Split(config.held_out), config.models()
 
     def beginnings(block: _Block) -> list[Beginnings]:
         found = []
         for _, record in block:
-            with suppress(BadRecord):  # Tokenising it refuses it, or counts it.
+            with suppress(BadRecord):  # Tokenising the record later refuses it, or counts it as broken.
                 if not wanted or models_of(record).issubset(wanted):
                     found.append(beginnings_of(parse(record, set(), config.image_rules)))
         return found
@@ -134,7 +143,10 @@ def _split(sources: Sequence[Source], config: DataConfig, workers: int, poll: Ca
 
 
 def _version_1_digest(source: Source, memo: Path) -> str:
-    """Version 1 read every file of a folder that had one of its suffixes, whatever the split."""
+    """Returns the source's digest as version 1 computed it.
+
+    That version read every file in a folder that had one of its suffixes, whatever the split.
+    """
     folder = Path(source.path).expanduser()
     if not folder.is_dir() or source.fields:
         return source_digest(source, memo)
@@ -157,7 +169,7 @@ def _blocks(records: Iterable[tuple[int, Record]]) -> Iterator[_Block]:
 
 
 def _size(value: object) -> int:
-    """Of the strings and bytes in a record."""
+    """Returns the total length of the strings and bytes in a record."""
     if isinstance(value, dict):
         return sum(map(_size, value.values()))
     if isinstance(value, list):
@@ -166,7 +178,7 @@ def _size(value: object) -> int:
 
 
 def _encode(source: int, record: Record, chat: ChatFormat, config: DataConfig, split: Split, images: Path) -> _Outcome:
-    """It keeps the record's images in the folder `images`, so that the outcome holds none."""
+    """Tokenises one record. Its images are written to the folder `images`, so that the outcome holds no image data."""
     outcome, wanted = _Outcome(source, record.where), config.models()
 
     def kept(found: Images) -> Images:
@@ -218,7 +230,10 @@ def _write(outcome: _Outcome, writer: CorpusWriter) -> None:
 
 
 def _require_one_model(manifest: Manifest, wanted: list[str]) -> None:
-    """A server may give the target any name, so only the user can say which of several it is."""
+    """Refuses data with answers by several models, unless `data.model` chooses among them.
+
+    A server may give the target any name, so only the user can say which one it is.
+    """
     found = omissions.counted(manifest.models)
     require(
         wanted or len(manifest.models) <= 1,
@@ -232,9 +247,12 @@ def _require_one_model(manifest: Manifest, wanted: list[str]) -> None:
 
 
 def _require_most_kept(manifest: Manifest, sources: Sequence[Source], max_length: int, context_length: int) -> None:
-    """Another model's records, and those that are no calls, were never meant to be trained on. They don't count."""
-    lost = {reason: count for reason, count in manifest.dropped.items() if reason not in _NOT_MEANT}
-    total = manifest.records - sum(manifest.dropped.get(reason, 0) for reason in _NOT_MEANT)
+    """Refuses a corpus that lost more than half of its records.
+
+    Another model's records, and records that aren't calls, were never meant for training, so they don't count.
+    """
+    lost = {reason: count for reason, count in manifest.dropped.items() if reason not in _NOT_TRAINING_DATA}
+    total = manifest.records - sum(manifest.dropped.get(reason, 0) for reason in _NOT_TRAINING_DATA)
     if manifest.conversations:
         require_most_usable(lost.get(BROKEN, 0), total, manifest.first_broken[:1])
         if 2 * sum(lost.values()) <= total:
@@ -245,7 +263,7 @@ def _require_most_kept(manifest: Manifest, sources: Sequence[Source], max_length
             f"the target's context of {context_length} tokens, beyond which data.max_length can't go (remove them)"
         )
     causes = {
-        BROKEN: f"are broken, beginning with {''.join(manifest.first_broken[:1])} (mend or remove them)",
+        BROKEN: f"are broken, beginning with {''.join(manifest.first_broken[:1])} (fix or remove them)",
         NO_ANSWER: "have no assistant's answer (remove them, or have the target answer, with generate.prompts)",
         LONG_PROMPT: f"have a prompt that fills {too_long}",
     }

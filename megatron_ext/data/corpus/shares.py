@@ -4,11 +4,11 @@ from typing import Protocol
 
 import numpy as np
 
-_POLYNOMIAL = 0xEDB88320  # CRC-32's, lowest power first.
+_POLYNOMIAL = 0xEDB88320  # This is CRC-32's polynomial, lowest power first.
 
 
 class Ranks(Protocol):
-    """The processes that share some reading. Each makes the same calls."""
+    """The processes that divide the reading between them. Each must make the same calls."""
 
     @property
     def rank(self) -> int: ...
@@ -35,7 +35,7 @@ ALONE: Ranks = _Alone()
 
 
 def carried(checksum: int, following: int) -> int:
-    """A file's CRC-32 is the XOR of its parts', each carried past the bytes `following` it."""
+    """Shifts a part's CRC-32 past the `following` bytes. A file's CRC-32 is the XOR of its parts' shifted checksums."""
     power = 1 << 23  # x^8
     while following:
         checksum = _times(checksum, power) if following & 1 else checksum

@@ -10,16 +10,22 @@ from megatron_ext.data.corpus.stored import Corpus
 _BLOCK = 16
 """Tokens are shared in whole blocks, as in an engine's prefix cache. That keeps the tree shallow."""
 _SHORTEST = 64
-"""Every row begins with a few of the template's tokens, which are not worth a second read from the disk."""
+"""The shortest prefix that is shared.
+
+Every row begins with a few template tokens, which are not worth a second read from the disk.
+"""
 _LEAST_SAVING = 0.02
 
 
 def find_prefixes(corpus: Corpus, poll: Callable[[], None]) -> Prefixes:
-    """Only tokens before a row's first answer are shared, and none of a row with images."""
+    """Finds the rows' shared prefixes.
+
+    Only tokens before a row's first answer are shared, and a row with images shares none.
+    """
     prompts = np.array([corpus.mask(row).argmax() for row in range(len(corpus))]) // _BLOCK * _BLOCK
     parents, shared = np.full(len(corpus), NO_PARENT), np.zeros(len(corpus), np.int64)
     branches: dict[int, int] = {}
-    # A row must own its answers, so that with the shorter prompt goes first and owns what the two have in common.
+    # A row must own its answers, so the row with the shorter prompt goes first and owns the common prefix.
     for row in np.argsort(prompts, kind="stable").tolist():
         poll()
         if corpus.images.of_row(row):
@@ -36,9 +42,9 @@ def find_prefixes(corpus: Corpus, poll: Callable[[], None]) -> Prefixes:
 
 
 def _insert(row: int, tokens: np.ndarray, branches: dict[int, int], corpus: Corpus) -> tuple[int, int]:
-    """Returns the earlier row that has the most in common with this one, and how much.
+    """Adds a row to the tree. Returns the earlier row with the longest common prefix, and that prefix's length.
 
-    `branches` gives the first row that left another at some depth with some block, by a hash of those three.
+    `branches` maps a hash of (parent row, depth, next block of tokens) to the first row that branched off there.
     """
     parent, depth, width = NO_PARENT, 0, _SHORTEST
     while depth + width <= len(tokens):

@@ -1,8 +1,8 @@
-"""Decides which conversations are held out, so that all the calls of one conversation are on the same side.
+"""Decides which conversations are held out, so that all the calls of one conversation land on the same side.
 
-A logged call doesn't name its conversation, but it repeats the turns before it. So a conversation is known by its
-shortest beginning that few others have. That is usually the user's first message. Where many conversations open alike,
-as with few-shot examples or an agent's fixed instruction, it runs to the first message after that common opening.
+A logged call doesn't identify its conversation, but it repeats the earlier turns. So a conversation is identified by
+its shortest prefix that few others have, which is usually the first user message. If many conversations share an
+opening, such as few-shot examples or an agent's fixed instruction, the prefix extends to the first message after it.
 """
 
 import hashlib
@@ -21,23 +21,26 @@ from megatron_ext.data.reading.messages import Conversation, Message, image_part
 from megatron_ext.files import digest
 
 MOST_ALIKE = 8
-"""Up to this many conversations with one opening count as one. A chat that was edited or retried has such branches."""
+"""Up to this many conversations with the same opening count as one. An edited or retried chat has such branches."""
 _MOST_SURVEYED = 200_000
-"""Of more calls, a random sample is surveyed. It has every opening that is a part of the traffic worth the name."""
+"""The most calls that `Split.survey` examines.
+
+Beyond that it takes a random sample, which still has every opening that is a noticeable part of the traffic.
+"""
 _BLOCK_OF_TEXT = 256
 """A plain text is compared in blocks of this many characters or tokens."""
 _BEFORE_A_LINE_OR_TAG = re.compile(r"(?=[\n<\[])")
 _INSTRUCTING = ("system", "developer")
 
 type Beginnings = Sequence[int]
-"""A call's hashes: one for each longer beginning of its prompt, one for that with its answer, and one for its request.
+"""A call's hashes: one for each prefix of its prompt, one for the prompt with its answer, and one for its request.
 
-Only the last covers the system prompt, which may hold the time, and so differ between a conversation's calls.
+Only the last covers the system prompt, which may hold the time, and so may differ between a conversation's calls.
 """
 
 
 def beginnings_of(conversation: Conversation) -> Beginnings:
-    """A conversation without a user's message has none, since there is no prompt to evaluate it by."""
+    """Returns the conversation's hashes. One without a user message has none, since it has no prompt to evaluate."""
     prompt, answer = _prompt_and_answer(conversation)
     if not prompt:
         return array("Q")
@@ -56,10 +59,10 @@ class Split:
     common: set[int] = field(default_factory=set)
     """The hashes of the openings that more than `MOST_ALIKE` conversations have."""
     frequent: set[int] = field(default_factory=set)
-    """The keys of requests that are sent so often that one of them would swamp the held-out share."""
+    """The keys of requests that are repeated so often that one of them would dominate the held-out set."""
 
     def survey(self, calls: Iterable[Beginnings]) -> None:
-        """Learns from the traffic what is `common` and `frequent`. The order of the calls doesn't matter."""
+        """Fills `common` and `frequent` from the traffic. The order of the calls doesn't matter."""
         generator = random.Random(0)
         calls = heapq.nsmallest(_MOST_SURVEYED, filter(None, calls), key=lambda _: generator.random())
         pending = [(0, calls)]
@@ -78,15 +81,15 @@ class Split:
         self.frequent |= {key for (key, _), count in repeats.items() if count > most_repeats}
 
     def depth(self, call: Beginnings) -> int:
-        """Counts the call's beginnings that are common openings."""
+        """Returns how many of the call's prefixes are common openings."""
         return sum(1 for _ in itertools.takewhile(self.common.__contains__, call[:-1]))
 
     def key(self, call: Beginnings) -> int:
-        """Names the call's conversation."""
+        """Returns the hash that identifies the call's conversation."""
         return call[self.depth(call)] if call else 0
 
     def opens_alike(self, call: Beginnings) -> bool:
-        """Tells whether other conversations have a say in the call's side."""
+        """Returns whether other conversations affect which side of the split this call is on."""
         return call[0] in self.common or call[0] in self.frequent
 
     def holds_out(self, call: Beginnings) -> bool:
@@ -95,17 +98,20 @@ class Split:
 
 
 def dialogue_places(conversation: Conversation) -> list[int]:
-    """Gives the index of each message that `beginnings_of` counts: from the user's first on, but no system prompt."""
+    """Returns the indices of the messages that `beginnings_of` hashes.
+
+    They start at the first user message, and leave out system messages.
+    """
     messages = conversation.messages
     places = itertools.dropwhile(lambda place: messages[place]["role"] != "user", range(len(messages)))
     return [place for place in places if messages[place]["role"] not in _INSTRUCTING]
 
 
 def _branches_widely(calls: Sequence[Beginnings], depth: int) -> bool:
-    """Tells whether more than `MOST_ALIKE` of these calls, which agree up to `depth`, part ways at the same place.
+    """Returns whether more than `MOST_ALIKE` of these calls, which agree up to `depth`, diverge at the same place.
 
-    One conversation whose history is rewritten from call to call branches too, but at another place each time.
-    Several answers to one request are no branches, so that they stay on one side.
+    One conversation whose history is rewritten from call to call also branches, but at a different place each time.
+    Several answers to one request don't count as branches, so that they stay on one side.
     """
     if len(calls) <= MOST_ALIKE:
         return False
@@ -127,7 +133,7 @@ def _branches_widely(calls: Sequence[Beginnings], depth: int) -> bool:
 
 
 def _prompt_and_answer(conversation: Conversation) -> tuple[list[object], object]:
-    """Gives the pieces of the last prompt, and the answer to it."""
+    """Returns the pieces of the last prompt, and the answer to it."""
     if not conversation.messages:
         text = conversation.token_ids or conversation.text or ""
         return [text[start : start + _BLOCK_OF_TEXT] for start in range(0, len(text), _BLOCK_OF_TEXT)], None
@@ -141,7 +147,10 @@ def _prompt_and_answer(conversation: Conversation) -> tuple[list[object], object
 
 
 def _said(message: Message) -> object:
-    """Gives what a message has both in a response and in a later request's history, which may lack its reasoning."""
+    """Returns the part of a message that is the same in a response and in a later request's history.
+
+    The history may lack the reasoning, so that is left out.
+    """
     text = text_of(message["content"] or "")
     if message["role"] == "assistant":
         text = text.rpartition("</think>")[2]

@@ -1,4 +1,4 @@
-"""Tokenised conversations. Their tokens stay on disk, and all that planning a step needs is in memory."""
+"""Reads a tokenised corpus. The tokens stay on disk, and everything needed to plan a step is in memory."""
 
 import functools
 import itertools
@@ -21,23 +21,23 @@ from megatron_ext.data.corpus.shares import ALONE, Ranks, carried
 from megatron_ext.files import DamagedFile
 
 _BLOCK_TOKENS = 1 << 20
-_TOKENS, _MASK, _ROWS = range(3)  # Places in `FILES`.
+_TOKENS, _MASK, _ROWS = range(3)  # These are indices into `FILES`.
 
 
 class TokenCounts(NamedTuple):
-    """How often a corpus has each token id."""
+    """The number of times that each token id occurs in a corpus."""
 
     supervised: np.ndarray
     anywhere: np.ndarray
 
 
 class _Survey(NamedTuple):
-    """What one rank found in its share."""
+    """The results of one rank's scan of its share of the corpus."""
 
     edges: np.ndarray
-    """The places in the corpus at which supervision starts and stops, in turn."""
+    """The positions in the corpus at which supervised spans start and stop, alternately."""
     sums: np.ndarray
-    """[2, rows]: each row's supervised tokens, and the sum of its ids."""
+    """[2, rows]: each row's number of supervised tokens, and the sum of its token ids."""
     checksums: list[int]
 
 
@@ -45,7 +45,10 @@ class Corpus:
     """The rows of a finished corpus."""
 
     def __init__(self, folder: Path, ranks: Ranks = ALONE) -> None:
-        """The `ranks` each check a share. All raise `DamagedFile` if the files are not as they were written."""
+        """Opens the corpus, with each rank checking a share of it.
+
+        All ranks raise `DamagedFile` if the files are not as they were written.
+        """
         self.folder, self.manifest = folder, Manifest.read(folder)
         for name, size in zip(FILES, self.manifest.sizes, strict=True):
             self._require((folder / name).is_file() and (folder / name).stat().st_size == size, name)
@@ -87,7 +90,7 @@ class Corpus:
         return self._read(_TOKENS, self.starts[index] + start, self.starts[index + 1]).view("<i4")
 
     def mask(self, index: int) -> np.ndarray:
-        """It reads no file."""
+        """Returns the row's loss mask, from memory."""
         start, stop = bounds = self.starts[index : index + 2]
         first, end = self._edges.searchsorted(bounds, "right")
         mask = np.full(stop - start, first % 2, bool)
@@ -96,12 +99,12 @@ class Corpus:
         return mask
 
     def where(self, index: int) -> str:
-        """The file and line that a conversation came from."""
+        """Returns the file and line that a row came from."""
         entry = self._index[index]
         return f"{self.manifest.files[entry['file']]} {entry['number']}"
 
     def share(self, ranks: Ranks) -> range:
-        """This rank's rows, which have about as many tokens as any other's."""
+        """Returns this rank's rows. Every rank's share has about the same number of tokens."""
         return range(*self.starts.searchsorted(self.starts[-1] * (ranks.rank + np.arange(2)) // ranks.size))
 
     def token_counts(self, vocab_size: int, ranks: Ranks = ALONE) -> TokenCounts:
@@ -127,13 +130,13 @@ class Corpus:
         return _Survey(np.concatenate(edges), np.concatenate(sums, axis=1), checksums)
 
     def trained_blocks(self, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """As `_blocks`, but a held-out row has nothing supervised."""
+        """Yields the same blocks as `_blocks`, but with the masks of held-out rows cleared."""
         for starts, tokens, mask in self._blocks(rows):
             block = self.starts.searchsorted(starts)
             yield starts, tokens, mask & np.repeat(self.sources[block] >= 0, self.lengths[block])
 
     def keyed_blocks(self, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """As `trained_blocks`, with each row's `key` in place of its tokens."""
+        """Yields the same blocks as `trained_blocks`, with each row's `key` in place of its tokens."""
         for starts, tokens, mask in self.trained_blocks(rows):
             first = int(self.starts.searchsorted(starts[0]))
             for row in self.images.rows_in(first, first + len(starts)):
@@ -142,7 +145,7 @@ class Corpus:
             yield starts, tokens, mask
 
     def _blocks(self, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Some whole rows at a time: where each starts in the corpus, and their tokens and mask."""
+        """Yields blocks of whole rows: the rows' start positions in the corpus, their tokens and their mask."""
         first = rows.start
         while first < rows.stop:
             end = min(int(self.starts.searchsorted(self.starts[first] + _BLOCK_TOKENS)), rows.stop)
@@ -151,7 +154,11 @@ class Corpus:
             first = end
 
     def _read(self, file: int, start: int, stop: int) -> np.ndarray:
-        """Those tokens' bytes. A mapped file would count as resident memory, and crash the process if it were cut."""
+        """Reads one file's bytes for a range of tokens.
+
+        The file is not memory-mapped, because it would then count as resident memory, and would crash the process if it
+        were truncated.
+        """
         width = 4 if file == _TOKENS else 1
         data = np.empty(width * (stop - start), np.uint8)
         self._require(os.preadv(self._descriptors[file], [data.data], width * start) == len(data), FILES[file])

@@ -18,7 +18,9 @@ from megatron_ext.errors import printable
 def summarise(
     corpus: Corpus, counts: np.ndarray, draft_ids: np.ndarray | None, tokenizer: Any, sources: Sequence[Source] = ()
 ) -> str:
-    """`counts` are the supervised `token_counts`, and `draft_ids` the draft vocabulary, if that is known."""
+    """Returns the data summary. `counts` are the supervised `token_counts`, and `draft_ids` is the draft vocabulary, if
+    it is known.
+    """
     manifest, supervised = corpus.manifest, corpus.supervised.sum()
     dropped = ", ".join(f"{count:,} ({reason})" for reason, count in manifest.dropped.items())
     rows = f"{len(corpus):,} conversations"
@@ -53,7 +55,7 @@ def _describe_ids(manifest: Manifest) -> list[str]:
 
 
 def sample_rows(corpus: Corpus, tokenizer: Any, count: int) -> str:
-    """Evenly spaced training rows, whole, each under the place that it came from."""
+    """Returns the full text of evenly spaced training rows, each under the file and line that it came from."""
     indices = corpus.trained[np.unique(np.linspace(0, len(corpus.trained) - 1, count).round().astype(int))]
     rows = []
     for index in indices.tolist():
@@ -64,13 +66,16 @@ def sample_rows(corpus: Corpus, tokenizer: Any, count: int) -> str:
 
 
 def spelt_out(key: Sequence[int] | np.ndarray, tokenizer: Any) -> str:
-    """The text of a row's or a prompt's `key`, with a count in place of the tokens of images."""
+    """Decodes a row's or a prompt's `key`, showing a count in place of each image's tokens."""
     runs = ((is_image, list(run)) for is_image, run in itertools.groupby(key, lambda token: token < 0))
     return "".join(f"<{len(run):,} image tokens>" if is_image else tokenizer.decode(run) for is_image, run in runs)
 
 
 def mark_supervised(example: Example, tokenizer: Any, span_chars: int | None = None) -> str:
-    """The row's text with `[[` and `]]` around what is trained on. A span over `span_chars` loses its middle."""
+    """Returns the row's text with `[[` and `]]` around the supervised spans.
+
+    A span longer than `span_chars` is shortened in the middle.
+    """
     spans = []
     for supervised, pairs in itertools.groupby(zip(example.key, example.mask, strict=True), lambda pair: pair[1]):
         text = spelt_out([token for token, _ in pairs], tokenizer)

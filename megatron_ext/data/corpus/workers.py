@@ -1,6 +1,6 @@
 """Maps a function over blocks in forked processes, and notices when one dies.
 
-`ProcessPoolExecutor` waits for ever on a worker that is killed while it sends a result, or that ignores SIGTERM.
+`ProcessPoolExecutor` is not used, because it hangs if a worker is killed while it sends a result, or ignores SIGTERM.
 """
 
 import gc
@@ -21,7 +21,10 @@ from megatron_ext.errors import UserError
 def in_workers[T, R](
     function: Callable[[T], R], blocks: Iterable[T], workers: int, waiting: Callable[[], None]
 ) -> Generator[R]:
-    """`map`, in order, with one block in each worker. `waiting` is called for each second that a result takes."""
+    """Yields `function(block)` for each block, in order, with one block in each worker at a time.
+
+    `waiting` is called once a second while a result is pending.
+    """
     with ExitStack() as stack:
         busy: deque[_Worker] = deque()
         for block in blocks:
@@ -39,7 +42,7 @@ def in_workers[T, R](
 
 
 class _Worker:
-    """One process with a pipe of its own. Forking spares it the imports."""
+    """A worker process with its own pipe. It is forked, so that it needn't import anything again."""
 
     def __init__(self, function: Callable[[Any], Any], other_pipes: list[Connection]) -> None:
         context = multiprocessing.get_context("fork")
@@ -49,7 +52,7 @@ class _Worker:
         theirs.close()
 
     def send(self, block: Any) -> None:
-        with suppress(ConnectionError):  # `receive` says so.
+        with suppress(ConnectionError):  # If the worker has died, `receive` reports it.
             self.pipe.send(block)
 
     def receive(self, waiting: Callable[[], None]) -> Any:
@@ -61,7 +64,7 @@ class _Worker:
             self._process.join()
             raise UserError(
                 f"A tokenising worker died with status {self._process.exitcode}. If it ran out of memory, lower "
-                "data.workers. The same command goes on from the records so far."
+                "data.workers. The same command resumes after the records that are done."
             ) from ended
         if error is not None:
             raise error
@@ -76,11 +79,11 @@ class _Worker:
 def _serve(function: Callable[[Any], Any], pipe: Connection, parents_ends: list[Connection]) -> None:
     gc.freeze()  # A forked process must never free a CUDA tensor that it inherited.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    if torch := sys.modules.get("torch"):  # An image's processor uses it, and OpenMP's threads don't survive a fork.
+    if torch := sys.modules.get("torch"):  # Image processors use torch, and OpenMP's threads don't survive a fork.
         torch.set_num_threads(1)
     for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):  # Slurm signals every process of a job.
         signal.signal(number, signal.SIG_IGN)
-    for end in parents_ends:  # So that the parent's death closes the pipe.
+    for end in parents_ends:  # Closing these copies lets the parent's death close the pipe.
         end.close()
     with suppress(EOFError, OSError):
         while True:

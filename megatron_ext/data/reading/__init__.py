@@ -1,1 +1,1 @@
-"""From files as users have them to conversations."""
+"""Reads users' data files and logs as conversations."""

@@ -33,7 +33,7 @@ _ONE_A_FOLDER = "put each batch's input and output in a folder of their own"
 
 
 class _Half(NamedTuple):
-    """A request or a result, with each field as JSON, since SQLite takes no text that isn't valid UTF-8."""
+    """A batch request or result. Each field is stored as JSON, since SQLite takes only valid UTF-8 text."""
 
     place: str
     origins: str
@@ -41,9 +41,10 @@ class _Half(NamedTuple):
 
 
 class Batches:
-    """Holds the halves of batches in a temporary file, which SQLite removes even if the process is killed.
+    """Holds batch requests and results in a temporary file, which SQLite removes even if the process is killed.
 
-    Jobs often use the same ids. So a half is paired within its `scope`: the nearest folder that has the other half.
+    Each request or result is one "half" of a call. Different jobs often use the same ids, so a half is paired within
+    its `scope`: the nearest folder that also holds the other half.
     """
 
     def __init__(self, sources: Sequence[Source]) -> None:
@@ -52,7 +53,7 @@ class Batches:
         self._table.execute(_SCHEMA)
 
     def set_aside(self, source: int, record: Record) -> bool:
-        """Returns whether the record is a half, and was taken."""
+        """Stores the record if it is a batch request or result, and returns whether it was."""
         if not isinstance(record.value, dict) or not ("custom_id" in record.value or record.names.get("custom_id")):
             return False
         half = {name: value for name, value in renamed(record.value, record.names, set()).items() if value is not None}
@@ -68,8 +69,8 @@ class Batches:
         return True
 
     def joined(self) -> Iterator[tuple[int, Record]]:
-        """Gives each request with its result and its source's index, and then each result that has no request."""
-        answered, first = self._settle_scopes(), True
+        """Yields each request joined to its result, then each result that has no request, with the source's index."""
+        answered, first = self._resolve_scopes(), True
         requests = "select rowid, source, scope, custom_id, place, origins, half from halves where asks order by rowid"
         for number, source, scope, custom_id, *stored in self._table.execute(requests):
             if record := self._join(number, (scope, custom_id), _Half(*stored)):
@@ -84,11 +85,11 @@ class Batches:
     def close(self) -> None:
         self._table.close()
 
-    def _settle_scopes(self) -> set[str]:
+    def _resolve_scopes(self) -> set[str]:
         """Moves each unpaired half up, folder by folder. Returns the scopes in which a request should have a result."""
         self._table.execute("create index ids on halves (scope, custom_id, asks, failed)")
         folders = {(source, outer) for source, folder in self._folders for outer in (folder, *folder.parents)}
-        # A source that has both halves stands alone. The other sources are one batch.
+        # A source that has both requests and results is paired within itself. The other sources form one batch.
         both = "select source from halves group by source having min(asks) != max(asks)"
         whole = {source for (source,) in self._table.execute(both)}
         for source, folder in sorted(folders, key=lambda pair: -len(pair[1].parts)):
@@ -99,7 +100,7 @@ class Batches:
         return {*map(str, whole), *(scope for (scope,) in with_results)}
 
     def _join(self, number: int, key: tuple[str, str], request: _Half) -> Record | None:
-        """Gives None for an answered request that is there a second time."""
+        """Joins a request to its result. Returns None for a second copy of an answered request."""
         same_id, where = "from halves where scope = ? and custom_id = ?", json.loads(request.place)
         results = self._table.execute(
             f"select failed, half, origins {same_id} and not asks group by failed, half order by failed limit 2", key
@@ -131,11 +132,14 @@ def _origins(*stored: str) -> tuple[tuple[int, int], ...]:
 def _failed(result: dict[str, Any]) -> bool:
     try:
         reply = take_reply(dict(result), True, set())
-    except BadRecord:  # It is refused once it has met its request.
+    except BadRecord:  # The error is raised later, once the result has been joined to its request.
         return False
     return not reply.items if reply else "error" in result
 
 
 def _in_messages(source: Source) -> dict[str, str | None]:
-    """A joined record's own fields have our names already."""
+    """Returns the part of `data.fields` that applies inside messages.
+
+    A joined record's own fields have already been renamed.
+    """
     return {ours: theirs for ours, theirs in source.fields.items() if ours not in IN_RECORD}

@@ -1,4 +1,4 @@
-"""A conversation as a server was asked for it: with its temperature."""
+"""Reads a logged call: its conversation and its sampling temperature."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from megatron_ext.data.reading.records import BadRecord, Record
 from megatron_ext.data.reading.requests import open_record
 from megatron_ext.data.reading.shapes import parse
 
-_HOTTEST = 100
+_MAX_TEMPERATURE = 100
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Call:
 
     conversation: Conversation
     temperature: float | None
-    """None if the record is no request to a server, and names none."""
+    """The sampling temperature. It is None if the record is not a request to a server and gives no temperature."""
 
     @property
     def has_answer(self) -> bool:
@@ -26,18 +26,18 @@ class Call:
 
 
 def read_call(record: Record, notes: set[str], rules: ImageRules, default: float | None) -> Call:
-    """A request that names no temperature was served at the `default`."""
+    """Parses a record as a call. A request that gives no temperature was served at the server's `default`."""
     conversation = parse(record, notes, rules)
     opened = open_record(record, set())
     is_request = opened.has_request or conversation.logged
     given = opened.fields.get("temperature", "")
     if given == "":
         return Call(conversation, default if is_request else None)
-    problem = BadRecord(f"its temperature is {given!r:.40}, and must be a number from 0 to {_HOTTEST}")
+    problem = BadRecord(f"its temperature is {given!r:.40}, and must be a number from 0 to {_MAX_TEMPERATURE}")
     try:
-        temperature = float(given)  # A table keeps it as text.
+        temperature = float(given)  # A table stores the number as text.
     except (TypeError, ValueError) as error:
         raise problem from error
-    if not 0 <= temperature <= _HOTTEST:
+    if not 0 <= temperature <= _MAX_TEMPERATURE:
         raise problem
     return Call(conversation, temperature)

@@ -19,7 +19,7 @@ _ONE_STRING = {
 
 
 def chat_messages(items: Any, names: Names, notes: set[str]) -> list[Message]:
-    """OpenAI's own messages, and ShareGPT's, pass through."""
+    """Converts a list of messages or items to chat messages. OpenAI's and ShareGPT's messages pass through."""
     expect(isinstance(items, list), "the messages must be a list")
     messages: list[Message] = []
     for given in items:
@@ -31,14 +31,15 @@ def chat_messages(items: Any, names: Names, notes: set[str]) -> list[Message]:
         if "type" in item and "role" not in item and "from" not in item:
             _add_item(item, messages, notes)
         elif item.get("role") == "assistant" and messages and set(messages[-1]) == {"role", "reasoning"}:
-            messages[-1] |= _from_blocks(item, notes)[-1]  # The answer that a reasoning item led up to.
+            # This is the answer that the preceding reasoning item led to.
+            messages[-1] |= _from_blocks(item, notes)[-1]
         else:
             messages += _from_blocks(item, notes)
     return messages
 
 
 def _blocks(parts: Any) -> Any:
-    """Turns OpenTelemetry's parts into Anthropic's blocks. Anything else is left for the message's parser to judge."""
+    """Converts OpenTelemetry's parts to Anthropic's blocks. Anything else is left for `parse_message` to check."""
     return list(map(_block, parts)) if isinstance(parts, list) else parts
 
 
@@ -63,7 +64,10 @@ def _block(part: Any) -> Any:
 
 
 def _with_reasoning_details(message: Message, notes: set[str]) -> Message:
-    """OpenRouter's and MiniMax's form. Where the details hold no text, a `reasoning` beside them is only a summary."""
+    """Reads OpenRouter's and MiniMax's `reasoning_details`.
+
+    If they hold no text, a `reasoning` field beside them is only a summary, and is dropped.
+    """
     details = unquoted(message.pop("reasoning_details", None) or [], "reasoning_details")
     expect(isinstance(details, list), "reasoning_details must be a list")
     if text := "".join(map(_text, details)):
@@ -75,7 +79,9 @@ def _with_reasoning_details(message: Message, notes: set[str]) -> Message:
 
 
 def with_summary_as_reasoning(item: Any) -> Any:
-    """If a request's reasoning item has only a summary, vLLM shows the model the first part of that."""
+    """Uses a reasoning item's summary as its content, if it has no other. vLLM shows the model the first part of such a
+    summary.
+    """
     match item:
         case {"type": "reasoning", "summary": [part, *_]} if not (item.get("content") or item.get("encrypted_content")):
             return item | {"content": [part]}
@@ -83,7 +89,10 @@ def with_summary_as_reasoning(item: Any) -> Any:
 
 
 def _add_item(item: dict[str, Any], messages: list[Message], notes: set[str]) -> None:
-    """One assistant's turn is spread over several items: its reasoning, its text and each of its calls."""
+    """Adds a Responses API item to the messages.
+
+    One assistant turn is spread over several items: its reasoning, its text and each of its tool calls.
+    """
     kind = item["type"]
     if kind in ("function_call_output", "custom_tool_call_output"):
         messages.append(filled({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}))
@@ -110,7 +119,10 @@ def _full_name(namespace: Any, name: Any) -> Any:
 
 
 def _from_blocks(message: Message, notes: set[str]) -> list[Message]:
-    """A user's message may hold tools' results, each of which becomes a message before it."""
+    """Converts a message made of Anthropic's blocks.
+
+    Each tool result in a user message becomes a message of its own, before it.
+    """
     if not isinstance(message.get("content"), list) or not message["content"]:
         return [message]
     results, parts, message = [], [], dict(message)
@@ -134,7 +146,7 @@ def _from_blocks(message: Message, notes: set[str]) -> list[Message]:
 
 
 def _tool_result(block: dict[str, Any]) -> list[Message]:
-    """Its images follow it as a user's message."""
+    """Converts a tool result block to a tool message. Any images in it follow as a user message."""
     content = block.get("content") or ""
     images = list(filter(is_image, content)) if isinstance(content, list) else []
     text = _joined([part for part in content if not is_image(part)] if images else content, "\n")
@@ -150,7 +162,7 @@ def _add_call(message: Message, call_id: Any, name: Any, arguments: Any) -> None
 
 
 def system_text(system: Any) -> Any:
-    """Anthropic's system blocks run on, without the one that a client adds for billing."""
+    """Concatenates Anthropic's system blocks, leaving out the one that a client adds for billing."""
     if not isinstance(system, list):
         return system
     return _joined([block for block in _blocks(system) if not _text(block).startswith(_BILLING)], "")
@@ -171,7 +183,7 @@ def with_inline_system(messages: list[Message]) -> list[Message]:
 
 
 def _joined(blocks: Any, separator: str) -> Any:
-    """Anything but a list of text blocks is left for the message's parser to judge."""
+    """Joins a list of text blocks. Anything else is returned as it is, for `parse_message` to check."""
     if isinstance(blocks, list) and all(map(_text, blocks)):
         return separator.join(map(_text, blocks))
     return blocks

@@ -1,4 +1,4 @@
-"""The names of a record's fields, and a file's own names for them."""
+"""Our names for a record's fields, and the mapping from a file's own names to them."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,23 +10,23 @@ ANSWERS = ("completion", "response", "output", "answer")
 IMAGES = ("image", "images")
 OTHER_MEDIA = ("audio", "audios", "video", "videos")
 SHAPES = (*CHATS, "instruction", "turns", "prompt", "input_ids", "text", "question", "input", "request")
-"""The first of these that a record has says what it is."""
+"""The fields that decide a record's shape. The first one that the record has wins."""
 
 IN_RECORD = {*SHAPES, *REQUESTS, *RESPONSES, *ANSWERS, "system", "instructions", "context", "history", "custom_id"}
 IN_RECORD |= {"tools", "source", "category", "finish_reason", "chat_template_kwargs", "reasoning_effort"}
 IN_RECORD |= {"loss_mask", "labels", "attention_mask", "model", "temperature", *IMAGES, *OTHER_MEDIA}
 DESCRIBING = {"model", "temperature", "source", "category", "finish_reason", "system", "tools"}
 DESCRIBING |= {"chat_template_kwargs", "reasoning_effort"}
-"""These say how a call was made, and so may stand beside any logger's fields."""
+"""Fields that describe how a call was made. They may appear beside any logger's own fields."""
 HOW_ASKED = "megatron_eagle"
-"""The field that holds what other shapes say by their form."""
+"""The field in which our own records store the flags that other records imply by their shape."""
 IN_MESSAGE = ("role", "content", "reasoning_content", "tool_calls", "weight")
 ROLES = ("user", "assistant", "tool")
 
 Fields = dict[str, Any]
-"""A record's. Whatever reads an optional one removes it, so that the rest can be named as ignored."""
+"""A record's fields. Code that reads an optional field removes it, so that the rest can be reported as ignored."""
 Names = Mapping[str, str | None]
-"""`data.fields`: for each of our names, the file's. None leaves a field of that name unread."""
+"""`data.fields`, which maps each of our names to the file's. None means that the field is not read."""
 
 
 def plain(name: str) -> str:
@@ -34,7 +34,7 @@ def plain(name: str) -> str:
 
 
 def renamed(given: dict[str, Any], names: Names, notes: set[str]) -> dict[str, Any]:
-    """The record under our names. A field that is null stays, as None."""
+    """Returns the record with its fields under our names. A null field stays, as None."""
     fields = dict(given)
     mapped = {ours: _take(fields, theirs) for ours, theirs in names.items() if theirs and ours in IN_RECORD}
     has_shape = any(name in fields for name in SHAPES)
@@ -44,7 +44,7 @@ def renamed(given: dict[str, Any], names: Names, notes: set[str]) -> dict[str, A
             fields[ours] = fields.pop(name)
     mapped = {ours: value for ours, value in mapped.items() if value is not None}
     unread = [ours for ours, theirs in names.items() if theirs is None] + list(mapped)
-    for rivals in (SHAPES, ANSWERS):  # The user's choice beats our order.
+    for rivals in (SHAPES, ANSWERS):  # A field that the user has named overrides our order of preference.
         if any(name in mapped for name in rivals if name != "input"):
             unread += [name for name in rivals if name != "input"]
     note_ignored({name: fields.pop(name) for name in unread if name in fields}, notes)
@@ -69,7 +69,7 @@ def value_at(fields: dict[str, Any], path: str) -> Any:
 
 
 def _take(fields: dict[str, Any], path: str) -> Any:
-    """Removes a field, or follows a path such as `answers.text.0` into one. Its neighbours there stay."""
+    """Removes and returns a field, which may be at a nested path such as `answers.text.0`. Its sibling fields stay."""
     if path in fields:
         return fields.pop(path)
     name, _, rest = path.partition(".")
@@ -80,7 +80,8 @@ def _take(fields: dict[str, Any], path: str) -> Any:
     return _take(fields[name], rest)
 
 
-# What an API or a logger adds to say which call it was. It is no part of what was said.
+# Fields that an API or a logger adds to identify a call. They aren't part of the conversation, so they are not reported
+# as ignored.
 _BOOKKEEPING = {"id", "custom_id", "request_id", "model", "object", "type", "method", "url", "status", "status_code"}
 _BOOKKEEPING |= {"created", "created_at", "timestamp"}
 _BOOKKEEPING |= {"service_tier", "system_fingerprint", "cache_control", "tool_choice", "temperature", "lora_path"}

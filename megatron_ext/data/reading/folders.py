@@ -1,4 +1,4 @@
-"""Finds a source's files, and says which of a folder's it leaves out."""
+"""Lists a source's files, and records which files of a folder are skipped and why."""
 
 import glob
 import re
@@ -13,10 +13,11 @@ from megatron_ext.files import read_json
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 _ROTATION = re.compile(r"(\.[a-z]+)[._-]\d[\d._:TZ+-]*$", re.IGNORECASE)
 """Matches a suffix and what log rotation puts after it, as in .jsonl.2, .log-20270131 and .csv.2027.01.31."""
-# A folder of conversations often has statistics and notes beside them, so only its first kind is read.
+# File kinds, in order of preference. A folder of conversations often has statistics and notes beside them, so only the
+# first kind that it has is read.
 _KINDS = ((".jsonl", ".ndjson", ".json", ".parquet", ".arrow"), (".csv", ".tsv"), (".txt",))
 _NOT_DATA = re.compile(r"(dataset_(dict|infos?)\.json|(readme|licen[cs]e)\.txt)", re.IGNORECASE)
-_SPLITS = {  # The words that `datasets` takes for each.
+_SPLITS = {  # These are the words that `datasets` recognises for each split.
     "train": "train|training",
     "validation": "validation|valid|val|dev",
     "test": "test|testing|eval|evaluation",
@@ -27,13 +28,13 @@ _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 
 @dataclass
 class Listing:
-    """A source's files in name order. A hub dataset has none, and so has a file that is gone."""
+    """A source's files in name order. The list is empty for a hub dataset, and for a path that doesn't exist."""
 
     files: list[Path]
     skipped: dict[str, list[Path]] = field(default_factory=dict)
-    """By the reason."""
+    """The skipped files, grouped by the reason."""
     only_split: str | None = None
-    """The one split that the names give, if it is read in place of the source's."""
+    """The folder's only split, if that is read in place of the requested one."""
 
     def keep(self, wanted: Callable[[Path], object], reason: str) -> None:
         others = [path for path in self.files if not wanted(path)]
@@ -43,7 +44,7 @@ class Listing:
 
 
 def files_of(source: Source) -> list[Path]:
-    """There are none for a hub dataset."""
+    """Returns the source's files, or an empty list for a hub dataset."""
     files, path = list_source(source).files, Path(source.path)
     on_hub = _HUB_ID.fullmatch(source.path) and _kind(path) is None and not path.exists()
     require(files or on_hub, f"No data file at {source.path}. Give a file, folder, glob or hub dataset (owner/name).")
@@ -51,7 +52,7 @@ def files_of(source: Source) -> list[Path]:
 
 
 def format_of(path: Path) -> str:
-    """Gives the suffix in lower case, under any that a compression or a log's rotation has added."""
+    """Returns the file's suffix in lower case, ignoring any that compression or log rotation has added."""
     return Path(_ROTATION.sub(r"\1", _uncompressed(path).name)).suffix.lower()
 
 
@@ -109,7 +110,10 @@ def _is_data(path: Path) -> bool:
 
 
 def _keep_saved_shards(listing: Listing, state: Path) -> None:
-    """`save_to_disk` lists its shards. An earlier save, or `map`, leaves other Arrow files beside them."""
+    """Keeps only the shards that `save_to_disk` listed.
+
+    An earlier save, or `map`, leaves other Arrow files beside them.
+    """
     if not state.exists():
         return
     try:
@@ -122,7 +126,10 @@ def _keep_saved_shards(listing: Listing, state: Path) -> None:
 
 
 def _keep_split(listing: Listing, folder: Path, source: Source) -> None:
-    """Files whose names give no split are for training, or for anything in a folder that has no training split."""
+    """Keeps the files of the requested split.
+
+    A file whose name gives no split is training data. In a folder with no training split, it serves any split.
+    """
 
     def named(words: str, paths: Collection[Path]) -> set[Path]:
         word = re.compile(rf"(?<![^\W\d_])({words})(?![^\W\d_])", re.IGNORECASE)
@@ -134,7 +141,7 @@ def _keep_split(listing: Listing, folder: Path, source: Source) -> None:
     if source.split in _SPLITS or not chosen:
         chosen = splits.get(wanted or "", set())
     saved = (folder / "dataset_dict.json").exists()
-    if saved:  # Its folders are its splits, whatever their names.
+    if saved:  # A saved `DatasetDict` has a folder for each split, whatever the splits are called.
         splits = {path.parent.name: set() for path in listing.files}
         chosen = {path for path in listing.files if path.parent.name == source.split}
     elif wanted == "train" or (wanted and "train" not in splits) or not (splits or chosen):

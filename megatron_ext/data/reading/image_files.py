@@ -1,4 +1,4 @@
-"""Gets an image's bytes from where a record says they are, within what the user allows, and decodes them."""
+"""Loads an image from the path, URL or base64 in a record, within the user's limits, and decodes it."""
 
 import base64
 import binascii
@@ -17,11 +17,11 @@ from megatron_ext.data.config import ImageRules
 from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.errors import UserError, one_line
 
-INSTALL = "Install the extra for them, in megatron-eagle's folder: pip install '.[images]'."
+INSTALL = "Install the images extra, in megatron-eagle's folder: pip install '.[images]'."
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-"""Pillow knows more, and runs another program for some of those."""
+"""The formats that we accept. Pillow knows more, but runs an external program for some of those."""
 _BARE_BASE64 = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")
-"""How a PNG, a JPEG, a GIF and a WebP begin."""
+"""The first base64 characters of a PNG, a JPEG, a GIF and a WebP."""
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*):(?=//)|(data):", re.IGNORECASE)
 _FETCH_S = 30
 _MOST_REDIRECTS = 5
@@ -29,20 +29,20 @@ _MOST_REMEMBERED = 4096
 
 
 class Facts(NamedTuple):
-    """What is known of an image once it has been decoded."""
+    """An image's digest and size, which are known once it has been decoded."""
 
     digest: str
-    """The SHA-256 of its file."""
+    """The SHA-256 of the image's file."""
     size: tuple[int, int]
-    """Its width and height, when upright."""
+    """The image's width and height, after its EXIF rotation."""
 
 
 _known: dict[tuple[int, int], Facts] = {}
-"""By the hash and the length of a `data:` URL, so that no image is held."""
+"""A cache of `Facts`. Its key is the hash and the length of a `data:` URL, so that it keeps no image in memory."""
 
 
 def inlined(reference: str | bytes, folder: Path | None, rules: ImageRules) -> str:
-    """The image as a `data:` URL, once it is known to decode. `folder` is the data file's."""
+    """Checks that the image decodes, and returns it as a `data:` URL. `folder` is the data file's folder."""
     name, data = _bytes_of(reference, folder, rules)
     try:
         url = data_url(data)
@@ -60,7 +60,7 @@ def data_url(data: bytes) -> str:
 
 
 def bytes_in(url: str) -> bytes:
-    """Of a URL that `data_url` made."""
+    """Returns the image bytes in a URL that `data_url` made."""
     return base64.b64decode(url.partition(",")[2])
 
 
@@ -75,11 +75,11 @@ def facts_of(url: str) -> Facts:
 
 
 def decoded(data: bytes) -> Any:
-    """A Pillow image as vLLM gives it to the processor: upright, in RGB, and white where it was transparent."""
+    """Returns a Pillow image as vLLM gives it to the processor: upright, in RGB, and white where it was transparent."""
     image, pillow = _opened(data), _pillow()
     try:
         image.load()
-        with suppress(Exception):  # vLLM too serves an image as it lies, if Pillow fails on its EXIF tags.
+        with suppress(Exception):  # vLLM also leaves an image unrotated if Pillow fails on its EXIF tags.
             image = pillow.ImageOps.exif_transpose(image)
         if image.mode == "RGB" or not image.has_transparency_data:
             return image.convert("RGB")
@@ -88,7 +88,7 @@ def decoded(data: bytes) -> Any:
         return white
     except MemoryError:
         raise
-    except Exception as error:  # Pillow's decoders let errors of any kind through.
+    except Exception as error:  # Pillow's decoders can raise any kind of error.
         raise BadRecord(f"is damaged ({one_line(error)})") from error
 
 
@@ -97,9 +97,9 @@ def is_path(reference: str | bytes) -> bool:
 
 
 def find_file(reference: str, folder: Path | None, rules: ImageRules) -> Path:
-    """A relative path is tried in the data file's folder, and then in each of `data.image_folders`.
+    """Finds an image file. A relative path is tried in the data file's folder, then in each of `data.image_folders`.
 
-    Links are followed first, and nothing is said of whether a file outside those folders exists.
+    Links are resolved first, and no error reveals whether a file outside those folders exists.
     """
     name = f"the image {reference[:200]!r}"
     try:
@@ -121,7 +121,10 @@ def find_file(reference: str, folder: Path | None, rules: ImageRules) -> Path:
 
 
 def _is_file_without_links(path: Path) -> bool:
-    """`realpath` gives up at a link that loops, and leaves the links after it unfollowed. Those may lead anywhere."""
+    """Returns whether the path is a file with no symbolic link along it.
+
+    `realpath` gives up at a link that loops, and leaves the later links unresolved, so they could lead anywhere.
+    """
     return not any(map(Path.is_symlink, [path, *path.parents])) and path.is_file()
 
 
@@ -131,7 +134,7 @@ def _scheme(reference: str) -> str:
 
 
 def _bytes_of(reference: str | bytes, folder: Path | None, rules: ImageRules) -> tuple[str, bytes]:
-    """With what to call the image."""
+    """Returns a name for the image, for use in error messages, and its bytes."""
     if isinstance(reference, bytes):
         name, data = "an image", reference
     elif is_path(reference):
@@ -167,7 +170,10 @@ def _from_base64(text: str, rules: ImageRules) -> bytes:
 
 
 def _fetched(address: str, rules: ImageRules) -> tuple[str, bytes]:
-    """Each redirect's host must be allowed too. A query or a password may be a secret, so no message has either."""
+    """Downloads an image, and returns a name for it and its bytes.
+
+    The host of each redirect must be allowed too. No message includes the URL's query or password, which may be secret.
+    """
     import httpx
 
     def require_allowed(url: httpx.URL) -> None:
@@ -204,14 +210,14 @@ def _require_small(name: str, size: int, rules: ImageRules) -> None:
 
 
 def _opened(data: bytes) -> Any:
-    """Only its header is read."""
+    """Opens an image with Pillow, which reads only its header."""
     pillow = _pillow().Image
     try:
         with warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning):
             return pillow.open(io.BytesIO(data), formats=_FORMATS)
     except pillow.DecompressionBombError as error:
         raise BadRecord("has more pixels than data.max_image_pixels can allow") from error
-    except Exception as error:  # Pillow's readers of headers let errors of any kind through.
+    except Exception as error:  # Pillow's header parsers can raise any kind of error.
         raise BadRecord(f"is damaged, or is none of {', '.join(_FORMATS)}") from error
 
 

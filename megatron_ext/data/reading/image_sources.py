@@ -1,4 +1,4 @@
-"""Names the image files that some sources point to, which are as much their contents as their text is."""
+"""Computes a digest of the image files that data sources refer to, since those are part of the data."""
 
 import errno
 import hashlib
@@ -19,7 +19,10 @@ from megatron_ext.files import digest, file_digest, staging
 
 
 def image_files_digest(sources: Sequence[Source], config: DataConfig, memo: Path) -> str:
-    """Changes when one of the files does, comes or goes. While none is touched, none is read a second time."""
+    """Returns a digest that changes when a referenced image file changes, appears or disappears.
+
+    The result is cached in `memo`, so the files are read again only after one of them is touched.
+    """
     places = [[str(path.absolute()) for path in files_of(source)] for source in sources]
     key = digest([[source_digest(source, memo) for source in sources], places, config.max_record_chars])
 
@@ -28,7 +31,7 @@ def image_files_digest(sources: Sequence[Source], config: DataConfig, memo: Path
             folder, reference = json.loads(line)
             try:
                 yield find_file(reference, folder and Path(folder), config.image_rules)
-            except BadRecord:  # Reading the data in earnest refuses it, or counts it.
+            except BadRecord:  # Tokenising the record later refuses it, or counts it as broken.
                 yield None
 
     def contents() -> list[str]:
@@ -54,7 +57,7 @@ def _stamp(path: Path) -> list[object]:
 
 
 def _contents(path: Path, max_bytes: int) -> str | None:
-    with suppress(PermissionError):  # It is a broken record, as one that is too big is.
+    with suppress(PermissionError):  # An unreadable image makes a broken record, as an oversized one does.
         return file_digest(path) if path.stat().st_size <= max_bytes else None
     return None
 
@@ -67,7 +70,7 @@ def _hashed(values: Iterable[object]) -> str:
 
 
 def _remembered(note: Path, lines: Callable[[], Iterable[str]]) -> Iterator[str]:
-    """Where the note can't be written, the lines are made every time."""
+    """Yields `lines()` through the cache file `note`. If that can't be written, the lines are computed every time."""
     if not note.exists():
         try:
             with staging(note) as staged, staged.open("w", encoding="ascii") as file:

@@ -1,4 +1,4 @@
-"""Gives a record's images their places in its messages, and reads them in."""
+"""Places a record's images in its messages, and loads them."""
 
 import math
 import re
@@ -23,12 +23,15 @@ from megatron_ext.data.reading.messages import (
 from megatron_ext.data.reading.records import MOST_INLINE_CHARS
 
 _MARK = re.compile(r"\n?<image>\n?")
-"""LLaVA's. The line break beside it is that model's template's, and each template writes its own."""
+"""LLaVA's image marker. A line break beside it belongs to LLaVA's template, and each template writes its own."""
 _MOST_IMAGES = 500
 
 
 def place_images(conversation: Conversation, fields: Fields) -> None:
-    """Those of an `image` or `images` field go where the messages leave room for them, or else before the question."""
+    """Moves the images of an `image` or `images` field into the messages.
+
+    They fill the messages' placeholders or, if there are none, go before the first user message.
+    """
     for name in OTHER_MEDIA:
         expect(
             not fields.get(name),
@@ -53,9 +56,9 @@ def place_images(conversation: Conversation, fields: Fields) -> None:
 
 
 def read_images(conversation: Conversation, folder: Path | None, rules: ImageRules) -> None:
-    """Afterwards each is a `data:` URL."""
+    """Loads each of the conversation's images, and replaces its reference with a `data:` URL."""
     parts, chars, pixels = image_parts(conversation.messages), 0, 0
-    most_pixels = max(rules.max_record_pixels, rules.max_pixels)  # The processor holds all of a row's at once.
+    most_pixels = max(rules.max_record_pixels, rules.max_pixels)  # The processor holds all of a row's images at once.
     expect(len(parts) <= _MOST_IMAGES, f"it has {len(parts):,} images, and a record may have {_MOST_IMAGES}")
     for part in parts:
         url = part["image_url"]["url"] = inlined(part["image_url"]["url"], folder, rules)

@@ -16,17 +16,17 @@ from megatron_ext.data.reading.messages import CutText, NotACall, expect, filled
 from megatron_ext.data.reading.records import Record, decode_json
 
 type Place = tuple[str, ...] | Callable[[Fields], Any]
-"""Says where a record has a value: at the first of these paths that is filled, or wherever this function finds it."""
+"""The location of a value in a record: the first of these paths that is not empty, or a function that finds it."""
 
 
 @dataclass(frozen=True)
 class Logger:
-    """How one logger lays out a call."""
+    """Describes how one logger records a model call."""
 
     wrote: Callable[[Fields], bool]
-    """Tells its records from any other."""
+    """Returns whether this logger wrote the record."""
     is_call: Callable[[Fields], bool]
-    """Tells a call of a language model from what else it logs."""
+    """Returns whether the record is a call of a language model, and not something else that the logger records."""
     request: tuple[str, ...]
     """The paths to the request, or to just its messages or its prompt."""
     response: Place
@@ -34,17 +34,17 @@ class Logger:
     """The request's other fields, under OpenAI's names. `extra_body` is an object that holds any number of them."""
     failed: Callable[[Fields], Any] = lambda _: False
     is_raw: Callable[[Fields], bool] = lambda _: False
-    """Tells a prompt that went through no chat template."""
+    """Returns whether the prompt was sent without a chat template."""
     keeps_bare_text: bool = False
-    """Its request is always the prompt itself, and never a string of JSON."""
+    """True if the logged request is always the prompt's text, and never a string of JSON."""
     tokens: Callable[[Fields], Fields | None] = lambda _: None
-    """Gives the call as `input_ids` and a `loss_mask`, for when the logger kept no text of its prompt."""
+    """Returns the call as `input_ids` and a `loss_mask`. It is used when the logger kept no text of the prompt."""
     remedy: str = "have the logger keep it whole"
 
 
 _OPENS_MESSAGES = re.compile(r'\s*\[?\s*\{\s*"(role|messages)"')
 _LITELLM_CALL = re.compile("a?(completion|text_completion|responses|anthropic_messages)|")
-"""An asynchronous call's type begins with an "a". A call that failed in the proxy has none."""
+"""Matches LiteLLM's call types. An asynchronous one begins with "a", and a call that failed in the proxy has none."""
 _LANGFUSE_STEPS = ("SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
 _LANGFUSE_TYPES = ("GENERATION", *_LANGFUSE_STEPS)
 _SGLANG_KEEPS = 1024
@@ -83,7 +83,10 @@ def _sglang_response(record: Fields) -> Fields:
 
 
 def _sglang_tokens(record: Fields) -> Fields | None:
-    """SGLang logs only token ids for each of a request's several answers."""
+    """Returns the call as token ids and a loss mask.
+
+    When a request asks for several answers, SGLang logs only token ids for each.
+    """
     choice = _sglang_response(record)["choices"][0]
     prompt, answer = choice["prompt_token_ids"], choice["token_ids"]
     read_more = any(value_at(record, f"obj.{name}") for name in _SGLANG_BESIDES_TEXT)
@@ -93,7 +96,10 @@ def _sglang_tokens(record: Fields) -> Fields | None:
 
 
 def _langfuse_finish_reason(record: Fields) -> Any:
-    """Langfuse keeps a finish reason only for a stream. Otherwise, an answer that used up its limit was cut off."""
+    """Returns the call's finish reason.
+
+    Langfuse keeps one only for a stream, so an answer that used up its token limit counts as cut off.
+    """
 
     def inside(*names: str) -> Fields:
         return object_in(_found(record, names)) or {}
@@ -122,7 +128,7 @@ def _span_finish_reason(span: Fields) -> Any:
 
 
 def _wraps_messages(record: Fields) -> bool:
-    """Tracing tools keep a call's messages as its `input`, and the assistant's message as its `output`."""
+    """Returns whether the record is a generic trace, with the messages as `input` and the answer as `output`."""
     given = record.get("input")
     if given is None or any(record.get(name) for name in SHAPES[: SHAPES.index("input")]):
         return False
@@ -181,7 +187,8 @@ _SGLANG = Logger(
     response=_sglang_response,
     settings={
         "temperature": ("obj.sampling_params.temperature",),
-        "model": lambda _: "default",  # The log names no model, and the base must be told from its adapters.
+        # The log names no model, and the base model must be told apart from its adapters.
+        "model": lambda _: "default",
         **{name: (f"obj.{name}",) for name in ("lora_path", *_SGLANG_BESIDES_TEXT)},
     },
     is_raw=lambda _: True,
@@ -196,7 +203,10 @@ _LOGGERS = (_LITELLM, _LANGFUSE, _OPENTELEMETRY, _SGLANG, _ANY_TRACE)
 
 
 def request_and_response(record: Fields, names: Names) -> Fields | None:
-    """Returns None if no known logger wrote the record, or if `data.fields` takes the prompt from elsewhere in it."""
+    """Converts a logger's record to a request and its response.
+
+    Returns None if no known logger wrote the record, or if `data.fields` takes the prompt from elsewhere in it.
+    """
     if lists_objects(record.get("attributes"), "key"):
         record = record | {"attributes": _from_otlp({"kvlistValue": {"values": record["attributes"]}})}
     logger = next((logger for logger in _LOGGERS if logger.wrote(record)), None)
@@ -236,7 +246,9 @@ def _decoded(value: Any) -> Any:
 
 
 def _whole(value: Any, what: str) -> Any:
-    """Decodes the value. Messages whose JSON breaks off were cut by a limit on a field's length."""
+    """Decodes a JSON value. Raises `CutText` for messages whose JSON breaks off, since a limit on the field's length
+    has cut them.
+    """
     decoded = _decoded(value)
     if isinstance(decoded, str) and _OPENS_MESSAGES.match(decoded):
         raise CutText(f"the JSON of its {what} breaks off; raise the logger's limit on a field's length")
@@ -244,7 +256,7 @@ def _whole(value: Any, what: str) -> Any:
 
 
 def _request(asked: Any, response: Any, is_raw: bool) -> Fields:
-    """Puts what was asked under the name that its API has for it."""
+    """Returns a request that has the logged input under the field name that its API uses."""
     if isinstance(asked, dict):
         request = object_in(asked.get("body")) or asked
         expect(
@@ -262,7 +274,10 @@ def _request(asked: Any, response: Any, is_raw: bool) -> Fields:
 
 
 def _response(given: Any) -> Any:
-    """Wraps the bare messages, blocks or items that some loggers keep. An answer that is other JSON stays text."""
+    """Wraps the bare messages, blocks or items that some loggers keep in a response.
+
+    An answer that is any other JSON stays text.
+    """
     answer = _whole(given, "response")
     if isinstance(given, dict) and given.keys() == {"text"}:
         return given["text"]
@@ -293,7 +308,7 @@ def split_export(record: Record) -> Iterator[Record]:
 
 
 def _from_otlp(value: Any) -> Any:
-    """OTLP's JSON wraps each value in an object that names its type."""
+    """Converts an OTLP JSON value to a plain one. OTLP wraps each value in an object that names its type."""
     match value:
         case {"kvlistValue": {"values": list(pairs)}}:
             return {str(pair.get("key")): _from_otlp(pair.get("value")) for pair in pairs if isinstance(pair, dict)}

@@ -1,4 +1,4 @@
-"""Takes the answer out of a logged response, or finds why there is none."""
+"""Extracts the answer from a logged response, or finds that the request failed."""
 
 import contextlib
 from dataclasses import dataclass, field, replace
@@ -9,27 +9,31 @@ from megatron_ext.data.reading.messages import expect, filled, first
 from megatron_ext.data.reading.records import decode_json
 from megatron_ext.data.reading.streams import assembled
 
-# For any other reason, the server ended the answer and the model wrote no stop token.
+# The finish reasons that mean that the model stopped by itself. With any other, the server ended the answer, and the
+# model wrote no stop token.
 _MODEL_STOPPED = (None, "stop", "eos", "tool_calls", "tool_call", "function_call", "end_turn", "tool_use", "completed")
 _SAID = ("content", "tool_calls", "function_call", "reasoning_content", "reasoning", "reasoning_details", "parts")
 
 
 @dataclass(frozen=True)
 class Reply:
-    """What a server sent back. With no items, the request failed."""
+    """A server's response. It has no items if the request failed."""
 
     items: list[Any] = field(default_factory=list)
     """Messages, or the Responses API's items."""
     cut_off: bool = False
     raw: bool = False
-    """It continues the prompt's text, with no chat template."""
+    """True if the answer continues the prompt's raw text, with no chat template."""
     model: Any = None
     anthropic: bool = False
-    """It is in the format of Anthropic's API."""
+    """True if the response is in the format of Anthropic's API."""
 
 
 def take_reply(fields: Fields, quoted: bool, notes: set[str]) -> Reply | None:
-    """Removes a server's response from the record. With `quoted`, a string may be one, and not the answer itself."""
+    """Removes the server's response from the record's fields, and returns it.
+
+    With `quoted`, a string may be a JSON response, and not the answer's text.
+    """
     if _is_error(first(fields, "status_code", "status")):
         for name in (*RESPONSES, "error"):
             fields.pop(name, None)
@@ -66,7 +70,7 @@ def _unnamed_reply(response: dict[str, Any], notes: set[str]) -> Reply | None:
         return _choice(filled(response["choices"][0]), response.get("prompt_token_ids"))
     if lists_objects(response.get("output"), "type"):
         return Reply(response["output"], response.get("status") not in _MODEL_STOPPED)
-    if isinstance(response.get("message"), dict):  # An Anthropic batch's result, or a lone choice.
+    if isinstance(response.get("message"), dict):  # This is an Anthropic batch result, or a single choice.
         return _choice(response)
     if response.get("role") == "assistant":
         return _choice({"message": response})
@@ -77,7 +81,8 @@ def _choice(choice: dict[str, Any], prompt_ids: Any = None) -> Reply:
     message = filled(choice["message"]) if isinstance(choice.get("message"), dict) else {"content": choice.get("text")}
     anthropic = message.get("type") == "message" and "stop_reason" in message
     reason = choice.get("finish_reason") or message.pop("stop_reason", None)
-    # vLLM and SGLang each have a name for the stop string that ended an answer. LiteLLM moves both.
+    # vLLM and SGLang have different names for the stop string that ended an answer. LiteLLM moves both into
+    # `provider_specific_fields`.
     extras = choice | (object_in(choice.get("provider_specific_fields")) or {})
     at_stop_string = isinstance(first(extras, "stop_reason", "matched_stop"), str)
     for name in ("usage", "stop_sequence"):
@@ -93,7 +98,10 @@ def _choice(choice: dict[str, Any], prompt_ids: Any = None) -> Reply:
 
 
 def object_in(value: Any) -> dict[str, Any] | None:
-    """Loggers and tables often keep an object as a string of JSON. Any other string is text."""
+    """Returns the object that a value holds, or None.
+
+    Loggers and tables often store an object as a JSON string. Any other string is text.
+    """
     if isinstance(value, str) and value.lstrip().startswith("{"):
         with contextlib.suppress(ValueError):
             value = decode_json(value)
@@ -101,7 +109,10 @@ def object_in(value: Any) -> dict[str, Any] | None:
 
 
 def lists_objects(value: Any, *keys: str) -> bool:
-    """Tells whether it is a list that begins with an object, which must have one of the keys if any are given."""
+    """Returns whether the value is a list that begins with an object.
+
+    If `keys` are given, the object must have one of them.
+    """
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
     return not keys or not value[0].keys().isdisjoint(keys)

@@ -1,4 +1,4 @@
-"""A conversation, and the parsing of one message: its role, content, reasoning and tool calls."""
+"""Defines `Conversation`, and parses one message: its role, content, reasoning and tool calls."""
 
 import json
 import re
@@ -9,7 +9,10 @@ from typing import Any
 from megatron_ext.data.reading.records import BadRecord, decode_json
 
 Message = dict[str, Any]
-"""In OpenAI's form. `content` is a string, a list of text and image parts, or None beside reasoning or tool calls."""
+"""A message in OpenAI's format.
+
+`content` is a string, a list of text and image parts, or None in a message that has only reasoning or tool calls.
+"""
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MESSAGE_FIELDS = {"role", "from", "content", "value", "name", "tool_call_id", "tool_calls", "function_call", "weight"}
@@ -27,7 +30,8 @@ _ROLES = {
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
 }
-# What loggers leave in place of text. Each is sought in a conversation's JSON, so quotes stand for a whole value.
+# Markers that loggers leave in place of text. Each is searched for in a conversation's JSON, so a pattern in quotes
+# matches only a whole value.
 _MARKS_OF_A_CUT = [
     ("LiteLLM redacted its text", r'"redacted-by-litellm"'),
     ("LiteLLM redacted its text", r'"redacted by litellm\. \'litellm\.turn_off_message_logging'),
@@ -41,11 +45,11 @@ _MARKS_OF_A_CUT = [
 
 
 class CutText(BadRecord):
-    """A logger cut or blanked what the model read or wrote."""
+    """A logger truncated or redacted what the model read or wrote."""
 
 
 class NotACall(BadRecord):
-    """A log holds this record beside its calls of the model. It is counted and passed over, and it is not broken."""
+    """A log record that is not a call of the model. It is counted and skipped, and doesn't count as broken."""
 
     REASON = "not a call for text, as a span or an embedding is"
 
@@ -55,7 +59,7 @@ class NotACall(BadRecord):
 
 @dataclass
 class Conversation:
-    """One record, as `messages`, or plain `text`, or `token_ids` with their `loss_mask`."""
+    """One parsed record: chat `messages`, plain `text`, or `token_ids` with their `loss_mask`."""
 
     messages: list[Message] = field(default_factory=list)
     tools: list[Any] | None = None
@@ -63,25 +67,25 @@ class Conversation:
     token_ids: list[int] | None = None
     loss_mask: list[int] | None = None
     group: str | None = None
-    """The record's `source` or `category`, by which evaluation reports."""
+    """The record's `source` or `category`. Evaluation reports each group separately."""
     cut_off: bool = False
-    """The last answer hit a length limit, so the model never ended that turn."""
+    """True if the last answer hit a length limit, so that the model never ended its turn."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
     templated: bool = True
-    """False if the server was sent the prompt's text as it is."""
+    """False if the server was sent the prompt as raw text, with no chat template."""
     separate_turns: bool = False
-    """The user's messages are turns, each to be answered before the next, as in MT-Bench."""
+    """True if each user message is a turn to be answered before the next, as in MT-Bench."""
     logged: bool = field(default=False, compare=False)
-    """It is a call from a server's log."""
+    """True if the record is a call from a server's log."""
     chat_call: bool = field(default=False, compare=False)
-    """It is a logged call of an API that takes messages, so the server gave it a chat format."""
+    """True if the record is a logged call of a chat API, so that the server applied a chat format."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The request's fields whose effect on the prompt depends on the target."""
 
 
 def require_whole_text(conversation: Conversation) -> None:
-    """Refuses text that is not UTF-8, and text in which a logger has left the mark of a cut."""
+    """Refuses text that is not valid UTF-8, and text that a logger has marked as truncated or redacted."""
     text = json.dumps(vars(conversation), ensure_ascii=False, default=lambda _: None)
     try:
         text.encode()
@@ -93,7 +97,7 @@ def require_whole_text(conversation: Conversation) -> None:
 
 
 def conversation_of(messages: list[Message], fields: dict[str, Any]) -> Conversation:
-    """Parsed messages, with the `RECORD_FIELDS` of their record, which holds no nulls."""
+    """Builds a conversation from parsed messages and their record's `RECORD_FIELDS`. `fields` must hold no nulls."""
     arguments = unquoted(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     expect(isinstance(arguments, dict), "chat_template_kwargs must be an object")
     expect("chat_template" not in arguments, "a record can't bring its own template; give it in data.chat_template")
@@ -112,7 +116,7 @@ def conversation_of(messages: list[Message], fields: dict[str, Any]) -> Conversa
 
 
 def is_answer(message: Message) -> bool:
-    """Whether it is the assistant's, and more than context for a later answer."""
+    """Returns whether this is an assistant message to train on, and not only context for a later answer."""
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
@@ -122,7 +126,7 @@ def expect(condition: object, problem: str) -> None:
 
 
 def filled(mapping: dict[str, Any]) -> dict[str, Any]:
-    """JSON that was saved from a table has null in the columns that a record doesn't use."""
+    """Drops null values. JSON that was saved from a table has null in each column that a record doesn't use."""
     return {key: value for key, value in mapping.items() if value is not None}
 
 
@@ -131,7 +135,7 @@ def first(fields: dict[str, Any], *keys: str) -> Any:
 
 
 def turn_of(role: str, content: Any) -> Message:
-    """Several parts stay apart, since templates join them in different ways."""
+    """Builds a message. Several content parts are kept separate, since templates join them in different ways."""
     if isinstance(content, list) and (len(content) > 1 or any(map(is_image, content))):
         expect(role != "assistant" or not any(map(is_image, content)), "an answer has an image, which no target writes")
         return {"role": role, "content": [_parsed_part(part) for part in content]}
@@ -147,18 +151,19 @@ def is_image(part: Any) -> bool:
 
 
 def image_part(reference: str | bytes | None) -> dict[str, Any]:
-    """With None, it is a place for one of the record's `images`."""
+    """Builds an image content part. With None, the part is a placeholder for one of the record's `images`."""
     return {"type": "image_url", "image_url": {"url": reference}}
 
 
 def reference_in(image: Any) -> str | bytes | None:
-    """The bytes, path or URL in a content part, or in a cell of a column of images."""
+    """Returns the bytes, path or URL of the image in a content part or in a table's image cell."""
     if not isinstance(image, dict):
         expect(isinstance(image, str | bytes | None), f"an image is a {type(image).__name__}, not a path, URL or bytes")
         return image
-    if image.get("type") == "base64" and isinstance(image.get("data"), str):  # Anthropic's source.
+    if image.get("type") == "base64" and isinstance(image.get("data"), str):  # This is Anthropic's image source.
         return f"data:{image.get('media_type')};base64,{image['data']}"
-    if isinstance(image.get("bytes"), str) and image["bytes"]:  # A table that was saved as JSON.
+    # A table that was saved as JSON has its bytes in base64.
+    if isinstance(image.get("bytes"), str) and image["bytes"]:
         return f"data:image;base64,{image['bytes']}"
     inner = next(filter(None, map(image.get, ("image_url", "source", "image", "bytes", "url", "path"))), None)
     expect(inner or not image.get("file_id"), "an image is given by its file_id, so the log lacks its bytes")
@@ -172,7 +177,10 @@ def parts_of(message: Message) -> list[dict[str, Any]]:
 
 
 def image_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Of parsed messages, in order. Once `parse` has returned, each one's `image_url` has a `data:` URL."""
+    """Returns the image parts of parsed messages, in order.
+
+    After `parse`, each part's `image_url` has a `data:` URL.
+    """
     contents = (message.get("content") for message in messages)
     return [part for content in contents if isinstance(content, list) for part in content if is_image(part)]
 
@@ -190,7 +198,7 @@ def parse_message(given: Any) -> Message:
     reasoning = next(filter(None, map(given.get, _REASONING_FIELDS)), None)
     if name == "function_call":
         content, calls = None, content
-    if isinstance(given.get("images"), list) and given["images"]:  # Ollama's.
+    if isinstance(given.get("images"), list) and given["images"]:  # Ollama lists a message's images beside its content.
         texts = content if isinstance(content, list) else [content] if content else []
         content = [*(image_part(reference_in(image)) for image in given["images"]), *texts]
     expect(content is not None or calls or reasoning or given.get("token_ids"), f"a {name} message has no content")
@@ -207,7 +215,7 @@ def parse_message(given: Any) -> Message:
 
 
 def _training_fields(given: dict[str, Any]) -> dict[str, Any]:
-    """What says whether, and on which tokens, an assistant's message is trained."""
+    """Returns the fields that say whether an assistant message is trained on, and with which token ids."""
     weight = given.get("weight", 1)
     expect(weight in (0, 1), f"a message's weight is {weight!r:.40}, and must be 0 or 1")
     fields: dict[str, Any] = {} if weight else {"weight": 0}
@@ -230,7 +238,8 @@ def _tool_call(call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise BadRecord("a tool call has no name")
-    arguments = unquoted(function.get("arguments") or {}, "a tool call's arguments")  # OpenAI's format quotes them.
+    # OpenAI's format has the arguments as a JSON string.
+    arguments = unquoted(function.get("arguments") or {}, "a tool call's arguments")
     named = {"name": str(function["name"]), "arguments": arguments}
     return filled({"id": call.get("id"), "type": "function", "function": named})
 
@@ -247,7 +256,10 @@ def parse_tools(tools: Any) -> list[Any] | None:
 
 
 def unquoted(value: Any, what: str) -> Any:
-    """Tables often keep a nested value as a string of JSON."""
+    """Decodes a JSON string, and returns any other value as it is.
+
+    Tables often store a nested value as such a string.
+    """
     try:
         return decode_json(value) if isinstance(value, str) else value
     except ValueError as error:
@@ -255,13 +267,13 @@ def unquoted(value: Any, what: str) -> Any:
 
 
 def text_of(content: Any) -> str:
-    """Without any images."""
+    """Returns the content's text, leaving out any images."""
     return only_text([part for part in content if not is_image(part)] if isinstance(content, list) else content)
 
 
 def only_text(content: Any) -> str:
     if isinstance(content, list):
-        return "\n".join(map(_part, content))  # As vLLM joins content parts.
+        return "\n".join(map(_part, content))  # vLLM joins content parts with a line break.
     expect(type(content) in (str, int, float), f"a content is a {type(content).__name__}, not text")
     return str(content)
 

@@ -1,4 +1,4 @@
-"""Says what was left out of the sources: files of a folder, and parts of records."""
+"""Reports what was left out of the sources: skipped files, and ignored parts of records."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -11,7 +11,10 @@ _OTHERS = "further ones"
 
 
 def tally(counts: dict[str, int], notes: Iterable[str]) -> None:
-    """Counts one record's notes. Records whose keys are all their own must not make the count as big as the data."""
+    """Adds one record's notes to `counts`.
+
+    The number of distinct notes is capped, so that records with unique keys can't make the counts as large as the data.
+    """
     for note in sorted(notes):
         name = note if note in counts or len(counts) < _MOST_NAMED else _OTHERS
         counts[name] = counts.get(name, 0) + 1
@@ -24,8 +27,8 @@ def counted(counts: Mapping[str, int]) -> str:
 def describe(counts: Mapping[str, int], sources: Sequence[Source]) -> list[str]:
     lines = [line for source in sources for line in _skipped_files(source)]
     if counts:
-        mend = " data.fields can name a field to read." if any(note.startswith("the field") for note in counts) else ""
-        lines.append(f"Ignored {counted(counts)}.{mend}")
+        hint = " data.fields can name a field to read." if any(note.startswith("the field") for note in counts) else ""
+        lines.append(f"Ignored {counted(counts)}.{hint}")
     return [printable(line) for line in lines]
 
 

@@ -1,4 +1,4 @@
-"""Reads conversations that are to be answered, for evaluation and generation."""
+"""Reads the conversations that evaluation and generation use as prompts."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +20,9 @@ def read_conversations[T](
     convert: Callable[[Conversation], T],
     poll: Callable[[], None] = lambda: None,
 ) -> Iterator[T]:
-    """Gives `convert` of each conversation. It may raise `BadRecord`, which `data.on_bad_record` then decides on.
+    """Yields `convert(conversation)` for each record, and logs what was skipped or ignored.
 
-    The log says what was skipped or ignored.
+    `convert` may raise `BadRecord`, which is then handled as `data.on_bad_record` says.
     """
     return (converted for _, converted in read_located(sources, config, convert, poll))
 
@@ -30,7 +30,7 @@ def read_conversations[T](
 def read_located[T](
     sources: Sequence[Source], config: DataConfig, convert: Callable[[Conversation], T], poll: Callable[[], None]
 ) -> Iterator[tuple[str, T]]:
-    """As `read_conversations`, with the file and line of each."""
+    """Works as `read_conversations` does, and also yields each record's file and line."""
     total, skipped = 0, Skipped(config.on_bad_record)
     left_out: dict[str, int] = {}
     rules = config.image_rules

@@ -1,4 +1,4 @@
-"""Turns files and hub datasets into records, each with the place it came from."""
+"""Reads files and hub datasets as records, each with its file and line."""
 
 import io
 import json
@@ -17,7 +17,7 @@ from megatron_ext.data.reading.spreadsheets import read_sheet
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import content_digest, digest
 
-# Joining files that each begin with a byte order mark leaves one at the start of a line.
+# Concatenating files that each begin with a byte order mark leaves one at the start of a line.
 _BLANK = " \t\r\n\ufeff"
 _OPENS_ARRAY_OR_INDENTED = re.compile(r'\[\s*([\[\]{"]|$)|\{\n')
 _BEFORE_LOGGED_JSON = re.compile(r'(\[[^\[\]{}"]*\]\s*)+(?=\{)')
@@ -27,9 +27,9 @@ _BETWEEN_RECORDS = re.compile(f"[,{_BLANK}]*")
 _OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
 _JSON = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
 _MOST_READ = 1 << 27
-"""`read` sets aside as much memory as it is asked for, however short the file is."""
+"""The most characters to read at once. `read` allocates all that it is asked for, however short the file is."""
 MOST_INLINE_CHARS = 128_000_000
-"""Of one record's images in base64, which `data.max_record_chars` doesn't count."""
+"""The limit on one record's base64 images, in characters. They don't count towards `data.max_record_chars`."""
 _BASE64_IMAGE = re.compile(r'(?:;base64,|"(?:iVBORw0KGgo|\\?/9j\\?/|R0lGOD|UklGR))')
 _HOLD_IMAGES = {"url", "image_url", "image", "images", "data", "bytes"}
 _DEEPEST = 100
@@ -55,26 +55,31 @@ class Record:
 
     where: str
     value: Any
-    """What the record holds, or a `BadRecord` that says why it can't be read."""
+    """The record's contents, or a `BadRecord` that says why they can't be read."""
     names: Names = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    """What was left out on the way."""
+    """Notes on anything that was left out while the record was read."""
     first: bool = False
-    """No record of its file came before it, so nothing shows that the file has any that can be used."""
+    """True for a file's first record. If that one is broken, the whole file may be, so skipping is not suggested."""
     is_half: bool = False
-    """It is a batch's request or result, and the other half is missing."""
+    """True for a batch request without its result, or a batch result without its request."""
     origins: tuple[tuple[int, int], ...] = ()
-    """Whoever read it may number its file and its place there. A batch's call has those of both its halves."""
+    """The record's (file number, position) pairs, if its reader assigns them.
+
+    A batch call has two: its request's and its result's.
+    """
 
     @property
     def folder(self) -> Path | None:
-        """Its file's. A hub dataset has none."""
+        """The folder of the record's file, or None for a hub dataset."""
         file = Path(self.where.rpartition(", ")[0])
         return file.parent if file.is_file() else None
 
 
 def decode_json(text: str) -> Any:
-    """Raises `ValueError` if it isn't JSON, and `BadRecord` if it nests too deep for what will recurse through it."""
+    """Parses JSON text. Raises `ValueError` if it is invalid, and `BadRecord` if it nests too deeply for the recursive
+    code that reads it later.
+    """
     try:
         value = _JSON.decode(text)
     except RecursionError as error:
@@ -103,7 +108,9 @@ def read_records(source: Source, max_chars: int) -> Iterator[Record]:
 
 
 def read_file(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
-    """If the file can't be read, the `UserError` has the system's or the library's error as its cause."""
+    """Yields a file's records. If the file can't be read, the `UserError` has the system's or the library's error as
+    its cause.
+    """
     return _with_names(_file(path, names, max_chars), names)
 
 
@@ -112,7 +119,7 @@ def _with_names(records: Iterable[Record], names: Names) -> Iterator[Record]:
 
 
 def source_digest(source: Source, memo: Path) -> str:
-    """Changes whenever the source's records do."""
+    """Returns a digest that changes whenever the source's records do."""
     paths = files_of(source)
     contents = content_digest(paths, memo) if paths else digest(_hub_dataset(source)._fingerprint)
     by_name = [kind for kind in map(format_of, paths) if kind in (".csv", ".tsv", ".txt")]
@@ -133,7 +140,10 @@ def _hub_dataset(source: Source) -> Any:
 
 
 def _undecoded(dataset: Any) -> Any:
-    """Or else `datasets` would open whatever path or address a cell of images, audio or video holds."""
+    """Turns off the decoding of media columns.
+
+    Otherwise `datasets` would open any path or URL in an image, audio or video cell.
+    """
     features = list(dataset.info.features.values())  # `dataset.features` is a copy.
     while features:
         feature = features.pop()
@@ -179,7 +189,7 @@ def _table(name: str, table: Iterable[dict[str, Any]], max_chars: int) -> Iterat
 
 
 def _without_images(value: Any, key: str = "") -> Any:
-    """What counts towards `data.max_record_chars`."""
+    """Returns the value without its inline images, which don't count towards `data.max_record_chars`."""
     if isinstance(value, dict):
         return {name: _without_images(item, name) for name, item in value.items()}
     if isinstance(value, list):
@@ -189,14 +199,17 @@ def _without_images(value: Any, key: str = "") -> Any:
 
 
 def _within_limit(value: Any, chars: int, max_chars: int) -> Any:
-    """The `value` of a text that has `chars`, or else a `BadRecord`."""
+    """Returns `value`, which was parsed from `chars` characters, or a `BadRecord` if it is over the limit."""
     if chars <= max_chars or isinstance(value, BadRecord):
         return value
     return value if len(json.dumps(_without_images(value), ensure_ascii=False)) <= max_chars else _too_big(max_chars)
 
 
 def _without_gaps(value: Any) -> Any:
-    """A table gives every object in a column the keys of them all, so one tool would gain another's parameters."""
+    """Drops null and NaN fields.
+
+    A table gives every object in a column the keys of them all, so one tool would otherwise gain another's parameters.
+    """
     if isinstance(value, dict):
         return {key: kept for key, item in value.items() if (kept := _without_gaps(item)) is not None}
     if isinstance(value, list):
@@ -209,9 +222,12 @@ def _too_big(max_chars: int) -> BadRecord:
 
 
 def open_text(path: Path) -> TextIO:
-    """Bytes that aren't UTF-8 become surrogates, which are refused later with their record's line."""
+    """Opens a text file, which may be compressed.
+
+    Bytes that aren't UTF-8 become surrogates, so that they can be refused later with their record's line.
+    """
     stream = io.BufferedReader(_decompressed(path), 1 << 16)
-    # A log that was truncated under its writer begins with a NUL for each byte that it had.
+    # A log that was truncated while its writer had it open begins with a NUL for each byte that it lost.
     while (ahead := stream.peek()).startswith(b"\0"):
         stream.read(len(ahead) - len(ahead.lstrip(b"\0")))
     return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
@@ -242,7 +258,10 @@ def _text(path: Path, names: Names, max_chars: int) -> Iterator[Record]:
 
 
 def _lines(text: TextIO, max_chars: int, image_chars: int = 0) -> Iterator[str | None]:
-    """None stands for a line that is too long, which is never held whole. One with images may be longer."""
+    """Yields each line, or None for one that is too long, which is never held in memory whole.
+
+    A line with base64 images may have `image_chars` more characters.
+    """
     while line := text.readline(max_chars + 1):
         fits = len(line.removesuffix("\n")) <= max_chars
         if not fits and image_chars and _BASE64_IMAGE.search(line):
@@ -265,7 +284,7 @@ def _line_values(text: TextIO, kind: str, max_chars: int) -> Iterator[tuple[int,
 def _sheet_values(path: Path, text: TextIO, names: Names, max_chars: int) -> Iterator[tuple[int, Any]]:
     def lines() -> Iterator[str]:
         for number, line in enumerate(_lines(text, max_chars), 1):
-            if line is None:  # It may have opened a quote, so nothing marks where the next row begins.
+            if line is None:  # The line may have opened a quote, so the start of the next row is unknown.
                 raise UserError(f"{path}, line {number}: {_too_big(max_chars)}. Raise that, or remove the row.")
             yield line
 
@@ -306,17 +325,17 @@ def _json_values(path: Path, text: TextIO, max_chars: int) -> Iterator[tuple[int
             try:
                 value, end = _JSON.raw_decode(buffer, start)
             except RecursionError as error:
-                raise UserError(f"{path}, line {line}: {_TOO_DEEP}. Mend it; only JSON Lines can skip one.") from error
+                raise UserError(f"{path}, line {line}: {_TOO_DEEP}. Fix it; only JSON Lines can skip one.") from error
             except ValueError as error:
                 held = len(buffer) - start
                 may_go_on = held <= max_chars + MOST_INLINE_CHARS and _BASE64_IMAGE.search(buffer, start)
                 if may_go_on and (more := text.read(held)):
                     buffer, start = buffer[start:] + more, 0
                     continue
-                # Nothing marks where the next record begins, so this can't be skipped as a line can.
+                # The start of the next record is unknown, so this one can't be skipped as a line of JSON Lines can.
                 raise UserError(
                     f"{path}, line {line}: the record is not valid JSON ({getattr(error, 'msg', error)}), or is "
-                    f"longer than data.max_record_chars={max_chars}. Mend it; only JSON Lines can skip one."
+                    f"longer than data.max_record_chars={max_chars}. Fix it; only JSON Lines can skip one."
                 ) from error
             value = BadRecord(_TOO_DEEP) if _nests_too_deep(value) else value
             yield line, _within_limit(value, end - start, max_chars)

@@ -1,4 +1,4 @@
-"""Finds the request in a record. Each of its fields that changes the prompt is applied as in vLLM, or refused."""
+"""Finds the request in a record. Each request field that changes the prompt is applied as in vLLM, or refused."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,23 +38,26 @@ _LEFT_TO_THE_TARGET = (
     "min_dynamic_patch",
     "max_dynamic_patch",
 )
-"""Whether these change the prompt depends on the target, so `chat/settings.py` judges them."""
+"""Request fields whose effect on the prompt depends on the target. `chat/settings.py` checks them."""
 
 
 @dataclass(frozen=True)
 class Opened:
-    """A record under our names."""
+    """A record whose fields have been given our names."""
 
     fields: Fields
-    """The filled ones, with those of its request among them."""
+    """The fields that aren't null, including those of the record's request."""
     given: Fields
-    """The record's own, with the empty ones."""
+    """The record's own fields, including the null ones."""
     has_request: bool
-    """It held a request as an object, so it is a logged call."""
+    """True if the record holds a request object, which makes it a logged call."""
 
 
 def open_record(record: Record, notes: set[str]) -> Opened:
-    """Takes a record that is an object. What `data.fields` says of a field counts for more than the request's value."""
+    """Renames a record's fields, and lifts its request's fields up among them.
+
+    The record must be an object. A field that `data.fields` names overrides the request's value.
+    """
     pair = request_and_response(record.value, record.names)
     given = renamed(record.value, record.names, set() if pair else notes)
     if pair:  # The rest is the logger's own bookkeeping.
@@ -65,7 +68,8 @@ def open_record(record: Record, notes: set[str]) -> Opened:
     has_request = _lift_request(fields)
     if isinstance(fields.get("extra_body"), dict):  # OpenAI's client takes vLLM's own settings there.
         fields |= filled(fields.pop("extra_body"))
-    has_new_ids = fields.get("input_ids") and "input_ids" not in given  # A data set's own may stand beside its text.
+    # A dataset's own `input_ids` may stand beside its text.
+    has_new_ids = fields.get("input_ids") and "input_ids" not in given
     expect(not has_new_ids, "the request has input_ids, which the model read in place of its text")
     for name in DESCRIBING & record.names.keys():
         if record.names[name] is None:
@@ -81,7 +85,7 @@ def _is_embedding_call(fields: Fields) -> bool:
 
 
 def _lift_request(fields: Fields) -> bool:
-    """Moves the fields of a request object, if there is one, up among the record's."""
+    """Moves the fields of the record's request object up among the record's own. Returns whether there was one."""
     stands_alone = any(name in fields for name in SHAPES if name not in REQUESTS)
     if stands_alone and not object_in(fields.get("response")):
         return False
@@ -97,7 +101,7 @@ def _lift_request(fields: Fields) -> bool:
 
 
 def _one_prompt(prompt: Any) -> Fields:
-    """The completions API also takes a list of prompts, or of token ids."""
+    """Unwraps a list of one prompt. The completions API also takes several prompts or token ids, which are refused."""
     if not isinstance(prompt, list) or not prompt or isinstance(prompt[0], dict):
         return {}
     expect(len(prompt) == 1 and isinstance(prompt[0], str), "the request's prompt is token ids or several prompts")
@@ -105,7 +109,7 @@ def _one_prompt(prompt: Any) -> Fields:
 
 
 def take_settings(fields: Fields, is_raw: bool) -> Fields:
-    """Gives a request's settings the names that they have in a record, and returns those left to the target."""
+    """Renames a request's settings to a record's field names, and returns those whose effect depends on the target."""
     for name, consequence in _REFUSED_IF_SET.items():
         expect(not _is_on(fields.get(name)), f"the request has {name}, so {consequence}")
     for name, consequence in _REFUSED_IF_FALSE.items():
@@ -123,7 +127,7 @@ def take_settings(fields: Fields, is_raw: bool) -> Fields:
         arguments = unquoted(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
         expect(isinstance(arguments, dict), "chat_template_kwargs must be an object")
         fields["chat_template_kwargs"] = arguments | {"documents": fields.pop("documents")}
-    if isinstance(fields.get("text"), dict):  # It is the Responses API's output format.
+    if isinstance(fields.get("text"), dict):  # An object in `text` is the Responses API's output format.
         del fields["text"]
     if "functions" in fields and "tools" not in fields:
         fields["tools"] = fields.pop("functions")
@@ -131,7 +135,10 @@ def take_settings(fields: Fields, is_raw: bool) -> Fields:
 
 
 def without_echo(reply: Reply, fields: Fields) -> Reply:
-    """With `echo`, a completion's text begins with its prompt, unless vLLM returned the token ids too."""
+    """Removes the prompt from the start of an echoed completion.
+
+    With `echo`, the text begins with the prompt, unless vLLM returned the token ids too.
+    """
     if not (_is_on(fields.get("echo")) and reply.raw and reply.items) or "token_ids" in reply.items[0]:
         return reply
     prompt, text = str(fields.get("prompt")), str(reply.items[0].get("content"))
@@ -141,7 +148,7 @@ def without_echo(reply: Reply, fields: Fields) -> Reply:
 
 
 def _is_false(value: Any) -> bool:
-    """A table keeps a flag as text."""
+    """Returns whether a flag is false. A table stores a flag as text."""
     return value is False or (isinstance(value, str) and value.lower() == "false")
 
 

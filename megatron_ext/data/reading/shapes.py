@@ -1,4 +1,4 @@
-"""Brings every record shape that users have to one `Conversation`."""
+"""Converts every supported record shape to a `Conversation`."""
 
 from dataclasses import replace
 from typing import Any
@@ -50,12 +50,15 @@ _FLAGS = ("templated", "separate_turns", "logged", "chat_call")
 
 
 def refusal(record: Record, error: BadRecord) -> UserError:
-    advice = "" if record.first else " Mend it, or set data.on_bad_record=skip."
+    advice = "" if record.first else " Fix it, or set data.on_bad_record=skip."
     return UserError(f"{record.where}: {error}.{advice}")
 
 
 def parse(record: Record, notes: set[str], rules: ImageRules = _DEFAULT_RULES) -> Conversation:
-    """Adds to `notes` what the conversation leaves out of the record. `rules` are `DataConfig.image_rules`."""
+    """Parses a record, and loads its images.
+
+    Anything that the conversation leaves out of the record is added to `notes`. `rules` is `DataConfig.image_rules`.
+    """
     conversation = parse_without_reading(record, notes)
     if image_parts(conversation.messages):
         read_images(conversation, record.folder, rules)
@@ -63,7 +66,7 @@ def parse(record: Record, notes: set[str], rules: ImageRules = _DEFAULT_RULES) -
 
 
 def record_of(conversation: Conversation) -> dict[str, Any]:
-    """A JSON object that needs no other file, and that `parse` reads as an equal conversation."""
+    """Returns a self-contained JSON object that `parse` reads back as an equal conversation."""
     record: dict[str, Any] = {"messages": list(map(_as_given, conversation.messages)), "tools": conversation.tools}
     if conversation.token_ids is not None:
         record = {"input_ids": conversation.token_ids, "loss_mask": conversation.loss_mask}
@@ -92,7 +95,7 @@ def _as_given(message: Message) -> Message:
 
 
 def parse_without_reading(record: Record, notes: set[str]) -> Conversation:
-    """As `parse`, but each image is still the bytes, path or URL that the record gives."""
+    """Parses a record without loading its images, so each is still the bytes, path or URL that the record gives."""
     notes.update(record.notes)
     if isinstance(record.value, BadRecord):
         raise record.value
@@ -109,9 +112,11 @@ def parse_without_reading(record: Record, notes: set[str]) -> Conversation:
         conversation = conversation_of([], fields)
         conversation.text = only_text(fields["text"])
     else:
-        logged |= shape == "input" and isinstance(fields[shape], list)  # The Responses API's items.
+        # A list in `input` holds the Responses API's items.
+        logged |= shape == "input" and isinstance(fields[shape], list)
         asked = _asked(shape, fields, record.names, notes)
-        # Only a log has a response, even an empty one, to messages that end in a question.
+        # If the messages end in a question and there is a response field, even an empty one, the record is a logged
+        # call.
         unanswered = bool(asked) and not _is_answer(asked[-1])
         logged |= shape in CHATS and unanswered and any(name in given for name in (*RESPONSES, "error"))
         conversation = _dialogue(shape, fields, asked, logged, record.names, notes)
@@ -125,14 +130,17 @@ def parse_without_reading(record: Record, notes: set[str]) -> Conversation:
 
 
 def models_of(record: Record) -> set[str]:
-    """The models that a record says wrote its answers. The response counts first: a request may use an alias."""
+    """Returns the models that the record says wrote its answers.
+
+    The response's model comes first, since a request may use an alias.
+    """
     if not isinstance(record.value, dict):
         return set()
     opened = open_record(record, set())
     fields = opened.fields
     if "model" in record.names:
         return {str(opened.given["model"])} if opened.given.get("model") is not None else set()
-    if adapter := fields.get("lora_path"):  # SGLang's response names the base model even so.
+    if adapter := fields.get("lora_path"):  # SGLang's response names the base model even when an adapter answered.
         return set(map(str, adapter)) if isinstance(adapter, list) else {str(adapter).strip()}
     messages = first(fields, *CHATS)
     reply = take_reply(fields, opened.has_request or messages is not None, set())
@@ -144,9 +152,9 @@ def models_of(record: Record) -> set[str]:
 
 
 def _shape(fields: Fields, given: Fields) -> str:
-    """The field that holds what was asked. `given` has the empty fields too."""
+    """Returns the name of the field that holds the prompt. `given` includes the null fields too."""
     for name in SHAPES:
-        settings = name == "text" and isinstance(fields.get(name), dict)  # The Responses API's output format.
+        settings = name == "text" and isinstance(fields.get(name), dict)  # This is the Responses API's output format.
         if name in fields and fields[name] != [] and (fields[name] or name not in CHATS) and not settings:
             return name
     for name in SHAPES:
@@ -160,7 +168,10 @@ def _shape(fields: Fields, given: Fields) -> str:
 
 
 def _shape_beside_text(fields: Fields) -> str:
-    """Beside a question and its answer, `text` is the passage asked about, unless it just repeats them."""
+    """Returns the shape of a record that has a `text` field.
+
+    Beside a question and its answer, `text` is the passage that the question is about, unless it only repeats them.
+    """
     answer = next((name for name in ANSWERS if _is_text(fields.get(name)) and fields[name] != ""), None)
     if answer is None:
         return "text"
@@ -199,7 +210,7 @@ def _asked(shape: str, fields: Fields, names: Names, notes: set[str]) -> list[Me
 
 
 def _history(fields: Fields, names: Names, notes: set[str]) -> list[Message]:
-    """Earlier turns, as pairs of a question and its answer, or as messages."""
+    """Returns the earlier turns in the `history` field, which holds either question and answer pairs or messages."""
     history = fields.get("history")
     if isinstance(history, str) and history.startswith(("[[", "[{", "[]")):
         history = unquoted(history, "history")
@@ -216,9 +227,12 @@ def _history(fields: Fields, names: Names, notes: set[str]) -> list[Message]:
 def _dialogue(
     shape: str, fields: Fields, asked: list[Message], logged: bool, names: Names, notes: set[str]
 ) -> Conversation:
-    """What a log's request holds is context: only the response to it was the target's."""
+    """Builds a chat conversation.
+
+    In a log, the request's messages are only context, since the target wrote only the response.
+    """
     answered = (asked and _is_answer(asked[-1])) or any(_is_text(fields.get(name)) for name in ("completion", "output"))
-    # Beside an answer, a `result` or a `status` is a data set's verdict on it.
+    # Beside an answer, a `result` or a `status` field is a dataset's grade for it, and not a server's response.
     from_server = logged or not answered or isinstance(fields.get("response"), dict)
     reply = take_reply(fields, logged or shape in CHATS, notes) if from_server else None
     if reply is None:
@@ -258,7 +272,8 @@ def _answer(shape: str, fields: Fields, asked: list[Message], names: Names, note
     if shape == "turns":
         return []
     if shape in CHATS:
-        # Beside messages, an `answer` is a reference to grade by, and a response to an answer repeats it.
+        # Beside messages, an `answer` field is a reference for grading. If the messages end in an answer, a response
+        # field only repeats it.
         candidates = [name for name in ANSWERS if name != "answer" and asked and not _is_answer(asked[-1])]
         usual: tuple[str, ...] = ()
     else:
@@ -282,14 +297,19 @@ def _logged_exchange(
         fields["finish_reason"] = "length"
     if asked and _is_answer(asked[-1]):
         last, replied = parse_message(asked[-1]), parse_message(answer[-1])
-        appended = all(last.get(key) == replied.get(key) for key in ("content", "tool_calls"))  # By the logger.
+        # The logger appended the answer to the request.
+        appended = all(last.get(key) == replied.get(key) for key in ("content", "tool_calls"))
         expect(appended, "the request ends in an assistant's message, and a response that continues one can't be used")
         asked = asked[:-1]
     return asked, answer
 
 
 def _system(shape: str, fields: Fields, asked: list[Message], is_anthropic: bool) -> list[Message]:
-    """A data set's `system` yields to a system message. A server shows the model both, unless a logger copied it."""
+    """Returns the system message that the record's `system` or `instructions` field adds, if any.
+
+    In a dataset, a system message overrides that field. A server shows the model both, unless one is a logger's copy of
+    the other.
+    """
     if shape == "input" and fields.get("instructions"):
         return [_turn("system", fields.pop("instructions"))]
     if not (system := system_text(fields.get("system"))):

@@ -1,4 +1,4 @@
-"""What becomes of a broken record, by `data.on_bad_record`."""
+"""Stops at a broken record or skips it, as `data.on_bad_record` says."""
 
 import logging
 from dataclasses import dataclass
@@ -11,15 +11,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Skipped:
-    """The broken records that one reader has passed over."""
+    """Counts the broken records that one reader has skipped."""
 
     on_bad_record: str
     count: int = 0
     first: str = ""
-    """Its file and line, and what is wrong with it."""
+    """The first broken record's file and line, and what is wrong with it."""
 
     def add(self, record: Record, error: BadRecord) -> None:
-        """Refuses it, unless broken records are to be skipped."""
+        """Counts a broken record, or raises a `UserError` if `data.on_bad_record` is `stop`."""
         if self.on_bad_record == "stop":
             raise refusal(record, error) from error
         self.count += 1

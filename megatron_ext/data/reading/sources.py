@@ -1,4 +1,4 @@
-"""Reads a run's sources as one stream of records, in which each batch request has met its result."""
+"""Reads a run's sources as one stream of records, with each batch request joined to its result."""
 
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
@@ -17,9 +17,9 @@ def read_sources(
     poll: Callable[[], None] = lambda: None,
     read: Callable[[Source, int], Iterator[Record]] = read_records,
 ) -> Iterator[tuple[int, Record]]:
-    """Gives each record with its source's index. Batches come last, in the order of their requests.
+    """Yields each record with its source's index. Batch calls come last, in the order of their requests.
 
-    `poll` is called now and then, even while nothing can be given yet.
+    `poll` is called regularly, even while no record can be yielded yet.
     """
     with closing(Batches(sources)) as batches:
         try:
@@ -40,5 +40,5 @@ def require_most_usable(skipped: int, total: int, first: Sequence[str]) -> None:
     require(
         2 * skipped <= total,
         f"data.on_bad_record=skip would skip {skipped:,} of {total:,} records, beginning with {''.join(first)}. "
-        "Mend them, or remove them from the data.",
+        "Fix them, or remove them from the data.",
     )

@@ -1,4 +1,4 @@
-"""CSV and TSV as people export them: with any usual delimiter, and perhaps a title above the header."""
+"""Reads CSV and TSV files as people export them: with any common delimiter, and perhaps a title above the header."""
 
 import csv
 import itertools
@@ -10,13 +10,13 @@ from megatron_ext.data.reading.folders import format_of
 from megatron_ext.errors import UserError, require
 
 _TITLE_LINES = 20
-_NO_DELIMITER = "\x1f"  # With one column, a comma is text.
+_NO_DELIMITER = "\x1f"  # In a file with one column, a comma is part of the text.
 _EMPTY = ("", "nan", "NaN")
 _LONGEST_CELL = 2**31 - 1
 
 
 def read_sheet(path: Path, lines: Iterator[str], names: Names) -> Iterator[tuple[int, dict[str, str | None] | str]]:
-    """Gives each record's line, and its cells by column or else what is wrong with it."""
+    """Yields each row's line number, with its cells by column name or a message that says what is wrong with it."""
     csv.field_size_limit(_LONGEST_CELL)
     head = list(itertools.islice(lines, _TITLE_LINES + 1))
     above, delimiter = _find_header(path, head, names)
@@ -36,7 +36,8 @@ def read_sheet(path: Path, lines: Iterator[str], names: Names) -> Iterator[tuple
         except csv.Error as error:
             last = above + reader.line_num
             problem = f"a quote in lines {first} to {last} is not closed or not doubled ({error})"
-            require(first == last, f"{path}, line {first}: {problem}. Mend it.")  # It may hold any number of records.
+            # An open quote that spans lines may have swallowed any number of records, so it can't be skipped.
+            require(first == last, f"{path}, line {first}: {problem}. Fix it.")
             yield first, problem
             continue
         # Files that were concatenated repeat their header.
@@ -51,13 +52,16 @@ def read_sheet(path: Path, lines: Iterator[str], names: Names) -> Iterator[tuple
 
 
 def _holds_records(cell: str) -> bool:
-    """Some programs quote a TSV's cells, and others write a quote as it is, which then takes in the next records."""
+    """Returns whether a TSV cell seems to contain whole rows.
+
+    Some programs quote a TSV's cells, and others write a quote as plain text, which then swallows the rows after it.
+    """
     lines = [line.lstrip() for line in cell.split("\n") if line.strip()]
     return len(lines) > 1 and sum("\t" in line for line in lines) >= len(lines) - 1
 
 
 def _by_column(header: list[str], cells: list[str]) -> dict[str, str | None]:
-    """Of two columns with one name, the second gets its number too."""
+    """Maps column names to cells. If two columns have the same name, the second gets its number appended."""
     columns: dict[str, str | None] = {}
     for number, (name, cell) in enumerate(itertools.zip_longest(header, cells, fillvalue=""), 1):
         key = name if name and name not in columns else f"{name or 'column'} {number}"
@@ -66,7 +70,10 @@ def _by_column(header: list[str], cells: list[str]) -> dict[str, str | None]:
 
 
 def _find_header(path: Path, head: list[str], names: Names) -> tuple[int, str]:
-    """The index of the first line that names a column to read and stands under no full row, and its delimiter."""
+    """Returns the header's line index and its delimiter.
+
+    The header is the first line that names a known column and doesn't follow a full row.
+    """
     opening = {*SHAPES, *REQUESTS, "custom_id"}
     opening |= {plain(theirs) for ours, theirs in names.items() if theirs and ours in opening}
     known = IN_RECORD | opening

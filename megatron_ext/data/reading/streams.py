@@ -1,4 +1,4 @@
-"""Puts a streamed response together from its logged chunks, as a client would."""
+"""Assembles a streamed response from its logged chunks, as a client would."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ _UNFINISHED = "abort"
 
 
 def assembled(logged: Any) -> dict[str, Any] | None:
-    """The response that the server would have sent whole, or None if `logged` is no stream."""
+    """Returns the response that the server would have sent without streaming, or None if `logged` is not a stream."""
     chunks = _chunks(logged)
     if not any(map(_shows_a_stream, chunks)):
         return None
@@ -33,16 +33,20 @@ def assembled(logged: Any) -> dict[str, Any] | None:
 
 
 def _chunks(logged: Any) -> list[dict[str, Any]]:
-    """From a list of objects, a string of JSON that holds one, or server-sent events as one text or a list of them."""
+    """Returns a stream's chunks.
+
+    They may be logged as a list of objects, a JSON string of that list, or server-sent events in one string or a list
+    of strings.
+    """
     if isinstance(logged, str) and logged.startswith("["):
-        with contextlib.suppress(ValueError):  # Then it is an answer's text.
+        with contextlib.suppress(ValueError):  # A string that isn't JSON is the text of an answer.
             logged = decode_json(logged)
     if isinstance(logged, list) and all(isinstance(event, str) for event in logged):
         logged = "\n".join(logged)
     if isinstance(logged, str) and logged.lstrip().startswith(("data:", "event:", ":")):
         events = _EVENT_DATA.findall(logged)
-        is_a_servers = any('"delta"' in event or '"choices"' in event for event in events)
-        return [unquoted(event, "a stream's event") for event in events] if is_a_servers else []
+        from_server = any('"delta"' in event or '"choices"' in event for event in events)
+        return [unquoted(event, "a stream's event") for event in events] if from_server else []
     return _objects(logged)
 
 
@@ -68,7 +72,7 @@ def _anthropic(events: list[dict[str, Any]]) -> dict[str, Any]:
         for part in _objects([event.get("message"), event.get("content_block"), event.get("delta")]):
             if "index" not in event:
                 message |= part
-            else:  # A delta's type is its own, and not its block's.
+            else:  # A delta has a type of its own, which must not replace its block's type.
                 kind = None if "delta" in event else part.get("type")
                 pieces.append(part | {"index": event["index"], "type": kind})
     blocks = [block | {"input": block.get("partial_json") or block.get("input")} for block in _merged([pieces])]
@@ -76,7 +80,10 @@ def _anthropic(events: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _merged(values: list[Any], key: str = "") -> Any:
-    """One field from the values that the chunks give it. Texts and lists run on, and otherwise the last one counts."""
+    """Merges the values that successive chunks give one field.
+
+    Texts and lists are concatenated. For any other value, the last one wins.
+    """
     values = [value for value in values if value not in (None, "")]
     if not values:
         return None
