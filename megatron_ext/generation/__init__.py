@@ -1,1 +1,1 @@
-"""Have the target write prompts and answers."""
+"""Generates training data by having the target write prompts and answers."""

@@ -1,4 +1,4 @@
-"""Posts requests to an OpenAI-compatible server, and tries again where that may help."""
+"""Posts requests to an OpenAI-compatible server, and retries those that may then succeed."""
 
 import asyncio
 import logging
@@ -33,19 +33,23 @@ class Unanswered(UserError):
 
 
 class Client:
-    """The requests to `generate.server`."""
+    """Sends requests to `generate.server`."""
 
     def __init__(self, config: GenerateConfig) -> None:
         self._config = config
         self.retried = 0
-        """The requests that were sent again."""
+        """The number of retries so far."""
         url = httpx.URL(str(config.server))
         url = url.copy_with(path="/v1") if url.path == "/" else url
-        # httpx's timeout is for each read, so a server that drips bytes would never meet it.
+        # httpx's timeout applies to each read, so a server that trickles bytes would never reach it. `post` has its
+        # own.
         self._server = Server(str(url), None, config.api_key_env, "generate", proxied=True)
 
     async def post[T](self, path: str, body: dict[str, Any], read: Callable[[Any], T], index: int) -> T:
-        """`read` of the response for the prompt `index`. It raises `ValueError` to have the request sent again."""
+        """Posts the request for prompt `index`, and returns `read(response)`.
+
+        `read` can raise `ValueError` to have the request retried.
+        """
         config, server = self._config, self._server
         for attempt in range(config.retries + 1):
             wait = 0.5 * 2 ** min(attempt, 7)
@@ -74,7 +78,7 @@ class Client:
                 await asyncio.sleep(min(wait, _LONGEST_WAIT_S))
         raise Unanswered(
             f"{server.url} did not answer prompt {index + 1}: {problem}. Check the server and generate.model. "
-            "The same command goes on from the answers so far."
+            "The same command resumes, and keeps the answers so far."
         )
 
     async def close(self) -> None:
@@ -85,7 +89,7 @@ class Client:
 
 
 def seconds_to_wait(retry_after: str, otherwise: float) -> float:
-    """The header gives seconds or a date."""
+    """Parses a Retry-After header, which gives seconds or a date. Returns `otherwise` if it gives neither."""
     with suppress(ValueError):
         return max(0.0, float(retry_after))
     with suppress(ValueError, OverflowError):

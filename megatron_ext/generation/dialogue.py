@@ -1,4 +1,4 @@
-"""One conversation in the making: it says what it needs next from the model, and takes the reply."""
+"""Tracks one conversation while it is generated: what to ask the model next, and the replies so far."""
 
 import itertools
 from collections import deque
@@ -10,15 +10,15 @@ from megatron_ext.files import digest
 
 SELF_WRITTEN = "self-written"
 UNASKED = "next_prompt_tokens"
-"""In the row of a dialogue that ended early, the length of the prompt that was too long."""
+"""The field, in the row of a dialogue that ended early, with the length of the prompt that was too long."""
 _PROMPT_ATTEMPTS = 4
 _WANTED = {"role": "assistant"}
-_OF_AN_EARLIER_ANSWER = ("prompt_shared", "prompt_token_ids", "token_ids", "regenerated", "finish_reason")
+_EARLIER_ANSWER_FIELDS = ("prompt_shared", "prompt_token_ids", "token_ids", "regenerated", "finish_reason")
 
 
 @dataclass(frozen=True)
 class Reply:
-    """The model's message, and the tokens that it read and wrote, unless a server withholds them."""
+    """The model's message, with its prompt and answer token ids if the server returns them."""
 
     message: Message
     cut_off: bool
@@ -27,21 +27,23 @@ class Reply:
 
 
 class Dialogue:
-    """The conversation `given`, being answered anew. With `needs_prompt`, the model first writes the user's message.
+    """Regenerates the answers of the conversation `given`. With `needs_prompt`, the model first writes the user
+    message.
 
-    A new answer takes the given one's place. In an agent's trace, though, the logged tool results answer the logged
-    calls, so those stay as the context, and each new answer is put beside the one that it stands for.
+    A new answer normally replaces the given one. In an agent's trace, though, the logged tool results depend on the
+    logged calls. So the logged answers stay as context, and each new answer is stored beside the one that it
+    corresponds to.
     """
 
     def __init__(self, index: int, seed: int, given: Conversation, needs_prompt: bool = False, where: str = "") -> None:
-        """`where` is its file and line."""
+        """`where` is the conversation's file and line."""
         self.index, self.given, self.needs_prompt, self.where = index, given, needs_prompt, where
         self._unasked = self._answered = 0
         self.messages: list[Message] = []
         self._script = deque([] if needs_prompt else _script_of(given))
         self._seed, self._requests, self._cut_off = seed, 0, False
         self.last_ids: list[int] = []
-        """The latest prompt and its answer."""
+        """The token ids of the latest prompt and its answer."""
         self._advance()
 
     @property
@@ -50,12 +52,15 @@ class Dialogue:
 
     @property
     def script(self) -> list[Message]:
-        """The given messages that are still to come. An assistant's stands for an answer, unless its weight is 0."""
+        """The given messages that remain.
+
+        Each assistant message marks an answer to generate, unless its weight is 0.
+        """
         return list(self._script)
 
     @property
     def last_request(self) -> list[Message]:
-        """The messages before the last answer, as far as they are known now."""
+        """The messages before the last answer, as far as they are known yet."""
         return [*self.messages, *itertools.takewhile(lambda message: message != _WANTED, self._script)]
 
     @property
@@ -80,7 +85,7 @@ class Dialogue:
         self.messages, self._script, self.needs_prompt = [], deque(), False
 
     def end_before(self, prompt_tokens: int) -> None:
-        """Ends with the last answer, if there is one, since the next prompt has too many tokens."""
+        """Ends the dialogue at its last answer, if it has one, because the next prompt has too many tokens."""
         self.messages, self._script, self._unasked = self.messages[: self._answered], deque(), prompt_tokens
 
     def row(self) -> dict[str, Any]:
@@ -104,11 +109,15 @@ class Dialogue:
             self.messages.append({**logged, "weight": 0, "regenerated": answer})
             return
         self.messages.append(answer)
-        if reply.cut_off or "tool_calls" in answer:  # Nothing can follow it, or a tool call that nobody runs.
+        # Nothing can follow a truncated answer, or a tool call that nobody runs.
+        if reply.cut_off or "tool_calls" in answer:
             self._script.clear()
 
     def _ids_of(self, reply: Reply) -> dict[str, Any]:
-        """Of the prompt, only what follows the part that it shares with the last prompt and answer."""
+        """Returns the reply's token id fields.
+
+        The prompt's ids omit the prefix that it shares with the previous prompt and answer.
+        """
         if not (reply.prompt_ids and reply.ids):
             return {}
         pairs = zip(self.last_ids, reply.prompt_ids, strict=False)
@@ -122,7 +131,9 @@ class Dialogue:
 
 
 def in_openai_form(message: Message) -> Message:
-    """A parsed message, with its calls' arguments quoted again, and an id for a call that had none."""
+    """Returns a parsed message with its tool calls' arguments as JSON strings again, and an id for each call that had
+    none.
+    """
     if "tool_calls" not in message:
         return message
     calls = [{"id": f"call{n:05}"} | with_quoted_arguments(call) for n, call in enumerate(message["tool_calls"])]
@@ -130,7 +141,7 @@ def in_openai_form(message: Message) -> Message:
 
 
 def _script_of(conversation: Conversation) -> list[Message]:
-    """The given messages, ending with `_WANTED`, which also takes the place of each answer that is to be replaced."""
+    """Returns the given messages, with the marker `_WANTED` at the end and in place of each answer to be replaced."""
     messages = conversation.messages
     expect(any(message["role"] == "user" for message in messages), "there is no user message or prompt to answer")
     if conversation.separate_turns:
@@ -142,14 +153,14 @@ def _script_of(conversation: Conversation) -> list[Message]:
     script: list[Message] = []
     asked = False
     for message in messages[:end]:
-        kept = {key: value for key, value in message.items() if key not in _OF_AN_EARLIER_ANSWER}
+        kept = {key: value for key, value in message.items() if key not in _EARLIER_ANSWER_FIELDS}
         if message["role"] != "assistant":
             script.append(kept)
             asked = asked or message["role"] in ("user", "tool")
             continue
         if asked and is_answer(message.get("regenerated", message)):
             script.append({key: value for key, value in kept.items() if key != "weight"} if is_trace else _WANTED)
-        elif is_trace or script[-1:] != [_WANTED]:  # Or else it is the rest of an answer that is replaced.
+        elif is_trace or script[-1:] != [_WANTED]:  # Otherwise, this message is the rest of an answer that is replaced.
             script.append({**kept, "weight": 0})
         asked = False
     instructions = list(itertools.takewhile(lambda message: message["role"] != "assistant", messages[end:]))

@@ -1,4 +1,4 @@
-"""Keeps finished conversations through kills, and joins them into the output file."""
+"""Saves generated conversations so that they survive a kill, and joins them into the output file."""
 
 import json
 import logging
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 4
 _SEALED = ".answers"
-"""Of a part whose lines have checksums. Any other part is JSON Lines, as the output is."""
+"""The suffix of a part file whose lines have checksums. Any other part is plain JSON Lines, like the output."""
 PROMPTS = "the prompts"
 REVISION, WEIGHTS = "target.revision", "the target's weights"
 WRITER, A_SERVER = "what answers", "generate.server"
@@ -41,22 +41,25 @@ WRITER, A_SERVER = "what answers", "generate.server"
 
 @dataclass
 class _Claim:
-    """What `settings.json` holds."""
+    """The contents of `settings.json`, which records how the output is generated."""
 
     version: int
     settings: dict[str, Any]
     model: dict[str, Any] = field(default_factory=dict)
-    """What is known of the model. A server's weights may not be, so a key counts only where both sides have it."""
+    """The known facts about the model.
+
+    A server's weights may be unknown, so only keys that both sides have are compared.
+    """
     runs: list[str] = field(default_factory=list)
     """Every `output_dir` that has used the output."""
     written: int = 0
-    """The conversations in the output."""
+    """The number of conversations in the output."""
     digests: list[str] = field(default_factory=list)
-    """What the output's may be. There are two while one output replaces another."""
+    """The digests that the output may have. There are two while a new output replaces the old one."""
     prompt_limit: int | None = None
-    """No prompt of the output's was left out unless it had this many tokens. Before version 4 there was no limit."""
+    """The length from which prompts were left out of the output. It is None before version 4, which had no limit."""
     cut_short: bool = False
-    """Whether `train.minutes` ended the generation."""
+    """True if `train.minutes` ended the generation early."""
 
 
 class Written(NamedTuple):
@@ -65,14 +68,17 @@ class Written(NamedTuple):
     offset: int
     cut_off: bool
     unasked: float
-    """The tokens of the later prompt before which it ended. Infinite if there is none."""
+    """The length of the too long prompt at which the conversation ended, or infinity if it didn't end early."""
 
 
 class Journal:
-    """A folder beside the output. Each process appends to a file of its own, so a torn line is always a last one."""
+    """The folder of partial results beside the output.
+
+    Each process appends to its own file, so only a file's last line can be incomplete.
+    """
 
     def __init__(self, output: Path, memo: Path) -> None:
-        """`memo` is for `content_digest`."""
+        """`memo` is the cache folder for `content_digest`."""
         self.output, self._memo = output, memo
         self.folder = output.with_name(f"{output.name}.parts")
         self._mine, self._claim_file = self.folder / f"{uuid.uuid4().hex}{_SEALED}", self.folder / "settings.json"
@@ -80,7 +86,11 @@ class Journal:
     def claim(
         self, settings: dict[str, Any], model: dict[str, Any], run: Path, dialogues: Callable[[], Iterable[Dialogue]]
     ) -> None:
-        """Refuses an output that was begun with other settings or another model, is cut short, or isn't ours."""
+        """Records this run's settings for the output.
+
+        Refuses an output that was generated with different settings or another model, is truncated, or wasn't written
+        by us.
+        """
         claim = _Claim(FORMAT_VERSION, settings, model, [str(run.resolve())])
         if not self._claim_file.exists():
             if found := self.files():
@@ -103,20 +113,23 @@ class Journal:
         write_sealed(self._claim_file, asdict(claim))
 
     def may_add(self, model: dict[str, Any], prompt_limit: int, total: int) -> bool:
-        """Whether the output lacks some of the `total`, or prompts that now fit, and no checkpoint depends on it."""
+        """Returns whether more answers may be added to the output.
+
+        That is so if it lacks some of the `total`, or prompts that now fit, and no checkpoint was trained on it.
+        """
         claim = self._read_claim()
-        begun = any(any(Path(run).glob("checkpoints/step-*")) for run in claim.runs)
+        has_checkpoints = any(any(Path(run).glob("checkpoints/step-*")) for run in claim.runs)
         lacks = claim.cut_short or 0 < claim.written < total or prompt_limit > (claim.prompt_limit or math.inf)
-        return lacks and not begun and not _other_model(claim.model, model)
+        return lacks and not has_checkpoints and not _other_model(claim.model, model)
 
     def files(self) -> list[Path]:
-        """Those that hold answers."""
+        """Returns the files that hold answers: the output and the parts."""
         return [*([self.output] if self.output.exists() else []), *self._parts()]
 
     def finished(self, files: Sequence[Path], total: int, prompt_limit: int, poll: Callable[[], None]) -> np.ndarray:
-        """[total]: 1 where those files answer the prompt.
+        """Returns an array of `total` flags, with 1 for each prompt that the files answer.
 
-        One that was skipped, whose line is damaged, or that ended before a turn that now fits, has 0.
+        A prompt has 0 if it was skipped, if its line is damaged, or if it ended before a turn that now fits.
         """
         seen = np.zeros(total, np.int32)
         for row, _ in _rows(files, poll, warn=True):
@@ -136,13 +149,13 @@ class Journal:
         with TemporaryFile(dir=self.folder) as joined:  # There may be more parts than files that can be open at once.
             for row, line in _rows(self.files(), poll):
                 found = Written(joined.tell(), row["finish_reason"] == "length", row.get(UNASKED, math.inf))
-                if found.unasked >= places.get(row["index"], found).unasked:  # The one that got further.
+                if found.unasked >= places.get(row["index"], found).unasked:  # Keep the one that got further.
                     places[row["index"]] = found
                     joined.write(line)
             require(
                 2 * len(places) >= total or (cut_short and places),
                 f"Only {len(places):,} of {total:,} prompts got an answer, and the warnings above say why. Once that "
-                "is mended, the same command asks for the others again.",
+                "is fixed, the same command asks for the others again.",
             )
             with staging(self.output) as staged:
                 with staged.open("wb") as output:
@@ -172,12 +185,16 @@ class Journal:
         if stored.version == 1:
             changed = self._changed_since_version_1(stored.settings, claim.settings, dialogues())
         else:
-            # A server's finished answers are trained on with no server. Nothing else is ever added to them.
-            settled = self.output.exists() and stored.model.get(WRITER) == A_SERVER
-            model = claim.model | {WRITER: A_SERVER} if settled else claim.model
+            # A server's finished output can be trained on without the server, and nothing is ever added to it.
+            is_finished = self.output.exists() and stored.model.get(WRITER) == A_SERVER
+            model = claim.model | {WRITER: A_SERVER} if is_finished else claim.model
             changed = differences(stored.settings, claim.settings) or _other_model(stored.model, model)
-        mend = f", or give {self.output.name} as data.train" if self.output.exists() else ""
-        require(not changed, f"{self.output} was begun otherwise: {changed}. Choose another generate.output{mend}.")
+        or_train = f", or give {self.output.name} as data.train" if self.output.exists() else ""
+        require(
+            not changed,
+            f"{self.output} was generated with different settings: {changed}. "
+            f"Choose another generate.output{or_train}.",
+        )
         if stored.version == 1:
             logger.warning(
                 "The answers so far have no token ids, so their text is tokenised. They are unchecked: nothing shows "
@@ -188,7 +205,7 @@ class Journal:
         return [content_digest([self.output], self._memo)] if self.output.exists() else []
 
     def _require_whole(self, stored: _Claim) -> None:
-        """Of an output whose digest is not a stored one. Before version 3 none was stored."""
+        """Checks an output whose digest is not among the stored ones. Before version 3, no digest was stored."""
         with self.output.open("rb") as output:
             found = sum(line.rstrip().endswith(b"}") for line in output)
         require(
@@ -206,7 +223,10 @@ class Journal:
     def _changed_since_version_1(
         self, stored: dict[str, Any], settings: dict[str, Any], dialogues: Iterable[Dialogue]
     ) -> str:
-        """Its digest is of the prompts as they were read then, so the answered ones themselves are compared."""
+        """Describes what differs from a version 1 journal, or returns "".
+
+        Its digest depends on how prompts were read at that time, so the answered prompts themselves are compared.
+        """
         counts = [{PROMPTS: side[PROMPTS].partition(" ")[0]} for side in (stored, settings)]
         if changed := differences(stored | counts[0], {key: settings[key] for key in stored} | counts[1]):
             return changed
@@ -218,7 +238,7 @@ class Journal:
             source, lines = asked.get(dialogue.index, (None, set()))
             self_written = dialogue.needs_prompt and source == SELF_WRITTEN
             if not (self_written or lines <= _given_lines([*dialogue.messages, *dialogue.script])):
-                return f"prompt {dialogue.index + 1} was another"
+                return f"prompt {dialogue.index + 1} was different"
         return ""
 
     def _parts(self) -> list[Path]:
@@ -228,7 +248,7 @@ class Journal:
 def _rows(
     files: Sequence[Path], poll: Callable[[], None], warn: bool = False
 ) -> Iterator[tuple[dict[str, Any], bytes]]:
-    """Each answered conversation, and its line. A last line with no end is one that a kill cut short."""
+    """Yields each answered conversation with its line. A last line with no line break was cut short by a kill."""
     for path in files:
         with path.open("rb") as lines:
             for number, stored in enumerate(lines, 1):
@@ -252,7 +272,7 @@ def _row_in(line: bytes) -> dict[str, Any] | None:
 
 def _other_model(stored: dict[str, Any], model: dict[str, Any]) -> str:
     known = stored.keys() & model.keys()
-    if WEIGHTS in known:  # Two revisions may have the same.
+    if WEIGHTS in known:  # Two revisions may have the same weights.
         known -= {REVISION}
     return differences(*({key: side[key] for key in sorted(known)} for side in (stored, model)))
 

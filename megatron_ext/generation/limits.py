@@ -1,4 +1,4 @@
-"""How long a prompt and its answer may be, and how many requests a server is sent at once."""
+"""Limits the length of a prompt and its answer, and the number of requests that a server gets at once."""
 
 import logging
 from dataclasses import dataclass
@@ -10,20 +10,22 @@ from megatron_ext.generation.dialogue import Dialogue
 logger = logging.getLogger(__name__)
 
 _MOST_IN_FLIGHT = 512
-"""Each request is an open file, and a process may often have only 1,024."""
+"""The most concurrent requests. Each is an open file, and a process is often limited to 1,024 of those."""
 _LEAST_IN_FLIGHT = 32
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The target's context, and `data.max_length`."""
+    """The length limits on generation: the target's context, and `data.max_length`."""
 
     context: int
     max_length: int
 
     @property
     def prompt(self) -> int:
-        """After a prompt this long, the target could write nothing, or training would keep nothing."""
+        """The length at which a prompt is too long, since the target could write nothing or training would keep
+        nothing.
+        """
         return min(self.context, self.max_length)
 
     def __str__(self) -> str:
@@ -31,21 +33,21 @@ class Limits:
         return f"the target's context of {self.context:,}" if by_context else f"data.max_length={self.max_length}"
 
     def request(self, dialogue: Dialogue, chat: ChatFormat) -> list[int]:
-        """The prompt for the dialogue's next answer. If that is too long, the dialogue ends instead."""
+        """Returns the prompt for the dialogue's next answer. If the prompt is too long, it also ends the dialogue."""
         tokens = chat.request(dialogue.messages, dialogue.given)
         if len(tokens) >= self.prompt:
             dialogue.end_before(len(tokens))
-            if not dialogue.messages:  # A given prompt would have been left out before any was answered.
+            if not dialogue.messages:  # A given prompt that is too long is left out before generation starts.
                 logger.warning("Self-written prompt %d fills %s, so it is left out.", dialogue.index + 1, self)
         return tokens
 
 
 @dataclass
 class Window:
-    """The requests to keep in flight, from `least` to `most`.
+    """The number of requests to keep in flight, which adapts between `least` and `most`.
 
-    It doubles with each round of answers while they come well within the timeout. A full server queues requests, so
-    they then take longer, or it turns some away.
+    It doubles with each round of answers while they arrive well within the timeout. It shrinks when the server is full,
+    which shows as slower answers or as retries.
     """
 
     size: int
@@ -56,7 +58,10 @@ class Window:
 
     @classmethod
     def for_server(cls, config: GenerateConfig, capacity: int | None = None) -> "Window":
-        """`capacity` is what the server can hold, if that is known. `generate.concurrency` fixes the window."""
+        """Returns a server's window.
+
+        `capacity` is how many requests the server can hold, if that is known. `generate.concurrency` fixes the size.
+        """
         if fixed := config.concurrency:
             return cls(fixed, fixed, fixed, config.timeout_s)
         most = min(capacity or _MOST_IN_FLIGHT, _MOST_IN_FLIGHT)
@@ -64,7 +69,7 @@ class Window:
         return cls(most if capacity else least, least, most, config.timeout_s)
 
     def note(self, seconds: float, retried: int) -> None:
-        """Takes the time of an answer, and the count of all requests that have had to be sent again."""
+        """Adapts the size, given one answer's latency and the total number of retries so far."""
         if retried > self._retried:
             wanted = self.size // 2
         else:

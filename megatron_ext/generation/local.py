@@ -13,14 +13,14 @@ from megatron_ext.target.decoding import Completion, Request, Scheduler
 from megatron_ext.target.model import States
 
 type OpenDecoder = Callable[[Callable[[], None]], AbstractContextManager[Scheduler]]
-"""Takes the function to call before each step. The decoder holds its memory within the block."""
+"""Opens a decoder, given a function to call before each step. The decoder holds its memory until the block ends."""
 
 
 class LocalModel:
-    """The target's own decoder.
+    """Generates with the target's decoder in this process.
 
-    `capture` gets the tokens of each prompt with its answer, their states, the dialogue's tokens before that,
-    how many of the last tokens were the head's top token, and the prompt's images.
+    After each answer, `capture` gets the tokens of the prompt and the answer, their hidden states, the dialogue's
+    previous tokens, the number of trailing tokens that were chosen greedily, and the prompt's images.
     """
 
     def __init__(
@@ -58,11 +58,11 @@ class LocalModel:
         yield from done
 
     def _next_request(self, dialogue: Dialogue) -> Request | None:
-        """Returns None if the dialogue is done."""
+        """Returns the dialogue's next request, or None if it is done."""
         if dialogue.needs_prompt:
             return Request(dialogue.index, self._chat.user_opening(), self._samplings.prompts, dialogue.request_seed)
         prompt = [] if dialogue.done else self._limits.request(dialogue, self._chat)
-        if dialogue.done:  # A prompt that is too long ends it too.
+        if dialogue.done:  # A prompt that is too long also ends the dialogue.
             return None
         images, with_states = self._chat.images_in(prompt, dialogue.messages), self._capture is not None
         return Request(dialogue.index, prompt, self._samplings.answers, dialogue.request_seed, images, with_states)

@@ -1,4 +1,4 @@
-"""How prompts and answers are sampled: the same in this process and on a server."""
+"""Builds the sampling settings for prompts and answers, which are the same in this process and on a server."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,12 +12,12 @@ from megatron_ext.target.decoding import Sampling
 
 _DEFAULTS_FILE = "generation_config.json"
 FROM_THE_MODEL = ("top_k", "min_p", "repetition_penalty")
-"""Where these keys are null, generation_config.json gives them, as it does on a server."""
+"""The keys that default to the model's generation_config.json when they are null, as they do on a server."""
 
 
 @dataclass(frozen=True)
 class Samplings:
-    """How the model's answers are sampled, and the prompts that it writes itself."""
+    """The sampling settings for the model's answers, and for the prompts that it writes itself."""
 
     answers: Sampling
     prompts: Sampling
@@ -38,7 +38,7 @@ def samplings_for(config: GenerateConfig, model_folder: Path, stop_ids: set[int]
 
 
 def default_temperature(model_folder: Path) -> float:
-    """That at which an engine serves a request that names none."""
+    """Returns the temperature at which an engine serves a request that gives none."""
     listed = _listed_in(model_folder).get("temperature")
     return 1.0 if listed is None else float(listed)
 
@@ -49,7 +49,10 @@ def _listed_in(model_folder: Path) -> dict[str, Any]:
 
 
 def request_fields(sampling: Sampling) -> dict[str, Any]:
-    """Every value is sent, since a server fills in any that a request leaves out."""
+    """Returns a request's sampling fields.
+
+    Every value is sent, since a server fills in its own for any that are missing.
+    """
     return {
         "max_tokens": sampling.max_new_tokens,
         "stop_token_ids": sorted(sampling.stop_ids),

@@ -28,11 +28,16 @@ _NO_IDS = (
 )
 
 type Capture = Callable[[list[int], Images, list[int]], None]
-"""Gets the tokens of a prompt with its answer, their images, and the dialogue's tokens before that, in a thread."""
+"""A callback, run in a thread, that gets the tokens of a prompt and its answer, their images, and the dialogue's
+previous tokens.
+"""
 
 
 class RemoteModel:
-    """A server's model, named `model`. `harmony` says that it is gpt-oss, which vLLM renders without the template."""
+    """Generates with the model named `model` on a server.
+
+    `harmony` means that it is gpt-oss, which vLLM renders without the chat template.
+    """
 
     def __init__(
         self,
@@ -54,7 +59,7 @@ class RemoteModel:
     def finish(self, batches: Iterable[list[Dialogue]], poll: Callable[[], None]) -> Generator[Dialogue]:
         """Yields each dialogue once it is done, in any order. `poll` is called at least once a second."""
         dialogues, runner = itertools.chain.from_iterable(batches), asyncio.Runner()
-        with ThreadPoolExecutor(1) as thread:  # The caller's may have an event loop running, as a notebook's does.
+        with ThreadPoolExecutor(1) as thread:  # The caller's thread may be running an event loop, as in a notebook.
 
             def run[T](work: Coroutine[Any, Any, T]) -> T:
                 return thread.submit(runner.run, work).result()
@@ -72,7 +77,7 @@ class RemoteModel:
         return max(self._window.size - len(self._running), 0)
 
     async def _advance(self, new: list[Dialogue]) -> list[asyncio.Task[Dialogue]]:
-        """Begins the new dialogues, and returns those that end within a second, any failures last."""
+        """Starts the new dialogues, and returns any that finish within a second, with failures last."""
         self._running |= {asyncio.create_task(self._converse(dialogue)) for dialogue in new}
         done, self._running = await asyncio.wait(self._running, timeout=1, return_when=asyncio.FIRST_COMPLETED)
         return sorted(done, key=lambda task: task.exception() is not None)
@@ -102,7 +107,7 @@ class RemoteModel:
                 dialogue.take(reply)
         except Refused as refusal:
             if not self._skip_refused:
-                raise UserError(f"{refusal} Mend the prompt, or set data.on_bad_record=skip.") from refusal
+                raise UserError(f"{refusal} Fix the prompt, or set data.on_bad_record=skip.") from refusal
             logger.warning("%s It is skipped.", refusal)
             dialogue.abandon()
         return dialogue
@@ -139,7 +144,7 @@ class RemoteModel:
         choice = response["choices"][0]
         message = _answer(choice["message"]) if "messages" in body else {"role": "assistant", "content": choice["text"]}
         prompt_ids = body.get("prompt") or response.get("prompt_token_ids") or choice.get("prompt_token_ids")
-        ids = choice.get("token_ids") or choice.get("response_token_ids")  # SGLang's name, in a chat.
+        ids = choice.get("token_ids") or choice.get("response_token_ids")  # The second name is SGLang's, in a chat.
         reason, are_ids = choice["finish_reason"], all(type(i) is int for i in [*(prompt_ids or []), *(ids or [])])
         if not (isinstance(message["content"], str | None) and are_ids) or reason in ("abort", "error"):
             raise ValueError("an aborted or malformed answer")
@@ -147,7 +152,7 @@ class RemoteModel:
             raise Refused("its content filter stopped the answer")
         try:
             parse_message(message)
-        except BadRecord as error:  # It is null, or the model wrote a broken tool call. The ids are right even so.
+        except BadRecord as error:  # The message is null, or has a broken tool call. Its ids are still right.
             if not ids:
                 raise Refused(f"in its answer, {error}") from None
             text = self._chat.tokeniser.decode(ids if reason in CUT_OFF else ids[:-1])

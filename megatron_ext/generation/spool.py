@@ -1,4 +1,4 @@
-"""The prompts, read and checked once, so that each rank can fetch just its own."""
+"""Stores the prompts after reading and checking them once, so that each rank can fetch only its own."""
 
 import json
 from array import array
@@ -23,22 +23,25 @@ from megatron_ext.files import (
 from megatron_ext.generation.dialogue import Dialogue
 
 FORMAT_VERSION = 2
-"""A line of version 1 doesn't say where its prompt came from."""
+"""The spool's format version. A line of version 1 doesn't say where its prompt came from."""
 
 
 @dataclass(frozen=True)
 class Spool:
-    """A folder with a line for each prompt, and the place of each line."""
+    """A folder with one line for each prompt, and an index of the lines' offsets."""
 
     folder: Path
     count: int
     digest: str
-    """Of all that the prompts ask."""
+    """A digest of all the prompts' messages and request fields."""
     has_images: bool = False
 
     @classmethod
     def of(cls, parent: Path, key: str, read: Callable[[], Iterable[Dialogue]]) -> "Spool":
-        """`key` names all that shapes the prompts. Only if there is no such spool yet are they `read`."""
+        """Opens the spool for `key`, which covers everything that affects the prompts.
+
+        `read` is called only if the spool doesn't exist yet.
+        """
         folder = parent / f"prompts-{digest([1, key])}"
         if not folder.exists():
             with staging(folder) as staged:
@@ -63,7 +66,7 @@ class Spool:
                 yield Dialogue(index, seed, Conversation(**given), needs_prompt, *where)
 
     def lengths(self, measure: Callable[[Dialogue], int]) -> np.ndarray:
-        """[count]: the tokens in each one's first prompt. They are measured once."""
+        """Returns the number of tokens in each dialogue's first prompt. The lengths are measured once, and cached."""
         path = self.folder / "lengths.json"
         if not path.exists():
             tokens = list(map(measure, self.dialogues(range(self.count), 0)))

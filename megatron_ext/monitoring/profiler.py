@@ -10,8 +10,9 @@ import torch
 
 @contextmanager
 def traced(path: Path) -> Iterator[None]:
-    """Writes a Chrome trace, which Perfetto opens. It covers CUDA where there is one."""
-    # torch 2.11 advises `acc_events`, which would turn every event into a Python object: a minute for a large step.
+    """Profiles the block, including CUDA if there is a GPU, and writes a Chrome trace, which Perfetto can open."""
+    # torch 2.11 suggests `acc_events`, but that turns every event into a Python object, which takes a minute for a
+    # large step.
     warnings.filterwarnings("ignore", "Warning: Profiler clears events")
     with torch.profiler.profile(record_shapes=True) as profiler:
         yield

@@ -1,4 +1,4 @@
-"""A bar with an ETA on a terminal, and plain lines anywhere else."""
+"""Shows progress: as a bar with an ETA on a terminal, and as plain log lines anywhere else."""
 
 import logging
 import sys
@@ -26,7 +26,7 @@ class Progress:
         self._total = self._bar.total = total
 
     def advance(self, count: int = 1, note: str | None = None) -> None:
-        """A note is always logged. Without one, a line is logged now and then."""
+        """Adds `count` to the progress. A `note` is always logged. Without one, a line is logged only occasionally."""
         self._done = min(self._done + count, self._total)
         self._bar.update(count)
         now = time.monotonic()

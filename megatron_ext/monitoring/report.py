@@ -1,4 +1,4 @@
-"""A run's report: one page, with no script and nothing to fetch."""
+"""Renders a run's report as one HTML page, with no scripts or external resources."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ Series = list[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Chart:
-    """One plot of the report. Places are fractions of it, from its lower left corner."""
+    """One plot in the report. Positions are fractions of its width and height, from its lower left corner."""
 
     title: str
     lines: dict[str, Series]
@@ -33,7 +33,7 @@ def render_report(
     caveats: Callable[[dict[str, Any]], str],
     serving: Sequence[str] = (),
 ) -> str:
-    """`rows` are those of `metrics.jsonl`. `caveats` says what a measurement's prompts were."""
+    """Returns the report's HTML. `rows` come from `metrics.jsonl`, and `caveats` describes a measurement's prompts."""
     return TEMPLATES.get_template("report.html.jinja").render(
         name=name,
         caveats=caveats,
@@ -100,7 +100,7 @@ def chart(title: str, lines: dict[str, Series]) -> Chart:
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers that enclose the range."""
+    """Returns round tick values that enclose the range."""
     margin = max(abs(high) * 1e-3, 1e-12) if high - low < abs(high) * 1e-3 + 1e-12 else 0
     low, high = low - margin, high + margin
     unit = 10 ** math.floor(math.log10((high - low) / 4))

@@ -1,4 +1,4 @@
-"""Norms and counts of parameters and gradients that are right in any dtype and under any sharding."""
+"""Computes norms and counts of parameters and gradients, correctly in any dtype and under any sharding."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-# A CPU reduces a widened copy, which is kept within its cache. CUDA widens on the fly, and needs scratch only to count.
+# On a CPU, each chunk is copied to float64, so it is sized to fit the cache. CUDA upcasts on the fly, and needs scratch
+# memory only for counting.
 _CHUNK_ELEMENTS = {"cpu": 1 << 17, "cuda": 1 << 26}
 
 
@@ -40,19 +41,22 @@ class Statistics:
     module_grad_norms: dict[str, float]
 
     def row(self) -> dict[str, Any]:
-        """For a log."""
+        """Returns these statistics as fields of a metrics row."""
         return {"param_norm": self.norm, "parameters": asdict(self)}
 
 
 def squared_norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """[tensors], in float64 on `device`, with no host sync. Each is summed in at least fp32, never in its own dtype."""
+    """Returns each tensor's squared norm, in float64 on `device`, with no host sync.
+
+    Each is accumulated in at least fp32, whatever its own dtype.
+    """
     groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for index, tensor in enumerate(tensors):
         if tensor.numel():
             groups.setdefault((tensor.device, tensor.dtype), []).append(index)
     totals = torch.zeros(len(tensors), dtype=torch.float64, device=device)
     for (place, dtype), indices in groups.items():
-        if place.type == "cpu":  # Its fp32 norm is a running sum, which drifts by more than 1e-5.
+        if place.type == "cpu":  # The CPU's fp32 norm is a running sum, which drifts by more than 1e-5.
             wide = [sum(_square(chunk) for chunk in _chunks(tensors[index])) for index in indices]
             squares = torch.stack(wide)  # type: ignore[arg-type]
         else:
@@ -69,9 +73,9 @@ def _square(chunk: Tensor) -> Tensor:
 
 
 def _chunks(tensor: Tensor) -> Iterator[Tensor]:
-    """Views, so that even a strided tensor is never copied whole."""
+    """Yields the tensor as views of bounded size, so that even a strided tensor is never copied whole."""
     limit = _CHUNK_ELEMENTS.get(tensor.device.type, _CHUNK_ELEMENTS["cuda"])
-    tensor = tensor.permute(tensor.dim_order()) if tensor.numel() > limit else tensor  # In the order of its memory.
+    tensor = tensor.permute(tensor.dim_order()) if tensor.numel() > limit else tensor  # This gives the order in memory.
     if tensor.numel() <= limit:
         yield tensor.detach()
     elif len(tensor) == 1:
@@ -82,7 +86,7 @@ def _chunks(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _counts(tensor: Tensor, device: torch.device) -> Tensor:
-    """Zeros and non-finite elements. Times zero, only the latter stay non-zero."""
+    """Counts the zeros and the non-finite elements. After a multiplication by zero, only the latter are non-zero."""
     found = sum(torch.stack([chunk.count_nonzero(), (chunk * 0).count_nonzero()]) for chunk in _chunks(tensor))
     assert isinstance(found, Tensor)
     return torch.stack([tensor.numel() - found[0], found[1]]).to(device)
@@ -91,7 +95,10 @@ def _counts(tensor: Tensor, device: torch.device) -> Tensor:
 def summarise(
     parts: Sequence[Part], names: Sequence[str], device: torch.device, group: dist.ProcessGroup | None
 ) -> Statistics:
-    """`names` lists every rank's parameters, in one order. With a `group`, all its ranks must call this."""
+    """Reduces the parts to `Statistics`.
+
+    `names` lists all ranks' parameters, in the same order on each. With a `group`, all of its ranks must call this.
+    """
     values = [part.value for part in parts]
     grads = [part.value.new_empty(0) if part.grad is None else part.grad for part in parts]
     sizes = [sum(part.value.numel() for part in parts if part.trainable or everything) for everything in (True, False)]
@@ -121,11 +128,12 @@ def _module(name: str) -> str:
 
 
 def parameter_statistics(model: nn.Module, group: dist.ProcessGroup | None = None) -> Statistics:
-    """Statistics of any module, with one host sync. A tied parameter counts once.
+    """Returns the statistics of any module, with one host sync. A tied parameter counts once.
 
-    Plain parameters are taken to be the same on every rank. If any is a DTensor, as under FSDP, then every rank of
-    `group` (by default, all) must call this. The gradient is `decoupled_grad`, `grad` or `main_grad`, whichever is
-    found first. For megatron-core's DistributedOptimizer, whose reduced gradient is not on the model, use `summarise`.
+    Plain parameters are assumed to be the same on every rank. If any is a DTensor, as under FSDP, then every rank of
+    `group` (by default, all ranks) must call this. The gradient is `decoupled_grad`, `grad` or `main_grad`, whichever
+    is found first. For megatron-core's DistributedOptimizer, whose reduced gradient is not on the model, use
+    `summarise`.
     """
     for module in model.modules():
         if hasattr(module, "synchronize_param_gather"):  # Megatron-FSDP may be holding views of freed storage.
@@ -142,7 +150,7 @@ def parameter_statistics(model: nn.Module, group: dist.ProcessGroup | None = Non
 
 
 def l2_norm(tensors: Iterable[Tensor]) -> Tensor:
-    """The norm of all the (unsharded) tensors together, as a float64 scalar on their device, with no host sync."""
+    """Returns the joint norm of unsharded tensors, as a float64 scalar on their device, with no host sync."""
     unique = list({id(tensor): tensor for tensor in tensors}.values())
     return squared_norms(unique, _device_of(unique)).sum().sqrt()
 
@@ -152,7 +160,10 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def accounts_for(tensor: Tensor, rank: int) -> bool:
-    """Of the ranks that hold the same elements, the first."""
+    """Returns whether this rank counts the tensor's local elements.
+
+    Among ranks with the same elements, the first does.
+    """
     if not isinstance(tensor, DTensor):
         return rank == 0
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or [], strict=True)

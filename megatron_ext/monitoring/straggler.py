@@ -24,7 +24,7 @@ class RankReport:
     host: str
     wall: float
     seconds: dict[str, float]
-    """By section. `waiting` is the time in none of them."""
+    """The seconds spent in each section. `waiting` is the time outside all of them."""
     flops: dict[str, float]
 
     @property
@@ -51,25 +51,24 @@ class Straggler:
 
 @dataclass(frozen=True)
 class Report:
-    """Every rank's time and throughput since the last report, and nothing before."""
+    """Every rank's time and throughput since the last report."""
 
     ranks: list[RankReport]
     stragglers: list[Straggler]
 
     @property
     def tflops(self) -> float:
-        """For each device, on average."""
+        """The mean TFLOP/s per device."""
         return statistics.fmean(rank.tflops for rank in self.ranks)
 
 
 class StragglerDetector:
-    """A timer of every rank, which names the slow ones.
+    """Times every rank, and reports the slow ones.
 
-    Wrap each part of a step in `section`, and call `report` on every rank now and then.
-
-    A rank is named once it has been `threshold` times as busy as the others' median for `patience` reports in a row.
-    The section called "data" is told apart from computing. Sections in `collective` wait for other ranks, so they are
-    reported but not judged. On CUDA the times come from events, which are read only in `report`.
+    Wrap each part of a step in `section`, and call `report` on every rank at intervals. A rank is a straggler once it
+    has been `threshold` times as busy as the others' median for `patience` reports in a row. The section called "data"
+    counts as loading, and not as computing. Sections in `collective` wait for other ranks, so they are reported but
+    don't count as busy. On CUDA the times come from events, which are read only in `report`.
     """
 
     def __init__(
@@ -87,14 +86,14 @@ class StragglerDetector:
 
     @contextmanager
     def section(self, name: str, flops: float = 0.0) -> Iterator[None]:
-        """Sections must not nest."""
+        """Times the block as part of the section `name`. Sections must not nest."""
         start = self._mark()
         yield
         self._spans.append((name, start, self._mark()))
         self.add_flops(name, flops)
 
     def add_flops(self, section: str, flops: float) -> None:
-        """For work whose size is known only afterwards."""
+        """Adds FLOPs to a section, for work whose size is known only afterwards."""
         self._flops[section] = self._flops.get(section, 0.0) + flops
 
     @contextmanager
@@ -138,7 +137,7 @@ class StragglerDetector:
 
 
 def find_laggards(ranks: Sequence[RankReport], threshold: float, collective: Collection[str] = ()) -> list[Straggler]:
-    """The ranks that held the others up in one interval, and why."""
+    """Returns the ranks that held the others up in one interval, each with the cause."""
 
     def computing(values: dict[str, float]) -> float:
         return sum(value for name, value in values.items() if name not in ("data", "waiting", *collective))

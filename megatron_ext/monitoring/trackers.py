@@ -1,4 +1,4 @@
-"""Where a row of metrics goes: `metrics.jsonl`, TensorBoard and Weights & Biases."""
+"""Writes rows of metrics to `metrics.jsonl`, TensorBoard and Weights & Biases."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replaces non-finite numbers with None, since JSON has no NaN or infinity."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -29,7 +29,7 @@ def _finite(value: Any) -> Any:
 
 
 def scalars(value: Any, name: str = "") -> Iterator[tuple[str, float]]:
-    """The numbers in a row, under names such as `accuracy/0`."""
+    """Yields the numbers in a row, under flat names such as `accuracy/0`."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from scalars(item, f"{name}/{key}" if name else str(key))
@@ -56,7 +56,7 @@ class _WeightsAndBiases:
         import wandb
 
         identity = digest(str(folder.resolve()))
-        # Left alone, it uploads the log, which quotes the data, and the command line, paths and git remote.
+        # By default, wandb uploads the console log, which quotes the data, and the command line, paths and git remote.
         discreet = wandb.Settings(
             console="off", x_disable_meta=True, x_disable_machine_info=True, disable_git=True, save_code=False
         )
@@ -69,7 +69,7 @@ class _WeightsAndBiases:
             config=settings,
             settings=discreet,
         )
-        self._run.define_metric("*", step_metric="step")  # Its own step can't go back, as a resumed run's does.
+        self._run.define_metric("*", step_metric="step")  # wandb's own step can't go back, as a resumed run's does.
 
     def write(self, step: int, values: dict[str, float]) -> None:
         self._run.log(values)
@@ -79,10 +79,13 @@ class _WeightsAndBiases:
 
 
 class Trackers:
-    """The destinations of metrics. A tracker that fails is reported and dropped. The run and `metrics.jsonl` go on."""
+    """Sends metrics to each destination.
+
+    A tracker that fails is reported and dropped, while the run and `metrics.jsonl` continue.
+    """
 
     def __init__(self, config: LogConfig, metrics: Path, step: int, settings: dict[str, Any]) -> None:
-        """Drops the rows of `metrics` after `step`, since the run is about to make them again."""
+        """Drops the rows of `metrics` after `step`, since the resumed run will write them again."""
         self._metrics, folder = metrics, metrics.parent
         kept = [row for row in read_metrics(metrics) if row["step"] <= step] if metrics.exists() else []
         write_text(metrics, "".join(json.dumps(row) + "\n" for row in kept))
@@ -115,4 +118,4 @@ class Trackers:
             yield
         except Exception as error:
             self._trackers.pop(name, None)
-            logger.warning("%s failed, and the run goes on without it: %s", name, one_line(error))
+            logger.warning("%s failed, and the run continues without it: %s", name, one_line(error))

@@ -1,1 +1,1 @@
-"""What leaves a run: a draft's folder, its card and launch lines, and the push to the hub."""
+"""Publishes a run's draft: its folder, its model card and launch commands, and the upload to the hub."""

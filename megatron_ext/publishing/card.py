@@ -1,4 +1,4 @@
-"""An exported draft's `README.md`. It is meant to be shared, so it names no path of the machine that wrote it."""
+"""Writes an exported draft's model card, `README.md`. It is meant to be shared, so it names no local path."""
 
 import logging
 from dataclasses import dataclass
@@ -21,10 +21,10 @@ _NOT_MEASURED = "Not measured. `megatron-eagle evaluate` does that, and `export`
 
 @dataclass(frozen=True)
 class Advice:
-    """The number of draft tokens to serve, and how it was found."""
+    """The recommended number of draft tokens, and how it was found."""
 
     count: int | None
-    """None if no chain is faster than no draft."""
+    """The number of draft tokens, or None if no number is faster than serving without a draft."""
     found: Literal["estimated", "measured"]
     conditions: str = ""
 
@@ -36,24 +36,24 @@ class Advice:
 
 @dataclass(frozen=True)
 class ModelCard:
-    """What a draft is, what was measured of it, and how to serve it."""
+    """A draft's description, measurements and launch commands."""
 
     method: Method
     spec: Spec
     target: ServedTarget
     training: str
-    """One line on what it learned from."""
+    """One line that describes the training data."""
     num_draft_tokens: int
-    """The lines have this many, unless `advice` names a number."""
+    """The number of draft tokens in the launch commands, unless `advice` gives another."""
     acceptance: str | None = None
     speedup: str | None = None
     advice: Advice | None = None
     is_beaten: bool = False
-    """Whether its baseline accepted more."""
+    """True if the baseline draft had a higher acceptance length."""
     lineage: str | None = None
 
     def text(self, draft: str = _ANY_DRAFT) -> str:
-        """`draft` is what the launch lines call it."""
+        """Returns the card's Markdown. `draft` is the draft's path or hub id in the launch commands."""
         base_model = [f"base_model: {self.target.name}"] if self.target.on_hub else []
         sections = [
             "\n".join(["---", *base_model, f"tags: [{self.method.name}, speculative-decoding]", "---"]),
@@ -68,16 +68,16 @@ class ModelCard:
         return "\n\n".join(sections)
 
     def with_new_ending(self, text: str) -> str:
-        """An earlier card's `text`, with this one's speed-up and launch lines."""
+        """Returns an earlier card's `text`, with its speed-up and launch commands replaced by this card's."""
         kept = text.partition(f"\n{_SERVING}\n")[0].partition(f"\n{_SPEEDUP}\n")[0]
         return f"{kept}\n{self._ending(_ANY_DRAFT)}"
 
     def serving(self, draft: str = _ANY_DRAFT) -> list[str]:
-        """The caveats and each engine's line, with no path of this machine."""
+        """Returns the caveats and each engine's launch command, without any local path."""
         return [*self.caveats(), *self._lines(self.target.public(), draft)]
 
     def caveats(self) -> list[str]:
-        """Shell comments, to stand before a launch line."""
+        """Returns the warnings to print before a launch command, as shell comments."""
         caveats = image_caveats(self.target, self.method.name)
         if self.target.architecture is None:
             caveats.append(
@@ -94,7 +94,7 @@ class ModelCard:
         return caveats
 
     def log_command(self, draft: Path) -> None:
-        """The first engine's line for the draft in that folder, or why there is none."""
+        """Logs the first engine's launch command for the draft in that folder, or why there is none."""
         lines = self._lines(self.target, str(draft.absolute()))
         if command := next((line for line in lines if not line.startswith("#")), None):
             heading = "Its launch line:" if self.is_beaten else "Serve it with:"
@@ -123,5 +123,5 @@ class ModelCard:
 
 
 def _verbatim(text: str) -> str:
-    """An indented block, which no text inside can end."""
+    """Formats text as an indented Markdown code block, which nothing in the text can end."""
     return "\n".join(f"    {line}" for line in text.splitlines())

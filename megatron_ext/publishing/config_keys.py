@@ -28,23 +28,23 @@ _READ_IN_ROPE = key_names(
     mscale mscale_all_dim attention_factor truncate"""
 )
 _HARMLESS = key_names(
-    # Where the draft is from, and how it was stored and trained.
+    # These keys say where the draft is from, and how it was stored and trained.
     """_name_or_path _attn_implementation_autoset auto_map transformers_version speculators_version speculators_config
     dtype torch_dtype target_model_type num_target_layers tie_word_embeddings initializer_range attention_dropout
     pretraining_tp embed_requires_grad num_anchors max_anchors confidence_head_alpha loss_decay_gamma """
-    # What transformers writes for any model, and the target's special tokens.
+    # transformers writes these for any model. The last are the target's special tokens.
     """use_cache return_dict output_attentions output_hidden_states chunk_size_feed_forward id2label label2id
     is_encoder_decoder is_decoder add_cross_attention tie_encoder_decoder torchscript use_bfloat16 tf_legacy_loss
     pruned_heads max_length min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature
     top_k top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size
     num_return_sequences output_scores return_dict_in_generate remove_invalid_values bos_token_id eos_token_id
     pad_token_id mask_token image_token_id video_token_id vision_token_id vision_start_token_id vision_end_token_id """
-    # Copied from a target with experts. A draft that had any would be refused for its tensors.
+    # These are copied from a MoE target. A draft that really had experts would be refused for its tensors.
     """num_experts num_local_experts num_experts_per_tok moe_intermediate_size decoder_sparse_step mlp_only_layers
     norm_topk_prob output_router_logits router_aux_loss_coef """
-    # The tensors must agree with these, and are checked.
+    # These are checked against the tensors.
     """target_hidden_size num_aux_hidden_states has_lm_head """
-    # On text, M-RoPE is RoPE. The last two describe ModelOpt's further layers and heads as the engines build them.
+    # On text, M-RoPE equals RoPE. The last two describe ModelOpt's extra layers and heads as engines build them.
     """mrope_section mrope_interleaved next_layer_regular parallel_draft_heads_num_layers"""
 )
 _ONE_VALUE: dict[str, Any] = {
@@ -56,12 +56,15 @@ _ONE_VALUE: dict[str, Any] = {
     "attention_mode": "gqa",
     "projector_type": "dspark",
 }
-"""Keys that change the computation, each with the only value that the drafts here have."""
+"""The keys that change the computation, each with the only value that our drafts support."""
 
 
 def require_known_keys(folder: Path, read: Collection[str]) -> None:
-    """`read` are the keys that the draft's method reads, beyond its layers' shape. A key that is null is unset."""
-    with reading_config(folder, "draft's") as config:
+    """Refuses a config with a key that we can't account for.
+
+    A null key counts as unset. `read` lists the keys that the draft's method reads, beyond its layers' shape.
+    """
+    with reading_config(folder, "draft") as config:
         refused = [*_unaccounted(config, {*_READ_FOR_EVERY_METHOD, *_HARMLESS, *read}), *_unknown_layers(config)]
     require(
         not refused,
@@ -85,6 +88,6 @@ def _unknown_layers(config: dict[str, Any]) -> Iterator[str]:
     layer = layers_of(config)
     kinds, count = layer.get("layer_types") or [], layer.get("num_hidden_layers", 1)
     yield from (f"{kind} in layer_types" for kind in sorted(set(kinds) - {FULL, SLIDING}))
-    # From these transformers makes up the layer_types of a Qwen config, and of no other.
+    # transformers derives layer_types from these keys for a Qwen config, but for no other.
     if not kinds and layer.get("use_sliding_window") and layer.get("max_window_layers", count) < count:
         yield "use_sliding_window with no layer_types"

@@ -9,7 +9,7 @@ from megatron_ext.target.hub import weights_in
 
 
 def copy_draft(source: Path, folder: Path) -> None:
-    """Its config and its tensors, unchanged, in one file."""
+    """Copies a draft's config and tensors unchanged, joining any shards into one file."""
     folder.mkdir(parents=True)
     shutil.copyfile(source / "config.json", folder / "config.json")
     shards, weights = weights_in(source), folder / "model.safetensors"

@@ -1,4 +1,4 @@
-"""Which engine can give a draft the auxiliary hidden states of which targets.
+"""Lists the targets for which each engine can give a draft its auxiliary hidden states.
 
 An engine picks its model class by the first of a config's `architectures`, so those names are the keys here. The tables
 follow the source of vLLM 0.36 and SGLang 1.0.1, and TensorRT-LLM's source and support matrix.
@@ -28,8 +28,8 @@ _IN_VLLM_THROUGH_TRANSFORMERS = _architectures(
     SmolLM3 Starcoder2 VaultGemma"""
 )
 NEW_IN_VLLM = _architectures("Exaone Gemma GPTJ GraniteMoe GraniteMoeShared GraniteMoeSWA Olmoe Qwen2Moe StableLm")
-"""vLLM 0.32 has no hook for these."""
-# SGLang has a hook for Gemma 3 too. It leaves out the residual, so it gives other states than the draft was trained on.
+"""The architectures for which vLLM 0.32 can't return auxiliary hidden states yet."""
+# SGLang has a hook for Gemma 3 too, but it omits the residual, so its states differ from those used in training.
 _IN_SGLANG = _architectures("BailingMoe BailingMoeV2 ExaoneMoe ExaoneMoE Glm4Moe Glm4MoeLite LongcatFlash Qwen2Moe")
 
 _GIVES_STATES = {
@@ -43,12 +43,13 @@ BLOCKS_IN_SGLANG = _architectures(
     Qwen3_5Moe""",
     "Gemma4 Gemma4Unified Glm5Next KimiK25 KimiK3 Pixtral Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe",
 )
-"""SGLang has a hook of its own for DSpark and DFlash, in other families than its hook for EAGLE-3."""
+"""The architectures that SGLang's hook for DSpark and DFlash supports. They differ from those of its EAGLE-3 hook."""
 
 SGLANG_GUESSES_THE_NUMBERING = _architectures(
     "DeepseekV2 DeepseekV3 DeepseekV32 Glm4MoeLite GlmMoeDsa MistralLarge3", "KimiK25"
 )
-"""For these, SGLang takes the taps as layer outputs if the first is 1, and as layer inputs if not."""
+"""The architectures for which SGLang reads the layer ids as layer outputs if the first is 1, and else as layer inputs.
+"""
 
 
 _LAST_LAYER_IN_SGLANG = _architectures("DeepseekV2 DeepseekV3 DeepseekV32 Gemma4 GlmMoeDsa GptOss", "Gemma4")
@@ -56,12 +57,15 @@ _NO_LAST_LAYER_IN_VLLM = _architectures("DeepseekV32 GlmMoeDsa")
 
 
 def gives_last_layer(engine: str, architecture: str | None) -> bool:
-    """A hook that takes the layers' inputs needs a case of its own for the last layer's output."""
+    """Returns whether the engine can give a draft the last layer's output.
+
+    A hook that captures the layers' inputs needs a special case for that.
+    """
     if engine == VLLM:
         return architecture not in _NO_LAST_LAYER_IN_VLLM
     return engine == SGLANG and architecture in _LAST_LAYER_IN_SGLANG
 
 
 def engines_for(architecture: str) -> list[str]:
-    """Those that are known to serve a draft for such a target."""
+    """Returns the engines that are known to serve a draft for a target of this architecture."""
     return [engine for engine, known in _GIVES_STATES.items() if architecture in known]

@@ -1,4 +1,4 @@
-"""A draft's folder, whatever the method: `config.json` beside safetensors weights."""
+"""Reads and writes a draft's folder for any method. The folder has `config.json` and safetensors weights."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -25,9 +25,9 @@ _LEAST_LIKENESS = 0.5  # Unrelated models are near 0, and a fine-tune is near 1.
 def exporting(
     draft: Drafter, config: dict[str, Any], folder: Path, dtype: torch.dtype, weights: dict[str, Tensor] | None = None
 ) -> AbstractContextManager[Path]:
-    """As `writing_draft`, with the draft's weights in `dtype` and its vocabulary.
+    """Works as `writing_draft` does, for a draft's weights in `dtype` and its vocabulary maps.
 
-    `weights` are for a draft that the engines want in another form than its `state_dict`.
+    Pass `weights` if the engines need them in another form than the draft's `state_dict`.
     """
     weights = {name: weight.to("cpu", dtype) for name, weight in (weights or draft.state_dict()).items()}
     return writing_draft(weights | vocabulary_maps(draft.vocabulary.cpu(), draft.spec), config, folder)
@@ -47,13 +47,13 @@ def writing_draft(tensors: dict[str, Tensor], config: dict[str, Any], folder: Pa
 
 
 def as_exported[D: Drafter](draft: D, dtype: torch.dtype) -> D:
-    """A copy on the host, in fp32, with its weights rounded as an export's are."""
+    """Returns an fp32 copy of the draft on the host, with its weights rounded as an export rounds them."""
     rounded = {name: weight.to("cpu", dtype).float() for name, weight in draft.state_dict().items()}
     return draft.from_weights(draft.spec, draft.vocabulary.cpu(), rounded)
 
 
 def require_same_draft(found: Tensor, expected: Tensor, described_alike: bool) -> None:
-    """`found` is the output of the draft that was read back, and `expected` that of the trained one."""
+    """Checks an export by comparing the reloaded draft's output, `found`, with the trained draft's, `expected`."""
     error = float((found - expected).norm() / expected.norm())
     if not (error < 1e-3 and described_alike):
         raise RuntimeError(
@@ -64,12 +64,14 @@ def require_same_draft(found: Tensor, expected: Tensor, described_alike: bool) -
 
 @contextmanager
 def reading_config(folder: Path, title: str) -> Iterator[dict[str, Any]]:
-    """Names the file in whatever a missing or mistyped field makes the block raise."""
+    """Yields the draft's config. If a missing or mistyped field makes the block raise, the error names the file."""
     config, path = read_config(folder), folder / "config.json"
     try:
         yield config
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is no {title} config ({type(error).__name__}: {error}). Fetch it again.") from error
+        raise UserError(
+            f"{path} is not a valid {title} config ({type(error).__name__}: {error}). Fetch it again."
+        ) from error
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -91,7 +93,10 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def brought(own: Tensor | None, targets: Tensor | None, name: str, folder: Path) -> Tensor | None:
-    """A draft's copy of one of the target's matrices, if it differs, as a base model's does from its fine-tune's."""
+    """Returns the draft's own copy of one of the target's matrices if it differs from the target's, or else None.
+
+    It differs if, for example, the draft was trained for a base model and the target is a fine-tune.
+    """
     if own is None or targets is None:
         return None
     require(
@@ -104,7 +109,7 @@ def brought(own: Tensor | None, targets: Tensor | None, name: str, folder: Path)
 
 
 def _likeness(first: Tensor, second: Tensor) -> float:
-    """The cosine between two matrices, over a sample of their rows."""
+    """Returns the cosine similarity of two matrices, over a sample of their rows."""
     step = max(len(first) // 1024, 1)
     first, second = (part[::step].cpu().float().flatten() for part in (first, second))
     return float(torch.cosine_similarity(first, second, dim=0))
@@ -113,9 +118,10 @@ def _likeness(first: Tensor, second: Tensor) -> float:
 def assemble[D: Drafter](
     kind: type[D], spec: Spec, tensors: dict[str, Tensor], embedding: Tensor | None, folder: Path
 ) -> D:
-    """In fp32, from a folder's tensors. `embedding` is the target's."""
+    """Builds an fp32 draft from a folder's tensors. `embedding` is the target's embedding matrix."""
     vocabulary = read_vocabulary(tensors.get("d2t"), spec, folder)
-    others = ("embed_tokens.", "d2t", "t2d", "verifier_")  # The last are speculators' copies of the target's.
+    # speculators stores copies of the target's tensors as `verifier_*`.
+    others = ("embed_tokens.", "d2t", "t2d", "verifier_")
     weights = {name: tensor.float() for name, tensor in tensors.items() if not name.startswith(others)}
     try:
         draft = kind.from_weights(spec, vocabulary, weights)

@@ -1,6 +1,7 @@
-"""Uploads an exported draft to the Hugging Face hub, over nothing but an unchanged draft of ours.
+"""Uploads an exported draft to the Hugging Face hub. It overwrites only an unchanged draft that we pushed.
 
-A pushed card ends with a seal over its own text and the draft's other files. Any run can check that, on any machine.
+A pushed card ends with a seal, which is a digest of the card's text and the draft's other files. Any run, on any
+machine, can check it.
 """
 
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ _SEAL = "\n<!-- megatron-eagle seal 1: "
 
 @dataclass(frozen=True)
 class Repository:
-    """A repository that a push may write to, as it was when that was checked."""
+    """A hub repository that is safe to push to, with its commit at the time of that check."""
 
     name: str
     private: bool
@@ -45,7 +46,7 @@ class Repository:
                 f"{name} is public. Set export.private=false to push there, or name another repository.",
             )
             digests = {file.rfilename: file.lfs.sha256 if file.lfs else None for file in found.siblings or []}
-            in_the_way = sorted(filter(_is_of_a_model, digests))
+            in_the_way = sorted(filter(_is_model_file, digests))
             is_ours = in_the_way == [_CARD, *_SEALED_FILES] and _is_sealed(api, name, found.sha, digests)
         require(
             is_ours or not in_the_way,
@@ -65,7 +66,7 @@ class Repository:
 
 
 def sealed(card: str, folder: Path) -> str:
-    """The card for the draft in `folder`, as it is pushed."""
+    """Returns the card with the seal for the draft in `folder`, ready to push."""
     return _with_seal(card, [file_digest(folder / name) for name in _SEALED_FILES])
 
 
@@ -74,7 +75,10 @@ def _with_seal(card: str, digests: list[str]) -> str:
 
 
 def _is_sealed(api: HfApi, repository: str, commit: str | None, digests: dict[str, str | None]) -> bool:
-    """The hub knows a large file's SHA-256. A small one is downloaded."""
+    """Returns whether the repository's card has a valid seal.
+
+    The hub reports a large file's SHA-256, and a small file is downloaded.
+    """
     with TemporaryDirectory() as scratch:
 
         def download(name: str) -> Path:
@@ -87,7 +91,7 @@ def _is_sealed(api: HfApi, repository: str, commit: str | None, digests: dict[st
     return card == _with_seal(card.rpartition(_SEAL)[0], found)
 
 
-def _is_of_a_model(name: str) -> bool:
+def _is_model_file(name: str) -> bool:
     is_weights = name.endswith((".safetensors", ".bin", ".gguf", ".pt", ".pth", ".onnx"))
     return is_weights or name.startswith("tokenizer") or name in (_CARD, *_SEALED_FILES)
 
@@ -98,7 +102,8 @@ def _explaining(what: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except Exception as error:  # The library's HTTP client and its Xet uploader raise errors with no narrower base.
+    # The library's HTTP client and its Xet uploader raise errors with no narrower base class.
+    except Exception as error:
         raise UserError(
             f"{what}: {one_line(error)} Check the connection, and that the token may write there. "
             "The same command tries again."

@@ -1,4 +1,4 @@
-"""What a card must say about serving a draft with images, where the engines differ."""
+"""The model card's caveats about serving a draft with images, which the engines handle differently."""
 
 import re
 
@@ -8,7 +8,7 @@ _TAKES_IMAGES = re.compile(r".*ForConditionalGeneration")
 
 
 def image_caveats(target: ServedTarget, method: str) -> list[str]:
-    """Shell comments. There are none for a target that reads only text."""
+    """Returns the caveats as shell comments. There are none for a text-only target."""
     architecture = target.architecture or ""
     if not _TAKES_IMAGES.fullmatch(architecture):
         return []

@@ -1,4 +1,4 @@
-"""The engines' command lines, whatever the method."""
+"""Builds the engines' launch commands, for any drafting method."""
 
 import json
 import shlex
@@ -16,24 +16,27 @@ def no_line(engine: str, reason: str) -> str:
 
 
 def cannot_tap(engine: str, target: ServedTarget) -> str | None:
-    """Why the engine gets no line for this target. One of an unknown family gets the benefit of the doubt."""
+    """Returns why the engine can't give a draft this target's hidden states, or None.
+
+    A target of an unknown family is assumed to work.
+    """
     if target.architecture is None or engine in engines_for(target.architecture):
         return None
     return f"not known to give a draft the right hidden states of a {target.architecture}."
 
 
 def lacks_last_layer(engine: str, target: ServedTarget, taps: list[int]) -> str | None:
-    """Why the engine gets no line for a draft that taps the last layer's output."""
+    """Returns why the engine can't serve a draft that reads the last layer's output, or None."""
     if taps[-1] != target.layers or gives_last_layer(engine, target.architecture):
         return None
     return f"not known to give a draft the last layer's output of a {target.architecture}."
 
 
 def cache_flags(target: ServedTarget, window: int | None) -> list[str]:
-    """vLLM's flags for a draft with that window.
+    """Returns vLLM's KV cache flags for a draft with this sliding window.
 
-    vLLM would give its layers a group of their own in the KV cache, and pad that to as many layers as the target has.
-    A target that has windows or recurrent layers itself needs the groups, and so gets no flag.
+    By default, vLLM gives the draft's layers their own KV cache group, and pads it to as many layers as the target has.
+    A target with sliding windows or recurrent layers needs the groups itself, so it gets no flag.
     """
     return [ONE_CACHE_GROUP] if window and target.has_only_full_attention else []
 
@@ -46,20 +49,23 @@ def vllm_line(target: ServedTarget, speculative_config: dict[str, Any], window: 
 
 
 def sglang_line(target: ServedTarget, options: dict[str, Any]) -> str:
-    """`options` are the flags that start with `--speculative-`."""
+    """Returns SGLang's launch command. `options` holds the `--speculative-` flags, without that prefix."""
     flags = [word for name, value in options.items() for word in (f"--speculative-{name}", str(value))]
     model = ["--model-path", *_loading(target, "--trust-remote-code")]
     return shlex.join(["python", "-m", "sglang.launch_server", *model, *flags])
 
 
 def tensorrt_llm_line(target: ServedTarget, speculative_config: dict[str, Any]) -> str:
-    """It takes these settings only from a YAML file."""
+    """Returns TensorRT-LLM's launch command.
+
+    It writes the settings to a YAML file, the only way that they are accepted.
+    """
     settings, file = json.dumps({"speculative_config": speculative_config}, ensure_ascii=False), "trtllm-draft.yaml"
     serve = ["trtllm-serve", *_loading(target, "--trust_remote_code"), "--config", file]
     return f"printf %s {shlex.quote(settings)} > {file} && {shlex.join(serve)}"
 
 
 def _loading(target: ServedTarget, trust_flag: str) -> list[str]:
-    """The model, and the flags for loading it."""
+    """Returns the model argument, and the flags for loading it."""
     model = [target.name, "--revision", target.revision] if target.revision else [target.name]
     return [*([MERGED] if target.is_adapter else model), *([trust_flag] if target.trust_remote_code else [])]

@@ -1,4 +1,4 @@
-"""The part of a draft's `config.json` that describes its decoder layers, in transformers' words."""
+"""Reads and writes the part of a draft's `config.json` that describes its decoder layers, in transformers' keys."""
 
 import math
 from dataclasses import replace
@@ -16,7 +16,10 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 def with_context[S: DecoderSpec](spec: S, target: ServedTarget) -> S:
-    """SGLang refuses a draft with a shorter context than the target's, such as a warm start may bring."""
+    """Extends the spec's context to the target's.
+
+    SGLang refuses a draft with a shorter one, which a warm start may have.
+    """
     length = target.context_length or 0
     if spec.max_positions * context_factor(spec.rope) >= length:
         return spec
@@ -30,7 +33,7 @@ def layer_config(spec: DecoderSpec, dtype: torch.dtype, target: ServedTarget) ->
     scaling = {key: value for key, value in spec.rope.items() if key != "rope_theta"}
     window = {"sliding_window": spec.window, "use_sliding_window": True, "layer_types": [SLIDING] * spec.layers}
     return {
-        # SGLang and TensorRT-LLM cast the tensors to this, and then multiply them by the target's states.
+        # SGLang and TensorRT-LLM cast the tensors to this dtype, and then multiply them by the target's states.
         "dtype": target.dtype or str(dtype).removeprefix("torch."),
         "num_hidden_layers": spec.layers,
         "hidden_size": spec.hidden_size,
@@ -52,7 +55,10 @@ def layer_config(spec: DecoderSpec, dtype: torch.dtype, target: ServedTarget) ->
 
 
 def read_shape(config: dict[str, Any], folder: Path, unsupported: dict[str, bool]) -> dict[str, Any]:
-    """As `spec.shape_like`, without the window. `unsupported` says which further things to refuse the draft for."""
+    """Reads the same fields from a config as `spec.shape_like` gives, except the window.
+
+    `unsupported` maps further features to whether the draft has them, in which case it is refused.
+    """
     layer = layers_of(config)
     rope = {
         "rope_theta": layer.get("rope_theta", 10_000.0),
@@ -84,5 +90,5 @@ def read_shape(config: dict[str, Any], folder: Path, unsupported: dict[str, bool
 
 
 def layers_of(config: dict[str, Any]) -> dict[str, Any]:
-    """speculators nests it."""
+    """Returns the part of the config that describes the layers. speculators nests it under a key of its own."""
     return config["transformer_layer_config"] if config.get("speculators_model_type") else config

@@ -1,1 +1,1 @@
-"""vLLM as a separate process: starting and stopping it, and asking it for hidden states and timings."""
+"""Runs vLLM as a separate process: starts and stops it, and asks it for hidden states and timings."""

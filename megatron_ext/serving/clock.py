@@ -26,7 +26,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Timing:
-    """One run through the prompts."""
+    """The results of one timed pass over the prompts."""
 
     answers: list[list[int]]
     seconds: float
@@ -39,8 +39,8 @@ class Timing:
 
 
 def time_answers(url: str, requests: Sequence[Request], concurrency: int, timeout_s: float) -> Timing:
-    """Keeps `concurrency` of these requests in flight."""
-    posts = [request.prompt.request(request.settings) for request in requests]  # Images are read off the clock.
+    """Times the server's answers to the requests, keeping `concurrency` of them in flight."""
+    posts = [request.prompt.request(request.settings) for request in requests]  # Images are read before timing starts.
     with closing(Server(url, timeout_s)) as server:
 
         def answer(request: Request, post: tuple[str, dict[str, Any]]) -> list[int]:
@@ -59,7 +59,7 @@ def time_answers(url: str, requests: Sequence[Request], concurrency: int, timeou
 
 
 def _counters(server: Server) -> list[float]:
-    """The rounds of speculation so far, and the accepted tokens. Both are 0 with no draft."""
+    """Returns vLLM's counts of drafts and of accepted draft tokens so far. Both are 0 without a draft model."""
     page = server.get("/metrics").text
     patterns = (rf"^vllm:spec_decode_num_{name}_total\b.* (\S+)$" for name in ("drafts", "accepted_tokens"))
     return [sum(map(float, re.findall(pattern, page, re.MULTILINE))) for pattern in patterns]

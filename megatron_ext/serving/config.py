@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from megatron_ext.errors import require, require_positive
 
-# Those that the recipes set, or need unset. The first two keep the engine on loopback.
+# The flags that the recipes set, or need to be unset. The first two keep the engine on loopback.
 _OURS: tuple[str, ...] = ("--host", "--uds", "--port", "--model", "--served-model-name", "--api-key")
 _OURS += ("--speculative-config", "--kv-transfer-config")
 
@@ -23,7 +23,7 @@ class EngineConfig:
         for word in self.args:
             flag = word.partition("=")[0].partition(".")[0].replace("_", "-")
             require(
-                len(flag) < 3 or not any(ours.startswith(flag) for ours in _OURS),  # vLLM takes abbreviations.
+                len(flag) < 3 or not any(ours.startswith(flag) for ours in _OURS),  # vLLM accepts abbreviated flags.
                 f"engine.args has {flag}, which the recipes set themselves or need unset. Remove it.",
             )
 

@@ -1,4 +1,4 @@
-"""The one HTTP client. It sends a key only to the server that it was given for, and keeps it out of every error."""
+"""The project's HTTP client. It sends an API key only to the server that it is for, and keeps it out of errors."""
 
 import os
 from collections.abc import Iterator
@@ -29,19 +29,20 @@ class RequestFailed(UserError):
 
 
 class Server:
-    """The connections to one server, for threads or for an event loop. No redirect is followed."""
+    """The connections to one server, for use from threads or an event loop. Redirects are not followed."""
 
     def __init__(
         self, url: str, timeout_s: float | None, key_env: str | None = None, section: str = "", proxied: bool = False
     ) -> None:
-        """`key_env` is the value of `section`.api_key_env. `proxied` lets the environment name a proxy."""
+        """`key_env` is the value of `section`.api_key_env. With `proxied`, the environment's proxy settings apply."""
         self.url, address = url, httpx.URL(url)
         is_openai = (address.scheme, address.host, address.port) == _OPENAI
         variable = key_env or ("OPENAI_API_KEY" if is_openai else None)
         self._key = os.environ.get(variable, "").strip() if variable else ""
         require(self._key.isascii() and self._key.isprintable(), f"${variable} holds no valid API key.")
         require(
-            self._key or not key_env,  # The name is not quoted, as it may be the key itself, given by mistake.
+            # The message leaves out the variable's name, which may be the key itself, given by mistake.
+            self._key or not key_env,
             f"{section}.api_key_env names a variable that is empty or unset. Export the key in it, or set null.",
         )
         self._key_advice = f"Set {section}.api_key_env to the variable that holds this server's key"
@@ -53,7 +54,8 @@ class Server:
             "headers": {"Authorization": f"Bearer {self._key}"} if self._key else {},
             "timeout": timeout_s,
             "trust_env": proxied and address.host not in _LOOPBACK and not proxy_would_see_key,
-            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=32),  # Callers bound the requests.
+            # Callers limit their own requests.
+            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=32),
         }
         self._client = httpx.Client(**self._options)
 
@@ -77,7 +79,7 @@ class Server:
         await self._async_client.aclose()
 
     def without_key(self, text: str) -> str:
-        """On one line. A server may quote what it was sent."""
+        """Returns the text on one line, with the API key masked. A server's error may quote what it was sent."""
         return " ".join((text.replace(self._key, "[key]") if self._key else text).split())
 
     @cached_property

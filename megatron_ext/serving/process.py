@@ -1,4 +1,4 @@
-"""Asks an install of vLLM what it can do, starts its server on loopback, and stops it."""
+"""Checks what an installation of vLLM supports, starts its server on loopback, and stops it."""
 
 import argparse
 import json
@@ -20,10 +20,11 @@ from megatron_ext.serving.config import EngineConfig
 from megatron_ext.serving.http import RequestFailed, Server
 
 MODEL_NAME = "target"
-"""What our engines call their model."""
+"""The name under which our engines serve their model."""
 _HERE = Path(__file__).parent
 _VLLM = _HERE / "plugin" / "megatron_eagle_vllm.py"
-# Those that would make vLLM join our ranks' rendezvous, that its connectors refuse, or that lock us out of it.
+# Environment variables that vLLM must not inherit. They would make it join our ranks' rendezvous, be refused by its
+# connectors, or lock us out of its server.
 _WITHHELD = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*|PYTORCH_(CUDA_)?ALLOC_CONF|VLLM_API_KEY"
 )
@@ -33,23 +34,23 @@ _DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": "4", "VLLM_CP
 
 @dataclass(frozen=True)
 class Launch:
-    """What one engine is to serve."""
+    """The settings with which one engine is started."""
 
     flags: Sequence[str]
-    """Those of `vllm serve`: the model's folder first."""
+    """The arguments of `vllm serve`, starting with the model's folder."""
     state_layers: Sequence[int] = ()
-    """With these, it can give the inputs of those layers for every token."""
+    """The layers whose input hidden states the engine returns for every token."""
     speculation: Mapping[str, Any] | None = None
-    """Or else it can serve a draft."""
+    """The `--speculative-config` for serving a draft. It is used only if `state_layers` is empty."""
     gpus: Sequence[str] = ()
-    """As in CUDA_VISIBLE_DEVICES. With none, it sees what we see."""
+    """The engine's CUDA_VISIBLE_DEVICES. If this is empty, the engine sees the same GPUs as this process."""
     cores: Collection[int] = ()
-    """With none, it has ours."""
+    """The engine's CPU cores. If this is empty, the engine uses this process's cores."""
 
 
 @dataclass(frozen=True)
 class Abilities:
-    """What an install of vLLM says that it can do with one target."""
+    """The features that an installation of vLLM supports for one target."""
 
     version: str
     gives_states: bool
@@ -59,17 +60,17 @@ class Abilities:
 
 @dataclass(frozen=True)
 class Room:
-    """What a running engine can hold."""
+    """The capacity of a running engine."""
 
     context: int
-    """Tokens of one sequence."""
+    """The most tokens in one sequence."""
     sequences: int
     cached_tokens: int | None
-    """Of all sequences together. With --disable-log-stats it doesn't say."""
+    """The KV cache's size in tokens, for all sequences together. vLLM doesn't report it with --disable-log-stats."""
 
 
 def ask_abilities(config: EngineConfig, flags: Sequence[str]) -> Abilities:
-    """Takes as long as importing vLLM, and loads no weights."""
+    """Asks vLLM what it supports for the target. This takes as long as importing vLLM, and loads no weights."""
     python = _python(config)
     command = [python, str(_VLLM), "describe", *flags, *config.args]
     try:
@@ -96,7 +97,8 @@ class EngineProcess:
 
     def __init__(self, config: EngineConfig, launch: Launch, log: Path) -> None:
         python = _python(config)
-        # Bound but not listening: the kernel gives the port to nobody else, and vLLM, which reuses it, can bind it.
+        # The socket is bound but not listening, so the kernel gives the port to nobody else. vLLM can still bind it,
+        # because it sets SO_REUSEADDR too.
         self._reservation = socket.socket()
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._reservation.bind(("127.0.0.1", 0))
@@ -126,7 +128,7 @@ class EngineProcess:
         while not self._is_healthy():
             if self._keeper.poll() is not None:
                 raise UserError(
-                    f"vLLM ended as it started: {self._last_error()} See {self._log}, and check engine.python and "
+                    f"vLLM exited during startup: {self._last_error()} See {self._log}, and check engine.python and "
                     "engine.args."
                 )
             require(
@@ -137,7 +139,10 @@ class EngineProcess:
             time.sleep(0.5)
 
     def room(self) -> Room:
-        """Once it is ready, if it was launched with --max-num-seqs. No endpoint gives that flag's last value."""
+        """Returns the capacity of the engine, which must be ready and have been launched with --max-num-seqs.
+
+        No endpoint reports that flag, so its last value is parsed from the command line.
+        """
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--max-num-seqs", "--max_num_seqs", type=int)
         sequences = parser.parse_known_args(self._flags)[0].max_num_seqs
@@ -146,7 +151,7 @@ class EngineProcess:
         return Room(context, sequences, int(cached[1]) if cached else None)
 
     def stop(self) -> None:
-        """Returns once its workers have ended too."""
+        """Stops the engine, and returns once its workers have ended too."""
         self._keeper.communicate(b"\n")  # A forked worker may hold the pipe open, so closing it isn't enough.
         self._server.close()
         self._reservation.close()
@@ -165,7 +170,7 @@ class EngineProcess:
 
 
 def states_flags(layers: Sequence[int], folder: str, connector: Mapping[str, str] | None = None) -> list[str]:
-    """The flags with which vLLM writes the inputs of `layers` into `folder`."""
+    """Returns the flags that make vLLM write the input hidden states of `layers` into `folder`."""
     extraction = {
         "method": "extract_hidden_states",
         "num_speculative_tokens": 1,
@@ -187,15 +192,20 @@ def _speculation(launch: Launch, scratch: str) -> list[str]:
 
 
 def _first_error(output: str) -> str:
-    """That is the cause. The later ones only say that a child process failed. pydantic's go on in indented lines."""
-    output = re.sub(r"(?m)^(?:\(.*?\) )?(?:INFO|WARNING) .*", "", output)  # A warning may quote an error that it fears.
+    """Returns the first error in vLLM's output, which is the cause.
+
+    Later ones only say that a child process failed. pydantic's errors continue on indented lines, so the next such line
+    is included.
+    """
+    # A warning may quote an error that didn't occur.
+    output = re.sub(r"(?m)^(?:\(.*?\) )?(?:INFO|WARNING) .*", "", output)
     errors = re.findall(r"\b(?:\w+Error|error): .*(?:\n .*)?", output) or output.splitlines()[-1:]
     return " ".join(errors[0].split())[:500] if errors else "it printed nothing."
 
 
 def _python(config: EngineConfig) -> str:
     python = shutil.which(Path(str(config.python)).expanduser())
-    require(python, f"engine.python={config.python} is no program. Name the Python of an install of vLLM.")
+    require(python, f"engine.python={config.python} is not a program. Give the Python that vLLM is installed in.")
     return str(Path(str(python)).absolute())
 
 

@@ -1,4 +1,4 @@
-"""Asks vLLM to go on from token ids, with or without images among them."""
+"""Builds vLLM requests from prompt token ids, with or without images."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 from megatron_ext.errors import require
 
 IMAGE_FLAG = "--enable-scale-out"
-"""It opens the one endpoint that takes token ids together with images."""
+"""The flag that enables vLLM's only endpoint for token ids together with images."""
 
 
 class PlacedImage(Protocol):
@@ -31,7 +31,7 @@ class HasPlaceholder(Protocol):
 
 @dataclass(frozen=True)
 class EnginePrompt:
-    """Token ids, the images among them, and the id that a chat template writes for an image."""
+    """A prompt's token ids, its images, and the id of the placeholder that a chat template writes for an image."""
 
     tokens: list[int]
     images: Sequence[PlacedImage] = ()
@@ -42,12 +42,12 @@ class EnginePrompt:
         return cls(tokens, images, image_format.placeholder_id if images and image_format else None)
 
     def request(self, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-        """The path and the body, with these `settings` of sampling. Only now are the images read."""
+        """Returns the request's endpoint and body, with these sampling `settings`. The images are read only now."""
         if not self.images:
             return "/v1/completions", {"prompt": self.tokens, "return_token_ids": True, **settings}
         assert self.placeholder is not None
         tokens = list(self.tokens)
-        for image in reversed(self.images):  # vLLM writes out each image's tokens itself.
+        for image in reversed(self.images):  # vLLM expands each image's placeholder itself.
             tokens[image.start : image.end] = [self.placeholder]
         parts = [{"type": "image_url", "url": image.url()} for image in self.images]
         sampling = {key: value for key, value in settings.items() if key != "cache_salt"}
@@ -55,7 +55,7 @@ class EnginePrompt:
         return "/inference/v1/generate", body | {"cache_salt": settings.get("cache_salt")}
 
     def require_read(self, reply: Mapping[str, Any], url: str) -> None:
-        """Refuses a reply to other tokens than these."""
+        """Refuses a reply if the server expanded the prompt to different tokens than ours."""
         read = (reply.get("prompt_token_ids") or []) if self.images else self.tokens
         require(
             read == self.tokens,

@@ -1,4 +1,4 @@
-"""Asks vLLM servers for answers and hidden states, which come as files on a filesystem that both sides see."""
+"""Asks vLLM servers for answers and hidden states. The states arrive as files on a shared filesystem."""
 
 import fcntl
 import itertools
@@ -23,25 +23,25 @@ from megatron_ext.serving.prompts import EnginePrompt
 logger = logging.getLogger(__name__)
 
 IN_FLIGHT = 16
-"""Requests of one rank at a time. Each has one file, which is unlinked once it is mapped."""
+"""The most requests that one rank has in flight. Each has one file, which is unlinked once it is mapped."""
 _ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
 class Completion:
-    """What a server made of one prompt."""
+    """A server's answer to one prompt, with the hidden states."""
 
     answer: list[int]
     states: Tensor
-    """[tokens, layers, hidden], for the prompt and for all of the answer but its last token. Mapped, not copied."""
+    """[tokens, layers, hidden]: the states of the prompt and of all but the answer's last token, memory-mapped."""
 
 
 class _Failed(Exception):
-    """This attempt failed, and another may not."""
+    """This attempt failed, but a retry may succeed."""
 
 
 class StatesClient:
-    """A client of servers that each give `layers` hidden states a token, `hidden_size` wide. Close it after use."""
+    """A client of servers that return `layers` hidden states of `hidden_size` for each token. Close it after use."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class StatesClient:
         advice: str,
         key_env: str | None = None,
     ) -> None:
-        """`timeout_s` is for one attempt. `advice` ends each error."""
+        """`timeout_s` limits one attempt. `advice` is appended to each error message."""
         self._urls = [_root(url) for url in urls]
         self._shape, self._timeout_s, self.advice = (layers, hidden_size), timeout_s, advice
         self._servers = {url: Server(url, timeout_s, key_env, "features") for url in self._urls}
@@ -61,23 +61,23 @@ class StatesClient:
         self._lock = threading.Lock()
 
     def read(self, conversations: Sequence[EnginePrompt]) -> Iterator[Tensor]:
-        """Each one's states, [tokens, layers, hidden], in order and as soon as they are there."""
+        """Yields each conversation's hidden states, [tokens, layers, hidden], in order and as soon as they arrive."""
         settings = itertools.repeat({"max_tokens": 1, "temperature": 0})
         return (completion.states for completion in self._pool.map(self._complete, conversations, settings))
 
     def complete(self, prompts: Sequence[EnginePrompt], settings: Sequence[Mapping[str, Any]]) -> list[Completion]:
-        """`settings` has the further fields of each prompt's request."""
+        """Completes each prompt. `settings` holds the extra fields of each prompt's request."""
         return list(self._pool.map(self._complete, prompts, settings))
 
     def complete_at(self, url: str, prompt: list[int], settings: Mapping[str, Any]) -> Completion:
-        """From this one server, in one attempt."""
+        """Completes a prompt on one given server, with no retry."""
         try:
             return self._ask(_root(url), EnginePrompt(prompt), settings)
         except _Failed as failure:
             raise UserError(f"{url} gave no hidden states: {failure}. {self.advice}") from failure
 
     def close(self) -> None:
-        """Also removes the files of requests that were given up on."""
+        """Closes the connections, and removes the files of any abandoned requests."""
         self._pool.shutdown(cancel_futures=True)
         for server in self._servers.values():
             server.close()
@@ -86,7 +86,7 @@ class StatesClient:
                 path.unlink(missing_ok=True)
 
     def _complete(self, prompt: EnginePrompt, settings: Mapping[str, Any]) -> Completion:
-        """The servers take turns, and one that fails is left out while another is there."""
+        """Sends the prompt to the servers in turn. A server that fails is dropped, unless it is the last one."""
         attempts = 0
         while True:
             urls = self._urls
@@ -121,7 +121,7 @@ class StatesClient:
             raise UserError(f"{url} refused {len(prompt.tokens)} tokens: {failure}. {self.advice}") from failure
         except (LookupError, TypeError) as error:
             raise UserError(f"{url} answers without token ids or hidden states. {self.advice}") from error
-        # The file is removed, so it must be this request's.
+        # We are about to delete the file, so it must belong to this request.
         named = self._servers[url].without_key(str(path))
         require(name in path.name, f"{url} names {named}, which is not this request's file. {self.advice}")
         self._folders.add(path.parent)
@@ -137,7 +137,7 @@ class StatesClient:
             or tokens.tolist() != prompt.tokens + answer[:-1]
             or len(states) != len(tokens)
         ):
-            raise UserError(f"{url} gives the states of other tokens than it was sent. {self.advice}")
+            raise UserError(f"{url} returned hidden states for different tokens than it was sent. {self.advice}")
         require(
             states.shape[1:] == self._shape,
             f"{url} gives {' x '.join(map(str, states.shape[1:]))} values a token, and the draft needs "
@@ -151,7 +151,10 @@ def _root(url: str) -> str:
 
 
 def _take_file(path: Path, deadline: float) -> dict[str, Tensor]:
-    """Maps and unlinks it. The server holds a lock on a second file until the first is written."""
+    """Memory-maps a hidden-state file, and unlinks it.
+
+    The server holds a lock on a second file until this one is written.
+    """
     lock = path.with_name(f"{path.name}.lock")
     try:
         with lock.open() as held:

@@ -6,10 +6,10 @@ from typing import Any
 
 from megatron_ext.errors import require, require_at_least, require_positive
 
-# Those that the script sets itself, or that would break its one task a device, or its requeueing.
+# The sbatch options that the script sets itself, or that would break its requeueing or its one task per device.
 _OURS = {"nodes", "ntasks", "ntasks-per-node", "gpus-per-node", "cpus-per-task", "partition", "account", "time"}
 _OURS |= {"job-name", "output", "open-mode", "signal", "requeue", "no-requeue", "wrap", "array", "gpus-per-task"}
-# Those that ask for GPUs or depend on them, or that are sized for the GPU job's nodes.
+# The sbatch options that ask for GPUs, depend on them, or are sized for the GPU job's nodes.
 _FOR_GPUS = re.compile(r".*(gpu|gres|tres).*|exclusive|nodelist")
 
 
@@ -47,8 +47,8 @@ class SlurmConfig:
         for key in ("partition", "cpu_partition", "account", "job_name"):
             require_directive(f"slurm.{key}", getattr(self, key) or "")
         for name, value in self.options.items():
-            require(re.fullmatch(r"[a-z][a-z_-]+", name), f"slurm.options: {name!r} is no long option of sbatch.")
-            require(name.replace("_", "-") not in _OURS, f"slurm.options.{name} is the script's to set. Remove it.")
+            require(re.fullmatch(r"[a-z][a-z_-]+", name), f"slurm.options: {name!r} is not a long option of sbatch.")
+            require(name.replace("_", "-") not in _OURS, f"slurm.options.{name} is set by the script. Remove it.")
             require(isinstance(value, str | int | float), f"slurm.options.{name} must be a text, a number or true.")
             require_directive(f"slurm.options.{name}", str(value))
         for mount in self.container_mounts:
@@ -61,20 +61,20 @@ class SlurmConfig:
 
     @property
     def named_options(self) -> dict[str, Any]:
-        """`options`, by the names that Slurm has for them."""
+        """The `options`, under the names that Slurm uses for them."""
         return {name.replace("_", "-"): value for name, value in self.options.items()}
 
     def for_one_engine(self, gpus: int) -> "SlurmConfig":
-        """For a job that runs a single engine, on one node."""
+        """Returns the settings for a job that runs a single engine on one node."""
         options = {name: value for name, value in self.options.items() if name != "nodelist"}
         return replace(
             self, nodes=1, gpus_per_node=gpus if self.gpus_per_node else 0, options=options, master_addr=None
         )
 
     def without_gpus(self, cpus: int | None) -> "SlurmConfig":
-        """For a job of one task that needs only CPUs: `cpus` of them, or else `cpus_per_task`."""
+        """Returns the settings for a one-task job that needs only CPUs: `cpus` of them, or else `cpus_per_task`."""
         options = {name: value for name, value in self.options.items() if not _FOR_GPUS.fullmatch(name)}
-        if self.cpu_partition:  # The GPU nodes' features and reservations don't hold there.
+        if self.cpu_partition:  # The GPU nodes' features and reservations don't apply there.
             options = {name: value for name, value in options.items() if name not in ("constraint", "reservation")}
         partition, cpus = self.cpu_partition or self.partition, cpus or self.cpus_per_task
         return replace(
@@ -83,7 +83,7 @@ class SlurmConfig:
 
 
 def seconds_of(duration: str) -> int | None:
-    """Of Slurm's M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Parses a Slurm duration (M, M:S, H:M:S, D-H, D-H:M or D-H:M:S) as seconds. Returns None for anything else."""
     match = re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", duration, re.ASCII)
     if match is None:
         return None
@@ -93,13 +93,13 @@ def seconds_of(duration: str) -> int | None:
 
 
 def exit_margin(wanted_s: float, time_left_s: float) -> float:
-    """A short job must still get some work done before it stops."""
+    """Returns how long before the time limit a run stops. It is capped, so that a short job still gets work done."""
     return min(wanted_s, time_left_s / 4)
 
 
 def require_directive(key: str, value: str) -> None:
-    """sbatch has no escapes that hold across its versions, so what would need one is refused."""
+    """Refuses a value that would need escaping in an #SBATCH line, since no escape works in all sbatch versions."""
     require(
         value.isprintable() and not set('"\\') & set(value),
-        f"{key}={value!r} can't stand in an #SBATCH line. Remove its line breaks, double quotes and backslashes.",
+        f"{key}={value!r} can't be written in an #SBATCH line. Remove its line breaks, double quotes and backslashes.",
     )

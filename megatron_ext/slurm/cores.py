@@ -1,4 +1,4 @@
-"""Asks Slurm how many of a node's CPUs go with each of its GPUs. Left alone, it gives a task one."""
+"""Asks Slurm how many of a node's CPUs go with each of its GPUs. By default, Slurm gives a task only one CPU."""
 
 import re
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ _GPUS = re.compile(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)")
 
 
 def cores_per_task(config: SlurmConfig, env: Mapping[str, str]) -> int | None:
-    """For --cpus-per-task. None where the site, or `slurm.options`, already says how many go with a GPU."""
+    """Returns the value for --cpus-per-task, or None if the site or `slurm.options` already sets the CPUs per GPU."""
     parts = ("nodes", "partitions", "config")
     return share_of_a_node(
         config, env, *(slurm_command("scontrol", "--oneliner", "show", part, env=env) for part in parts)
@@ -18,8 +18,11 @@ def cores_per_task(config: SlurmConfig, env: Mapping[str, str]) -> int | None:
 
 
 def share_of_a_node(config: SlurmConfig, env: Mapping[str, str], nodes: str, partitions: str, site: str) -> int | None:
-    """From what scontrol shows. It is the least among the nodes that the job may get, so that none is ruled out."""
-    options = {name.replace("_", "-"): value for name, value in config.options.items()}
+    """Computes the CPUs per task from scontrol's output.
+
+    It takes the minimum over the nodes that the job may get, so that none of them is ruled out.
+    """
+    options = config.named_options
     named = env.get("SBATCH_PARTITION") or config.partition
     chosen = [
         partition
@@ -37,11 +40,11 @@ def share_of_a_node(config: SlurmConfig, env: Mapping[str, str], nodes: str, par
         for partition in chosen
         if partition["PartitionName"] in node.get("Partitions", "").split(",") and _gpus(node) >= config.gpus_per_node
     ]
-    return min(shares, default=None)  # With no such node, sbatch says what is wrong.
+    return min(shares, default=None)  # If no node fits, sbatch reports the problem.
 
 
 def _share(node: Mapping[str, str], partition: Mapping[str, str], gpus: int, one_thread: bool) -> int:
-    """In whole cores. A job with no GPUs has one task on a node."""
+    """Returns one task's share of a node's CPUs, in whole cores. A job with no GPUs has one task on a node."""
     cpus, threads = int(node.get("CPUEfctv", node["CPUTot"])), int(node["ThreadsPerCore"])
     if partition.get("MaxCPUsPerNode", "").isdigit():
         cpus = min(cpus, int(partition["MaxCPUsPerNode"]))

@@ -1,4 +1,4 @@
-"""What torchrun or Slurm tells a process: its rank, where the ranks meet, and when the job must end."""
+"""Reads a process's rank, the rendezvous address and the job's deadline from torchrun's or Slurm's environment."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Placement:
-    """A process's rank, and where the ranks meet."""
+    """A process's rank, and the ranks' rendezvous address."""
 
     rank: int = 0
     size: int = 1
@@ -25,7 +25,7 @@ class Placement:
     address: str = "127.0.0.1"
     port: int = 0
     hosted: bool = False
-    """The launcher already runs the store at which the ranks meet."""
+    """True if the launcher already runs the rendezvous store."""
 
 
 def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
@@ -39,8 +39,8 @@ def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
         )
         hosted = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         return Placement(rank, size, local_rank, env["MASTER_ADDR"], int(env["MASTER_PORT"]), hosted)
-    # SLURM_NTASKS is set in a batch script and in salloc too. Only srun's tasks have a step of their own,
-    # and of `srun --pty` only the first has a shell.
+    # SLURM_NTASKS is also set in a batch script and under salloc, so the step's task count is used. Only srun's tasks
+    # have a step of their own, and under `srun --pty` only the first task has a shell.
     size = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     if size == 1:
         return Placement()
@@ -57,22 +57,22 @@ def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
             "srun shows each task only its own GPU, with which NCCL can fail or be slow. "
             "Ask for --gpus-per-node in place of --gpus-per-task or --gpu-bind."
         )
-    # Below the ephemeral ports, and different for jobs and steps that share a node.
+    # The port is below the ephemeral range, and differs between jobs and steps that share a node.
     port = env.get("MASTER_PORT") or 20_000 + (int(env["SLURM_JOB_ID"]) * 17 + int(env["SLURM_STEP_ID"])) % 10_000
     address = env.get("MASTER_ADDR") or _first_node_address(env["SLURM_STEP_NODELIST"])
     return Placement(rank, size, int(env["SLURM_LOCALID"]), address, int(port))
 
 
 def _first_node_address(nodes: str) -> str:
-    """A node's name need not resolve, so Slurm is asked for its address."""
-    require(shutil.which("scontrol"), "scontrol is not here to find the first node with. Set MASTER_ADDR to it.")
+    """Returns the first node's address. It asks Slurm, because a node's name may not resolve."""
+    require(shutil.which("scontrol"), "scontrol is not on the PATH. Set MASTER_ADDR to the first node's address.")
     first = slurm_command("scontrol", "show", "hostnames", nodes).split()[0]
     return re.findall(r"NodeAddr=(\S+)", slurm_command("scontrol", "show", "node", first))[0]
 
 
 def job_deadline(env: Mapping[str, str] = os.environ) -> float | None:
-    """When Slurm will end this job, by `time.time()`."""
-    if "SLURM_JOB_END_TIME" in env:  # Slurm 23.02 and later.
+    """Returns the `time.time()` at which Slurm will end this job, or None if there is no known limit."""
+    if "SLURM_JOB_END_TIME" in env:  # Slurm 23.02 and later set this.
         return float(env["SLURM_JOB_END_TIME"]) or None
     if "SLURM_JOB_ID" not in env or not shutil.which("squeue"):
         return None
@@ -81,7 +81,7 @@ def job_deadline(env: Mapping[str, str] = os.environ) -> float | None:
     except UserError as error:  # A busy controller is no reason to lose the allocation.
         logger.warning("The time limit is unknown, so only a signal will stop this run in time: %s", error)
         return None
-    seconds = seconds_of(left)  # None if it is UNLIMITED.
+    seconds = seconds_of(left)  # This is None for UNLIMITED.
     return None if seconds is None else time.time() + seconds
 
 

@@ -1,7 +1,7 @@
-"""A recurring job, as an entry of the user's scrontab.
+"""Schedules a recurring job, as an entry in the user's scrontab.
 
 Slurm never requeues such a job, and gives it none of the user's environment. So the entry only runs a script that
-submits the real one.
+submits the real job.
 """
 
 import os
@@ -19,9 +19,12 @@ from megatron_ext.slurm.config import SlurmConfig, require_directive
 from megatron_ext.slurm.environment import slurm_command
 
 _PASSED_ON = ("PATH", "SLURM_CONF", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE")
-"""Where programs and models are. A secret is the business of `slurm.setup`."""
-_OF_THE_REAL_JOB = re.compile(r"begin|deadline|dependency|hold|time-min|mail-.*|error|input|export.*|licenses")
-"""These of `slurm.options` say when the real job runs, whom it tells and what it is given. The entry has all others."""
+"""The variables that locate programs and models, which the script exports. Secrets belong in `slurm.setup`."""
+_REAL_JOB_ONLY = re.compile(r"begin|deadline|dependency|hold|time-min|mail-.*|error|input|export.*|licenses")
+"""Matches the `slurm.options` that apply only to the real job: when it runs, whom it notifies and what it is given.
+
+The scrontab entry gets all the other options.
+"""
 
 
 def submitting_script(config: SlurmConfig, command: Sequence[str]) -> str:
@@ -43,7 +46,7 @@ def scrontab_entry(config: SlurmConfig, script: Path) -> str:
         "partition": small.partition,
         "account": small.account,
         "output": os.devnull,
-        **{name: value for name, value in small.named_options.items() if not _OF_THE_REAL_JOB.fullmatch(name)},
+        **{name: value for name, value in small.named_options.items() if not _REAL_JOB_ONLY.fullmatch(name)},
     }
     given = {name: value for name, value in options.items() if value is not None and value is not False}
     for name, value in given.items():  # Unlike sbatch, scrontab takes no quotes.
@@ -55,7 +58,7 @@ def scrontab_entry(config: SlurmConfig, script: Path) -> str:
 
 
 def install(entry: str, script: Path) -> None:
-    """It takes the place of an earlier entry for that script. The rest of the table stays."""
+    """Installs the entry in the user's scrontab, replacing any earlier entry for this script and keeping the rest."""
     require(shutil.which("scrontab"), "scrontab is not on the PATH. Run this where Slurm is, or add dry_run=true.")
     listed = subprocess.run(["scrontab", "-l"], capture_output=True, text=True, check=False)
     require(

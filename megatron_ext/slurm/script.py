@@ -8,7 +8,7 @@ from megatron_ext.errors import require
 from megatron_ext.slurm.config import SlurmConfig, exit_margin, require_directive, seconds_of
 
 REQUEUE_FILE = "MEGATRON_EAGLE_REQUEUE_FILE"
-"""Names a file that a recipe creates when it stopped early and wants to go on."""
+"""The environment variable with the path of a file that a recipe creates to ask for a requeue."""
 
 _FIND_FIRST_NODE = """\
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
@@ -37,7 +37,7 @@ def log_path(folder: Path, recipe: str, job: str) -> Path:
 
 
 def job_script(config: SlurmConfig, recipe: str, command: Sequence[str], folder: Path, margin_s: float) -> str:
-    """`command` runs once for each device. `folder` is the run's, and absolute."""
+    """Returns the sbatch script. `command` runs once for each device, and `folder` is the run's absolute path."""
     require_directive("output_dir", str(folder))
     places = [str(Path.cwd()), config.master_addr or "", config.container_image or "", *config.container_mounts]
     for word in (*command, *places):
@@ -88,7 +88,7 @@ def _directives(config: SlurmConfig, recipe: str, folder: Path, margin_s: float)
 
 def _srun(config: SlurmConfig, command: Sequence[str]) -> str:
     options = {
-        "cpus-per-task": config.cpus_per_task,  # Slurm 22.05 doesn't hand it down from sbatch.
+        "cpus-per-task": config.cpus_per_task,  # Slurm 22.05 doesn't pass this on from sbatch.
         "container-image": config.container_image,
         "container-mounts": ",".join(config.container_mounts),
         "container-workdir": config.container_image and Path.cwd(),

@@ -11,18 +11,18 @@ from megatron_ext.slurm.cores import cores_per_task
 from megatron_ext.slurm.environment import slurm_command
 from megatron_ext.slurm.script import job_script, log_path
 
-# What Slurm, its MPI plugins and torchrun tell a task about its own allocation: its rank, CPUs, GPUs and terminal.
-_OF_A_TASK = re.compile(
+# Matches the variables that Slurm, its MPI plugins and torchrun set for a task: its rank, CPUs, GPUs and terminal.
+_TASK_VARIABLES = re.compile(
     r"(SLURMD?|SRUN|PMIX?|TORCHELASTIC)_.*|MASTER_(ADDR|PORT)|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
 )
 _FINDS_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _ASKS_FOR_GPUS = re.compile(r"SBATCH_.*(GPU|GRES).*")
-_CORES_TO_PREPARE = 16  # The most workers that prepare_data starts by itself.
+_CORES_TO_PREPARE = 16  # This is the most workers that prepare_data starts by default.
 
 
 @dataclass
 class Job:
-    """One script to queue. What can't stand in a script is refused here."""
+    """One job script to queue. Constructing it refuses any value that can't be written in a script."""
 
     recipe: str
     folder: Path
@@ -37,7 +37,10 @@ class Job:
 
 
 def submit(job: Job, after: str | None, save: Callable[[Job], Path]) -> str:
-    """Returns the job's id. It starts once the job `after` has succeeded, and is cancelled if that fails."""
+    """Submits the job, and returns its id.
+
+    It starts once the job `after` has succeeded, and is cancelled if that fails.
+    """
     env = _environment(job, os.environ)
     if job.slurm.cpus_per_task is None and (cores := cores_per_task(job.slurm, env)):
         cores = cores if job.uses_gpus else min(cores, _CORES_TO_PREPARE)
@@ -50,8 +53,8 @@ def submit(job: Job, after: str | None, save: Callable[[Job], Path]) -> str:
 
 
 def _environment(job: Job, env: Mapping[str, str]) -> dict[str, str]:
-    """sbatch hands its environment to the job, and lets an `SBATCH_` variable overrule the script."""
+    """Returns the environment for sbatch. The job inherits it, and `SBATCH_` variables override the script."""
     unwanted = set() if job.uses_gpus else set(filter(_ASKS_FOR_GPUS.fullmatch, env))
     if "SLURM_JOB_ID" in env:
-        unwanted |= set(filter(_OF_A_TASK.fullmatch, env)).difference(_FINDS_THE_CLUSTER)
+        unwanted |= set(filter(_TASK_VARIABLES.fullmatch, env)).difference(_FINDS_THE_CLUSTER)
     return {name: value for name, value in env.items() if name not in unwanted}

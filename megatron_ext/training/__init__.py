@@ -1,1 +1,1 @@
-"""The training loop, checkpoints and preemption. Knows no drafting method."""
+"""The training loop, checkpoints and preemption. This package is independent of the drafting method."""

@@ -1,7 +1,7 @@
-"""Checkpoints that any layout, on any number of ranks, can load.
+"""Checkpoints that can be loaded with any parallel layout, on any number of ranks.
 
-Each rank writes its flat slices to one safetensors file. A manifest says where each slice belongs, and has every
-file's checksum. The folder gets its name only when all of that is on disk.
+Each rank writes its flat slices to one safetensors file. A manifest says where each slice belongs, and has every file's
+checksum. The folder gets its final name only when all of that is on disk.
 """
 
 import logging
@@ -31,7 +31,7 @@ from megatron_ext.training.manifest_v1 import from_version_1
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-BYTES_PER_PARAMETER = 12  # A master and two moments.
+BYTES_PER_PARAMETER = 12  # Each has an fp32 master weight and two optimizer moments.
 _NAME = re.compile(r"step-\d+")
 _OURS = re.compile(r"manifest\.json|rank-\d+\.safetensors")
 
@@ -65,7 +65,7 @@ class Checkpoint:
         return self
 
     def damage(self, part: int = 0, parts: int = 1) -> str | None:
-        """What is wrong with its manifest, or with that share of its files."""
+        """Describes any damage to the manifest or to this share of the files, or returns None."""
         try:
             files = list(self.manifest["files"].items())
         except Damaged as damage:
@@ -79,7 +79,7 @@ class Checkpoint:
         return any(key in entry["slices"] for entry in self.manifest["files"].values())
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> Tensor:
-        """A range of a flat tensor, from whichever files hold it."""
+        """Reads a range of a flat tensor from whichever files hold it."""
         pieces = []
         for name, entry in self.manifest["files"].items():
             first, end = entry["slices"].get(key, (0, 0))
@@ -100,14 +100,15 @@ class Checkpoints:
         self.folder, self._keep = folder, keep
 
     def all(self) -> list[Checkpoint]:
-        """Oldest first."""
+        """Returns all the checkpoints, oldest first."""
         folders = [path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name)]
         return [Checkpoint(path) for path in sorted(folders, key=lambda path: int(path.name[5:]))]
 
     def newest(self, world: World | None = None) -> Checkpoint | None:
-        """The newest whole one. If there are some but none is whole, starting afresh is the user's decision.
+        """Returns the newest undamaged checkpoint, or None if there are no checkpoints.
 
-        Given a `world`, every rank calls this, and checks its share of the files.
+        It raises if all of them are damaged, since starting again is the user's decision. With a `world`, every rank
+        must call this, and each checks its share of the files.
         """
         found = world.by_leader(lambda _: self.all()) if world else self.all()
         damage = None
@@ -123,7 +124,7 @@ class Checkpoints:
         return None
 
     def best(self) -> Checkpoint | None:
-        """The one that scored highest, of those that were evaluated in the same way as the last."""
+        """Returns the best-scoring checkpoint, among those that were evaluated in the same way as the latest."""
         scored = []
         for checkpoint in self.all():
             try:
@@ -132,28 +133,33 @@ class Checkpoints:
             except Damaged as damage:
                 logger.warning("%s It can't count as the best.", damage)
         present = scored[-1].manifest["scored_by"] if scored else None
-        # The first release didn't say how it scored, and is given the benefit of the doubt.
+        # The first release didn't record how it scored, so its scores are assumed to be comparable.
         alike = [checkpoint for checkpoint in scored if checkpoint.manifest["scored_by"] in (None, present)]
         return max(reversed(alike), key=lambda checkpoint: checkpoint.manifest["score"], default=None)
 
     def to_export(self, newest: Checkpoint) -> Checkpoint:
-        """The best, if the run ended because it had stopped gaining."""
+        """Returns the checkpoint to export: the best if the run stopped for lack of gain, or else the newest."""
         best = self.best() if newest.manifest["stalled"] else None
         return best.verified() if best else newest
 
     def tidy(self, step: int) -> None:
-        """Before a run goes on from `step`: clears what a kill left, and sets the damaged later ones aside."""
+        """Prepares to resume from `step`.
+
+        It clears what a kill left, and sets aside later, damaged checkpoints.
+        """
         clear_leftovers(self.folder)
         for checkpoint in self.all():
             if int(checkpoint.folder.name[5:]) > step:
                 publish(checkpoint.folder, self.folder / f"damaged-{checkpoint.folder.name}")
 
     def staged(self, step: int) -> Path:
-        """Where the ranks write a step's files."""
+        """Returns the temporary folder in which the ranks write a step's files."""
         return self.folder / f".step-{step:08d}.partial"
 
     def complete(self, step: int, files: dict[str, Any], contents: dict[str, Any]) -> Path:
-        """Gives the staged `files` their manifest and their folder's name, and removes those no longer kept."""
+        """Writes the manifest for the staged `files`, publishes the checkpoint, and removes those that are no longer
+        kept.
+        """
         final, manifest = self.folder / f"step-{step:08d}", {"version": FORMAT_VERSION, "step": step, **contents}
         write_sealed(self.staged(step) / "manifest.json", {**manifest, "files": files})
         publish(self.staged(step), final)
@@ -161,7 +167,8 @@ class Checkpoints:
         for old in self.all()[: -self._keep]:
             has_users_files = not all(_OURS.fullmatch(path.name) for path in old.folder.iterdir())
             if not (has_users_files or old.folder.is_symlink() or (best and old.folder == best.folder)):
-                remove(old.folder.rename(self.folder / f".{old.folder.name}.old"))  # Never half of one under its name.
+                # Renaming it first means that a half-deleted checkpoint never has a real name.
+                remove(old.folder.rename(self.folder / f".{old.folder.name}.old"))
         return final
 
 

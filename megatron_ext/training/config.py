@@ -29,7 +29,7 @@ class TrainConfig(Section):
         require(0 <= self.seed < 2**64, f"train.seed={self.seed} must be 0 or more, and less than 2^64.")
 
     def most_steps(self, steps_per_epoch: int) -> int | None:
-        """Whichever of `epochs` and `max_steps` comes first."""
+        """Returns the step limit from `epochs` or `max_steps`, whichever comes first, or None if neither is set."""
         limits = [self.epochs and self.epochs * steps_per_epoch, self.max_steps]
         return min(filter(None, limits), default=None)
 

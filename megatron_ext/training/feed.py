@@ -1,4 +1,4 @@
-"""A rank's micro-batches, made ready ahead of the step that needs them."""
+"""Prepares a rank's micro-batches ahead of the step that needs them."""
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -19,21 +19,24 @@ _AHEAD = 2
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One of a rank's passes in a step."""
+    """The input of one forward and backward pass on one rank."""
 
     global_batch: GlobalBatch
     conversations: list[int]
     batch: Any
     last: bool
-    """Of its step."""
+    """True for the last micro-batch of its step."""
     problem: str | None = None
-    """Why this is an empty batch in place of the real one. The step is then not applied."""
+    """The error that made this an empty batch in place of the real one, if any. The step is then not applied."""
 
 
 def feed(
     global_batches: Iterable[GlobalBatch], task: Task, lengths: np.ndarray, capacity: int, world: World
 ) -> Iterator[MicroBatch]:
-    """Every rank works out the same shares, and gets the same number of micro-batches, at least one a step."""
+    """Yields this rank's micro-batches.
+
+    Every rank computes the same assignment, and gets the same number of micro-batches, at least one for each step.
+    """
     for global_batch in global_batches:
         shares = balance_ranks(global_batch.conversations, task.cost, world.size)
         packs, loaded = micro_batches(shares, lengths, capacity)[world.rank], 0
@@ -41,7 +44,7 @@ def feed(
             for pack, batch in zip(packs, task.load(global_batch, packs), strict=True):
                 loaded += 1
                 yield MicroBatch(global_batch, pack, batch, last=loaded == len(packs))
-        except UserError as error:  # The other ranks are in this step too, so it is seen through before all stop.
+        except UserError as error:  # The other ranks are in this step too, so it is finished before all stop.
             for number, batch in enumerate(task.load(global_batch, [[]] * (len(packs) - loaded)), loaded + 1):
                 yield MicroBatch(global_batch, [], batch, last=number == len(packs), problem=str(error))
             return

@@ -28,27 +28,27 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Saving:
-    """When a loop saves, and what it adds to each checkpoint."""
+    """The settings for when a loop saves, and for what it adds to each checkpoint."""
 
     checkpoints: Checkpoints
     every: int
     contents: dict[str, Any] = field(default_factory=dict)
-    """Goes into every manifest."""
+    """Extra fields for every manifest."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    """Flat, and stored with every checkpoint."""
+    """Extra flat tensors to store in every checkpoint."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """When and how a loop evaluates."""
+    """The settings for when and how a loop evaluates."""
 
     every: int
     run: Callable[[Trainer], dict[str, Any]]
-    """Called on every rank. Gives metrics for the step's row."""
+    """Evaluates on every rank, and returns metrics for the step's row."""
     score: str
     """The metric by which the best checkpoint is kept."""
     scored_by: str = ""
-    """Scores are compared only while this stays the same."""
+    """Identifies how the score is measured. Scores are compared only while this stays the same."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Loop:
     traces: Path
     evaluation: Evaluation | None = None
     pace: Pace | None = None
-    """With one, the clock decides how many steps the schedule is spread over. Checkpoints keep the time spent."""
+    """If this is set, the time limit decides how many steps the schedule spans. Checkpoints record the time spent."""
 
     def run(self) -> bool:
         """Returns whether training is over. Raises `Interrupted`, after saving, if asked to stop."""
@@ -99,7 +99,7 @@ class Loop:
                 if pauses:
                     break
         if self._has_stalled():
-            logger.info("Training ends, as train.patience=%d evaluations brought no gain.", self.train.patience)
+            logger.info("Training stops early: train.patience=%d evaluations brought no gain.", self.train.patience)
         is_over = trainer.position.step >= trainer.last_step or self._has_stalled()
         if stop and not is_over:
             raise Interrupted(stop)
@@ -113,7 +113,10 @@ class Loop:
             bar.resize(last_step)
 
     def _after(self, meter: Meter, bar: Progress, saver: Saver, ending: bool, final: bool) -> None:
-        """A save always has a row just before it, so that no interval is split by a resume."""
+        """Logs, evaluates and saves after a step, as each is due.
+
+        A save always follows a metrics row, so that a resume never splits a logging interval.
+        """
         trainer, evaluation, step = self.trainer, self.evaluation, self.trainer.position.step
         evaluation = evaluation if evaluation and (step % evaluation.every == 0 or final) else None
         saves = ending or evaluation or step % self.saving.every == 0

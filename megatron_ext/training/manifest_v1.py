@@ -1,4 +1,4 @@
-"""Reads version 1 of a checkpoint's manifest, whose keys were the words of a message."""
+"""Reads version 1 of a checkpoint's manifest, which used phrases from error messages as its keys."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ _SETTINGS = ("draft.freeze_head", "train.seed", "train.global_batch_size")
 
 
 def from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
-    """In today's form. The first release had only EAGLE-3, and knew its target only by name."""
+    """Converts a version 1 manifest to the current form.
+
+    The first release had only EAGLE-3, and recorded its target only by name.
+    """
     identity, course, about = manifest["identity"], dict(manifest["course"]), manifest["about"]
     conversations, _, _, tokens, _, fingerprint = identity["the data (data.train, tokenised)"].split()
     served = {"name": about["target"], "on_hub": looks_public(about["target"])}

@@ -27,7 +27,10 @@ class Meter:
                 self._sums[name] = self._sums.get(name, 0) + counted
 
     def drain(self, report: Report) -> dict[str, Any]:
-        """All ranks must call it. The loss is the mean of the interval's steps, and the norms are its last step's."""
+        """Returns the interval's metrics row, and resets the meter.
+
+        All ranks must call this. The loss is the mean over the interval's steps, and the norms are from its last step.
+        """
         flat = torch.cat([value.flatten().double() for value in self._sums.values()])
         dist.all_reduce(flat)
         totals = flat.cpu().split([value.numel() for value in self._sums.values()])

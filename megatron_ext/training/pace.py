@@ -11,35 +11,39 @@ _KEY = "budget"
 
 @dataclass(frozen=True)
 class Spent:
-    """What a checkpoint records of its run's time limit."""
+    """The part of a checkpoint that records how much of the run's time limit is used."""
 
     seconds: float
-    """The time that all calls took up to this checkpoint."""
+    """The time spent up to this checkpoint, summed over all resumes."""
     most_steps: int | None
-    """The limit that `train.epochs` and `train.max_steps` set."""
+    """The step limit from `train.epochs` and `train.max_steps`."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, budget_s: float) -> Self:
         manifest = checkpoint.manifest
         if _KEY in manifest:
             return cls(**manifest[_KEY])
-        # An earlier release stored only its plan, so the share of the steps stands for the share of the time.
+        # An earlier release stored only the planned steps, so the fraction of steps done estimates the time spent.
         planned = manifest["position"].get("last_step") or manifest["settings"]["train.max_steps"]
         return cls(budget_s * checkpoint.step / planned, planned)
 
 
 class Pace:
-    """Times the steps, with their logging and saving, and says how many more there is time for."""
+    """Times the steps, including logging and saving, and estimates how many more fit before the deadline."""
 
     def __init__(self, started: float, deadline: float, most_steps: int | None) -> None:
-        """Both times are by `time.monotonic()`. The run never goes past step `most_steps`."""
+        """Both times are `time.monotonic()` values. The run never goes past step `most_steps`."""
         self._started, self._deadline, self._most_steps = started, deadline, most_steps
         self._ends: list[float] = []
 
     def last_step(self, step: int, planned: int) -> int:
-        """Call it once after each `step` before the `planned` last one. The answer is always a later step."""
+        """Returns the last step that fits the deadline, which is always later than `step`.
+
+        Call it once after each step before the `planned` last one.
+        """
         self._ends.append(now := time.monotonic())
-        # The first step also compiles and allocates, and the machine's speed may drift. So the later half counts.
+        # Only the later half of the steps counts, because the first step also compiles and allocates, and the machine's
+        # speed may drift.
         recent = len(self._ends) // 2
         if not recent:
             return planned if now < self._deadline else step + 1

@@ -17,7 +17,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.stop_at: float | None = None
-        """By `time.time()`."""
+        """The `time.time()` at which to stop."""
         self._signalled: str | None = None
 
     def reason(self) -> str | None:
@@ -29,7 +29,8 @@ class StopRequest:
         def note(number: int, _: object) -> None:
             self._signalled = _SIGNALS[signal.Signals(number)]
 
-        heard = _SIGNALS if threading.current_thread() is threading.main_thread() else {}  # Python's rule.
+        # Python lets only the main thread set signal handlers.
+        heard = _SIGNALS if threading.current_thread() is threading.main_thread() else {}
         before = {number: signal.signal(number, note) for number in heard}
         try:
             yield self

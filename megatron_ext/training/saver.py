@@ -1,4 +1,4 @@
-"""Saves checkpoints while training goes on."""
+"""Saves checkpoints in the background while training continues."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -27,19 +27,22 @@ class _Save(NamedTuple):
 
 
 class Saver:
-    """One save at a time. A thread writes and hashes this rank's file, and all else stays with the caller.
+    """Runs one save at a time. Every rank must make the same calls.
 
-    Every rank makes the same calls.
+    A background thread writes and hashes this rank's file. Everything else happens in the caller's thread.
     """
 
     def __init__(self, checkpoints: Checkpoints, world: World, writer: ThreadPoolExecutor) -> None:
         self._checkpoints, self._world, self._writer = checkpoints, world, writer
         self._pending: _Save | None = None
         self.newest_step = 0
-        """Of the saves that were begun here."""
+        """The step of the latest save that this saver started."""
 
     def begin(self, step: int, slices: Iterable[tuple[str, int, Tensor]], contents: dict[str, Any]) -> None:
-        """Returns once the `slices` are copied. `contents` is for the manifest, with at least `shapes` and `score`."""
+        """Starts a save, and returns once the `slices` are copied.
+
+        `contents` goes into the manifest, and must have `shapes` and `score`.
+        """
         self.finish()
         copies = [(key, start, tensor.to("cpu", copy=True)) for key, start, tensor in slices]
         path = self._checkpoints.staged(step) / f"rank-{self._world.rank:05d}.safetensors"
@@ -72,7 +75,10 @@ class Saver:
 
 @contextmanager
 def background_saver(checkpoints: Checkpoints, world: World) -> Iterator[Saver]:
-    """The last save is finished when the block ends, unless it ends in an error that other ranks don't know of."""
+    """Yields a `Saver`, and finishes its last save when the block ends.
+
+    It doesn't if the block raises an error that the other ranks don't know of.
+    """
     with ThreadPoolExecutor(1) as writer:
         saver, agreed = Saver(checkpoints, world, writer), world.size == 1
         try:
@@ -91,7 +97,7 @@ def _write(path: Path, slices: list[tuple[str, int, Tensor]]) -> dict[str, Any]:
     spans = {key: [start, start + len(tensor)] for key, start, tensor in slices}
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
-    mode = path.stat().st_mode  # safetensors would keep the file from the user's group.
+    mode = path.stat().st_mode  # safetensors would make the file unreadable to the user's group.
     try:
         save_file({key: tensor for key, _, tensor in slices}, path)
     except SafetensorError as error:

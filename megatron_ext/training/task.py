@@ -1,4 +1,4 @@
-"""What the loop needs from a training method."""
+"""The interface between the training loop and a drafting method."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -9,7 +9,7 @@ from megatron_ext.data.corpus.order import GlobalBatch
 
 
 class LossSums(NamedTuple):
-    """A model's result for one micro-batch. All of it adds up over micro-batches and ranks."""
+    """A model's result for one micro-batch. Every field can be summed over micro-batches and ranks."""
 
     loss: Tensor
     """This micro-batch's share of the step's loss."""
@@ -19,15 +19,15 @@ class LossSums(NamedTuple):
 
 
 class Task(Protocol):
-    """The maker of a model's batches."""
+    """Builds a model's batches."""
 
     def cost(self, conversation: int) -> float:
-        """In any unit, for balancing ranks."""
+        """Returns the cost of training on a conversation, in any unit. It is used to balance the ranks."""
 
     def load(self, global_batch: GlobalBatch, packs: Sequence[Sequence[int]]) -> Iterator[Any]:
-        """A batch on the host for each pack, even an empty one. Runs ahead of the step, in another thread."""
+        """Yields a batch on the host for each pack, even an empty one. It runs ahead of the step, in another thread."""
 
     def to_device(self, batch: Any) -> Any: ...
 
     def run_target(self, batch: Any) -> tuple[Any, float]:
-        """Adds what the frozen model says, if the batch lacks it. Also returns the FLOPs that took."""
+        """Adds the target's outputs to the batch, unless it has them. Also returns the FLOPs that this took."""

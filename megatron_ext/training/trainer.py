@@ -24,27 +24,27 @@ logger = logging.getLogger(__name__)
 
 
 class Starved(SharedError):
-    """The error for a step that no rank applied, because one couldn't load its share."""
+    """No rank applied the step, because one of them couldn't load its share of the data."""
 
 
 @dataclass
 class Position:
-    """How far a run has come."""
+    """A run's progress, as its checkpoints store it."""
 
     step: int = 0
-    """Steps done. With the seed, this is the position in the data."""
+    """The number of steps done. Together with the seed, this gives the position in the data."""
     skipped: int = 0
     idle: int = 0
-    """Steps that were applied with a gradient of zero."""
+    """The number of steps that were applied with a gradient of zero."""
     overflowed: int = 0
-    """Of the skipped steps, those in which fp16's loss scale was still falling."""
+    """The number of skipped steps in which fp16's loss scale was still falling."""
     suspects: list[list[int]] = field(default_factory=list)
-    """For each non-finite step in a row up to now, the conversations to blame."""
+    """The conversations that may have caused each of the latest consecutive non-finite steps."""
     scores: list[float] = field(default_factory=list)
-    """The best evaluation so far, and those after it."""
+    """The best evaluation score so far, followed by the scores since then."""
     scored_by: str = ""
     last_step: int | None = None
-    """As planned, for a run that has to end in time."""
+    """The planned last step, for a run with a time limit."""
 
     def require_trained(self, checkpoint: Path) -> None:
         """Refuses a run that learnt nothing, or nothing from most of its data."""
@@ -53,16 +53,16 @@ class Position:
             return
         if self.idle > self.skipped:
             cause = f"{self.idle} had a gradient of zero"
-            mend = (
-                "Either its weights blew up, or the answers end before their second token, where a draft's guesses "
+            fix = (
+                "Either its weights blew up, or the answers end before their second token, where a draft's predictions "
                 "begin. Lower optimizer.lr, or train on longer answers"
             )
         else:
             cause = f"{self.skipped} were skipped as not finite"
-            mend = "Lower optimizer.lr, or widen precision or target.dtype"
+            fix = "Lower optimizer.lr, or widen precision or target.dtype"
         raise UserError(
             f"Of the {self.step} steps up to {checkpoint}, {cause}, so its draft is untrained and was not exported. "
-            f"{mend}, in a new output_dir."
+            f"{fix}, in a new output_dir."
         )
 
     def note_score(self, score: float | None, scored_by: str) -> None:
@@ -71,17 +71,17 @@ class Position:
             self.scores, self.scored_by = [score] if is_best else [*self.scores, score], scored_by
 
     def stalls(self, scored_by: str) -> int:
-        """The evaluations since the best."""
+        """Returns the number of evaluations since the best one."""
         return len(self.scores[1:]) if scored_by == self.scored_by else 0
 
 
 @dataclass(frozen=True)
 class Step:
-    """What one optimizer step did."""
+    """The results of one optimizer step."""
 
     global_batch: GlobalBatch
     tokens: int
-    """Supervised, on all ranks."""
+    """The number of supervised tokens on all ranks."""
     all_tokens: int
     sums: list[LossSums]
     update: Update
@@ -96,7 +96,7 @@ class Trainer:
         self.updater, self.task, self.corpus, self.detector = updater, task, corpus, detector
         self.position = Position()
         self._max_skipped = max_skipped
-        # Timed from inside the wrapper, whose gathers and reductions are waiting and not work.
+        # The draft is timed inside the wrapper, because the wrapper's gathers and reductions are waiting and not work.
         timing = ExitStack()
         updater.model.register_forward_pre_hook(lambda *_: timing.enter_context(detector.section("draft")))
         updater.model.register_forward_hook(lambda *_: timing.close(), prepend=True)
@@ -107,7 +107,10 @@ class Trainer:
         return self.position.last_step or self.updater.total_steps
 
     def step(self, micro_batches: Iterator[MicroBatch]) -> Step:
-        """Takes micro-batches up to a step's last. A short step, or an empty rank, is no special case."""
+        """Runs one optimizer step, consuming micro-batches up to the step's last.
+
+        A short step, or a rank with no data, needs no special case.
+        """
         updater, detector = self.updater, self.detector
         packs, sums = [], []
         with detector.section("optimizer"):
@@ -164,7 +167,7 @@ class Trainer:
         return "; ".join(map(self.corpus.where, unique[:most])) + more
 
     def state(self) -> tuple[list[tuple[str, int, Tensor]], dict[str, Any]]:
-        """This rank's slices, and the rest."""
+        """Returns this rank's tensor slices, and the rest of the state for the manifest."""
         generators = [(key, 0, generator.get_state()) for key, generator in self._generators().items()]
         rest = {"position": asdict(self.position), "updater": self.updater.state(), "shapes": self.updater.shapes}
         return [*self.updater.slices(), *generators], rest
@@ -173,7 +176,7 @@ class Trainer:
         self.position = Position(**checkpoint.manifest["position"])
         self.updater.load(checkpoint.read, checkpoint.manifest["updater"])
         for key, generator in self._generators().items():
-            if checkpoint.has(key):  # A rank that the saved run didn't have keeps its fresh one.
+            if checkpoint.has(key):  # A rank that the saved run didn't have keeps its fresh generator.
                 generator.set_state(checkpoint.read(key))
 
     def _generators(self) -> dict[str, torch.Generator]:

@@ -104,7 +104,7 @@ def test_a_half_done_generation_refuses_other_prompts_or_settings():
     with pytest.raises(api.UserError, match=r"generate\.max_new_tokens was 4"):
         generated_rows(*GENERATING, "generate.max_new_tokens=5")
     replace_in("prompts.jsonl", "three", "three more")
-    with pytest.raises(api.UserError, match="prompt 3 was another"):
+    with pytest.raises(api.UserError, match=r"prompt 3\b.*generate\.output"):
         generated_rows(*GENERATING)
 
 

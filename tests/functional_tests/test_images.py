@@ -128,7 +128,7 @@ def test_generation_refuses_a_changed_image(settings, data, tmp_path):
     config = api.load_config([*settings, "data.train=null", f"generate.prompts={data}"])
     api.generate(config)
     (tmp_path / "1.png").write_bytes(picture(3))
-    with pytest.raises(api.UserError, match="was begun otherwise: the prompts"):
+    with pytest.raises(api.UserError, match=r"the prompts .*generate\.output"):
         api.generate(config)
 
 

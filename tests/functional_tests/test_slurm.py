@@ -190,7 +190,7 @@ def test_an_engine_has_the_cores_of_all_its_ranks(binding_cluster, tiny_run, tmp
     python = stand_in_python(tmp_path, "env -u OMP_NUM_THREADS nproc")
     ((job, log),) = submit(binding_cluster, *tiny_run, "recipe=cache_features", f"engine.python={python}", *layout)
     binding_cluster.outcome(job)
-    assert "vLLM ended as it started: 2 See" in log.read_text()
+    assert "startup: 2 See" in log.read_text()
 
 
 def test_the_script_of_a_printed_entry_submits_a_refresh_whose_status_is_the_jobs(cluster, tmp_path):

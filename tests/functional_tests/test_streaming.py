@@ -72,7 +72,9 @@ def test_one_that_hangs_is_left_to_the_others(tiny_run, tiny_target, unbroken, t
     assert not list((tmp_path / "states").iterdir())
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("other tokens", "other tokens"), ("other file", "not this request's")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("other tokens", "tokens than it was sent"), ("other file", "not this request's")]
+)
 def test_a_server_that_answers_amiss_is_refused(tiny_run, tiny_target, tmp_path, fault, cause):
     (tmp_path / "notes.txt").touch()
     with failing_server(tiny_target, tmp_path, fault, after=0) as url, pytest.raises(UserError, match=cause):
@@ -84,7 +86,7 @@ def test_a_server_that_answers_amiss_is_refused(tiny_run, tiny_target, tmp_path,
     ("setting", "cause"),
     [
         (f"engine.python={sys.executable}", r"engine\.python=.* it has no vLLM installed"),
-        ("engine.python=nowhere/python", "is no program"),
+        ("engine.python=nowhere/python", r"engine\.python=nowhere/python .* program"),
         ("engine.args=['--hos=0.0.0.0']", "--hos, which the recipes set"),
     ],
     ids=["no vLLM", "no Python", "another host"],
@@ -114,13 +116,13 @@ def test_a_version_that_the_connector_cannot_work_with_is_refused_before_any_wei
 
 def test_an_engines_warning_is_not_taken_for_the_cause_of_its_end(tiny_run, tmp_path):
     python = stand_in_python(tmp_path, 'echo "(pid=1) WARNING it may cause OSError: this"; echo "ValueError: that"')
-    with pytest.raises(UserError, match="vLLM ended as it started: ValueError: that"):
+    with pytest.raises(UserError, match="startup: ValueError: that"):
         train(*tiny_run, f"engine.python={python}")
 
 
 def test_an_engine_is_started_with_limits_that_follow_the_run_and_finds_its_own_tools(tiny_run, tmp_path):
     python = stand_in_python(tmp_path, 'echo "${PATH%%:*} $*"')
-    with pytest.raises(UserError, match="vLLM ended as it started"):
+    with pytest.raises(UserError, match=r"vLLM .* startup"):
         train(*tiny_run, f"engine.python={python}", "data.max_length=200", "generate.max_new_tokens=50")
     log = tmp_path / "run" / "engines" / "rank-0.log"
     tools, _, command, *flags = log.read_text().split()

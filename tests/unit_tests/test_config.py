@@ -31,7 +31,7 @@ from tests.support.runs import ROOT
         ("precision=bf16_precision_aware", "sharded masters"),
         ("precision.exp_avg_dtype=bf16", "bf16_precision_aware"),
         ("generate.server=http://me:secret@host/v1", "api_key_env"),
-        ("+slurm.options.wrap=id", "the script's to set"),
+        ("+slurm.options.wrap=id", "slurm.options.* the script"),
     ],
 )
 def test_a_bad_setting_is_refused_in_one_line(overrides, message):

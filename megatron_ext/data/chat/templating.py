@@ -164,7 +164,7 @@ class ChatFormat:
         return self._as_history(self._renderer.with_system_first(messages))
 
     def is_plain(self, messages: Sequence[Message], conversation: Conversation) -> bool:
-        """Returns whether the prompt is used as raw text, because there is no template or it has been applied already."""
+        """Returns whether the prompt is raw text, because there is no template or it has been applied already."""
         if not (self.template and conversation.templated):
             return True
         return _is_exchange(messages) and self._answers.is_rendered(text_of(messages[0]["content"] or ""))

@@ -1,4 +1,4 @@
-"""vLLM's hidden-state connector, for its CPU build too, which writes a file only for requests that ask for one."""
+"""Extends vLLM's hidden-state connector to its CPU build, and writes a file only for requests that ask for one."""
 
 import copy
 import os
@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 
 
 class HiddenStatesConnector(ExampleHiddenStatesConnector):
-    """A request asks by having `kv_transfer_params`."""
+    """A connector that writes hidden states only for requests that have `kv_transfer_params`."""
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
@@ -27,7 +27,10 @@ class HiddenStatesConnector(ExampleHiddenStatesConnector):
         return super().build_connector_meta(asking)
 
     def _submit_async_write(self, pending: Any) -> None:
-        """The original needs CUDA's streams and pinned memory. Only a CPU's build meets these private members."""
+        """Writes the states synchronously on a CPU, since the original needs CUDA streams and pinned memory.
+
+        Only the CPU build relies on these private members.
+        """
         if not current_platform.is_cpu():
             super()._submit_async_write(pending)
         elif self._is_tp_rank_zero:
