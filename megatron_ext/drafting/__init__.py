@@ -1,1 +1,1 @@
-"""What all drafting methods share: their protocols, losses, speculative decoding and its report."""
+"""The parts that all drafting methods share: their protocols, their losses and the training-time test."""

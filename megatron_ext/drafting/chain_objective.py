@@ -1,4 +1,4 @@
-"""The loss of a draft that guesses in turn, as a module that the training loop can wrap."""
+"""The loss of an autoregressive draft, as a module that the training loop can wrap."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,17 +25,17 @@ class ChainFlops(Protocol):
 
     @property
     def per_label(self) -> float:
-        """Of what is worked out once for a token, whichever depths reach it."""
+        """The FLOPs that are spent once on each labelled token, however many depths reach it."""
 
     def context(self, length: int) -> float:
-        """Of what all the chains of one conversation share."""
+        """Returns the FLOPs of the work that all the chains of one conversation share."""
 
     def depth(self, depth: int, rows: float, scores: float) -> float:
-        """Of that many chains at one depth, with that many pairs of a query and a depth-0 key."""
+        """Returns the FLOPs of `rows` chains at one depth. `scores` counts the pairs of a query and a depth-0 key."""
 
 
 def depth_weights(masks: Sequence[np.ndarray], config: DraftConfig) -> np.ndarray:
-    """A row's share of the loss at each depth: the depth's, over the whole step's supervised tokens there."""
+    """Returns one row's loss weight at each depth: the depth's share, divided by the step's supervised tokens there."""
     loss_weights = config.depth_decay ** np.arange(config.guesses)
     counts = np.sum([counted(mask, config.guesses).sum(1) for mask in masks], axis=0)
     return loss_weights / loss_weights.sum() / np.maximum(counts, 1)
@@ -44,7 +44,10 @@ def depth_weights(masks: Sequence[np.ndarray], config: DraftConfig) -> np.ndarra
 def make_batch(
     pack: Sequence[Seeded], loss_weights: np.ndarray, config: DraftConfig, window: int | None = None
 ) -> ChainBatch:
-    """`loss_weights` is the step's `depth_weights`. Each conversation's seed decides which anchors are sampled."""
+    """Lays out a pack of conversations and plans its chains.
+
+    `loss_weights` is the step's `depth_weights`. Each conversation's seed decides which anchors are sampled.
+    """
     anchors, row_loss_weights = [], []
     for example, seed in pack:
         counts = counted(example.mask, config.guesses)
@@ -62,7 +65,8 @@ def make_batch(
 class ChainObjective(Objective):
     """The loss of the training-time test.
 
-    Its forward pass does the backward pass too, a chunk at a time. `loss.backward()` then only hands that over.
+    Its forward pass also runs the backward pass, one chunk at a time. `loss.backward()` then only passes the finished
+    gradients to the parameters.
     """
 
     runs_own_backward = True
@@ -83,7 +87,7 @@ class ChainObjective(Objective):
     def unroll(self, batch: ChainBatch) -> Unroll: ...
 
     def _head(self, unroll: Unroll) -> Matrix:
-        """Its rows that the loss is over."""
+        """Returns the rows of the head that the loss is computed over."""
         if self.draft.lm_head is None:
             return Matrix(self.teacher.weight.to(unroll.dtype), None)
         head = unroll.weights["lm_head"]
@@ -101,7 +105,7 @@ class ChainObjective(Objective):
         return (make_batch(pack, loss_weights, self.settings, window) for pack in packs)
 
     def forward(self, batch: ChainBatch, loss_scale: Tensor | float = 1.0) -> LossSums:
-        """The gradient is multiplied by `loss_scale`, and the loss is not."""
+        """Computes the loss and its gradient. The gradient is multiplied by `loss_scale`, and the loss is not."""
         unroll = self.unroll(batch)
         totals = torch.zeros(3, self.settings.guesses, dtype=torch.float64, device=batch.tokens.device)
         flops = sum(map(self.flops.context, batch.lengths))
@@ -129,7 +133,8 @@ class ChainObjective(Objective):
             with torch.no_grad():
                 logits, top_k = output @ head.value.T, settings.chain_top_k or 1
                 losses, hit, near = self.kernels.score(settings.loss, logits, teacher, wanted, places, top_k)
-                # The wait comes before the head's backward pass, which keeps the device busy while chains are ended.
+                # The host sync comes before the head's backward pass, which keeps the device busy while the host ends
+                # chains.
                 going = (near & (chains.chunk.loss_weights[depth + 1] > 0)).cpu() if ends_early else None
                 grads.append(head.backward(output, logits, loss_weights * loss_scale))
                 del logits
@@ -143,7 +148,7 @@ class ChainObjective(Objective):
 
 
 def _sums_by_depth(scored: Sequence[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
-    """Each depth's (losses, hits, loss_weights) -> [3, depths]: its part of the loss, its hits and its counted rows."""
+    """Sums each depth's (losses, hits, loss_weights) into [3, depths]: its loss, its hits and its counted rows."""
     losses, hit, loss_weights = map(torch.cat, zip(*scored, strict=True))
     rows = torch.stack([losses * loss_weights, hit & (loss_weights > 0), loss_weights > 0])
     return torch.stack([part.sum(1) for part in rows.split([len(depth[0]) for depth in scored], 1)], 1)

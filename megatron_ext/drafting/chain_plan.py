@@ -1,4 +1,7 @@
-"""Plans the chains of a batch, all on the host, so that a GPU never waits for an index."""
+"""Plans the chains of a batch on the host, so that a GPU never waits for an index.
+
+A chain is one unroll of the draft. Its anchor is the token at which it starts.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,9 +20,9 @@ class Chunk(Movable):
     """Chains that go through all depths, forward and backward, together."""
 
     anchors: Tensor
-    """[chains]: where each begins in the batch."""
+    """[chains]: the index in the batch at which each chain starts."""
     labelled: Tensor
-    """Every token that these chains read or are labelled at, once."""
+    """The index of every token that these chains read or take a label from, without repeats."""
     offsets: Tensor
     """[chains]: at depth k, a chain is at `labelled[offset + k]`."""
     loss_weights: Tensor
@@ -35,7 +38,7 @@ class ChainBatch(Batch):
 
 
 def counted(mask: np.ndarray, depth: int) -> np.ndarray:
-    """[tokens] -> [depth, tokens]: whether anchor t counts at depth k, which is `mask[t + k + 1]`."""
+    """Maps a mask of [tokens] to [depth, tokens]. Anchor t counts in the loss at depth k if `mask[t + k + 1]`."""
     return np.lib.stride_tricks.sliding_window_view(np.pad(mask[1:], (0, depth)), len(mask))
 
 
@@ -46,8 +49,9 @@ def plan_chunks(
     rows: int,
     window: int | None,
 ) -> list[Chunk]:
-    """Each conversation has its `anchors`, counted from its start, and their `loss_weights`, [depth, anchors].
+    """Splits the batch's chains into chunks.
 
+    Each conversation has its `anchors`, counted from its start, and their `loss_weights`, [depth, anchors].
     A chunk has about `rows` rows over all depths, which bounds the memory that chains hold.
     """
     if not sum(map(len, anchors)):

@@ -1,4 +1,4 @@
-"""What a draft's start is fitted with: a sample of the target's states, ridge regression, and codes for tokens."""
+"""Tools for fitting a new draft's weights: a sample of the target's states, ridge regression, and token codes."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -12,27 +12,31 @@ from torch.nn import functional as F
 from megatron_ext.features.batch import Batch
 
 CHUNK_ROWS = 4096
-"""A fit needs only sums of products, so no more tokens than these are ever widened to fp32 at once."""
+"""A fit needs only sums of products, so at most this many tokens are converted to fp32 at once."""
 _BANDS = 6
 _MOST_TURN = 3.5
-"""In radians, over a typical conversation."""
+"""A RoPE dimension is slow if it turns by at most this many radians over a typical conversation."""
 
 
 def sample_tokens(width: int) -> int:
-    """A fit has a width of inputs for each tap, and wants several tokens for each. Each rank's host holds them all."""
+    """Returns how many tokens to fit on.
+
+    A fit has `width` inputs for each auxiliary hidden state, and needs several tokens for each input. The limit is
+    there because each rank holds the whole sample in host memory.
+    """
     return min(14 * width, 60_000)
 
 
 @dataclass(frozen=True)
 class Transitions:
-    """Tokens with their taps, and what came on either side. The wide tensors are on the host."""
+    """Tokens with their hidden states, and the token before and after each. The hidden states are on the host."""
 
     tokens: Tensor
     before: Tensor
     after: Tensor
     aux_hidden_states: Tensor
     next_final: Tensor
-    """The target's last state at the token after, which is what a draft's first guess has to match."""
+    """The target's final hidden state at the next token, which the draft must match for its first draft token."""
     typical_length: float
 
     @classmethod
@@ -49,11 +53,11 @@ class Transitions:
                     states.final[1:].cpu(),
                 )
             )
-        tokens, before, after, taps, next_final = map(torch.cat, zip(*parts, strict=True))
-        return cls(tokens, before, after, taps, next_final, len(tokens) / len(parts))
+        tokens, before, after, aux_hidden_states, next_final = map(torch.cat, zip(*parts, strict=True))
+        return cls(tokens, before, after, aux_hidden_states, next_final, len(tokens) / len(parts))
 
     def chunks(self) -> Iterator["Transitions"]:
-        """In fp32, on the tokens' device."""
+        """Yields the sample in chunks, with the states in fp32 on the tokens' device."""
         for start in range(0, len(self.tokens), CHUNK_ROWS):
             rows = slice(start, start + CHUNK_ROWS)
             wide = (states[rows].to(self.tokens.device).float() for states in (self.aux_hidden_states, self.next_final))
@@ -81,12 +85,12 @@ class LeastSquares:
         return lower.tril().add_(lower.tril(-1).T)
 
     def solve(self, ridge: float, inputs: slice = slice(None), outputs: slice = slice(None)) -> Tensor:
-        """[inputs, outputs], for some of each or for all."""
+        """Returns the fitted weights, [inputs, outputs]. The slices restrict the fit to some inputs and outputs."""
         return torch.linalg.solve(_with_ridge(self.gram(inputs), ridge), self._cross[inputs, outputs])
 
 
 class Codes:
-    """Short random codes for tokens, which are as unlike each other as the width allows."""
+    """Short random codes for tokens, which differ from each other as much as their width allows."""
 
     def __init__(self, embedding: Tensor, tokens: Tensor) -> None:
         chunks = (embedded(embedding, chunk) for chunk in tokens.split(CHUNK_ROWS))
@@ -94,16 +98,17 @@ class Codes:
         self._spread = torch.linalg.cholesky(_with_ridge(self._moments.clone(), ridge=0.05), upper=True)
 
     def new(self, width: int) -> Tensor:
-        """[hidden, width]: maps a normed embedding to coordinates of about unit size."""
+        """Returns a [hidden, width] matrix that maps a normed embedding to coordinates of about unit size."""
         directions = torch.randn(len(self._spread), width).to(self._spread.device)
         whitened = torch.linalg.solve_triangular(self._spread, directions, upper=True)
         return whitened / (whitened * (self._moments @ whitened)).sum(0).sqrt()
 
 
-def saying(head: Tensor, rows: Tensor, embedding: Tensor, vocabulary: Tensor) -> Tensor:
-    """[hidden, hidden]: maps a direction to the state whose logits are the tokens' normed embeddings along it.
+def fit_logit_map(head: Tensor, rows: Tensor, embedding: Tensor, vocabulary: Tensor) -> Tensor:
+    """Returns a [hidden, hidden] matrix that maps a direction in embedding space to a state for the head.
 
-    It is fitted over these `rows` of the `head`, whose tokens `vocabulary` gives.
+    That state gives each token a logit equal to its normed embedding's component along the direction. The map is fitted
+    over these `rows` of the `head`, whose tokens `vocabulary` gives.
     """
     chunks = rows.split(CHUNK_ROWS)
     mean = sum(head[chunk].float().sum(0) for chunk in chunks) / len(rows)
@@ -114,7 +119,10 @@ def saying(head: Tensor, rows: Tensor, embedding: Tensor, vocabulary: Tensor) ->
 
 
 def slow_and_fast(frequencies: Tensor, typical_length: float, most_slow: int) -> tuple[Tensor, Tensor]:
-    """A head's dimensions that RoPE barely turns, and the others. It pairs i with i + head_dim / 2, fastest first."""
+    """Returns the dimensions of a head that RoPE barely turns, and then the others.
+
+    RoPE pairs dimension i with i + head_dim / 2, and the fastest pair comes first.
+    """
     half = len(frequencies)
     pairs = int((frequencies * typical_length <= _MOST_TURN).sum())
     pairs = min(max(pairs, half // 4, 1), 3 * half // 4, most_slow // 2)
@@ -127,11 +135,11 @@ def unit(rows: Tensor) -> Tensor:
 
 
 def embedded(embedding: Tensor, tokens: Tensor) -> Tensor:
-    """Normed, in fp32."""
+    """Returns the tokens' normed embeddings, in fp32."""
     return unit(embedding[tokens].float())
 
 
 def _with_ridge(gram: Tensor, ridge: float) -> Tensor:
-    """In place."""
+    """Adds the ridge term to the Gram matrix, in place."""
     gram.diagonal().add_(ridge * gram.diagonal().mean() + torch.finfo(gram.dtype).tiny)
     return gram

@@ -12,11 +12,11 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 logger = logging.getLogger(__name__)
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-"""Those that don't change with a sequence's length, and so mean the same to us and to every engine."""
+"""These RoPE types don't depend on a sequence's length, so they mean the same here and in every engine."""
 
 
 def rope_like(target_config: Any) -> dict[str, Any]:
-    """The `rope_parameters` for a draft of this target."""
+    """Returns the `rope_parameters` for a draft of this target."""
     given = getattr(target_config, "rope_parameters", None) or {}
     given = given.get("full_attention", given)  # Gemma 3 has one for each kind of layer.
     plain = {"rope_type": "default", "rope_theta": float(given.get("rope_theta", 10_000))}
@@ -28,7 +28,7 @@ def rope_like(target_config: Any) -> dict[str, Any]:
 
 
 class Rotary:
-    """RoPE's angles. It is no module, so that casting a draft to bf16 leaves the frequencies alone."""
+    """Computes RoPE's angles. It is not a module, so casting a draft to bf16 leaves the frequencies in fp32."""
 
     def __init__(self, head_dim: int, max_positions: int, rope: dict[str, Any]) -> None:
         config = LlamaConfig(head_dim=head_dim, max_position_embeddings=max_positions, rope_parameters=dict(rope))

@@ -15,7 +15,7 @@ _RIDGE = 1e-2
 
 
 def follow_counts(vocabulary: Tensor, counts: np.ndarray, size: int) -> Tensor:
-    """The most frequent tokens. Of two that are as frequent, the one that the draft has comes first."""
+    """Returns the most frequent tokens. In a tie, a token that the draft already has comes first."""
     scores = 2 * counts
     scores[vocabulary.numpy()] += 1
     return torch.from_numpy(most_frequent(scores, size))
@@ -23,7 +23,10 @@ def follow_counts(vocabulary: Tensor, counts: np.ndarray, size: int) -> Tensor:
 
 @torch.no_grad()
 def weights_for(draft: Drafter, spec: Spec, vocabulary: Tensor, head: Head) -> dict[str, Tensor]:
-    """Those that have a row for each token. A token that stays keeps its rows. `draft` is on the host."""
+    """Returns the weights that have a row for each token, rebuilt for the new vocabulary.
+
+    A token that stays keeps its rows. `draft` must be on the host.
+    """
     places = draft_ids(draft.vocabulary, spec)[vocabulary]
     is_new, weights = places < 0, draft.state_dict()
     changed = {name: weights[name][places] for name in _BY_TOKEN if name in weights}
@@ -40,9 +43,10 @@ def _rows_of(head: Head, tokens: Tensor) -> Tensor:
 
 
 def _drift(targets: Tensor, drafts: Tensor) -> Tensor:
-    """[hidden, hidden]: how the draft's rows differ from the target's, by ridge regression. Zero for a frozen head.
+    """Fits, by ridge regression, a [hidden, hidden] map of how the draft's rows differ from the target's.
 
-    A head that was trained from a random start reads another space, in which the target's own rows mean nothing.
+    The map is zero for a frozen head. A head that was trained from random weights reads another space, in which the
+    target's own rows mean nothing.
     """
     gram = targets.T @ targets
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean())

@@ -1,4 +1,4 @@
-"""What a drafting method provides. The stages know a method only through these classes."""
+"""The interface of a drafting method. The stages know a method only through these classes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,12 +31,12 @@ class Drafter(nn.Module, ABC):
     vocabulary: Tensor
     """The target's id for each row of `lm_head`."""
     lm_head: nn.Linear | None
-    """None for a draft that reads the target's head too."""
+    """The draft's own head, or None if the draft uses the target's."""
     loss_rows: Tensor | None = None
-    """The rows of a frozen head that the loss is over, if not all. The draft still guesses among them all."""
+    """The rows of a frozen head that the loss is computed over, or None for all. Drafting always uses all rows."""
     brought_embedding: Tensor | None
     brought_head: Tensor | None
-    """A published draft's copies of its first target's, if this target's differ. vLLM serves the draft with them."""
+    """A published draft's own embedding and head, kept if they differ from this target's. vLLM serves with them."""
 
     def __init__(self, spec: Any, vocabulary: Tensor) -> None:
         """A subclass takes the same arguments, and starts with random weights."""
@@ -65,29 +65,29 @@ class Drafter(nn.Module, ABC):
         anchors: np.ndarray,
         counts: Sequence[int],
     ) -> list[Tensor]:
-        """For each of `counts`, the [anchors, count] target ids that an engine would get for one conversation.
+        """Returns, for each of `counts`, the draft tokens that an engine would get, as [anchors, count] target ids.
 
-        At anchor t the target has read up to token t and chosen token t + 1, and the guesses are for t + 2 onwards.
-        A chain may be fed `tokens` in place of its own guesses, which differ only after its first miss.
+        At anchor t the target has read up to token t and chosen token t + 1, so the draft tokens are for t + 2 onwards.
+        A chain may be fed `tokens` in place of its own draft tokens, since they differ only after the first rejection.
         """
 
     @abstractmethod
     def passes(self, count: int) -> float:
-        """How many times the draft's weights are read for `count` guesses."""
+        """Returns how many times the draft's weights are read to propose `count` draft tokens."""
 
     def weights_read(self) -> int:
-        """In one pass."""
+        """Returns the number of parameters read per draft forward pass."""
         return sum(parameter.numel() for parameter in self.parameters())
 
     def heads(self) -> nn.Module | None:
-        """What stays with AdamW under Muon, and takes `optimizer.head_lr`."""
+        """Returns the output layers, which take `optimizer.head_lr` and stay with AdamW when the rest uses Muon."""
         return self.lm_head
 
 
 class Outline(NamedTuple):
-    """A conversation's loss mask, and the seed for whatever is drawn for it in this step.
+    """A conversation's loss mask, and the seed for its random choices in this step.
 
-    Every rank has these for the whole step, without reading a file. No seed depends on the ranks.
+    Every rank has these for the whole step, without reading a file. No seed depends on the number of ranks.
     """
 
     mask: np.ndarray
@@ -113,68 +113,71 @@ class Objective(nn.Module, ABC):
 
     draft: Drafter
     runs_own_backward: ClassVar[bool] = False
-    """If true, it is called as `forward(batch, loss_scale)`, and applies fp16's loss scale to its gradients itself."""
+    """A true value makes the call `forward(batch, loss_scale)`, which then applies fp16's loss scale itself."""
     fsdp_units: ClassVar[tuple[type[nn.Module], ...]] = ()
-    """The modules that FSDP gathers one at a time, each called once a pass. With none, it gathers the whole draft."""
+    """The modules that FSDP gathers one at a time, each called once a pass. By default it gathers the whole draft."""
 
     @abstractmethod
     def cost(self, length: int, supervised: int) -> float:
-        """About the FLOPs of training on one conversation, for balancing ranks."""
+        """Estimates the FLOPs of training on one conversation, for balancing ranks."""
 
     @abstractmethod
     def plan(self, step: Sequence[Outline], packs: Iterable[Sequence[Seeded]]) -> Iterator[Batch]:
-        """A batch on the host for each of this rank's packs. The loss is divided by counts over the whole `step`."""
+        """Yields a host batch for each of this rank's packs. The loss is divided by counts over the whole `step`."""
 
 
 class Method[S: Spec, D: Drafter](ABC):
     """A kind of draft: how to build, train, store and serve it."""
 
     name: ClassVar[str]
-    """Its value of `draft.method`."""
+    """The value of `draft.method` that selects this method."""
     title: ClassVar[str]
     draft_type: type[D]
     spec_type: type[S]
-    """A field that is added to it needs a default, which must describe the drafts that were stored without it."""
+    """The spec's dataclass. A new field needs a default that describes the drafts stored without it."""
     lacks: ClassVar[tuple[str, ...]] = ()
-    """The `draft` keys of other methods' features."""
+    """The `draft` keys that belong to other methods, and don't apply to this one."""
     config_keys: ClassVar[frozenset[str] | None]
     """The keys of a `config.json` that `read_spec` and `read` follow, beyond the layers' shape.
 
-    None if the engines build the draft from the target's config.
+    The value is None if the engines build the draft from the target's config.
     """
 
     def is_in(self, target: TargetFiles) -> bool:
-        """Whether the target ships with a draft of this method, which may still be of a kind that is refused."""
+        """Returns whether the target ships with a draft of this method, even one of a kind that is unsupported."""
         return False
 
     @abstractmethod
     def new_spec(self, target: TargetFiles, config: DraftConfig) -> S: ...
 
     def stored_spec(self, stored: dict[str, Any]) -> S:
-        """From a checkpoint's manifest, of this release or an earlier one."""
+        """Rebuilds the spec from a checkpoint's manifest, of this release or an earlier one."""
         unknown = sorted(stored.keys() - {field.name for field in fields(self.spec_type)})
         require(not unknown, f"The checkpoint's draft has {unknown}, which this release lacks. Upgrade to open it.")
         return self.spec_type(**stored)
 
     def warm_spec(self, published: S, config: DraftConfig) -> S:
-        """For training on from a draft with that spec."""
+        """Returns the spec with which to continue training a draft that has the `published` spec."""
         return published
 
     def spec_beside(self, spec: S, target: TargetFiles) -> S:
-        """That of an exported or published draft, as an engine builds it for this target."""
+        """Returns the spec of an exported or published draft, as an engine would build it for this target."""
         return spec
 
     def draft_beside(self, draft: D, spec: S, target: TargetFiles) -> D:
-        """The draft that `read` gave, with the spec that it has for this target and this run."""
+        """Adapts the draft that `read` returned to the spec that it has for this target and this run."""
         draft.spec = spec
         return draft
 
     def spec_for_data(self, spec: S, uses: np.ndarray, embedding: Tensor) -> S:
-        """May settle what depends on the corpus. `uses` says how often it has each token, supervised or not."""
+        """Returns the spec with any fields that depend on the corpus filled in.
+
+        `uses` counts how often each token occurs in the corpus, supervised or not.
+        """
         return spec
 
     def initialise(self, draft: D, frozen: EmbeddingAndHead, sample: Sample, config: DraftConfig) -> None:
-        """May set a new draft's weights from the data."""
+        """Sets a new draft's weights from the data. By default they stay random."""
         return None
 
     @abstractmethod
@@ -182,7 +185,7 @@ class Method[S: Spec, D: Drafter](ABC):
 
     @abstractmethod
     def activation_bytes(self, spec: S, config: DraftConfig, tokens: int, itemsize: int, device_type: str) -> int:
-        """The most that one micro-batch holds, besides the weights and their gradients."""
+        """Estimates the peak memory of one micro-batch, without the weights and their gradients."""
 
     @abstractmethod
     def export(self, draft: D, folder: Path, dtype: torch.dtype, target: ServedTarget) -> None:
@@ -190,20 +193,23 @@ class Method[S: Spec, D: Drafter](ABC):
 
     @abstractmethod
     def recognises(self, config: dict[str, Any]) -> bool:
-        """Whether a draft with this `config.json` is one of this method's."""
+        """Returns whether a draft with this `config.json` belongs to this method."""
 
     def fetch(self, source: Source, cache: Path, target_layers: int) -> Path:
-        """A folder with a draft's config and its weights alone. One that has to be made goes in `cache`."""
+        """Returns a folder with only the draft's config and weights. If one has to be made, it goes in `cache`."""
         return source.with_weights(["config.json"])
 
     @abstractmethod
     def read_spec(self, folder: Path, target_layers: int) -> S:
-        """Of an exported or published draft, from its `config.json` alone."""
+        """Reads the spec of an exported or published draft, from its `config.json` alone."""
 
     @abstractmethod
     def read(self, folder: Path, target_layers: int, embedding: Tensor, head: Tensor | None = None) -> D:
-        """In fp32, on the host. `embedding` and `head` are the target's, and a draft with no head gets that one."""
+        """Reads an exported or published draft, in fp32 on the host.
+
+        `embedding` and `head` are the target's. A draft that has no head gets the target's.
+        """
 
     @abstractmethod
     def serve_commands(self, spec: S, target: ServedTarget, draft: str, count: int) -> list[str]:
-        """A shell line for each engine, vLLM's first. For one that can't serve the draft, a comment that says why."""
+        """Returns a shell command for each engine, vLLM's first, or a comment on why it can't serve the draft."""

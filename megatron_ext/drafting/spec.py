@@ -1,4 +1,4 @@
-"""What every draft's shape says, and how it must fit the target."""
+"""A draft's shape, and the checks that it fits the target."""
 
 import math
 from dataclasses import Field, dataclass, replace
@@ -42,14 +42,14 @@ class DecoderSpec:
     target_vocab_size: int
     vocab_size: int
     taps: list[int]
-    """The auxiliary hidden states, as the inputs of these layers. One past the last layer is its output, unnormed."""
+    """The layers whose inputs are the auxiliary hidden states. One past the last layer means its unnormed output."""
     layers: int = 1
     window: int | None = None
     """A query sees the keys that are fewer than this many positions from it."""
 
 
 def shape_like(target: TargetFiles, draft: DraftConfig) -> dict[str, Any]:
-    """A `DecoderSpec`'s fields for this target, but for the taps and layers, whose defaults are a method's own."""
+    """Returns a `DecoderSpec`'s fields for this target, except `taps` and `layers`, which each method chooses."""
     config = target.config
     heads, kv_heads = _heads(config)
     return {
@@ -68,15 +68,16 @@ def shape_like(target: TargetFiles, draft: DraftConfig) -> dict[str, Any]:
 
 
 def mlp_width(config: Any) -> int:
-    """Of the target with this config, or a usual one if its layers differ in that."""
+    """Returns the MLP width of the target with this config, or 4 x hidden if its layers have no single width."""
     width = getattr(config, "intermediate_size", None)
     return width if isinstance(width, int) else 4 * config.hidden_size
 
 
 def _heads(config: Any) -> tuple[int, int]:
-    """The target's numbers of query and key-value heads, or the nearest below that a Llama config allows.
+    """Returns the target's numbers of query and key-value heads, or the nearest below that a Llama config allows.
 
-    Its heads must divide the hidden size. The draft's also split over any number of GPUs that the target does.
+    Llama's head count must divide the hidden size. The counts are also chosen so that the draft splits over any number
+    of GPUs that the target does.
     """
     hidden, most = config.hidden_size, config.num_attention_heads
     step = math.gcd(hidden, most)
@@ -85,17 +86,17 @@ def _heads(config: Any) -> tuple[int, int]:
 
 
 def block_of(spec: Spec) -> int | None:
-    """The draft tokens that a block drafter was trained to guess at once. None for one that guesses in turn."""
+    """Returns how many draft tokens a block drafter proposes at once, or None for an autoregressive draft."""
     return getattr(spec, "depth", None)
 
 
 def as_in_loss[S: Spec](spec: S, config: DraftConfig) -> S:
-    """With only the rows of the head that training reads, for its costs and its kernels."""
+    """Returns the spec with only the head rows that the loss reads, for estimating costs and testing kernels."""
     return replace(spec, vocab_size=min(spec.vocab_size, config.loss_vocab_size or spec.vocab_size))
 
 
 def require_window_holds(spec: Spec, count: int, key: str) -> None:
-    """A chain of `count` guesses must see all of itself, and some of the context."""
+    """Checks that a chain of `count` draft tokens sees all of itself and some context within the window."""
     window = getattr(spec, "window", None)
     require(
         window is None or window > count + 1,

@@ -19,7 +19,7 @@ class Transcript:
     tokens: list[int]
     """The prompt, the answer, and the tokens beyond its end that an engine would verify in its last round."""
     aux_hidden_states: list[Tensor]
-    """On the host, in pieces, for every token but the last."""
+    """The auxiliary hidden states of every token but the last, in pieces on the host."""
     answer_length: int | None = None
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Training a draft of any method from any source of features, as the loop sees it."""
+"""Presents any drafting method and any source of features to the training loop as one task."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

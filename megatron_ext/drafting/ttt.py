@@ -50,18 +50,18 @@ class Unroll(ABC):
 
     @property
     def stream_grad(self) -> Tensor:
-        """Each chunk writes its anchors' rows."""
+        """The gradient of `stream`. Each chunk writes the rows of its anchors."""
         if self._stream_grad is None:
             self._stream_grad = torch.zeros_like(self.stream)
         return self._stream_grad
 
     def backward(self) -> None:
-        """Call once, after every chunk's own backward pass."""
+        """Runs the backward pass of the shared part. Call it once, after every chunk's own backward pass."""
         grads = [grad.to(self.dtype) for context in self.contexts for grad in context.grads or ()]
         torch.autograd.backward([self.stream, *self._keys_and_values], [self.stream_grad, *grads])
 
     def outputs(self, anchors: np.ndarray, depth: int) -> Iterator[Tensor]:
-        """What the head reads in the chains of a lone conversation, as [chains, depth, hidden], a chunk at a time."""
+        """Yields the head's inputs for one conversation's chains, as [chains, depth, hidden], a chunk at a time."""
         counted = np.ones((depth, len(anchors)))
         for chunk in plan_chunks([anchors], [counted], self.batch.lengths, _CHUNK_ROWS_IN_EVALUATION, self.window):
             chains = self.chains(chunk.to(self.stream.device))
@@ -74,19 +74,19 @@ class Chains(ABC):
     def __init__(self, unroll: Unroll, chunk: Chunk) -> None:
         self._shared, self._first_anchors = unroll, chunk.anchors
         self.chunk = chunk
-        """Shrinks as chains end."""
+        """The chains that are still running. It shrinks as chains end."""
         self.depth = 0
         self._start = self._feature = unroll.stream.detach()[chunk.anchors].requires_grad_(torch.is_grad_enabled())
         self._own: list[list[Tensor]] = [[] for _ in unroll.contexts]
-        """From depth 1 on, each layer's own keys and values, both [depths, chains, kv_heads, head_dim]."""
+        """Each layer's keys and values from depth 1 on, both [depths, chains, kv_heads, head_dim]."""
         self._is_located = False
 
     @abstractmethod
     def run_layers(self, feature: Tensor, places: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns what the head reads and the next depth's feature. At depth 0, `feature` is the unroll's stream."""
+        """Returns the head's input and the next depth's feature. At depth 0, `feature` is the unroll's stream."""
 
     def advance(self) -> tuple[Tensor, Tensor]:
-        """Runs the next depth. Returns what the head reads, [chains, hidden], and each chain's place in `labelled`."""
+        """Runs the next depth. Returns the head's input, [chains, hidden], and each chain's index in `labelled`."""
         if self._shared.window or not self._is_located:
             self._locate()
         places = self.chunk.offsets + self.depth
@@ -97,7 +97,7 @@ class Chains(ABC):
         return output, places
 
     def attend(self, layer: int, query: Tensor, *key_and_value: Tensor) -> Tensor:
-        """At depth 0 a chain brings no key and value, since they are in the context."""
+        """Runs one layer's attention. At depth 0 no key and value are passed, since the context already has them."""
         own = None
         if key_and_value:
             old, new = self._own[layer], [part[None] for part in key_and_value]
@@ -106,7 +106,7 @@ class Chains(ABC):
         return self._shared.kernels.attend(query, self._shared.contexts[layer], self._spans, own)
 
     def _locate(self) -> None:
-        """A chain sees the depth-0 keys up to its anchor, from its conversation's start or from its window's."""
+        """Finds the depth-0 keys that each chain sees: from the conversation's or window's start up to its anchor."""
         anchors, window = self.chunk.anchors, self._shared.window
         self._positions = self._shared.batch.positions[anchors]
         earlier = self._positions.clamp(max=window - 1 - self.depth) if window else self._positions
@@ -114,7 +114,7 @@ class Chains(ABC):
         self._is_located = True
 
     def keep(self, going: Tensor) -> bool:
-        """Ends the chains where `going`, which is on the host, is false. Says if any is left."""
+        """Ends the chains where the host tensor `going` is false. Returns whether any chain is left."""
         chunk = self.chunk
         rows = upload(going.nonzero()[:, 0], chunk.anchors.device)
         starts = np.cumsum([0, *(segment.rows for segment in chunk.segments[:-1])])
@@ -131,12 +131,12 @@ class Chains(ABC):
         return bool(segments)
 
     def backward(self, outputs: list[Tensor], grads: list[Tensor]) -> None:
-        """Takes what `advance` returned at each depth, and the loss's gradient for it."""
+        """Backpropagates `grads`, the loss's gradient for what `advance` returned at each depth."""
         torch.autograd.backward(outputs, grads)
         assert self._start.grad is not None
         self._shared.stream_grad.index_copy_(0, self._first_anchors, self._start.grad)
 
 
 def lone_conversation(tokens: np.ndarray, device: torch.device) -> Batch:
-    """For `Unroll.outputs`."""
+    """Returns a batch of one conversation with no supervised tokens, for `Unroll.outputs`."""
     return lay_out([Example(tokens, np.zeros(len(tokens), bool))]).to(device)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 _LARGE_BYTES = 1 << 24
-"""A smaller copy holds the step's stream for less than a millisecond."""
+"""A copy smaller than this occupies the step's stream for less than a millisecond."""
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -19,10 +19,10 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def stage(tensor: Tensor, device: torch.device) -> Tensor:
-    """Readies a tensor in the loading thread. A small one is only pinned, and the step then queues its copy.
+    """Prepares a tensor in the loading thread. A small one is only pinned, and the step then queues its copy.
 
-    Cached or served hidden states would hold the step's stream for about a tenth of its time, so a second stream copies
-    them. It starts when the block's earlier users are done, and has finished before anyone else gets the tensor.
+    Copying cached or served hidden states would take about a tenth of the step's stream, so a second stream copies
+    them. The copy starts when the earlier users of its memory are done, and ends before anyone else gets the tensor.
     """
     pinned = tensor.pin_memory()
     if pinned.nbytes < _LARGE_BYTES:

@@ -26,14 +26,14 @@ class Matrix:
         return _Product.apply(inputs, self.value, self)
 
     def __getitem__(self, index: int | slice | tuple[slice, slice]) -> "Matrix":
-        """Some of its rows and columns, or one of a stack of matrices, with no copy."""
+        """Returns a view of some rows and columns, or of one matrix in a stack."""
         return Matrix(self.value[index], None if self.grad is None else self.grad[index])
 
     def backward(self, inputs: Tensor, output_grad: Tensor, scales: Tensor) -> Tensor:
-        """Adds to the buffer and returns the gradient of `inputs`, with each row's multiplied by its scale.
+        """Adds to the gradient buffer and returns the gradient of `inputs`, with each row multiplied by its scale.
 
-        The scales stay in fp32 and meet the narrow side of each product. A head's wide `output_grad` then needs no pass
-        of its own, and no loss weight is rounded to zero in fp16.
+        The scales stay in fp32, and are applied to the narrow side of each product. A head's wide `output_grad` then
+        needs no extra pass, and no loss weight is rounded to zero in fp16.
         """
         if self.grad is not None:
             self.accumulate(output_grad, torch.mul(inputs, scales[:, None], out=torch.empty_like(inputs)))
@@ -54,7 +54,7 @@ class Matrix:
 
 @contextmanager
 def _exact_for(dtype: torch.dtype) -> Iterator[None]:
-    """Lets a CPU take its quicker route for fp32 operands that bf16 holds exactly."""
+    """Lets a CPU use its faster bf16 product for fp32 operands that bf16 holds exactly."""
     matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = matmul.fp32_precision
     matmul.fp32_precision = "bf16" if dtype == torch.bfloat16 else before
@@ -78,7 +78,7 @@ class _Product(torch.autograd.Function):
 
 
 class Weights:
-    """A module's parameters by name, without `.weight`, cut off from autograd until `attach`."""
+    """A module's parameters by name, without the `.weight` suffix, detached from autograd until `attach`."""
 
     def __init__(self, module: nn.Module, eps: float, kernels: Kernels, norm_offset: int = 0) -> None:
         """A norm multiplies by `norm_offset + weight`."""
@@ -93,7 +93,7 @@ class Weights:
         return self._own[name]
 
     def stacked(self, *names: str) -> Matrix:
-        """Matrices that read the same input, as one, for fewer and larger products. Call it before any is used."""
+        """Stacks matrices that read the same input, for fewer and larger products. Call it before any is used."""
         assert not self._own.keys() & names
         parts = [self._parameters[name].detach() for name in names]
         whole, start = _with_buffer(torch.cat(parts), any(name in self._trained for name in names)), 0
@@ -106,27 +106,27 @@ class Weights:
         return self._kernels.rms_norm(states, self._gain(name), self._eps)
 
     def add_norm(self, name: str, states: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The norm of `states + residual`, and that sum."""
+        """Returns the norm of `states + residual`, and that sum."""
         return self._kernels.add_rms_norm(states, residual, self._gain(name), self._eps)
 
     def _gain(self, name: str) -> Tensor:
         return self[name].value + self._norm_offset if self._norm_offset else self[name].value
 
     def attach(self, loss: Tensor) -> Tensor:
-        """The same loss, whose backward pass hands each parameter the gradient gathered here, still in fp32."""
+        """Returns the same loss, whose backward pass gives each parameter its accumulated gradient, still in fp32."""
         parameters = [self._parameters[name] for name in self._trained]
         for parameter in parameters:
-            parameter.grad_dtype = None  # Or autograd would round the gradient to the parameter's type.
+            parameter.grad_dtype = None  # Otherwise autograd would round the gradient to the parameter's dtype.
         return hand_over(loss, parameters, [self[name].grad for name in self._trained])
 
 
 def hand_over(loss: Tensor, tensors: Sequence[Tensor], grads: Sequence[Tensor | None]) -> Tensor:
-    """The same loss, whose backward pass gives each of `tensors` the gradient that was worked out for it."""
+    """Returns the same loss, whose backward pass gives each of `tensors` its precomputed gradient."""
     return _HandOver.apply(loss, grads, *tensors)
 
 
 def _with_buffer(value: Tensor, trained: bool) -> Matrix:
-    """A norm's weight is widened, so that autograd's own sums of its gradient are in fp32 too."""
+    """Adds a gradient buffer. A norm's weight is cast to fp32, so that autograd sums its gradient in fp32 too."""
     wide = torch.promote_types(value.dtype, torch.float32)
     value = value if value.ndim >= 2 else value.to(wide)
     if trained:
