@@ -1,1 +1,1 @@
-"""EAGLE-3: the draft, its unroll and loss, decoding and export. Knows no process group."""
+"""EAGLE-3: the draft model, its unroll, its loss and its export. This package uses no process group."""

@@ -1,4 +1,4 @@
-"""What the draft's forward and backward pass costs, in FLOPs and in memory."""
+"""Estimates the FLOPs and the memory of the draft's forward and backward pass."""
 
 from dataclasses import dataclass
 
@@ -9,24 +9,24 @@ from megatron_ext.kernels.torch_losses import block_rows
 
 @dataclass(frozen=True)
 class Flops:
-    """The FLOPs of the matrix products, by what they grow with."""
+    """The FLOPs of the matrix products, grouped by the quantity that they grow with."""
 
     per_token: float
-    """`fc`, the depth-0 key and value, and all of any layer but the last."""
+    """The cost of `fc`, of the depth-0 key and value, and of every layer but the last."""
     per_label: float
-    """The target's distribution, and the embedding's half of Q, K and V."""
+    """The cost of the target's distribution, and of the embedding's half of Q, K and V."""
     per_row: float
-    """One chain in the last layer and the head, without its own key and value."""
+    """The cost of one chain in the last layer and the head, without its own key and value."""
     per_layer: float
-    """One chain in any other layer."""
+    """The cost of one chain in any other layer."""
     per_own_key: float
     per_score: float
-    """One query against one key."""
+    """The cost of one query against one key."""
     spec: Eagle3Spec
 
     @classmethod
     def of(cls, spec: Eagle3Spec, frozen_head: bool, soft_labels: bool = True) -> "Flops":
-        """A product is 2 FLOPs a weight, and its backward pass one more product for each gradient that is needed."""
+        """Counts 2 FLOPs a weight for each product, and one more product for each gradient that is needed."""
         hidden, head = spec.hidden_size, spec.hidden_size * spec.vocab_size
         query, key_value = (hidden * heads * spec.head_dim for heads in (spec.heads, 2 * spec.kv_heads))
         layer, lower = 6 * (2 * query + 3 * hidden * spec.intermediate_size), spec.layers - 1
@@ -42,7 +42,7 @@ class Flops:
         )
 
     def context(self, length: int) -> float:
-        """Of what all the chains of one conversation share."""
+        """Returns the FLOPs of the work that all the chains of one conversation share."""
         seen = min(length / 2, self.spec.window or length)
         return length * (self.per_token + (self.spec.layers - 1) * seen * self.per_score)
 
@@ -53,14 +53,14 @@ class Flops:
 
 
 def activation_bytes(spec: Eagle3Spec, config: DraftConfig, tokens: int, itemsize: int, device_type: str) -> int:
-    """The peak of one micro-batch, with every token supervised and no chain ended early, which is the most.
+    """Estimates one micro-batch's peak memory in the worst case: every token is supervised and no chain ends early.
 
     `draft.kernels=auto` counts as the torch path, which needs more.
     """
     fused, depth = config.kernels == "triton", config.guesses
     hidden, query, key = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     chains = min(max(config.chunk_rows // depth, 1), round(tokens * config.anchor_fraction))
-    # A norm keeps its input and its output. On a CPU torch's is several operations, and keeps more.
+    # A norm stores its input and its output. On a CPU, torch's norm is several operations and stores more.
     norm = hidden * (2 * itemsize + (0 if fused or device_type != "cpu" else 4 if itemsize == 4 else 8 - itemsize))
     per_tap = (spec.fc_norm + spec.norm_before_fc) * (norm if fused else norm - hidden * itemsize)
     per_token = len(spec.taps) * per_tap + 2 * norm + (hidden + 4 * spec.head_dim) * itemsize + 2 * key * (itemsize + 4)
@@ -70,10 +70,11 @@ def activation_bytes(spec: Eagle3Spec, config: DraftConfig, tokens: int, itemsiz
     per_token += 0 if fused or not lower else min(tokens // 2, spec.window or tokens) * itemsize  # The causal mask.
     per_chain = depth * per_row + (depth - 1) * lower * (per_row - norm) + norm
     per_chain += (3 * hidden + 2 * query + 4 * key) * itemsize + 4 * spec.vocab_size
-    # What lives only briefly: the target's logits, one depth's own, or the gradients in its MLP or its attention.
+    # These tensors are temporary: the target's logits, one depth's logits, or the gradients in its MLP or attention.
     brief = [chains * spec.vocab_size * itemsize, chains * (3 * spec.intermediate_size + hidden) * itemsize]
     if not fused:
-        seen = tokens - chains // 2  # The mask, if all the tokens are one conversation. A window's moves each depth.
+        # This sizes the mask as if all tokens were one conversation. With a window, each depth has its own mask.
+        seen = tokens - chains // 2
         per_chain += (depth * min(seen, spec.window + 256) if spec.window else seen) * itemsize
         copies = 3 if config.loss == "cross_entropy" else 6
         brief[0] += copies * 4 * spec.vocab_size * min(chains, block_rows(spec.vocab_size, device_type))

@@ -1,4 +1,4 @@
-"""Two additions that an export makes for SGLang, and how a reader takes them off. Neither changes what is computed.
+"""Adds two things to an export for SGLang, and removes them when a draft is read. Neither changes any result.
 
 SGLang applies `fc` only to states that are wider than the embedding. So a draft with one tap asks for a second, which
 `fc` multiplies by zero. And a further layer's first norm is `hidden_norm` to SGLang and `input_layernorm` to vLLM. Each
@@ -14,7 +14,10 @@ UNUSED_TAP = "megatron_eagle_unused_tap"
 
 
 def unused_tap(spec: Eagle3Spec) -> int | None:
-    """There is none under `norm_before_fc`, which is one norm over all the taps."""
+    """Returns the layer of the extra, unused hidden state that SGLang needs, or None.
+
+    There is none with `norm_before_fc`, because that one norm spans all the hidden states.
+    """
     if len(spec.taps) > 1 or spec.norm_before_fc:
         return None
     return spec.taps[0] - 1 or 2
@@ -36,7 +39,7 @@ def with_additions(weights: dict[str, Tensor], spec: Eagle3Spec) -> dict[str, Te
 
 
 def without_additions(tensors: dict[str, Tensor], spec: Eagle3Spec, unused: int | None) -> dict[str, Tensor]:
-    """What is not just as an export adds it stays, and is then refused as no part of the draft."""
+    """Removes the export's additions. Anything that differs from them stays, and is later refused as unknown."""
     tensors = dict(tensors)
     for twin, norm in _twin_norms(spec).items():
         if twin in tensors and norm in tensors and torch.equal(tensors[twin], tensors[norm]):

@@ -21,7 +21,7 @@ _ANY_TARGET = ServedTarget("")
 
 
 def export_draft(draft: Eagle3Draft, folder: Path, dtype: torch.dtype, target: ServedTarget = _ANY_TARGET) -> None:
-    """The folder appears only if the draft read back from it decodes as this one unrolls."""
+    """Writes the draft. The folder appears only if decoding with the written draft matches this one's unroll."""
     served = with_context(draft.spec, target)
     weights = with_additions(draft.state_dict(), draft.spec)
     with exporting(draft, engine_config(served, dtype, target), folder, dtype, weights) as staged:
@@ -43,7 +43,8 @@ def engine_config(spec: Eagle3Spec, dtype: torch.dtype, target: ServedTarget) ->
         "norm_output": spec.norm_output,
         "norm_before_fc": spec.norm_before_fc,
         "norm_before_residual": spec.norm_before_residual,
-        # vLLM counts layer inputs and reads the first. SGLang counts layer outputs and reads only the second.
+        # vLLM numbers layer inputs and reads the top-level key. SGLang numbers layer outputs and reads only the nested
+        # key.
         "eagle_aux_hidden_state_layer_ids": taps,
         "eagle_config": {
             "use_aux_hidden_state": True,
@@ -56,17 +57,19 @@ def engine_config(spec: Eagle3Spec, dtype: torch.dtype, target: ServedTarget) ->
 
 @torch.no_grad()
 def check_export(draft: Eagle3Draft, served: Eagle3Spec, folder: Path, context: int = 24, depth: int = 4) -> None:
-    """Feeds both the same made-up tokens and taps, so it needs no target."""
+    """Compares the written draft with this one on random tokens and hidden states, so it needs no target."""
     random = torch.Generator().manual_seed(0)
     depth = min(depth, draft.spec.window or depth)
     length = context + depth
     embedding = torch.randn(length, draft.spec.hidden_size, generator=random)
-    taps = torch.randn(length, len(draft.spec.taps) * draft.spec.hidden_size, generator=random)
+    aux_hidden_states = torch.randn(length, len(draft.spec.taps) * draft.spec.hidden_size, generator=random)
     tokens = torch.arange(length)
-    expected = next(unrolled_logits(draft, embedding, tokens.numpy(), taps, np.array([context - 1]), depth))[0]
+    expected = next(
+        unrolled_logits(draft, embedding, tokens.numpy(), aux_hidden_states, np.array([context - 1]), depth)
+    )[0]
 
     loaded = read_draft(folder)
-    found = _decoded_logits(loaded, embedding, taps[:context])
+    found = _decoded_logits(loaded, embedding, aux_hidden_states[:context])
     require_same_draft(found, expected, loaded.spec == served and torch.equal(loaded.vocabulary, draft.vocabulary))
 
 

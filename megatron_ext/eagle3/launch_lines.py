@@ -1,4 +1,4 @@
-"""Which engines can serve an EAGLE-3 draft for its target, and by what command."""
+"""Builds each engine's command for serving an EAGLE-3 draft, or says why the engine can't serve it."""
 
 from megatron_ext.eagle3.engine_form import served_taps
 from megatron_ext.eagle3.spec import Eagle3Spec
@@ -17,13 +17,14 @@ from megatron_ext.target.served import ServedTarget
 def launch_lines(spec: Eagle3Spec, target: ServedTarget, draft: str, count: int) -> list[str]:
     sglang = {"algorithm": "EAGLE3", "draft-model-path": draft, "num-steps": count, "eagle-topk": 1}
     sglang["num-draft-tokens"] = count + 1  # SGLang counts the target's own token too.
-    if spec.window:  # It reads none from the draft, and counts the keys before the query's own.
+    # SGLang doesn't read the window from the draft's config, and its count leaves out the query's own key.
+    if spec.window:
         sglang["draft-window-size"] = spec.window - 1
     tensorrt_llm = {
         "decoding_type": "Eagle3",
         "speculative_model": draft,
         "max_draft_len": count,
-        # Layer outputs. It reads none from the draft.
+        # TensorRT-LLM numbers layer outputs, and doesn't read them from the draft's config.
         "eagle3_layers_to_capture": [tap - 1 for tap in served_taps(spec)],
     }
     lines = {

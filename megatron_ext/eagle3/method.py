@@ -1,4 +1,4 @@
-"""EAGLE-3, as the stages see it."""
+"""The `Method` through which the stages use EAGLE-3."""
 
 from pathlib import Path
 from typing import Any

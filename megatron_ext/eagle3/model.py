@@ -28,7 +28,7 @@ class _Attention(nn.Module):
 
 
 class _Layer(nn.Module):
-    """The first attends over the embedding and the feature side by side. Any other is a plain Llama layer."""
+    """A decoder layer. The first takes the embedding and the feature, concatenated. The others are Llama layers."""
 
     def __init__(self, spec: Eagle3Spec, first: bool) -> None:
         super().__init__()
@@ -76,14 +76,14 @@ class Eagle3Draft(Drafter):
         return count
 
     def fc_inputs(self, aux_hidden_states: Tensor) -> Tensor:
-        """[..., taps x hidden] -> the same, through whichever norms the draft has."""
+        """Applies whichever input norms the draft has to hidden states of [..., taps x hidden]."""
         parts = self.input_norm(aux_hidden_states).chunk(len(self.fc_norm), -1)
         return torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)
 
     def forward(
         self, embeddings: Tensor, features: Tensor, positions: Tensor, visible: Tensor, cache: Any
     ) -> tuple[Tensor, Tensor]:
-        """Returns the state that the head reads and the next step's feature, both [rows, new, hidden].
+        """Returns the head's input and the next step's feature, both [rows, new, hidden].
 
         `visible` is [rows, new, slots], over the slots of the transformers `cache` with the new ones added.
         """
@@ -113,17 +113,17 @@ def unrolled_logits(
     anchors: np.ndarray,
     depth: int,
 ) -> Iterator[Tensor]:
-    """The logits of one conversation's chains, as [chains, depth, draft vocabulary], a chunk at a time."""
+    """Yields the logits of one conversation's chains, as [chains, depth, draft vocabulary], a chunk at a time."""
     batch = lone_conversation(tokens, embedding.device)
     unroll = Unroll(draft, embedding, batch, aux_hidden_states.to(embedding.device), depth, TORCH)
     yield from map(draft.lm_head, unroll.outputs(anchors, depth))
 
 
 def _attend_grouped(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-    """[rows, new, heads, head_dim] -> the same, over keys and values of [rows, kv_heads, slots, head_dim].
+    """Attends from queries of [rows, new, heads, head_dim] to keys and values of [rows, kv_heads, slots, head_dim].
 
-    CUDA's fused kernel for a mask takes no grouped keys, and torch would fall back on its slow one. So key-value heads
-    stand as the batch and their groups as the heads, which copies no key.
+    CUDA's fused kernel for masked attention takes no grouped keys, so torch would fall back on its slow one. The
+    key-value heads therefore act as the batch, and their groups as the heads, which copies no key.
     """
     rows, kv_heads = keys.shape[:2]
     query = query.transpose(1, 2).unflatten(1, (kv_heads, -1)).flatten(0, 1)

@@ -1,4 +1,4 @@
-"""Reads drafts: our own, SpecForge's and speculators'."""
+"""Reads EAGLE-3 drafts in our own format, SpecForge's and speculators'."""
 
 import logging
 from pathlib import Path
@@ -23,12 +23,12 @@ CONFIG_KEYS = frozenset([_TAPS, *_FLAGS, UNUSED_TAP, "target_layer_ids", "layer_
 
 def is_eagle3(config: dict[str, Any]) -> bool:
     named = f"{config.get('speculators_model_type')} {config.get('architectures')}".lower()
-    # SpecForge's older configs are plain Llama ones but for the draft's vocabulary.
+    # SpecForge's older configs are plain Llama configs, apart from `draft_vocab_size`.
     return "eagle3" in named or "draft_vocab_size" in config
 
 
 def read_spec(folder: Path, target_layers: int | None = None) -> Eagle3Spec:
-    """A draft that names no taps has the default ones for `target_layers`."""
+    """Reads the spec from `config.json`. A draft that names no layers gets the default taps for `target_layers`."""
     with reading_config(folder, "EAGLE-3") as config:
         require(is_eagle3(config), f"{folder} is not an EAGLE-3 draft.")
         return _spec(config, folder, target_layers)
@@ -37,9 +37,9 @@ def read_spec(folder: Path, target_layers: int | None = None) -> Eagle3Spec:
 def read_draft(
     folder: Path, target_layers: int | None = None, embedding: Tensor | None = None, head: Tensor | None = None
 ) -> Eagle3Draft:
-    """In fp32, on the host, as it was trained. `embedding` and `head` are the target's.
+    """Reads the draft as it was trained, in fp32 on the host.
 
-    A draft with no head gets a copy of that one.
+    `embedding` and `head` are the target's. A draft that has no head gets a copy of the target's.
     """
     spec, config = read_spec(folder, target_layers), read_config(folder)
     tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in read_tensors(folder).items()}
@@ -71,7 +71,7 @@ def _pair_by_halves(draft: Eagle3Draft) -> None:
 
 
 def _named_taps(config: dict[str, Any]) -> list[int]:
-    """As layer inputs. SpecForge's nested key and `target_layer_ids` count layer outputs."""
+    """Returns the config's taps as layer inputs. SpecForge's nested key and `target_layer_ids` number outputs."""
     nested = config.get("eagle_config") or {}
     outputs = nested.get(_TAPS) or config.get("target_layer_ids") or []
     return config.get(_TAPS) or [tap + 1 for tap in outputs] or nested.get("layer_ids") or []
@@ -80,14 +80,15 @@ def _named_taps(config: dict[str, Any]) -> list[int]:
 def _spec(config: dict[str, Any], folder: Path, target_layers: int | None) -> Eagle3Spec:
     layer, nested = layers_of(config), config.get("eagle_config") or {}
     layers = layer.get("num_hidden_layers", 1)
-    if layers == target_layers and "megatron_eagle_format" not in config:  # NeMo Automodel leaves the target's there.
+    # NeMo Automodel leaves the target's layer count in the draft's config.
+    if layers == target_layers and "megatron_eagle_format" not in config:
         layers = 1
     sliding = {kind == SLIDING for kind in (layer.get("layer_types") or [])[:layers]}
     unsupported = {
         "a window in only some layers": len(sliding) > 1,
         "no tapped states": nested.get("use_aux_hidden_state") is False,
     }
-    # vLLM takes a speculators draft that doesn't say so to norm before the residual.
+    # vLLM assumes norm_before_residual for a speculators draft that doesn't set it.
     flags = {"norm_before_residual": layer is not config, **nested, **config}
     taps = _named_taps(config) or default_taps(target_layers or 0)
     return Eagle3Spec(

@@ -30,7 +30,7 @@ def default_taps(layers: int) -> list[int]:
 
 
 def spec_for(target: TargetFiles, draft: DraftConfig) -> Eagle3Spec:
-    """The engines build the draft of Llama layers, whatever the target's family."""
+    """Returns a new draft's spec. The engines build a draft from Llama layers, whatever the target's family."""
     spec = Eagle3Spec(
         **shape_like(target, draft),
         taps=list(draft.taps or default_taps(target.layer_count)),

@@ -28,15 +28,15 @@ class _Layer:
         self.is_first = name == spec.layer_names[0]
         qkv = weights.stacked(*(f"{name}.self_attn.{part}_proj" for part in "qkv"))
         self.from_token, self.from_stream = qkv[:, : -spec.hidden_size], qkv[:, -spec.hidden_size :]
-        """Only the first layer reads the token."""
+        """The token's and the stream's columns of Q, K and V. Only the first layer reads the token."""
 
     def enter(self, stream: Tensor) -> tuple[Tensor, Tensor]:
-        """What the attention reads, and the residual."""
+        """Returns the attention's input and the residual."""
         normed = self._weights.norm(f"{self._name}.{'hidden_norm' if self.is_first else 'input_layernorm'}", stream)
         return normed, normed if self.is_first and self._spec.norm_before_residual else stream
 
     def leave(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The MLP's output and the residual, whose sum is the layer's output."""
+        """Returns the MLP's output and the residual, whose sum is the layer's output."""
         weights, name = self._weights, self._name
         projected = weights[f"{name}.self_attn.o_proj"](attended.flatten(1))
         inner, residual = weights.add_norm(f"{name}.post_attention_layernorm", projected, residual)
@@ -45,7 +45,7 @@ class _Layer:
 
 
 class Unroll(ttt.Unroll):
-    """The fused taps, and each layer's keys and values for every token."""
+    """The shared part of the unroll: the fused hidden states, and each layer's keys and values for every token."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class Unroll(ttt.Unroll):
 
 
 class Chains(ttt.Chains):
-    """At depth 0 they go through the last layer alone."""
+    """EAGLE-3's chains. At depth 0 they go through the last layer only."""
 
     def __init__(self, unroll: Unroll, chunk: Chunk) -> None:
         super().__init__(unroll, chunk)
