@@ -1,4 +1,4 @@
-"""What the draft's forward and backward pass costs, in FLOPs and in memory."""
+"""Estimates the FLOPs and the memory of the draft's forward and backward pass."""
 
 from dataclasses import dataclass
 
@@ -9,35 +9,35 @@ from megatron_ext.target.embedding_and_head import logits_per_chunk
 
 
 def head_rows(spec: BlockSpec, config: DraftConfig, device_type: str) -> int:
-    """How many predictions have their logits at a time."""
+    """Returns how many predictions have their logits in memory at once."""
     return max(min(config.chunk_rows, logits_per_chunk(device_type) // spec.vocab_size), 1)
 
 
 def recomputed_layers(spec: BlockSpec, config: DraftConfig, blocks: int) -> int:
-    """How many layers run again in the backward pass. The rest keep as much as `draft.chunk_rows` slots would."""
+    """Returns how many layers are recomputed. The others store as much as `draft.chunk_rows` slots would."""
     kept = spec.layers * config.chunk_rows // max(blocks * spec.slots_for(config.guesses), 1)
     return max(spec.layers - kept, 0)
 
 
 @dataclass(frozen=True)
 class Flops:
-    """The FLOPs of the matrix products, by what they grow with. A layer that is run again counts once."""
+    """The FLOPs of the matrix products, grouped by the quantity that they grow with. Recomputation isn't counted."""
 
     per_token: float
-    """`fc`, and every layer's key and value."""
+    """The cost of `fc`, and of every layer's key and value."""
     per_block: float
-    """Its slots in all the layers."""
-    per_guess: float
-    """One slot in the head."""
+    """The cost of one block's slots in all the layers."""
+    per_prediction: float
+    """The cost of one slot in the head."""
     per_label: float
-    """The target's distribution, and the Markov bias."""
+    """The cost of the target's distribution, and of the Markov bias."""
     per_score: float
-    """One block against one key, in all layers."""
+    """The cost of one block against one key, in all layers."""
     slots: int
 
     @classmethod
     def of(cls, spec: BlockSpec, config: DraftConfig) -> "Flops":
-        """A product is 2 FLOPs a weight, and its backward pass one more product for each gradient that is needed."""
+        """Counts 2 FLOPs a weight for each product, and one more product for each gradient that is needed."""
         hidden, head, slots = spec.hidden_size, spec.hidden_size * spec.vocab_size, spec.slots_for(config.guesses)
         query, key_value = (hidden * heads * spec.head_dim for heads in (spec.heads, 2 * spec.kv_heads))
         layer = 6 * (2 * query + key_value + 3 * hidden * spec.intermediate_size)
@@ -45,23 +45,24 @@ class Flops:
         return cls(
             per_token=4 * len(spec.taps) * hidden**2 + 6 * spec.layers * key_value,
             per_block=slots * spec.layers * layer,
-            per_guess=(6 if spec.own_head and not config.freeze_head else 4) * head,
+            per_prediction=(6 if spec.own_head and not config.freeze_head else 4) * head,
             per_label=2 * head * soft + 6 * spec.markov_rank * spec.vocab_size,
             per_score=12 * slots * spec.layers * spec.heads * spec.head_dim,
             slots=slots,
         )
 
-    def total(self, tokens: int, blocks: int, guesses: int, labels: int, seen: float) -> float:
-        """`seen` is the sum over the blocks of the context's keys that each sees."""
+    def total(self, tokens: int, blocks: int, predictions: int, labels: int, seen: float) -> float:
+        """Returns a batch's FLOPs. `seen` is the number of context keys that a block sees, summed over the blocks."""
         scores = (seen + blocks * self.slots) * self.per_score
-        in_head = guesses * self.per_guess + labels * self.per_label
+        in_head = predictions * self.per_prediction + labels * self.per_label
         return tokens * self.per_token + blocks * self.per_block + in_head + scores
 
 
 def activation_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, itemsize: int, device_type: str) -> int:
-    """The peak of any micro-batch of that many tokens. `draft.kernels=auto` counts as the torch path, which needs more.
+    """Estimates the peak memory of any micro-batch of that many tokens.
 
-    Short conversations have the most blocks. But fewer blocks can need more memory, as fewer layers are recomputed.
+    `draft.kernels=auto` counts as the torch path, which needs more. Short conversations have the most blocks, but fewer
+    blocks can need more memory, as fewer layers are recomputed.
     """
     most, budget = round(tokens * config.anchor_fraction), spec.layers * config.chunk_rows
     fullest = [budget // (kept * spec.slots_for(config.guesses)) for kept in range(1, spec.layers + 1)]
@@ -73,7 +74,7 @@ def _peak_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, blocks: int, 
     fused = config.kernels == "triton"
     hidden, query, key = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     rows, predictions = blocks * spec.slots_for(config.guesses), blocks * config.guesses
-    # A norm keeps its input and its output. On a CPU torch's is several operations, and keeps more.
+    # A norm stores its input and its output. On a CPU, torch's norm is several operations and stores more.
     more = 0 if fused or device_type != "cpu" else 4 if itemsize == 4 else 8 - itemsize
     per_row = (4 * hidden + 3 * query + 3 * key + (3 if fused else 4) * spec.intermediate_size) * itemsize
     layer = rows * (per_row + (2 * hidden + query + key) * more) + tokens * key * (3 * itemsize + more)
@@ -87,7 +88,7 @@ def _peak_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, blocks: int, 
     chunk = min(head_rows(spec, config, device_type), blocks if config.chain_top_k else predictions)
     shares_labels = config.anchor_fraction == 1 and not config.chain_top_k
     labels = chunk // config.guesses + config.guesses if shares_labels else chunk
-    # The target's logits and probabilities are both in fp32. Only the second are kept beside the draft's logits.
+    # The target's logits and probabilities are both in fp32. Only the probabilities are kept beside the draft's logits.
     logits = spec.vocab_size * max(8 * labels, labels * (4 + shares_labels * itemsize) + chunk * itemsize)
     logits += 0 if fused else 5 * 4 * spec.vocab_size * min(chunk, block_rows(spec.vocab_size, device_type))
     in_head = predictions * hidden * (2 * itemsize + more + 4) + logits

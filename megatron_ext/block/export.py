@@ -8,7 +8,7 @@ import torch
 
 from megatron_ext.block.model import BlockDraft
 from megatron_ext.block.objective import attention_within
-from megatron_ext.block.plan import plan_sights
+from megatron_ext.block.plan import plan_visibility
 from megatron_ext.block.published import ARCHITECTURES, OWN_HEAD, read_draft
 from megatron_ext.block.spec import BlockSpec
 from megatron_ext.kernels.paths import TORCH
@@ -18,15 +18,16 @@ from megatron_ext.target.served import ServedTarget
 
 
 def export_draft(draft: BlockDraft, method: str, folder: Path, dtype: torch.dtype, target: ServedTarget) -> None:
-    """The folder appears only if the draft read back from it serves as this one trains."""
+    """Writes the draft. The folder appears only if serving the written draft matches this one's training pass."""
     served = with_context(draft.spec, target)
     with exporting(draft, engine_config(served, method, dtype, target), folder, dtype) as staged:
         check_export(as_exported(draft, dtype), served, staged)
 
 
 def engine_config(spec: BlockSpec, method: str, dtype: torch.dtype, target: ServedTarget) -> dict[str, Any]:
-    """It has no `eagle_config`, which in vLLM's V1 runner would replace the taps."""
-    inputs = {"mask_token_id": spec.mask_token_id, "target_layer_ids": [tap - 1 for tap in spec.taps]}  # Outputs.
+    """Returns the `config.json`. It has no `eagle_config`, which would override the taps in vLLM's V1 runner."""
+    # `target_layer_ids` numbers layer outputs.
+    inputs = {"mask_token_id": spec.mask_token_id, "target_layer_ids": [tap - 1 for tap in spec.taps]}
     config = {
         "architectures": [ARCHITECTURES[method][0]],
         "model_type": "qwen3",
@@ -36,11 +37,12 @@ def engine_config(spec: BlockSpec, method: str, dtype: torch.dtype, target: Serv
         "block_size": spec.slots,
         "num_target_layers": target.layers,
         "dflash_config": inputs,
-        # SGLang refuses an id that is not its tokenizer's for this name, which is <|MASK|> if left unsaid.
+        # SGLang refuses a mask id that differs from its tokenizer's id for this name, which defaults to <|MASK|>.
         "mask_token": f"<|token {spec.mask_token_id}|>",
         OWN_HEAD: spec.own_head,
     }
-    if len(spec.causal_layers) in (0, spec.layers):  # Left unsaid, the layers with a window are the causal ones.
+    # Without `is_causal`, the engines make the layers with a window causal.
+    if len(spec.causal_layers) in (0, spec.layers):
         config["is_causal"] = bool(spec.causal_layers)
     if method == "dflash":
         return config
@@ -57,18 +59,18 @@ def engine_config(spec: BlockSpec, method: str, dtype: torch.dtype, target: Serv
 
 @torch.no_grad()
 def check_export(draft: BlockDraft, served: BlockSpec, folder: Path, length: int = 24) -> None:
-    """Feeds both the same made-up tokens and taps, so it needs no target."""
+    """Compares the written draft with this one on random tokens and hidden states, so it needs no target."""
     spec, random = draft.spec, torch.Generator().manual_seed(0)
-    # Overlapping rows, so that a table as large as the target's takes no memory.
+    # The rows overlap in memory, so that a table as large as the target's takes almost none.
     embedding = torch.randn(spec.target_vocab_size + spec.hidden_size, generator=random).unfold(0, spec.hidden_size, 1)
-    taps = torch.randn(length, len(spec.taps) * spec.hidden_size, generator=random)
+    aux_hidden_states = torch.randn(length, len(spec.taps) * spec.hidden_size, generator=random)
     positions, anchors = torch.arange(length), np.array([2, length - 1])
     tokens, blocks = positions % spec.target_vocab_size, (torch.from_numpy(anchors), spec.depth)
-    attend = attention_within(plan_sights(spec, 0 * anchors, anchors, spec.depth), TORCH)
-    expected = draft(embedding, draft.fuse(taps, TORCH), positions, tokens, *blocks, attend)
+    attend = attention_within(plan_visibility(spec, 0 * anchors, anchors, spec.depth), TORCH)
+    expected = draft(embedding, draft.fuse(aux_hidden_states, TORCH), positions, tokens, *blocks, attend)
 
     loaded = read_draft(folder)
-    found = loaded.served_states(embedding, loaded.fuse(taps, TORCH), tokens, *blocks)
+    found = loaded.served_states(embedding, loaded.fuse(aux_hidden_states, TORCH), tokens, *blocks)
     heads = zip(
         [draft.vocabulary, *draft.heads().parameters()], [loaded.vocabulary, *loaded.heads().parameters()], strict=False
     )

@@ -1,8 +1,9 @@
-"""The loss of a batch's guesses, with the gradients of all that the logits come from, so that no logits are kept.
+"""Computes the loss of a batch's predictions together with its gradients, so that no logits are kept.
 
-Only guesses that count go through the head, forward or backward. With `draft.chain_top_k` the head takes one slot of
-every block at a time, and a block leaves at its first miss. Without it the host knows them all beforehand, and the
-teacher's distribution and the Markov bias are worked out once for each token, however many blocks reach it.
+Only predictions that count in the loss go through the head, forward or backward. With `draft.chain_top_k` the head
+takes one slot of every block at a time, and a block drops out at its first miss. Without it the host knows all the
+predictions beforehand. The teacher's distribution and the Markov bias are then computed once for each token, however
+many blocks reach it.
 """
 
 import math
@@ -24,19 +25,19 @@ from megatron_ext.target.embedding_and_head import Head
 
 
 class Scores(NamedTuple):
-    """The weighted sum of the losses, and what was found for each guess that went through the head."""
+    """The weighted sum of the losses, and the results for each prediction that went through the head."""
 
     loss: Tensor
-    guesses: Tensor
+    predictions: Tensor
     """Indices into the flattened [anchors, depth]."""
     weights: Tensor
     hits: Tensor
     rates: Tensor | None
-    """The chance that a sampled guess would stand."""
+    """The probability that a sampled draft token would be accepted."""
 
 
 class _Scored(NamedTuple):
-    guesses: Tensor
+    predictions: Tensor
     weights: Tensor
     losses: Tensor
     hits: Tensor
@@ -51,12 +52,15 @@ class HeadLoss:
     config: DraftConfig
     kernels: Kernels
     teacher: Head | None
-    """None if neither the loss nor the rates need it."""
+    """The target's head, or None if neither the loss nor the acceptance rates need it."""
     draft_ids: Tensor
     gives_rates: bool
 
     def __call__(self, batch: BlockBatch, states: Tensor, head: Tensor, markov: Sequence[Tensor]) -> Scores:
-        """`states` is [anchors x depth, hidden]. `markov` is empty, or each token's embedding and the output matrix."""
+        """Scores `states`, [anchors x depth, hidden].
+
+        `markov` is empty, or holds each token's Markov embedding and the Markov output matrix.
+        """
         inputs = [states, head, *markov]
         operands = [Matrix(tensor.detach(), _buffer_for(tensor)) for tensor in inputs]
         wanted = self.draft_ids[batch.tokens.roll(-1)]
@@ -66,12 +70,12 @@ class HeadLoss:
             scored = _Scored(*map(torch.cat, zip(*parts, strict=True)))
         trained = [(tensor, one.grad) for tensor, one in zip(inputs, operands, strict=True) if one.grad is not None]
         loss = hand_over((scored.losses * scored.weights).sum(), *map(list, zip(*trained, strict=True)))
-        return Scores(loss, scored.guesses, scored.weights, scored.hits, scored.rates if self.gives_rates else None)
+        return Scores(loss, scored.predictions, scored.weights, scored.hits, scored.rates if self.gives_rates else None)
 
     def _score(self, batch: BlockBatch, wanted: Tensor, operands: Sequence[Matrix], chunk: HeadChunk) -> _Scored:
         """Runs the chunk forward and backward, and adds to the operands' gradients."""
         states, head, *markov = operands
-        rows, weights = states.value[chunk.guesses].to(head.value.dtype), batch.weights.view(-1)[chunk.guesses]
+        rows, weights = states.value[chunk.predictions].to(head.value.dtype), batch.weights.view(-1)[chunk.predictions]
         teacher = self.teacher and self.teacher.logits(batch.target_states.final[chunk.labelled]).softmax(-1)
         logits = _bias(markov, chunk).to(rows.dtype).addmm_(rows, head.value.T) if markov else rows @ head.value.T
         rates = torch.empty_like(weights)
@@ -82,21 +86,23 @@ class HeadLoss:
         del teacher, labels
 
         assert states.grad is not None
-        states.grad.index_copy_(0, chunk.guesses, head.backward(rows, logits, weights).to(states.grad.dtype))
+        states.grad.index_copy_(0, chunk.predictions, head.backward(rows, logits, weights).to(states.grad.dtype))
         if markov:
             _bias_backward(markov, chunk, logits, weights)
-        return _Scored(chunk.guesses, weights, losses, hits, near, rates)
+        return _Scored(chunk.predictions, weights, losses, hits, near, rates)
 
 
 def _until_each_miss(batch: BlockBatch, score: Callable[[HeadChunk], _Scored]) -> Iterator[_Scored]:
-    """Scores each slot of the blocks that reach it. It waits for the device once between two slots."""
+    """Scores each slot of the blocks that reach it. There is one host sync between two slots."""
     device, depth = batch.anchors.device, batch.weights.shape[1]
     blocks = numbers = torch.arange(len(batch.anchors), device=device)
     for slot in range(depth):
         count, near = math.ceil(len(blocks) / batch.head_rows), []
-        guesses, labelled = blocks * depth + slot, batch.anchors[blocks] + slot
-        for its_guesses, its_labelled in zip(guesses.tensor_split(count), labelled.tensor_split(count), strict=True):
-            scored = score(HeadChunk(its_guesses, its_labelled, numbers[: len(its_guesses)]))
+        predictions, labelled = blocks * depth + slot, batch.anchors[blocks] + slot
+        for chunk_predictions, chunk_labelled in zip(
+            predictions.tensor_split(count), labelled.tensor_split(count), strict=True
+        ):
+            scored = score(HeadChunk(chunk_predictions, chunk_labelled, numbers[: len(chunk_predictions)]))
             near.append(scored.near)
             yield scored
         if slot + 1 == depth:
@@ -108,7 +114,7 @@ def _until_each_miss(batch: BlockBatch, score: Callable[[HeadChunk], _Scored]) -
 
 
 def _bias(markov: Sequence[Matrix], chunk: HeadChunk) -> Tensor:
-    """The Markov bias of each guess, [guesses, vocabulary]."""
+    """Returns the Markov bias of each prediction, [predictions, vocabulary]."""
     embeddings, output = markov
     bias = embeddings.value[chunk.labelled] @ output.value.T
     return bias if chunk.firsts is None else bias.index_select(0, chunk.places)
@@ -117,7 +123,8 @@ def _bias(markov: Sequence[Matrix], chunk: HeadChunk) -> Tensor:
 def _bias_backward(markov: Sequence[Matrix], chunk: HeadChunk, logit_grad: Tensor, weights: Tensor) -> None:
     embeddings, output = markov
     previous = embeddings.value[chunk.labelled]
-    if chunk.firsts is not None:  # One pass weighs each guess's gradient, and sums those that follow the same token.
+    # One pass weights each prediction's gradient, and sums those that follow the same token.
+    if chunk.firsts is not None:
         rows = torch.arange(len(logit_grad), device=logit_grad.device)
         logit_grad = F.embedding_bag(
             rows, logit_grad, chunk.firsts, mode="sum", per_sample_weights=weights.to(logit_grad.dtype)

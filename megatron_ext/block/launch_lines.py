@@ -1,4 +1,4 @@
-"""Which engines can serve a block drafter for its target, and by what command."""
+"""Builds each engine's command for serving a block drafter, or says why the engine can't serve it."""
 
 from megatron_ext.block.spec import BlockSpec
 from megatron_ext.publishing.families import BLOCKS_IN_SGLANG, SGLANG, VLLM
@@ -21,8 +21,8 @@ def launch_lines(spec: BlockSpec, method: str, target: ServedTarget, draft: str,
 
 def _not_in_sglang(spec: BlockSpec, method: str, target: ServedTarget) -> str | None:
     if spec.vocab_size < spec.target_vocab_size or (spec.own_head and method == "dspark"):
-        mend = "One that both serve has draft.vocab_size=null and draft.freeze_head=true."
-        return f"it would drop this draft's own head, which is for vLLM only. {mend}"
+        fix = "One that both serve has draft.vocab_size=null and draft.freeze_head=true."
+        return f"it would drop this draft's own head, which is for vLLM only. {fix}"
     if target.architecture is None or target.architecture in BLOCKS_IN_SGLANG:
         return None
     return f"not known to give a block drafter the hidden states of a {target.architecture}."

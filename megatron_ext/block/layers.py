@@ -13,21 +13,21 @@ from megatron_ext.kernels.paths import Kernels
 from megatron_ext.kernels.spans import Context, OwnKeys
 
 Attend = Callable[[Tensor, Context, OwnKeys, int | None], Tensor]
-"""(queries, the context's keys, the slots' keys, the layer's window) -> [slots, heads, head_dim]."""
+"""An attention takes (queries, context keys, slot keys, window) and returns [slots, heads, head_dim]."""
 
 
 @dataclass(frozen=True)
 class Pass:
-    """What every layer needs to know of one pass, besides the states."""
+    """The inputs that all layers share in one forward pass, besides the states."""
 
     kernels: Kernels
     attend: Attend
     slots: int
-    """Of each block."""
+    """The number of slots in each block."""
     slot_angles: Tensor
     context_angles: Tensor
     recomputes: bool = False
-    """Whether a layer keeps only its inputs, and runs again in the backward pass."""
+    """True if a layer stores only its inputs, and is recomputed in the backward pass."""
 
 
 class Norm(nn.Module):

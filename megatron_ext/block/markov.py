@@ -1,4 +1,4 @@
-"""Starts DSpark's Markov head as a low-rank fit to the corpus's bigrams."""
+"""Initialises DSpark's Markov head as a low-rank fit to the corpus's bigrams."""
 
 from collections.abc import Iterable
 
@@ -11,14 +11,14 @@ from megatron_ext.drafting.vocabulary import draft_ids
 
 SAMPLE_TOKENS = 4_000_000
 _DISCOUNT, _PRIOR = 0.5, 10.0
-"""Taken off each count, and added to each token's total, so that a pair seen once says little."""
+"""The discount is taken off each count and the prior is added to each total, so a pair seen once counts for little."""
 _TRUST = 0.7
-"""The slots' own logits know some of the same."""
+"""The fit is scaled down by this factor, because the slots' own logits carry some of the same information."""
 
 
 @torch.no_grad()
 def fit_bigrams(draft: BlockDraft, examples: Iterable[Example]) -> None:
-    """The bias for a pair follows the log of how much likelier its second token is after its first than anywhere."""
+    """Fits the bias of each token pair to the log of how much the first token raises the second's probability."""
     assert draft.markov_head is not None
     pairs = [np.stack([row.tokens[:-1], row.tokens[1:]])[:, row.mask[1:]] for row in examples]
     first, second = torch.from_numpy(np.concatenate(pairs, axis=1)).long()

@@ -1,4 +1,4 @@
-"""DSpark and DFlash, as the stages see them."""
+"""The `Method`s through which the stages use DSpark and DFlash."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -82,7 +82,7 @@ class DFlash(_BlockMethod):
 
 
 class DSpark(_BlockMethod):
-    """DFlash, with a bias from the token just drafted and a confidence for each guess."""
+    """DFlash, plus a bias from the previous draft token and a confidence for each draft token."""
 
     name = "dspark"
     title = "DSpark"

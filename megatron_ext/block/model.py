@@ -17,11 +17,11 @@ from megatron_ext.kernels.paths import TORCH, Kernels
 from megatron_ext.kernels.spans import Context, OwnKeys
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 
-_GUESSED_ROWS = 512
+_DRAFTED_ROWS = 512
 
 
 class OutputMatrix(nn.Linear):
-    """A row for each token, which the loss multiplies in chunks. FSDP gathers a module only when it is called."""
+    """A matrix that the loss multiplies in chunks. Calling it returns the weight, which makes FSDP gather it."""
 
     def forward(self) -> Tensor:  # type: ignore[override]
         return self.weight
@@ -39,7 +39,7 @@ class MarkovHead(nn.Module):
 
 
 class ConfidenceHead(nn.Module):
-    """DSpark's logit for the chance that a guess stands. An engine uses it only to verify less under load."""
+    """DSpark's logit for the chance that a draft token is accepted. Engines use it only to verify less under load."""
 
     def __init__(self, spec: BlockSpec) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ class BlockDraft(Drafter):
         self.confidence_head = ConfidenceHead(spec) if spec.confidence_inputs else None
 
     def fuse(self, aux_hidden_states: Tensor, kernels: Kernels) -> Tensor:
-        """[tokens, taps x hidden] -> the context, [tokens, hidden]."""
+        """Maps the auxiliary hidden states, [tokens, taps x hidden], to the context, [tokens, hidden]."""
         return self.hidden_norm(self.fc(aux_hidden_states.to(self.fc.weight.dtype)), kernels)
 
     def forward(
@@ -82,7 +82,7 @@ class BlockDraft(Drafter):
         kernels: Kernels = TORCH,
         recomputed_layers: int = 0,
     ) -> Tensor:
-        """The states that the head reads, [anchors, count, hidden]. `anchors` index `tokens` and their `positions`."""
+        """Returns the head's inputs, [anchors, count, hidden]. `anchors` indexes `tokens` and their `positions`."""
         assert self.spec.mask_token_id is not None
         slots, dtype = self.spec.slots_for(count), context.dtype
         ids = F.pad(tokens[anchors, None], (0, slots - 1), value=self.spec.mask_token_id).flatten()
@@ -90,12 +90,13 @@ class BlockDraft(Drafter):
         run = Pass(kernels, attend, slots, self.rotary(places, dtype), self.rotary(positions, dtype))
         # FSDP frees a layer's weights once its inputs have their gradients, so the first layer's input needs one too.
         states = embedding[ids].to(dtype).requires_grad_(context.requires_grad)
-        for index, layer in enumerate(self.layers):  # By the first layers' backward pass, the others hold no memory.
+        # The first layers are the recomputed ones, since by their backward pass the others hold no memory.
+        for index, layer in enumerate(self.layers):
             states = layer(states, context, replace(run, recomputes=index < recomputed_layers))
         return self.norm(states.unflatten(0, (-1, slots))[:, -count:], kernels)
 
     def head_weight(self, frozen: EmbeddingAndHead) -> Tensor:
-        """The engines share the bare matrix, without the target's bias, scale or cap."""
+        """Returns the head's matrix. The engines share the target's without its bias, scale or soft cap."""
         if self.lm_head:
             return self.lm_head()
         return frozen.head.weight.detach() if self.brought_head is None else self.brought_head
@@ -109,36 +110,37 @@ class BlockDraft(Drafter):
         anchors: np.ndarray,
         counts: Sequence[int],
     ) -> list[Tensor]:
-        """Slots see one another, so each count needs a pass of its own."""
+        """Runs one pass for each count, because a block's slots see one another."""
         ids, newest = (torch.from_numpy(array).to(aux_hidden_states.device) for array in (tokens, anchors + 1))
         context, head = self.fuse(aux_hidden_states, TORCH), self.head_weight(frozen)
         embedding = self.served_embedding(frozen.embedding)
 
-        def guess(part: Tensor, count: int) -> Tensor:
+        def propose(part: Tensor, count: int) -> Tensor:
             return self._choose(self.served_states(embedding, context, ids, part, count), head, ids[part])
 
-        return [torch.cat([guess(part, n) for part in newest.split(max(_GUESSED_ROWS // n, 1))]) for n in counts]
+        return [torch.cat([propose(part, n) for part in newest.split(max(_DRAFTED_ROWS // n, 1))]) for n in counts]
 
     def served_states(self, embedding: Tensor, context: Tensor, tokens: Tensor, anchors: Tensor, count: int) -> Tensor:
-        """For one conversation, with dense masks that follow the engines' rules and owe nothing to training's plan."""
+        """Runs one conversation with dense masks that follow the engines' rules, independently of training's plan."""
         positions = torch.arange(len(tokens), device=tokens.device)
         return self(embedding, context, positions, tokens, anchors, count, partial(_attend_densely, anchors))
 
     def _choose(self, states: Tensor, head: Tensor, previous: Tensor) -> Tensor:
-        guesses = []
+        drafted = []
         for logits in F.linear(states.to(head.dtype), head).unbind(1):
             if markov := self.markov_head:
                 logits = logits + F.linear(markov.markov_w1(previous), markov.markov_w2())
-            guesses.append(previous := self.vocabulary[logits.max(-1).indices])
-        return torch.stack(guesses, 1)
+            drafted.append(previous := self.vocabulary[logits.max(-1).indices])
+        return torch.stack(drafted, 1)
 
     def weights_read(self) -> int:
         spec = self.spec
         shared_head = 0 if spec.own_head else spec.vocab_size * spec.hidden_size
-        return super().weights_read() + shared_head - spec.target_vocab_size * spec.markov_rank  # That is a lookup.
+        # The Markov embedding is only a lookup, so it isn't counted.
+        return super().weights_read() + shared_head - spec.target_vocab_size * spec.markov_rank
 
     def passes(self, count: int) -> float:
-        """Only the Markov head is read again for each guess."""
+        """Counts one pass, plus a read of the Markov head for each further draft token."""
         return 1 + (count - 1) * self.spec.vocab_size * self.spec.markov_rank / self.weights_read()
 
     def heads(self) -> nn.Module:

@@ -10,7 +10,7 @@ from megatron_ext.block.cost import Flops, head_rows, recomputed_layers
 from megatron_ext.block.head_loss import HeadLoss, Scores
 from megatron_ext.block.layers import Attend, Layer
 from megatron_ext.block.model import BlockDraft
-from megatron_ext.block.plan import BlockBatch, Sight, anchor_count, make_batch, step_divisor
+from megatron_ext.block.plan import BlockBatch, Visibility, anchor_count, make_batch, step_divisor
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Objective, Outline, Seeded
 from megatron_ext.drafting.spec import as_in_loss
@@ -20,8 +20,8 @@ from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.training.task import LossSums
 
 
-def attention_within(sights: Sequence[Sight], kernels: Kernels) -> Attend:
-    spans = {sight.window: sight.spans() for sight in sights}
+def attention_within(visibilities: Sequence[Visibility], kernels: Kernels) -> Attend:
+    spans = {visible.window: visible.spans() for visible in visibilities}
     return lambda query, context, own, window: kernels.attend(query, context, spans[window], own)
 
 
@@ -46,8 +46,8 @@ class BlockObjective(Objective):
 
     def cost(self, length: int, supervised: int) -> float:
         blocks = anchor_count(supervised, self.settings)
-        guesses, seen = blocks * self.settings.guesses, blocks * (length - supervised / 2)
-        return self.flops.total(length, blocks, guesses, min(supervised, guesses), seen)
+        predictions, seen = blocks * self.settings.guesses, blocks * (length - supervised / 2)
+        return self.flops.total(length, blocks, predictions, min(supervised, predictions), seen)
 
     def plan(self, step: Sequence[Outline], packs: Iterable[Sequence[Seeded]]) -> Iterator[BlockBatch]:
         spec, divisor = self.draft.spec, step_divisor(step, self.settings)
@@ -58,15 +58,17 @@ class BlockObjective(Objective):
         draft, kernels, depth = self.draft, self.kernels, self.settings.guesses
         context = draft.fuse(batch.target_states.aux_hidden_states, kernels)
         recomputed = recomputed_layers(draft.spec, self.settings, len(batch.anchors))
-        blocks = batch.positions, batch.tokens, batch.anchors, depth, attention_within(batch.sights, kernels)
+        blocks = batch.positions, batch.tokens, batch.anchors, depth, attention_within(batch.visibilities, kernels)
         states = draft(self._frozen.embedding.detach(), context, *blocks, kernels, recomputed)
         head = draft.markov_head
         markov = [head.markov_w1(batch.tokens), self._in_loss(head.markov_w2())] if head else []
         states = states.flatten(0, 1)
         scores = self._head_loss(batch, states, self._in_loss(draft.head_weight(self._frozen)), markov)
         loss = scores.loss + self._confidence_loss(batch, states, markov, scores)
-        guesses = len(scores.guesses)
-        flops = self.flops.total(len(batch.tokens), batch.blocks, guesses, min(batch.labels, guesses), batch.seen)
+        predictions = len(scores.predictions)
+        flops = self.flops.total(
+            len(batch.tokens), batch.blocks, predictions, min(batch.labels, predictions), batch.seen
+        )
         return LossSums(loss / batch.divisor, {"accuracy": _accuracy(scores, batch.weights)}, flops)
 
     def _confidence_loss(
@@ -75,8 +77,8 @@ class BlockObjective(Objective):
         if not self.draft.confidence_head or scores.rates is None:
             return 0.0
         before = batch.anchors[:, None] + torch.arange(self.settings.guesses, device=states.device)
-        previous = F.embedding(before.flatten()[scores.guesses], markov[0]) if markov else None
-        confidence = self.draft.confidence_head(states.index_select(0, scores.guesses), previous)
+        previous = F.embedding(before.flatten()[scores.predictions], markov[0]) if markov else None
+        confidence = self.draft.confidence_head(states.index_select(0, scores.predictions), previous)
         errors = F.binary_cross_entropy_with_logits(confidence.to(scores.rates.dtype), scores.rates, reduction="none")
         return (errors * scores.weights).sum()
 
@@ -85,8 +87,8 @@ class BlockObjective(Objective):
 
 
 def _accuracy(scores: Scores, weights: Tensor) -> Tensor:
-    """[2, depth]: the hits and the counted guesses. `weights` is the batch's."""
+    """Returns the hits and the counted predictions, as [2, depth]. `weights` is the batch's."""
     counted = scores.weights > 0
     flags = counted.new_zeros(2, weights.numel())
-    flags.index_copy_(1, scores.guesses, torch.stack([scores.hits & counted, counted]))
+    flags.index_copy_(1, scores.predictions, torch.stack([scores.hits & counted, counted]))
     return flags.view(2, *weights.shape).sum(1, dtype=torch.float64)

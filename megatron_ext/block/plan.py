@@ -16,8 +16,8 @@ from megatron_ext.kernels.spans import Segment, Spans, plan_segments
 
 
 @dataclass(frozen=True)
-class Sight(Movable):
-    """The context that each slot sees in the layers with one `window`."""
+class Visibility(Movable):
+    """The context keys that each slot sees in the layers that have this `window`."""
 
     window: int | None
     first: Tensor
@@ -30,16 +30,16 @@ class Sight(Movable):
 
 @dataclass(frozen=True)
 class HeadChunk(Movable):
-    """Guesses whose logits exist at the same time, in the order of the tokens that they follow."""
+    """Predictions whose logits are in memory together, ordered by the token that they follow."""
 
-    guesses: Tensor
+    predictions: Tensor
     """Indices into the flattened [anchors, depth]."""
     labelled: Tensor
-    """Once each, every token that these guesses follow."""
+    """The index of every token that these predictions follow, without repeats."""
     places: Tensor
-    """Each guess's index into `labelled`."""
+    """Each prediction's index into `labelled`."""
     firsts: Tensor | None = None
-    """For each of `labelled`, the first guess that follows it. None if each has just one."""
+    """The first prediction that follows each token of `labelled`, or None if each token has just one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,21 +51,21 @@ class BlockBatch(Batch):
     """[anchors, depth]: each prediction's weight, at most 1, and 0 if it isn't counted."""
     divisor: float
     """The sum of the weights in the whole step."""
-    sights: list[Sight]
+    visibilities: list[Visibility]
     head_rows: int
-    """The most guesses in a chunk."""
+    """The most predictions in one chunk."""
     chunks: list[HeadChunk]
-    """Empty with `draft.chain_top_k`, under which the draft's own misses decide them."""
+    """The head's chunks. With `draft.chain_top_k` there are none, since the draft's own misses decide them."""
     blocks: int
-    """Those that teach something."""
+    """The number of blocks that count in the loss."""
     labels: int
-    """The tokens after which some counted prediction is made."""
+    """The number of tokens that some counted prediction follows."""
     seen: float
-    """The context's keys that a slot sees, as a mean over slots and layers, summed over the blocks."""
+    """The number of context keys that a slot sees, averaged over slots and layers, and summed over the blocks."""
 
 
 def draw_anchors(conversation: Outline, config: DraftConfig) -> tuple[np.ndarray, np.ndarray]:
-    """Some of the assistant's tokens that have another after them, and for how many tokens their answers go on."""
+    """Samples anchors among the assistant's tokens. Returns them, and how many answer tokens follow each."""
     mask = conversation.mask
     anchors = np.flatnonzero(mask[1:-1] & mask[2:]) + 1
     if (count := anchor_count(len(anchors), config)) < len(anchors):
@@ -85,7 +85,7 @@ def step_divisor(step: Sequence[Outline], config: DraftConfig) -> float:
 
 
 def make_batch(pack: Sequence[Seeded], divisor: float, spec: BlockSpec, config: DraftConfig, rows: int) -> BlockBatch:
-    """The head takes at most `rows` guesses at a time."""
+    """Lays out a pack of conversations and plans its blocks. The head takes at most `rows` predictions at once."""
     batch, depth = lay_out([example for example, _ in pack]), np.arange(config.guesses)
     drawn = [draw_anchors(conversation.outline, config) for conversation in pack]
     counts = [len(anchors) for anchors, _ in drawn]
@@ -93,19 +93,20 @@ def make_batch(pack: Sequence[Seeded], divisor: float, spec: BlockSpec, config: 
         starts = np.repeat(np.cumsum([0, *batch.lengths[:-1]]), counts)
         anchors, ahead = map(np.concatenate, zip(*drawn, strict=True))
         anchors = anchors + starts
-    else:  # One block that teaches nothing, since every weight must get a gradient.
+    else:  # Every weight must get a gradient, so an empty batch has one block with no loss.
         starts = anchors = ahead = np.zeros(1, np.int64)
     labelled = (anchors[:, None] + depth).clip(max=len(batch.tokens) - 1)  # What lies past the end isn't counted.
-    counted, sights = depth < ahead[:, None], plan_sights(spec, starts, anchors, config.guesses)
+    counted, visibilities = depth < ahead[:, None], plan_visibility(spec, starts, anchors, config.guesses)
     keys = {
-        sight.window: int((sight.last - sight.first + 1).sum()) / spec.slots_for(config.guesses) for sight in sights
+        visible.window: int((visible.last - visible.first + 1).sum()) / spec.slots_for(config.guesses)
+        for visible in visibilities
     }
     return BlockBatch(
         **vars(batch),
         anchors=torch.from_numpy(anchors),
         weights=torch.from_numpy(counted * config.depth_decay**depth).float(),
         divisor=divisor,
-        sights=sights,
+        visibilities=visibilities,
         head_rows=rows,
         chunks=[] if config.chain_top_k else _plan_chunks(labelled.ravel(), counted.ravel(), rows),
         blocks=sum(counts),
@@ -114,21 +115,24 @@ def make_batch(pack: Sequence[Seeded], divisor: float, spec: BlockSpec, config: 
     )
 
 
-def plan_sights(spec: BlockSpec, starts: np.ndarray, anchors: np.ndarray, depth: int) -> list[Sight]:
-    """`starts` says where each anchor's conversation begins. A window is measured from each slot, as vLLM does."""
-    slots, sights = spec.slots_for(depth), []
+def plan_visibility(spec: BlockSpec, starts: np.ndarray, anchors: np.ndarray, depth: int) -> list[Visibility]:
+    """Plans the context that each slot sees. A window is measured from each slot, as in vLLM.
+
+    `starts` has the index at which each anchor's conversation begins.
+    """
+    slots, visibilities = spec.slots_for(depth), []
     places, last = (anchors[:, None] + np.arange(slots)).ravel(), np.maximum(anchors - 1, starts).repeat(slots)
     for window in {spec.window_of(layer) for layer in range(spec.layers)}:
         first = np.maximum(starts.repeat(slots), places - window + 1) if window else starts.repeat(slots)
         ends = (torch.from_numpy(end.astype(np.int32)) for end in (first, last))
-        sights.append(Sight(window, next(ends), next(ends), plan_segments(first, last)))
-    return sights
+        visibilities.append(Visibility(window, next(ends), next(ends), plan_segments(first, last)))
+    return visibilities
 
 
 def _plan_chunks(labelled: np.ndarray, counted: np.ndarray, most: int) -> list[HeadChunk]:
-    guesses = np.flatnonzero(counted) if counted.any() else np.zeros(1, np.int64)
-    guesses, chunks = guesses[labelled[guesses].argsort(kind="stable")], []
-    for part in np.array_split(guesses, math.ceil(len(guesses) / most)):
+    predictions = np.flatnonzero(counted) if counted.any() else np.zeros(1, np.int64)
+    predictions, chunks = predictions[labelled[predictions].argsort(kind="stable")], []
+    for part in np.array_split(predictions, math.ceil(len(predictions) / most)):
         tokens, firsts, places = np.unique(labelled[part], return_index=True, return_inverse=True)
         chunks.append(HeadChunk(*map(torch.from_numpy, (part, tokens, places, firsts))))
     return chunks

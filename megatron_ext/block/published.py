@@ -16,7 +16,7 @@ from megatron_ext.publishing.layer_config import SLIDING, layers_of, read_shape
 logger = logging.getLogger(__name__)
 
 ARCHITECTURES = {"dspark": ("Qwen3DSparkModel", "DSparkDraftModel"), "dflash": ("DFlashDraftModel",)}
-"""By method. An export takes the first."""
+"""The architectures of each method. An export uses the first."""
 OWN_HEAD = "has_own_lm_head"
 CONFIG_KEYS = key_names(
     f"""block_size mask_token_id target_layer_ids aux_hidden_state_layer_ids sample_from_anchor {OWN_HEAD} markov_rank
@@ -26,7 +26,10 @@ CONFIG_KEYS = key_names(
 
 
 def method_of(config: dict[str, Any]) -> str | None:
-    """By name, so that a variant such as DFlash 2 is refused as what it is, and not taken for another method's."""
+    """Returns the method that the config names, or None.
+
+    Matching by name lets a variant such as DFlash 2 be refused as what it is, and not mistaken for another method.
+    """
     named = f"{config.get('speculators_model_type')} {config.get('architectures')}".lower()
     return next((method for method in ARCHITECTURES if method in named), None)
 
@@ -37,7 +40,7 @@ def read_spec(folder: Path) -> BlockSpec:
 
 
 def read_draft(folder: Path, embedding: Tensor | None = None, head: Tensor | None = None) -> BlockDraft:
-    """In fp32, on the host. `embedding` and `head` are the target's, of which some trainers store copies."""
+    """Reads the draft in fp32, on the host. `embedding` and `head` are the target's, which some trainers copy."""
     spec, tensors = read_spec(folder), read_tensors(folder)
     require(
         not (folder / "mask_embedding.pt").exists(),
@@ -95,7 +98,7 @@ def _spec(config: dict[str, Any], folder: Path) -> BlockSpec:
 
 
 def _attention(keys: dict[str, Any], count: int, speculators_dflash: bool) -> dict[str, Any]:
-    """A layer with a window is causal, unless the config says otherwise for all layers."""
+    """Returns the spec's attention fields. A windowed layer is causal, unless the config sets that for all layers."""
     layers, kinds = list(range(count)), keys.get("layer_types") or []
     marked = [layer for layer, kind in zip(layers, kinds, strict=False) if kind == SLIDING]
     sliding = marked or (layers if keys.get("use_swa") else [])

@@ -21,20 +21,20 @@ class BlockSpec(DecoderSpec):
     """The shape of a DFlash or DSpark draft."""
 
     depth: int = 7
-    """The draft tokens that it was trained for."""
+    """The number of draft tokens that the draft was trained to propose."""
     mask_token_id: int | None = None
-    """None until the corpus is known, if neither the user nor the tokenizer names one."""
+    """The mask token. If neither the user nor the tokenizer names one, it is None until the corpus is known."""
     anchor_predicts: bool = False
-    """Whether each slot predicts the token after its position, as in DSpark, and not the one at it."""
+    """True if each slot predicts the token after its position, as in DSpark, and not the token at it."""
     markov_rank: int = 0
     confidence_inputs: int = 0
-    """The width that the confidence head reads: a slot's state, and then its Markov embedding. 0 for no such head."""
+    """The confidence head's input width: a slot's state, and then its Markov embedding. 0 means no such head."""
     own_head: bool = False
-    """If not, it reads the target's."""
+    """True if the draft has its own head. Otherwise it uses the target's."""
     full_layers: list[int] = field(default_factory=list)
-    """Those that have no window even if the others do."""
+    """The layers that have no window, even if the others do."""
     causal_layers: list[int] = field(default_factory=list)
-    """Those in which a slot doesn't see the later slots."""
+    """The layers in which a slot doesn't see the later slots."""
 
     @property
     def slots(self) -> int:
@@ -48,13 +48,13 @@ class BlockSpec(DecoderSpec):
 
 
 def default_taps(layers: int) -> list[int]:
-    """DeepSpec's: five layer outputs, spread from 1 to L - 3."""
+    """Returns DeepSpec's default: five layer outputs, spread from 1 to L - 3."""
     require(layers >= 4, f"The target has {layers} layers, and the default taps need 4. Set draft.taps=[i,j].")
     return sorted({round(output) + 1 for output in np.linspace(1, layers - 3, _TAPS).tolist()})
 
 
 def spec_for(target: TargetFiles, draft: DraftConfig, dspark: bool) -> BlockSpec:
-    """The engines build the draft of Qwen3 layers, whatever the target's family."""
+    """Returns a new draft's spec. The engines build a draft from Qwen3 layers, whatever the target's family."""
     shape, rank = shape_like(target, draft), draft.block.markov_rank if dspark else 0
     spec = BlockSpec(
         **shape,
@@ -81,7 +81,10 @@ def _named_mask_token(target: TargetFiles, asked: int | None) -> int | None:
 
 
 def unused_token(uses: np.ndarray, embedding: Tensor) -> int:
-    """The last of the least used rows. A padded row may be all zeros, and slots that start so can't be told apart."""
+    """Returns the last of the least used tokens, to serve as the mask token.
+
+    Rows near zero are skipped. A padding row may be all zeros, and slots that start from zeros can't be told apart.
+    """
     sizes = embedding.norm(dim=1).float().cpu().numpy()
     usable = np.flatnonzero(sizes >= 0.1 * np.median(sizes))[::-1]
     token = int(usable[uses[usable].argmin()])

@@ -1,12 +1,12 @@
-"""Starts a block drafter able to read the newest hidden states, and to copy from its context.
+"""Initialises a block drafter so that it can already read the newest hidden states and copy from its context.
 
 A slot begins as a bare embedding, so all that the target knows must come through attention. Left at random, a draft
 spends a short run finding the context's last row. Here the context is given these coordinates by regression:
 
-    a constant | its token's name | the next token's code | a summary, the most telling part of the target's next state
+    a constant | its token's code | the next token's code | a summary: the main components of the target's next state
 
 Heads that match the constant on RoPE's fast dimensions attend a fixed distance back, and each group of them brings one
-slice of the summary into the slot. One group of DSpark's matches the anchor's name, and brings what followed it.
+slice of the summary into the slot. One group of DSpark's matches the anchor's code, and brings what followed it.
 Only weights are set, so the export is an ordinary draft.
 """
 
@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 
 from megatron_ext.block.model import BlockDraft
-from megatron_ext.drafting.fitting import Codes, LeastSquares, Transitions, embedded, saying, slow_and_fast, unit
+from megatron_ext.drafting.fitting import Codes, LeastSquares, Transitions, embedded, fit_logit_map, slow_and_fast, unit
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 
 _SIGNAL = 1.5
-"""In a query or a key. Their norms undo it, but a larger one outlasts more updates."""
+"""The size of the planted signal in a query or a key. Their norms undo it, but a larger one outlasts more updates."""
 _SHARPNESS = 1.4
 _COPY_BOOST = 19.0
 _LEFT_RANDOM = 0.1
@@ -35,7 +35,7 @@ class _Group:
     """[heads, head_dim, hidden]"""
     keys: Tensor
     values: Tensor
-    """Both [head_dim, hidden]."""
+    """The keys' and the values' weights are both [head_dim, hidden]."""
     outputs: Tensor
     """[hidden, heads, head_dim]"""
 
@@ -57,7 +57,7 @@ class _Group:
 
 @torch.no_grad()
 def fit_start(draft: BlockDraft, frozen: EmbeddingAndHead, sample: Transitions) -> None:
-    """The draft is new, and on the embedding's device."""
+    """Sets the weights of a new draft, which must be on the embedding's device."""
     spec, embedding = draft.spec, frozen.embedding
     rows = (torch.arange(spec.vocab_size) if draft.loss_rows is None else draft.loss_rows).to(embedding.device)
     codes = Codes(embedding, torch.cat([sample.tokens[::2], draft.vocabulary[rows]]))
@@ -67,7 +67,7 @@ def fit_start(draft: BlockDraft, frozen: EmbeddingAndHead, sample: Transitions) 
     constant, of_name, of_value, of_summary = places
 
     groups = [(layer, group) for layer in range(spec.layers) for group in range(spec.kv_heads)]
-    copies = spec.anchor_predicts and len(groups) > 1  # DFlash's anchor guesses nothing.
+    copies = spec.anchor_predicts and len(groups) > 1  # DFlash's anchor slot predicts nothing.
     readers = list(zip(groups[copies:], of_summary.split(spec.head_dim), strict=False))
     from_summary = _fit_fc(draft, embedding, sample, name, value, sum(len(part) for _, part in readers))
     if copies:
@@ -75,7 +75,7 @@ def fit_start(draft: BlockDraft, frozen: EmbeddingAndHead, sample: Transitions) 
         copier.keys[slow, of_name] += _SIGNAL
         copier.queries[:, slow] += name.T * _SIGNAL
         copier.read(of_value)
-        raising = saying(draft.head_weight(frozen), rows, embedding, draft.vocabulary) @ value
+        raising = fit_logit_map(draft.head_weight(frozen), rows, embedding, draft.vocabulary) @ value
         copier.outputs[:, :, : len(of_value)] += raising[:, None] * _COPY_BOOST / len(of_value) / len(copier.queries)
 
     in_embeddings, in_states = _constants(embedding, sample, spec.mask_token_id)
@@ -107,17 +107,20 @@ def _fit_fc(
             torch.cat([torch.ones_like(part.aux_hidden_states[:, :1]), *codes, unit(part.next_final)], 1),
         )
 
-    guess = fit.solve(ridge=0.1, outputs=slice(named, None))
-    variances, directions = torch.linalg.eigh(guess.T @ fit.gram() @ guess / len(sample.tokens))
+    prediction = fit.solve(ridge=0.1, outputs=slice(named, None))
+    variances, directions = torch.linalg.eigh(prediction.T @ fit.gram() @ prediction / len(sample.tokens))
     sizes, directions = variances.flip(0)[:summary].clamp(min=1e-6).sqrt(), directions.flip(1)[:, :summary]
-    fitted = torch.cat([fit.solve(ridge=0.01, outputs=slice(named)), guess @ directions / sizes], 1)
+    fitted = torch.cat([fit.solve(ridge=0.01, outputs=slice(named)), prediction @ directions / sizes], 1)
     weight[: named + summary] = fitted.T * weight.square().sum(1).mean().sqrt()
     weight *= scales / scales.median()
     return directions * sizes
 
 
 def _constants(embedding: Tensor, sample: Transitions, mask_token: int | None) -> tuple[Tensor, Tensor]:
-    """Directions along which any normed embedding, and any normed state, is about 1. A query has no bias to use."""
+    """Returns the directions along which any normed embedding, and any normed state, is about 1.
+
+    They take the place of a bias, which the queries lack.
+    """
     hidden = embedding.shape[1]
     in_embeddings, in_states = (LeastSquares(hidden, 1, embedding.device) for _ in range(2))
     for part in sample.chunks():
@@ -129,7 +132,7 @@ def _constants(embedding: Tensor, sample: Transitions, mask_token: int | None) -
 
 
 def _look_back(draft: BlockDraft, group: _Group, in_context: Tensor, in_slots: Tensor) -> None:
-    """Head i attends to the context's last row from the slot that makes guess i."""
+    """Makes head i attend to the context's last row from the slot that predicts draft token i."""
     frequencies = draft.rotary.frequencies.to(in_slots.device)
     half, fast = len(frequencies), max(3 * len(frequencies) // 8, 1)
     group.keys[:fast, in_context] += _SIGNAL
