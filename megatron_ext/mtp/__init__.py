@@ -1,1 +1,1 @@
-"""Tuning a model's own multi-token-prediction (MTP) head."""
+"""Fine-tuning of a model's own multi-token prediction (MTP) head."""

@@ -1,4 +1,4 @@
-"""Each family's attention, cut where the training-time test needs it: a token's key and value apart from its query."""
+"""Each family's attention for the training-time test, which computes keys and values separately from queries."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -15,15 +15,15 @@ _NAME = "layer.self_attn"
 
 
 class Attention(ABC):
-    """States are [rows, hidden], and queries, keys and values are [rows, heads, head_dim]."""
+    """One layer's attention. States are [rows, hidden]. Queries, keys and values are [rows, heads, head_dim]."""
 
     def __init__(self, module: Any, weights: Weights, spec: MtpSpec, kernels: Kernels) -> None:
-        """`module` is transformers', and says which parts there are."""
+        """`module` is transformers' attention module. It shows which projections and norms the family has."""
         self._module, self._weights, self._spec, self._kernels = module, weights, spec, kernels
 
     @abstractmethod
     def query(self, states: Tensor, angles: Tensor) -> tuple[Tensor, Tensor | None]:
-        """And the gate for `output`, if there is one."""
+        """Returns the query, and the gate for `output` if the family has one."""
 
     @abstractmethod
     def key_and_value(self, states: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]: ...
@@ -42,11 +42,11 @@ class Attention(ABC):
 
 
 class GroupedAttention(Attention):
-    """Qwen's and GLM's: norms on each head's query and key, and RoPE on their first channels."""
+    """Qwen's and GLM's attention, with norms on each head's query and key, and RoPE on their first channels."""
 
     def query(self, states: Tensor, angles: Tensor) -> tuple[Tensor, Tensor | None]:
         query, gate = self._project("q_proj", states).unflatten(1, (self._spec.heads, -1)), None
-        if self._spec.family.is_qwens:
+        if self._spec.family.is_qwen:
             query, gate = query.chunk(2, -1)
         return self._rotate(self._norm("q_norm", query), angles), gate
 
@@ -61,7 +61,10 @@ class GroupedAttention(Attention):
 
 
 class LatentAttention(Attention):
-    """DeepSeek's, expanded to a key and a value for each head. Zeros pad them to the one width that kernels take."""
+    """DeepSeek's latent attention, expanded to a key and a value for each head.
+
+    Queries, keys and values are padded with zeros to one width, as the kernels require.
+    """
 
     def query(self, states: Tensor, angles: Tensor) -> tuple[Tensor, None]:
         config = self._spec.layer_config
@@ -85,7 +88,7 @@ class LatentAttention(Attention):
         return super().output(attended[..., : self._spec.layer_config.v_head_dim], gate)
 
     def _rotate(self, heads: Tensor, angles: Tensor) -> Tensor:
-        """Its RoPE pairs neighbouring channels, and the kernels' pairs two halves."""
+        """Applies RoPE. DeepSeek pairs neighbouring channels and the kernels pair two halves, so it reorders first."""
         return self._kernels.rotate(heads.unflatten(-1, (-1, 2)).mT.flatten(-2), angles)
 
     def _padded(self, heads: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a head's forward and backward pass costs, in FLOPs and in memory."""
+"""Estimates the FLOPs and the memory of a head's forward and backward pass."""
 
 from dataclasses import dataclass
 
@@ -12,16 +12,19 @@ from megatron_ext.mtp.tensors import skeleton
 
 @dataclass(frozen=True)
 class Flops:
-    """The FLOPs of the matrix products, by what they grow with. A trained weight costs 6, and the frozen head's 4."""
+    """The FLOPs of the matrix products, grouped by the quantity that they grow with.
+
+    A trained weight costs 6 FLOPs, and a weight of the frozen head costs 4.
+    """
 
     per_token: float
-    """`fc`, and the depth-0 key and value."""
+    """The cost of `fc`, and of the depth-0 key and value."""
     per_label: float
-    """The target's distribution, and the embedding's half of `fc`."""
+    """The cost of the target's distribution, and of the embedding's half of `fc`."""
     per_row: float
-    """One chain's query, MLP and head."""
+    """The cost of one chain's query, MLP and head."""
     per_later_row: float
-    """From depth 1 on, also the state's half of `fc`, and a key and a value."""
+    """The extra cost from depth 1 on: the state's half of `fc`, a key and a value."""
     per_score: float
 
     @classmethod
@@ -48,13 +51,14 @@ class Flops:
 
 
 def activation_bytes(spec: MtpSpec, config: DraftConfig, tokens: int, itemsize: int, device_type: str) -> int:
-    """The peak of one micro-batch on the torch path, with every token supervised and no chain ended early."""
+    """Estimates one micro-batch's peak memory on the torch path, if every token is supervised and no chain ends."""
     depth, vocabulary = config.guesses, as_in_loss(spec, config).vocab_size
     hidden, query, key = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     chains = min(max(config.chunk_rows // depth, 1), round(tokens * config.anchor_fraction))
-    norm = 3 if device_type == "cpu" else 2  # For backward it stores its input and its output, and on a CPU a copy.
-    key_norm = norm - 1 if getattr(spec.layer_config, "use_qk_norm", spec.family.is_qwens) else 0
-    query_extras = query * (key_norm + 3 * spec.family.is_qwens)  # A gate stores its input, sigmoid and product.
+    # A norm stores its input and its output for the backward pass, and on a CPU also a copy.
+    norm = 3 if device_type == "cpu" else 2
+    key_norm = norm - 1 if getattr(spec.layer_config, "use_qk_norm", spec.family.is_qwen) else 0
+    query_extras = query * (key_norm + 3 * spec.family.is_qwen)  # A gate stores its input, sigmoid and product.
     mlp_stores, mlp_grads = _mlp_widths(spec)
     for_a_token = {
         "three norms and the stream's gradient": (3 * norm + 1) * hidden * itemsize,
@@ -84,7 +88,7 @@ def activation_bytes(spec: MtpSpec, config: DraftConfig, tokens: int, itemsize: 
 
 
 def _mlp_widths(spec: MtpSpec) -> tuple[int, int]:
-    """The elements that a row stores in the MLP, and those of its gradients there."""
+    """Returns how many elements one row stores in the MLP, and how many its gradients there have."""
     draft = skeleton(spec)
     mlp = draft.layer.mlp
     dense = sum(len(weight) for name, weight in mlp.named_parameters() if name.endswith("gate_proj.weight"))

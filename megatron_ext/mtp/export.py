@@ -17,17 +17,17 @@ from megatron_ext.publishing.folders import require_same_draft, writing_draft
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 
 _FP8_ROUNDING = 2**-4
-"""The most by which 3 bits of mantissa move a matrix, against its norm."""
+"""The largest relative error that FP8's 3 bits of mantissa can cause in a matrix."""
 
 
 def export_draft(draft: MtpDraft, folder: Path, dtype: torch.dtype) -> None:
-    """The folder appears only if the head read back from it is this one, and decodes as it unrolls."""
+    """Writes the head. The folder appears only if the written head equals this one, and decodes as it unrolls."""
     with writing_draft(to_tensors(draft, dtype), engine_config(draft.spec), folder) as staged:
         check_export(draft, dtype, staged)
 
 
 def engine_config(spec: MtpSpec) -> dict[str, Any]:
-    """The target's, saying truly that there is a head and how it is stored."""
+    """Returns the target's config, corrected to say that there is a head and how it is quantised."""
     config = copy.deepcopy(spec.config)
     text_part(config)[spec.family.count_key] = 1
     if not spec.fp8:
@@ -38,12 +38,12 @@ def engine_config(spec: MtpSpec) -> dict[str, Any]:
 
 @torch.no_grad()
 def check_export(draft: MtpDraft, dtype: torch.dtype, folder: Path, context: int = 12, depth: int = 3) -> None:
-    """Our unroll against a decode by transformers' layer, on made-up tokens and states, so it needs no target."""
+    """Compares our unroll with decoding by transformers' layer, on random inputs, so it needs no target."""
     loaded, hidden, length = read_draft(folder), draft.spec.hidden_size, context + depth
     embedding, states = torch.randn(2, length, hidden, generator=torch.Generator().manual_seed(0))
     frozen = EmbeddingAndHead(embedding, Head(embedding), final_norm=lambda last: last)
-    taps = torch.cat([embedding, states], 1)[:, -len(draft.spec.taps) * hidden :]
-    (expected,) = loaded.unrolled(frozen, np.arange(length), taps, np.array([context - 1]), depth)
+    aux_hidden_states = torch.cat([embedding, states], 1)[:, -len(draft.spec.taps) * hidden :]
+    (expected,) = loaded.unrolled(frozen, np.arange(length), aux_hidden_states, np.array([context - 1]), depth)
 
     read, found = states[:context], []
     for _ in range(depth):

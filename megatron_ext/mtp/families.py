@@ -19,7 +19,7 @@ _AFTER_THE_LAST_LAYER = {
     "layer.": "model.layers.{layers}.",
 }
 COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
-"""Where configs give the number of a head's layers."""
+"""The keys under which configs give the number of MTP layers."""
 
 
 @dataclass(frozen=True)
@@ -28,28 +28,28 @@ class Family:
 
     title: str
     package: str
-    """In `transformers.models`."""
+    """The family's package in `transformers.models`."""
     class_prefix: str
-    is_qwens: bool = False
-    """Its tensors are under `mtp.`, its attention is gated, and its norms multiply by 1 + weight."""
+    is_qwen: bool = False
+    """True if the tensors are under `mtp.`, the attention is gated, and the norms multiply by 1 + weight."""
     count_key: str = "num_nextn_predict_layers"
-    """The one that vLLM reads."""
+    """The one of `COUNT_KEYS` that vLLM reads for this family."""
     rotary_class: str = "RotaryEmbedding"
     has_latent_attention: bool = False
     hides_first_token: bool = True
-    """vLLM zeroes the embedding at position 0."""
+    """True if vLLM zeroes the embedding at position 0."""
 
     def class_named(self, name: str) -> Any:
         module = import_module(f"transformers.models.{self.package}.modeling_{self.package}")
         return getattr(module, self.class_prefix + name)
 
     def prefixes(self, target_layers: int) -> dict[str, str]:
-        """From the start of a weight's name here to its start in a model's files."""
-        names = _IN_QWEN if self.is_qwens else _AFTER_THE_LAST_LAYER
+        """Maps each prefix of our weight names to its prefix in a model's files."""
+        names = _IN_QWEN if self.is_qwen else _AFTER_THE_LAST_LAYER
         return {ours: stored.format(layers=target_layers) for ours, stored in names.items()}
 
 
-_QWEN3_NEXT = Family("Qwen3-Next", "qwen3_next", "Qwen3Next", is_qwens=True, hides_first_token=False)
+_QWEN3_NEXT = Family("Qwen3-Next", "qwen3_next", "Qwen3Next", is_qwen=True, hides_first_token=False)
 _QWEN3_5 = replace(
     _QWEN3_NEXT,
     title="Qwen3.5",
@@ -68,7 +68,7 @@ FAMILIES = {
 
 
 def family_of(config: dict[str, Any]) -> Family | None:
-    """`config` is a model's `config.json`, with or without its vision tower."""
+    """Returns the family of the model with this `config.json`, with or without a vision tower, or None."""
     return FAMILIES.get(str(config.get("model_type")).removesuffix("_text"))
 
 
@@ -77,6 +77,6 @@ def text_part(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def declared_layers(config: dict[str, Any]) -> int | None:
-    """How many layers a config says that its model's head has. A fine-tune may say so and lack them."""
+    """Returns the number of MTP layers that a config declares. A fine-tune may declare layers that it lacks."""
     counts = (part.get(key) for part in (text_part(config), config) for key in COUNT_KEYS)
     return next((count for count in counts if count is not None), None)

@@ -9,11 +9,11 @@ from torch.nn import functional as F
 
 FP8 = torch.float8_e4m3fn
 SCALE_NAMES = ("_scale_inv", "_scale")
-"""After a weight's name. Despite the first's name, both multiply."""
+"""The suffixes that name a weight's scales. Both kinds multiply the weight, despite the `_inv`."""
 
 
 def block_of(shape: Sequence[int], scales: Sequence[int], declared: Sequence[int] | None) -> list[int] | None:
-    """The rows and columns that share a scale: the config's block, or a row. None if neither gives `scales`."""
+    """Returns the shape of the block that shares a scale: the config's block, or a row, or None if neither fits."""
     rows, columns = shape
     for block in filter(None, [declared, [1, columns]]):
         counts = [math.ceil(rows / block[0]), math.ceil(columns / block[1])]
@@ -23,12 +23,12 @@ def block_of(shape: Sequence[int], scales: Sequence[int], declared: Sequence[int
 
 
 def dequantise(weight: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
-    """[rows, columns] in FP8 -> the same in fp32."""
+    """Converts an FP8 matrix to fp32."""
     return weight.float() * _spread(scales.float(), block, weight.shape)
 
 
 def quantise(weight: Tensor, block: Sequence[int], in_powers_of_two: bool) -> tuple[Tensor, Tensor]:
-    """[rows, columns] -> the same in FP8, and its scales in fp32."""
+    """Returns the matrix in FP8, and its scales in fp32."""
     largest = F.max_pool2d(weight.float().abs()[None], tuple(block), ceil_mode=True)[0]
     scales = largest.clamp(min=1e-12) / torch.finfo(FP8).max
     if in_powers_of_two:

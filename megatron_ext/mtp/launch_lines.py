@@ -1,4 +1,4 @@
-"""Which engines can serve a tuned head from its own folder, and by what command."""
+"""Builds each engine's command for serving a tuned head from its own folder, or says why the engine can't."""
 
 import json
 import shlex
@@ -29,7 +29,7 @@ def launch_lines(spec: MtpSpec, target: ServedTarget, draft: str, count: int) ->
 
 
 def _overrides(spec: MtpSpec) -> dict[str, Any]:
-    """vLLM builds as many layers of a head as the target's config says, and a fine-tune's may say none."""
+    """Returns the `--hf-overrides` that make vLLM build one MTP layer, where a fine-tune's config declares none."""
     key = spec.family.count_key
     if text_part(spec.config).get(key, 1) == 1:
         return {}

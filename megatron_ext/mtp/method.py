@@ -1,4 +1,4 @@
-"""A model's own MTP head, as the stages see it."""
+"""The `Method` through which the stages use a model's own MTP head."""
 
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from megatron_ext.target.served import ServedTarget
 
 
 class Mtp(Method[MtpSpec, MtpDraft]):
-    """The multi-token-prediction head of DeepSeek-V3 (arXiv 2412.19437) and its kin, tuned for a chain."""
+    """The multi-token prediction head of DeepSeek-V3 (arXiv 2412.19437) and similar models, tuned for a chain."""
 
     name = "mtp"
     title = "MTP"
@@ -39,7 +39,7 @@ class Mtp(Method[MtpSpec, MtpDraft]):
 
     def warm_spec(self, published: MtpSpec, config: DraftConfig) -> MtpSpec:
         require(
-            config.freeze_head, "An MTP head guesses through the target's own head. Remove draft.freeze_head=false."
+            config.freeze_head, "An MTP head uses the target's frozen output layer. Remove draft.freeze_head=false."
         )
         return published
 

@@ -14,10 +14,10 @@ _NAME = "layer.mlp"
 
 
 class Mlp:
-    """[rows, hidden] -> the same. An expert that gets no row costs nothing, and keeps a gradient of zero."""
+    """Maps [rows, hidden] to the same shape. An expert that gets no row costs nothing, and has a zero gradient."""
 
     def __init__(self, module: Any, weights: Weights, kernels: Kernels) -> None:
-        """`module` is transformers'. It says which parts there are, and its router chooses the experts."""
+        """`module` is transformers' MLP. It shows which parts the family has, and its router chooses the experts."""
         self._module, self._weights, self._kernels = module, weights, kernels
 
     def __call__(self, states: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ class Mlp:
         return down(self._kernels.swiglu(gate(states), up(states)))
 
     def _routed(self, states: Tensor) -> Tensor:
-        """A pair is a row and one of its experts. Sorted by expert, the pairs make one product for each."""
+        """Runs the routed experts. The (row, expert) pairs are sorted by expert, so each expert is one product."""
         gate_up, down = (self._weights[f"{_NAME}.experts.{part}_proj"] for part in ("gate_up", "down"))
         shares, chosen = self._route(states)
         experts, order = chosen.flatten().sort(stable=True)
@@ -45,7 +45,7 @@ class Mlp:
         return outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(1)
 
     def _route(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's experts' shares and their numbers, both [rows, experts a token]."""
+        """Returns each row's routing weights and expert indices, both [rows, experts per token]."""
         router, tensors = self._module.gate, {"weight": self._weights[f"{_NAME}.gate"].value}
         if hasattr(router, "e_score_correction_bias"):
             tensors["e_score_correction_bias"] = router.e_score_correction_bias.to(states.device, non_blocking=True)
@@ -54,7 +54,7 @@ class Mlp:
 
 
 class _ByExpert(torch.autograd.Function):
-    """[pairs, in] -> [pairs, out], by the matrices [experts, out, in]. `counts` has each expert's number of pairs."""
+    """Maps [pairs, in] to [pairs, out] with matrices of [experts, out, in]. `counts` has each expert's pairs."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, value: Tensor, matrices: Matrix, counts: list[int]) -> Tensor:

@@ -30,7 +30,7 @@ class MtpDraft(Drafter):
         self.pre_fc_norm_embedding = norm(hidden, config.rms_norm_eps)
         self.pre_fc_norm_hidden = norm(hidden, config.rms_norm_eps)
         self.fc = nn.Linear(2 * hidden, hidden, bias=False)
-        self.layer: Any = family.class_named("DecoderLayer")(config, 0 if family.is_qwens else spec.target_layers)
+        self.layer: Any = family.class_named("DecoderLayer")(config, 0 if family.is_qwen else spec.target_layers)
         self.norm = norm(hidden, config.rms_norm_eps)
         for module in self.layer.modules():  # transformers leaves latent attention's norms at 1e-6, and vLLM doesn't.
             if hasattr(module, "variance_epsilon"):
@@ -42,7 +42,7 @@ class MtpDraft(Drafter):
         router, experts = self.layer.mlp.gate, self.layer.mlp.experts
         for weight in (router.weight, *experts.parameters()):
             nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
-        if self.has_router_bias:  # As a buffer it would be cast with the weights.
+        if self.has_router_bias:  # As a buffer, the bias would be cast to the weights' dtype.
             del router.e_score_correction_bias
             bias = self.spec.router_bias or [0.0] * len(router.weight)
             router.e_score_correction_bias = torch.tensor(bias, dtype=torch.float32, device="cpu")
@@ -71,7 +71,7 @@ class MtpDraft(Drafter):
     def unrolled(
         self, frozen: EmbeddingAndHead, tokens: np.ndarray, aux_hidden_states: Tensor, anchors: np.ndarray, depth: int
     ) -> Iterator[Tensor]:
-        """What the target's head reads in one conversation's chains: [chains, depth, hidden], a chunk at a time."""
+        """Yields the head's inputs for one conversation's chains, as [chains, depth, hidden], a chunk at a time."""
         assert frozen.final_norm is not None
         aux_hidden_states = aux_hidden_states.to(frozen.embedding)
         final = frozen.final_norm(aux_hidden_states[:, -self.spec.hidden_size :])
@@ -85,7 +85,7 @@ class MtpDraft(Drafter):
         return self.active_weights() + self.spec.target_vocab_size * self.spec.hidden_size
 
     def active_weights(self) -> int:
-        """Those that one token passes through."""
+        """Returns the number of parameters that one token passes through."""
         total = sum(weight.numel() for weight in self.parameters())
         if not self.has_experts:
             return total
@@ -94,9 +94,10 @@ class MtpDraft(Drafter):
         return total - idle * one_expert
 
     def forward(self, embeddings: Tensor, states: Tensor) -> Tensor:
-        """Row t joins the embedding of token t + 1 with the state at t. All are [rows, hidden], on the host.
+        """Runs the head. Row t joins the embedding of token t + 1 with the state at t.
 
-        Returns what the target's head reads, which is also the state for the next guess.
+        All tensors are [rows, hidden], on the host. The result is the input of the target's head, and also the state
+        for the next draft token.
         """
         family, positions = self.spec.family, torch.arange(len(states))
         if family.hides_first_token:

@@ -37,7 +37,10 @@ _NEXTN = "NextN"
 
 
 def is_mtp(config: dict[str, Any]) -> bool:
-    """A model's config, or an export's copy of one. Other drafts copy a target's keys, under another architecture."""
+    """Returns whether this is a whole model's config, or an export's copy of one.
+
+    Other drafts also copy a target's keys, but under another architecture.
+    """
     is_models = all(
         str(name).removesuffix(_NEXTN).endswith(_WHOLE_MODELS) for name in config.get("architectures") or []
     )
@@ -45,7 +48,7 @@ def is_mtp(config: dict[str, Any]) -> bool:
 
 
 def has_head(target: TargetFiles) -> bool:
-    """Of whatever kind. Where a model's tensors aren't listed yet, its config is believed."""
+    """Returns whether the target has an MTP head of any kind. Until its tensors are listed, its config decides."""
     config, files = read_config(target.folder), _files_by_tensor(target.folder)
     if files is None or family_of(config) is None:
         return bool(declared_layers(config))
@@ -53,7 +56,7 @@ def has_head(target: TargetFiles) -> bool:
 
 
 def read_spec(folder: Path, name: str, target_layers: int) -> MtpSpec:
-    """Also refuses a head by its tensors' names, if those are known without a download."""
+    """Reads the spec. If the tensors' names are known without a download, it also checks them."""
     spec, files, _ = _as_in_its_model(folder, name, target_layers)
     if files is not None:
         _head_files(spec, files, name)
@@ -61,7 +64,7 @@ def read_spec(folder: Path, name: str, target_layers: int) -> MtpSpec:
 
 
 def head_folder(source: Source, cache: Path, target_layers: int) -> Path:
-    """A folder with the head alone, as vLLM reads it. Only the shards that hold the head are fetched."""
+    """Returns a folder with only the head, as vLLM reads it. Only the shards that hold the head are fetched."""
     folder = source.locate(["config.json", INDEX])
     if not (folder / INDEX).exists():
         folder = source.with_weights(["config.json"])
@@ -93,9 +96,10 @@ def _is_nextn(config: dict[str, Any]) -> bool:
 
 
 def _as_in_its_model(folder: Path, name: str, layers: int) -> tuple[MtpSpec, dict[str, str] | None, dict[str, str]]:
-    """A head's spec, each tensor's file and each tensor's stored name, by the names in a model of so many `layers`.
+    """Returns the head's spec, each tensor's file and each tensor's stored name.
 
-    A NextN folder says that its model has one layer, and has the head as layer 0.
+    Tensors are keyed by the names that they have in a whole model with this many `layers`. A NextN folder differs from
+    that: it says that its model has one layer, and stores the head as layer 0.
     """
     config, files, stored_as = read_config(folder), _files_by_tensor(folder), f"model.layers.{layers}."
     if _is_nextn(config):
@@ -108,13 +112,13 @@ def _as_in_its_model(folder: Path, name: str, layers: int) -> tuple[MtpSpec, dic
 
 
 def read_draft(folder: Path) -> MtpDraft:
-    """In fp32, on the host."""
+    """Reads the head in fp32, on the host."""
     spec = spec_of(read_config(folder), str(folder))
     return from_tensors(spec, _head_tensors(spec, folder), str(folder))
 
 
 def spec_beside(head: MtpSpec, target: TargetFiles) -> MtpSpec:
-    """vLLM builds a head from the target's config, whatever the head's folder says, so that is the one to train by."""
+    """Returns the spec from the target's config. vLLM builds a head from that, whatever the head's folder says."""
     spec = spec_of(read_config(target.folder), target.name)
     ours, theirs = ({key: list(w.shape) for key, w in skeleton(one).state_dict().items()} for one in (head, spec))
     unlike = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
@@ -124,7 +128,8 @@ def spec_beside(head: MtpSpec, target: TargetFiles) -> MtpSpec:
         f"{f' in {unlike[:3]}' if unlike else ''}. Name the model that the target was tuned from.",
     )
     if has_head(target):
-        read_spec(target.folder, target.name, target.layer_count)  # The export takes the form of that one.
+        # This checks the target's own head, whose format the export will take.
+        read_spec(target.folder, target.name, target.layer_count)
     else:
         require(
             quantisation_of(spec.config) in ({}, quantisation_of(head.config)),
@@ -135,7 +140,7 @@ def spec_beside(head: MtpSpec, target: TargetFiles) -> MtpSpec:
 
 
 def draft_beside(draft: MtpDraft, spec: MtpSpec, target: TargetFiles) -> MtpDraft:
-    """vLLM reads a head in the quantisation of the target's own, too."""
+    """Gives the head the quantisation of the target's own head, which is the one that vLLM expects."""
     if not quantisation_of(spec.config):
         formats = {}
     elif target.weight_files and has_head(target):
@@ -147,7 +152,7 @@ def draft_beside(draft: MtpDraft, spec: MtpSpec, target: TargetFiles) -> MtpDraf
 
 
 def _files_by_tensor(folder: Path) -> dict[str, str] | None:
-    """None if the folder has neither an index nor weights, as before a download."""
+    """Returns each tensor's file, or None if the folder has neither an index nor weights, as before a download."""
     if (indexed := read_index(folder)) is not None:
         return indexed
     files: dict[str, str] = {}
@@ -173,7 +178,7 @@ def _head_tensors(spec: MtpSpec, folder: Path) -> dict[str, Tensor]:
 
 
 def _load(folder: Path, files: dict[str, str]) -> dict[str, Tensor]:
-    """They are mapped, and read from the disk only as they are used."""
+    """Memory-maps the tensors, so they are read from disk only as they are used."""
     tensors: dict[str, Tensor] = {}
     for shard in set(files.values()):
         with _reading(str(folder)), safe_open(folder / shard, "pt") as file:

@@ -15,15 +15,15 @@ from megatron_ext.publishing.folders import VERSION_KEY
 from megatron_ext.target.files import head_dim_of
 
 _NOT_OF_THE_HEAD = ("_name_or_path", "auto_map", "transformers_weights", VERSION_KEY)
-"""A private path, and files that a head's folder lacks."""
+"""These config keys are dropped: they hold a private path, or refer to files that a head's folder lacks."""
 _ONE_VALUE = {"hidden_act": "silu", "rope_interleave": True, "attn_output_gate": True}
 _ONE_VALUE |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-"""With another value, vLLM and transformers compute different layers, or ours isn't theirs."""
+"""The only supported value of each key. With another, vLLM, transformers and our layer don't all agree."""
 
 
 @dataclass(frozen=True)
 class Fp8:
-    """How one matrix is stored in FP8."""
+    """The way in which one matrix is stored in FP8."""
 
     scale_name: str
     block: list[int]
@@ -38,18 +38,18 @@ class MtpSpec:
     """The model's `config.json`."""
     hidden_size: int
     intermediate_size: int
-    """Of an expert, if there are any."""
+    """The width of the MLP, or of one expert if there are experts."""
     heads: int
     kv_heads: int
     head_dim: int
     target_vocab_size: int
     vocab_size: int
     taps: list[int]
-    """The last layer's output. For a model that takes images, the first layer's input too: it has their embeddings."""
+    """The last layer's output and, for a model that takes images, the first layer's input, with their embeddings."""
     router_bias: list[float] | None = None
-    """Each expert's `e_score_correction_bias`. It has no gradient and needs fp32, so it is no weight."""
+    """Each expert's `e_score_correction_bias`. It has no gradient and must stay in fp32, so it is not a weight."""
     fp8: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The `Fp8` of each weight that the target stores so. This and the bias are known once weights are read."""
+    """The `Fp8` format of each quantised weight. This field and the bias are set when the weights are read."""
     slots: ClassVar[int] = 1
     own_head: ClassVar[bool] = False
 
@@ -80,7 +80,7 @@ class MtpSpec:
 
 
 def spec_of(config: dict[str, Any], name: str) -> MtpSpec:
-    """Of the head of the model with this `config.json`. `name` is for messages."""
+    """Returns the spec of the MTP head of the model with this `config.json`. `name` is used in messages."""
     family = _require_family(config, name)
     config = {key: value for key, value in config.items() if key not in _NOT_OF_THE_HEAD}
     try:
@@ -124,7 +124,7 @@ def _model_config(config: dict[str, Any]) -> Any:
 
 
 def _layer_config(config: dict[str, Any]) -> Any:
-    """The text model's, with every layer as the head's is."""
+    """Returns the text model's config, changed so that every layer is of the head's kind."""
     layer = _model_config(config).get_text_config()
     if getattr(layer, "layer_types", None):
         layer.layer_types = ["full_attention"] * layer.num_hidden_layers

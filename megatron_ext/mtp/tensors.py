@@ -1,4 +1,4 @@
-"""A head's tensors as a model's files have them: their names, an expert at a time or all in one, and FP8."""
+"""Converts a head to and from a model's stored tensors: their names, separate or fused experts, and FP8."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, replace
@@ -15,7 +15,7 @@ from megatron_ext.mtp.spec import Fp8, MtpSpec
 
 _ROUTER_BIAS = "layer.mlp.gate.e_score_correction_bias"
 _THE_TARGETS = ("embed_tokens.", "shared_head.head.", "rotary_emb.")
-"""Copies that some files hold beside the head. The engines use the target's."""
+"""Some files hold copies of these beside the head. The engines ignore them and use the target's."""
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -29,19 +29,19 @@ class _Piece:
 
 
 def skeleton(spec: MtpSpec) -> MtpDraft:
-    """With no weights."""
+    """Returns a draft on the meta device, which has shapes but no weights."""
     with torch.device("meta"):
         return MtpDraft(spec, torch.empty(0))
 
 
 def head_names(spec: MtpSpec, names: Collection[str]) -> list[str]:
-    """Those of a model's tensors that are its head's own."""
-    starts = tuple(spec.family.prefixes(spec.target_layers).values()) + ("mtp.",) * spec.family.is_qwens
+    """Returns the names of the model's tensors that belong to its MTP head."""
+    starts = tuple(spec.family.prefixes(spec.target_layers).values()) + ("mtp.",) * spec.family.is_qwen
     return sorted(name for name in names if name.startswith(starts) and not any(part in name for part in _THE_TARGETS))
 
 
 def require_whole_head(spec: MtpSpec, names: Collection[str], model: str) -> None:
-    """`names` are the `head_names`. They show a head of another kind, or one in another quantisation than FP8."""
+    """Checks the `head_names`, which reveal a head of another kind, or a quantisation other than FP8."""
     expected = {piece.name for piece in _pieces(skeleton(spec), _is_fused(names))} | {*_router_bias_names(spec)}
     unknown = sorted(set(names) - expected - {name + scale for name in expected for scale in SCALE_NAMES})
     require(
@@ -56,14 +56,14 @@ def require_whole_head(spec: MtpSpec, names: Collection[str], model: str) -> Non
 
 
 def fp8_formats(spec: MtpSpec, tensors: dict[str, Tensor], model: str) -> dict[str, dict[str, Any]]:
-    """For `MtpSpec.fp8`. It reads only the tensors' shapes and types."""
+    """Returns the value of `MtpSpec.fp8`. It reads only the tensors' shapes and dtypes."""
     pieces = _pieces(skeleton(spec), _is_fused(tensors))
     formats = {piece.weight: _format(spec, piece.name, tensors, model) for piece in pieces}
     return {weight: asdict(found) for weight, found in formats.items() if found}
 
 
 def from_tensors(spec: MtpSpec, tensors: dict[str, Tensor], model: str) -> MtpDraft:
-    """In fp32. `tensors` are a whole head's."""
+    """Builds a draft in fp32 from all the tensors of a head."""
     empty = skeleton(spec)
     weights = {name: torch.empty(weight.shape) for name, weight in empty.state_dict().items()}
     for piece in _pieces(empty, _is_fused(tensors)):
@@ -77,7 +77,7 @@ def from_tensors(spec: MtpSpec, tensors: dict[str, Tensor], model: str) -> MtpDr
 
 
 def to_tensors(draft: MtpDraft, dtype: torch.dtype) -> dict[str, Tensor]:
-    """An expert at a time, which every engine reads for every family."""
+    """Returns the tensors to store. Experts are stored separately, which every engine reads for every family."""
     spec, weights = draft.spec, draft.state_dict()
     in_powers_of_two = quantisation_of(spec.config).get("scale_fmt") == "ue8m0"
     tensors = {name: draft.layer.mlp.gate.e_score_correction_bias.clone() for name in _router_bias_names(spec)}
@@ -107,7 +107,7 @@ def _value(spec: MtpSpec, name: str, shape: torch.Size, tensors: dict[str, Tenso
 
 
 def _format(spec: MtpSpec, name: str, tensors: dict[str, Tensor], model: str) -> Fp8 | None:
-    """None for a plain tensor."""
+    """Returns the tensor's FP8 format, or None if it is not quantised."""
     stored, scale_name = tensors[name], next((scale for scale in SCALE_NAMES if name + scale in tensors), None)
     if stored.dtype in _PLAIN_TYPES and scale_name is None:
         return None
@@ -122,7 +122,7 @@ def _format(spec: MtpSpec, name: str, tensors: dict[str, Tensor], model: str) ->
 
 
 def _declared_block(spec: MtpSpec) -> list[int] | None:
-    """Where DeepSeek's format says it, or else compressed-tensors'."""
+    """Returns the block size from DeepSeek's quantisation config, or else from compressed-tensors'."""
     quantisation = quantisation_of(spec.config)
     groups = (quantisation.get("config_groups") or {}).values()
     blocks = [quantisation.get("weight_block_size"), *(group["weights"].get("block_structure") for group in groups)]

@@ -19,7 +19,10 @@ from megatron_ext.mtp.spec import MtpSpec
 
 
 class Unroll(ttt.Unroll):
-    """Every token's row, made of the target's state and the next token, and that row's key and value."""
+    """The shared part of the unroll: each token's input row, and that row's key and value.
+
+    A row is made from the target's state and the next token's embedding.
+    """
 
     def __init__(
         self,
@@ -31,9 +34,9 @@ class Unroll(ttt.Unroll):
         depth: int,
         kernels: Kernels,
     ) -> None:
-        """`final` is the target's last state, after its norm."""
+        """`final` is the target's last hidden state, after the final norm."""
         self.spec = spec = cast(MtpSpec, draft.spec)
-        weights = Weights(draft, spec.layer_config.rms_norm_eps, kernels, norm_offset=int(spec.family.is_qwens))
+        weights = Weights(draft, spec.layer_config.rms_norm_eps, kernels, norm_offset=int(spec.family.is_qwen))
         super().__init__(weights, batch, draft.rotary, depth, kernels)
         attention = LatentAttention if spec.family.has_latent_attention else GroupedAttention
         self.attention = attention(draft.get_submodule("layer.self_attn"), weights, spec, kernels)
@@ -48,7 +51,7 @@ class Unroll(ttt.Unroll):
         return Chains(self, chunk)
 
     def from_token(self, embeddings: Tensor) -> Tensor:
-        """The embedding's half of a row."""
+        """Returns the embedding's half of `fc`'s output."""
         normed = self.weights.norm("pre_fc_norm_embedding", embeddings.to(self.dtype))
         return self.weights["fc"][:, : self.spec.hidden_size](normed)
 
@@ -57,7 +60,10 @@ class Unroll(ttt.Unroll):
         return self.weights["fc"][:, self.spec.hidden_size :](normed)
 
     def _next_embeddings(self, aux_hidden_states: Tensor) -> Tensor:
-        """No chain sees the row of a conversation's last token, which gets the next conversation's first."""
+        """Returns each next token's embedding.
+
+        A conversation's last token gets the next conversation's first, which is harmless since no chain sees that row.
+        """
         spec, tokens = self.spec, self.batch.tokens
         embeddings = F.embedding(tokens, self.embedding)
         if (image_token := spec.image_token_id) is not None:
@@ -69,7 +75,7 @@ class Unroll(ttt.Unroll):
 
 
 class Chains(ttt.Chains):
-    """From depth 1 on, each makes a row of its last output and its next token."""
+    """An MTP head's chains. From depth 1 on, each makes its input from its last output and its next token."""
 
     def __init__(self, unroll: Unroll, chunk: Chunk) -> None:
         super().__init__(unroll, chunk)
@@ -77,7 +83,7 @@ class Chains(ttt.Chains):
 
     @cached_property
     def _from_token(self) -> Tensor:
-        """It is the same at every depth, only shifted."""
+        """The embedding's half of `fc`'s output, which is the same at every depth, only shifted."""
         unroll = self._unroll
         return unroll.from_token(F.embedding(unroll.batch.tokens[self.chunk.labelled], unroll.embedding))
 
