@@ -1,1 +1,1 @@
-"""The frozen target model: its files, hidden states, head and decoding. Knows no drafting method."""
+"""The frozen target model: its files, hidden states, head and decoding. It is independent of any drafting method."""

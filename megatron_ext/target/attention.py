@@ -1,8 +1,10 @@
-"""The target's attention over conversations laid end to end, in memory that is linear in their length.
+"""The target's attention over packed conversations, in memory that is linear in their length.
 
 transformers lets a caller supply both a model's attention and its masks. Our "mask" is a `Visible`, which holds only
-lengths. The model hands each layer the one of its kind, so its own code still decides which layers slide.
-With a `Past`, a run of tokens is the rest of a conversation, and also sees the keys of its beginning.
+lengths. The model gives each layer the mask of its kind, so its own code still decides which layers have a window.
+
+A run is a span of tokens that attend causally to each other. With a `Past`, a run continues a conversation, and also
+sees the keys of that conversation's prefix.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,11 +27,12 @@ from megatron_ext.kernels.spans import Context, Spans
 _NAME = "megatron_eagle"
 _MOST_ROWS = 512
 _MOST_KEYS = 1 << 16
-"""In one launch. Each run gets its own copy of the keys before it, so that all it sees is one span."""
+"""The most keys in one kernel launch. Each run gets a copy of its prefix's keys, so that it sees one contiguous span.
+"""
 
 
 class Stretch(NamedTuple):
-    """Consecutive tokens, by their places among the kept ones or else among those of the call."""
+    """A range of consecutive tokens. It indexes the kept tokens if `is_kept`, and otherwise this call's tokens."""
 
     is_kept: bool
     start: int
@@ -42,17 +45,17 @@ def views(stretches: Sequence[Stretch], kept: Tensor, new: Tensor) -> list[Tenso
 
 @dataclass
 class Past:
-    """What stands before each run of one call."""
+    """The prefix of each run in one call."""
 
     before: Sequence[Sequence[Stretch]]
     kept: Sequence[Context]
-    """For each layer, in the order in which they attend."""
+    """The kept keys and values of each layer, in the order in which the layers attend."""
     keeping: list[Context] | None = None
-    """Gets this call's keys and values."""
+    """A list that collects this call's keys and values, if they are to be kept."""
     layer: int = 0
 
     def next_layer(self, new: Context) -> Context:
-        """Its kept keys and values. If there are none, no stretch refers to what this returns."""
+        """Returns the next layer's kept keys and values. If there are none, no stretch refers to the result."""
         if self.keeping is not None:  # A view would hold on to the queries of a fused projection too.
             self.keeping.append(Context(new.keys.clone(), new.values.clone()))
         self.layer += 1
@@ -65,7 +68,7 @@ class _Group(NamedTuple):
     queries: slice
     keys: list[Stretch]
     spans: Spans | None
-    """For the fused path."""
+    """The spans for the fused kernel, or None on the torch path."""
 
 
 _packed: ContextVar[tuple[Sequence[int], str]] = ContextVar("packed")
@@ -73,7 +76,7 @@ _past: ContextVar[Past | None] = ContextVar("past", default=None)
 
 
 class Visible:
-    """What a layer's tokens see: in each run, themselves and those before them, `window` at most in all."""
+    """The keys that a layer's tokens see: their own and the earlier ones in their run, at most `window` in all."""
 
     def __init__(self, runs: Sequence[int], window: int | None, kernels: str, device: torch.device) -> None:
         self.runs, self.window, self.kernels, self._device = list(runs), window, kernels, device
@@ -84,7 +87,7 @@ class Visible:
         return Spans.causal(self.runs, self._device, self.window)
 
     def groups(self, past: Past, fused: bool) -> list[_Group]:
-        """On the torch path, one for each run."""
+        """Groups the runs into kernel launches. On the torch path, each run is its own group."""
         if fused not in self._groups:
             ends = list(accumulate(self.runs, initial=0))
             own = [Stretch(False, start, stop) for start, stop in pairwise(ends)]
@@ -102,7 +105,7 @@ class Visible:
         return self._groups[fused]
 
     def _spans_after(self, keys: np.ndarray, runs: Sequence[int]) -> Spans:
-        """Each run is the last of its `keys`, and those are laid end to end."""
+        """Returns the spans of runs whose keys are packed end to end. Run i is the last tokens of its `keys[i]`."""
         ends = keys.cumsum()
         first = np.repeat(ends - keys, runs)
         last = np.concatenate([np.arange(end - length, end) for end, length in zip(ends, runs, strict=True)])
@@ -111,7 +114,7 @@ class Visible:
 
 @contextmanager
 def packed_attention(config: Any, lengths: Sequence[int], kernels: str) -> Iterator[None]:
-    """Within the block, the model of `config` takes its batch's rows, joined, for conversations of these lengths."""
+    """Makes the model of `config` read its joined rows as conversations of these lengths, within the block."""
     token = _packed.set((lengths, kernels))
     try:
         with attention_named(config, _NAME):
@@ -122,7 +125,7 @@ def packed_attention(config: Any, lengths: Sequence[int], kernels: str) -> Itera
 
 @contextmanager
 def attention_named(config: Any, name: str) -> Iterator[None]:
-    """Within the block, the model of `config` runs the attention and the masks that are registered under this name."""
+    """Makes the model of `config` use the attention and masks registered under `name`, within the block."""
     own, config._attn_implementation = config._attn_implementation, name
     try:
         yield
@@ -132,7 +135,7 @@ def attention_named(config: Any, name: str) -> Iterator[None]:
 
 @contextmanager
 def following(past: Past) -> Iterator[None]:
-    """Within the block, one call with `packed_attention` goes on from this past."""
+    """Makes one call with `packed_attention` continue from this past, within the block."""
     token = _past.set(past)
     try:
         yield
@@ -141,12 +144,12 @@ def following(past: Past) -> Iterator[None]:
 
 
 def scores_per_block(device_type: str) -> int:
-    """The most attention scores that the torch path holds at once."""
+    """Returns the most attention scores that the torch path holds at once."""
     return 1 << (21 if device_type == "cpu" else 28)
 
 
 def is_chunked(config: Any, local_size: int | None, mask_options: dict[str, Any]) -> bool:
-    """Whether a mask's `local_size` is that of chunks, which see only themselves, and not of a sliding window."""
+    """Returns whether a mask's `local_size` means chunked attention, and not a sliding window."""
     if mask_options.get("use_vmap"):
         raise NotImplementedError("the model adds a pattern of its own to its attention mask")
     return bool(local_size) and local_size == getattr(config, "attention_chunk_size", None)
@@ -212,12 +215,12 @@ def _attend_in_torch(
     soft_cap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """One run: [tokens, heads, head_dim] -> the same. If there are more keys, the run is the last of them."""
+    """Attends within one run of [tokens, heads, head_dim]. If there are more keys than queries, the run is the last."""
     length, (rows, heads, _), device = len(key), query.shape, query.device
     before = length - rows
     window = min(window or length, length)
     needs_scores = bool(soft_cap) or sinks is not None or key.shape != value.shape
-    # Key-value heads stand as the batch and their groups as its heads, so that no key is copied.
+    # Key-value heads act as the batch, and their groups as the heads, so that no key is copied.
     query = query.unflatten(1, (key.shape[1], -1)).movedim(0, 2)
     key, value = key.transpose(0, 1)[:, None], value.transpose(0, 1)[:, None]
     if not needs_scores:
@@ -244,7 +247,10 @@ def _attend_in_torch(
 def through_scores(
     query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float, soft_cap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    """What SDPA can't do. `query` is [kv_heads, group, rows, head_dim], and `key` and `value` have a group of one."""
+    """Attends through explicit scores, for what SDPA can't do, such as soft caps and sinks.
+
+    `query` is [kv_heads, group, rows, head_dim], and `key` and `value` have a group of one.
+    """
     grouping = query.shape[1:3]
     scores = (query.flatten(1, 2) @ key[:, 0].mT).unflatten(1, grouping).float().mul_(scale)
     if soft_cap:

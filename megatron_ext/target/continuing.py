@@ -1,4 +1,4 @@
-"""The target's pass over tokens whose beginnings it reads only once: earlier, or elsewhere in the same call."""
+"""Runs the target on tokens whose prefix is read only once: in an earlier call, or elsewhere in the same call."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,28 +13,28 @@ from megatron_ext.target.model import States, Target, median_error, rounding_tol
 
 @dataclass(frozen=True)
 class Kept:
-    """Tokens that have been read, and that later calls go on from."""
+    """The hidden states, keys and values of prefixes that later calls continue from."""
 
     states: States
     layers: list[Context]
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The size in bytes."""
         keys_and_values = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers)
         return self.states.aux_hidden_states.nbytes + self.states.final.nbytes + keys_and_values
 
 
 @dataclass(frozen=True)
 class Runs:
-    """Runs of consecutive tokens, laid end to end, each with what stands before it in its conversation."""
+    """Runs of consecutive tokens, packed end to end, each with the stretches that make up its prefix."""
 
     lengths: list[int]
     before: list[list[Stretch]]
 
 
 def read_runs(target: Target, tokens: Tensor, positions: Tensor, runs: Runs, kept: Kept | None) -> States:
-    """In one call: [tokens] -> [tokens, ...]."""
+    """Returns the runs' hidden states, [tokens, ...], from one call of the target."""
     return _read(target, tokens, positions, runs.lengths, Past(runs.before, kept.layers if kept else []))
 
 
@@ -50,7 +50,7 @@ def _read(target: Target, tokens: Tensor, positions: Tensor, lengths: Sequence[i
 
 
 def reason_not_to_continue(target: Target) -> str | None:
-    """None if the target can. All ranks of a sharded one must call it."""
+    """Returns why the target can't continue from a prefix, or None. All ranks of a sharded target must call it."""
     config = target.decoder.config
     if not target.can_rewind:
         return "it has recurrent layers"
@@ -65,7 +65,7 @@ def reason_not_to_continue(target: Target) -> str | None:
 
 
 def _continuing_error(target: Target) -> float:
-    """The median token's, in a conversation that is read in three runs: one kept, and two out of order."""
+    """Returns the median token's error when a conversation is read as one kept run and two runs out of order."""
     length, first, second = 24, 9, 14
     ids = torch.randint(len(target.embedding), (length,), generator=torch.Generator().manual_seed(0))
     tokens, positions = ids.to(target.device), torch.arange(length, device=target.device)

@@ -15,7 +15,7 @@ from megatron_ext.target.files import TargetFiles
 
 
 def logits_per_chunk(device_type: str) -> int:
-    """A GPU needs thousands of rows in a product to pay for reading the head."""
+    """Returns how many logits to compute at once. A GPU needs thousands of rows to amortise reading the head."""
     return 1 << (24 if device_type == "cpu" else 28)
 
 
@@ -36,7 +36,7 @@ class Head:
         return logits if self.soft_cap is None else torch.tanh(logits / self.soft_cap) * self.soft_cap
 
     def top_tokens(self, final: Tensor) -> Tensor:
-        """[tokens, hidden] -> [tokens]. Only a chunk of logits exists at a time."""
+        """Returns the most likely token for each of [tokens, hidden]. Only one chunk of logits exists at a time."""
         chunks = final.to(self.weight.dtype).split(max(1, logits_per_chunk(final.device.type) // len(self.weight)))
         if self.scale != 1 or self.soft_cap is not None:
             return torch.cat([self.logits(chunk).max(-1).indices for chunk in chunks])
@@ -55,7 +55,7 @@ class EmbeddingAndHead:
     """[vocabulary, hidden], without a scale such as Gemma's: the engines hand a draft the bare table."""
     head: Head
     final_norm: Callable[[Tensor], Tensor] | None = None
-    """Turns the last layer's output into the final state. None, if no one module of the model does that."""
+    """The norm from the last layer's output to the final state, or None if no single module does that."""
 
 
 def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, auto_class: Any = None, **placement: Any) -> Any:
@@ -63,7 +63,8 @@ def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, auto_class: 
     # transformers' sdpa path leaves out a soft cap on attention scores.
     capped = getattr(files.config, "attn_logit_softcapping", None)
     verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()  # It would list each layer that `load_embedding_and_head` leaves out.
+    # transformers would list each layer that `load_embedding_and_head` leaves out.
+    transformers_logging.set_verbosity_error()
     try:
         with files.loading("weights"):
             model, report = (auto_class or files.auto_class).from_pretrained(
@@ -82,13 +83,13 @@ def load_model(files: TargetFiles, config: Any, dtype: torch.dtype, auto_class: 
         transformers_logging.set_verbosity(verbosity)
     _require_exact_fit(model, report, files.name)
     for weight in model.parameters():
-        if weight.dtype == torch.bfloat16 != dtype:  # transformers 5.17 unpacks MXFP4 to that, whatever was asked.
+        if weight.dtype == torch.bfloat16 != dtype:  # transformers 5.17 unpacks MXFP4 to bf16, whatever was asked.
             weight.data = weight.data.to(dtype)
     return model.eval().requires_grad_(False)
 
 
 def _require_exact_fit(model: Any, report: dict[str, Any], name: str) -> None:
-    # What lies outside the model's own modules, such as a vision tower or a value head, can't change its states.
+    # Tensors outside the model's own modules, such as a vision tower or a value head, can't change its states.
     own = {place for place, module in model.named_modules() if next(module.parameters(False), None) is not None}
     own |= {f"{place}.{index}" for place, stack in model.named_modules() for index in _indices(stack)}
     prefixes = tuple(f"{place}." for place in own)
@@ -109,9 +110,10 @@ def _indices(module: nn.Module) -> range:
 
 
 def decoder_of(model: Any) -> Any:
-    """The model without its head."""
+    """Returns the model without its head."""
     decoder = model.get_decoder()
-    return decoder if decoder.get_output_embeddings() is None else decoder.model  # Llama 4 names itself.
+    # Llama 4 returns the whole model as its decoder.
+    return decoder if decoder.get_output_embeddings() is None else decoder.model
 
 
 def head_of(model: Any) -> Head:
@@ -150,7 +152,7 @@ def load_embedding_and_head(files: TargetFiles, device: torch.device) -> Embeddi
 
 
 def _final_state_and_norm(decoder: nn.Module, tokens: Tensor) -> tuple[Tensor, nn.Module | None]:
-    """Families name their last norm differently, so it is known by its output."""
+    """Returns the final state and the final norm. Families name that norm differently, so its output identifies it."""
     outputs: dict[nn.Module, Tensor] = {}
     with ExitStack() as hooks:
         for norm in (module for module in decoder.modules() if "Norm" in type(module).__name__):

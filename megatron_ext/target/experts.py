@@ -13,7 +13,7 @@ from megatron_ext.kernels.fused_experts import clamped_swiglu, combine
 from megatron_ext.target.fusion import Fusion
 
 type _Activation = Callable[[Any, Tensor, Tensor], Tensor]
-"""Takes the experts' module, the first product without its bias, and each row's expert."""
+"""An activation takes the experts' module, the first product without its bias, and each row's expert."""
 _ALIGNMENT_BYTES = 16
 """torch's grouped product refuses a matrix whose rows are not aligned to this."""
 
@@ -33,7 +33,7 @@ def _is_aligned(weight: Any) -> bool:
 
 
 def _experts(module: Any, activation: _Activation, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """[tokens, hidden] -> the same. `chosen` and `weights` are the router's, [tokens, choices]."""
+    """Runs the experts on [tokens, hidden]. `chosen` and `weights` come from the router, as [tokens, choices]."""
     first, second = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
     if not module.is_transposed:
         first, second = first.mT, second.mT

@@ -39,19 +39,19 @@ _SIGNS_OF_A_KIND = {
 
 
 def layer_count(config: Any) -> int:
-    """The layers that can be tapped. LongCat's `num_hidden_layers` counts the two attentions in each."""
+    """Returns the number of decoder layers. LongCat's `num_hidden_layers` counts the two attentions in each."""
     text = config.get_text_config()
     return text.num_layers if text.model_type == "longcat_flash" else text.num_hidden_layers
 
 
 def layer_configs(config: Any) -> list[Any]:
-    """The text model's config as each layer sees it. Gemma 4's layers, for one, have two head sizes."""
+    """Returns each layer's view of the text config. Gemma 4's layers, for example, have two head sizes."""
     text = config.get_text_config()
     return list(text.per_layer_config) if text.is_heterogeneous else [text] * text.num_hidden_layers
 
 
 def attention_layers(config: Any) -> dict[int, Any]:
-    """The configs of the layers that have keys and values, by their place. A hybrid's other layers have none."""
+    """Returns the config of each layer that has keys and values, by index. A hybrid's other layers have none."""
     layers = layer_configs(config)
     kinds = getattr(config.get_text_config(), "layer_types", None) or ["full_attention"] * len(layers)
     return {place: layer for place, layer in enumerate(layers) if kinds[place] not in _LAYERS_WITHOUT_KEYS}
@@ -71,7 +71,7 @@ def has_windows_and_no_recurrence(config: Any) -> bool:
 
 
 def _layer_kinds(config: Any) -> set[str]:
-    """Older configs, and those that come with a model's own code, list no `layer_types`."""
+    """Returns the model's layer types. Older configs, and those with remote code, list no `layer_types`."""
     text = config.get_text_config()
     if listed := getattr(text, "layer_types", None):
         return set(listed)
@@ -79,7 +79,7 @@ def _layer_kinds(config: Any) -> set[str]:
 
 
 def is_indexed(config: Any) -> bool:
-    """Whether a query sees only the keys that an indexer picks, as in GLM-5."""
+    """Returns whether a query sees only the keys that an indexer picks, as in GLM-5."""
     return not _INDEXED_LAYERS.isdisjoint(getattr(config.get_text_config(), "layer_types", None) or [])
 
 
@@ -96,7 +96,7 @@ class TargetFiles:
         self.name = str(settings.name)
         self._patterns = [*_SMALL_FILES, *(["*.py"] if settings.trust_remote_code else [])]
         self.source = Source("target.name", self.name, settings.revision, newest=False)
-        """Of the weights."""
+        """The folder or repository that has the weights."""
         self.folder = self._tokenizer_folder = named = self.source.locate(self._patterns)
         self.adapter: dict[str, Any] | None = None
         """The config of the LoRA adapter, if the target is one."""
@@ -114,7 +114,7 @@ class TargetFiles:
             self.model_config = AutoConfig.from_pretrained(self.folder, trust_remote_code=settings.trust_remote_code)
         make_plain(self.model_config)
         self.config = self.model_config.get_text_config()
-        """The text model's. Where layers differ, it has the first layer's values."""
+        """The text model's config. Where layers differ, it has the first layer's values."""
         if self.config.is_heterogeneous:
             self.config = layer_configs(self.config)[0]
         self._require_trainable()
@@ -133,7 +133,7 @@ class TargetFiles:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        """Downloads them if need be."""
+        """The paths of the weights, which are downloaded if need be."""
         folder = self.source.with_weights(self._patterns)
         require(folder == self.folder, f"{self.base_name} changed on the hub after its config was read. Run again.")
         paths = weights_in(folder)
@@ -159,7 +159,7 @@ class TargetFiles:
 
     @property
     def context_length(self) -> int:
-        """The most tokens in a conversation, as vLLM counts them. `sys.maxsize`, if the config gives no limit."""
+        """The most tokens in a conversation, as vLLM counts them, or `sys.maxsize` if the config gives no limit."""
         positions = getattr(self.config, "max_position_embeddings", None)
         rope = getattr(self.config, "rope_parameters", None) or {}
         stretch = rope["factor"] if rope.get("rope_type") in ("linear", "dynamic") else 1
@@ -167,7 +167,7 @@ class TargetFiles:
 
     @property
     def auto_class(self) -> Any:
-        """A multimodal model that transformers has no text-only class for is loaded whole, and only given text."""
+        """The class that loads the model. A multimodal model with no text-only class is loaded whole."""
         kind = type(self.model_config)
         whole = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING
         return AutoModelForImageTextToText if whole else AutoModelForCausalLM
@@ -175,7 +175,8 @@ class TargetFiles:
     def fingerprint(self, memo: Path) -> str:
         configs = [self.folder / "config.json", *([self.adapter_file.with_name(lora.CONFIG)] if self.adapter else [])]
         weights = self.weight_files
-        if any(path.match(USUAL_WEIGHTS) for path in weights):  # Stored runs know such a model by these files alone.
+        # Stored runs fingerprinted such a model by these files alone.
+        if any(path.match(USUAL_WEIGHTS) for path in weights):
             weights = [path for path in weights if path.match(USUAL_WEIGHTS) or path.name == lora.WEIGHTS]
         return content_digest([*configs, *weights], memo)
 
@@ -188,7 +189,7 @@ class TargetFiles:
         return str(self.dtype(device_type)).removeprefix("torch.")
 
     def stop_ids(self) -> set[int]:
-        """The tokens at which a server ends an answer."""
+        """Returns the tokens at which a server ends an answer."""
         path = self.folder / "generation_config.json"
         listed = (read_json(path) if path.exists() else self.config.to_dict()).get("eos_token_id")
         ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]

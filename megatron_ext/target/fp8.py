@@ -15,7 +15,7 @@ from megatron_ext.target.size import worth_quantising
 
 
 class Fp8Copy:
-    """The quantised weights. The target stays exact, except within `in_use`."""
+    """The quantised weights. The target uses them only within `in_use`, and stays exact otherwise."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -41,7 +41,7 @@ class Fp8Copy:
         return replace(fusion, function=partial(self._mlp, fusion.owner))
 
     def _linear(self, layer: nn.Linear, states: Tensor) -> Tensor:
-        # Queries, keys and values read the same tensor, as do a gate and its values. It is quantised once.
+        # Q, K and V read the same tensor, as do the gate and up projections, so it is quantised only once.
         if self._latest is None or self._latest[0] is not states:
             self._latest = states, self._quantise(states.flatten(0, -2))
         return self._product(layer, self._latest[1], states)

@@ -1,6 +1,6 @@
-"""Stands Triton kernels in for a transformers model's norms, RoPE and SwiGLU, where they compute the same.
+"""Replaces a transformers model's norms, RoPE and SwiGLU with Triton kernels, where they compute the same.
 
-Families give one name to different sums. So a name only suggests candidates, and a trial on real inputs picks one.
+Families use one name for different formulas. So a name only suggests candidates, and a trial on real inputs picks one.
 """
 
 import sys
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from megatron_ext.kernels.fused_elementwise import rms_norm, rotate, swiglu
 
 _ROPE = "apply_rotary_pos_emb"
-_LOUDER = 32  # The trial also scales its input by this, to reach any clamp.
+_LARGE_SCALE = 32  # The trial also scales its input by this, to reach any clamp.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Fusion:
 
 @contextmanager
 def applied(fusions: Sequence[Fusion]) -> Iterator[None]:
-    """Only within the block, since RoPE is a global function that other models of the family share."""
+    """Applies the fusions within the block only, since RoPE is a global function that a family's models share."""
     displaced = [(fusion, vars(fusion.owner).get(fusion.name)) for fusion in fusions]
     for fusion in fusions:
         vars(fusion.owner)[fusion.name] = fusion.function
@@ -46,7 +46,7 @@ def applied(fusions: Sequence[Fusion]) -> Iterator[None]:
 
 
 def candidates(decoder: nn.Module) -> Iterator[list[Fusion]]:
-    """For each part of the model that looks like one we can fuse, the forms that it may have. Llama's come first."""
+    """Yields the possible forms of each part of the model that looks fusable. Llama's form comes first."""
     for module in decoder.modules():
         parts = {name: type(child).__name__.lower() for name, child in module.named_children()}
         eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
@@ -60,7 +60,7 @@ def candidates(decoder: nn.Module) -> Iterator[list[Fusion]]:
 
 
 def proven(candidates: Iterable[list[Fusion]], run: Callable[[], object]) -> tuple[Fusion, ...]:
-    """The candidates that gave what the model's own code gave, at every call that `run` made."""
+    """Returns the candidates that matched the model's own code at every call that `run` made."""
     trials = [_Trial(forms) for forms in candidates]
     with applied([replace(trial.forms[0], function=trial) for trial in trials]):
         run()
@@ -68,7 +68,7 @@ def proven(candidates: Iterable[list[Fusion]], run: Callable[[], object]) -> tup
 
 
 class _Trial:
-    """Answers as the model's own function does, and strikes off each form that answers otherwise."""
+    """Returns what the model's own function returns, and drops each form whose result differs."""
 
     def __init__(self, forms: list[Fusion]) -> None:
         self.forms, self.called = forms, False
@@ -80,7 +80,7 @@ class _Trial:
         return self._own(*args, **kwargs)
 
     def _agrees(self, form: Fusion, states: Tensor, /, *args: Any, **kwargs: Any) -> bool:
-        for scaled in (states, states * _LOUDER):
+        for scaled in (states, states * _LARGE_SCALE):
             try:
                 found = form.function(scaled, *args, **kwargs)
             except (TypeError, ValueError, AttributeError):  # It takes other arguments, or has other parts.
@@ -114,7 +114,7 @@ def _mlp(module: Any, states: Tensor) -> Tensor:
 
 
 def _rope(repeats: int, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """States are [batch, heads, length, head_dim]. The tables, [batch, length, _], hold each angle `repeats` times."""
+    """Applies RoPE to [batch, heads, length, head_dim]. The tables, [batch, length, _], repeat each angle."""
     batch, _, length, _ = query.shape
     cos, sin = (table[..., : table.shape[-1] // repeats].expand(batch, -1, -1).flatten(0, 1) for table in (cos, sin))
     turned = (rotate(states.transpose(1, 2).flatten(0, 1), cos, sin) for states in (query, key))

@@ -37,7 +37,7 @@ _EXTRAS = (
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tiktoken.model", "tekken.json"),
     *("processor_config.json", "video_preprocessor_config.json", INDEX),
 )
-"""Files that few models need. They are fetched first, so a cache that has the others has these too."""
+"""Few models need these files. They are fetched first, so a cache that has the others has these too."""
 _NOT_SERVED = (403, 404)
 
 
@@ -53,7 +53,7 @@ class Source(NamedTuple):
         return locate(self.key, self.name, self.revision, patterns, self.newest)
 
     def with_weights(self, patterns: list[str]) -> Path:
-        """As `locate`, with the weights too. The index may name files of any name, such as `mtp.safetensors`."""
+        """Works as `locate`, and fetches the weights too. The index may name any file, such as `mtp.safetensors`."""
         patterns = [*patterns, INDEX, USUAL_WEIGHTS]
         folder = self.locate(patterns)
         missing = [glob.escape(path.name) for path in weights_in(folder) if not path.exists()]
@@ -61,13 +61,13 @@ class Source(NamedTuple):
 
 
 def weights_in(folder: Path) -> list[Path]:
-    """A model's safetensors files: those with the usual name, and each that its index names."""
+    """Returns a model's safetensors files: those with the usual name, and each that its index names."""
     named = (read_index(folder) or {}).values()
     return sorted({*folder.glob(USUAL_WEIGHTS), *map(folder.joinpath, set(named))})
 
 
 def read_index(folder: Path) -> dict[str, str] | None:
-    """The file of each tensor. None without an index, or if it is left over from before the shards were joined."""
+    """Returns each tensor's file, or None if there is no index or it is left over from shards that were merged."""
     if not (folder / INDEX).exists():
         return None
     index = read_json(folder / INDEX)
@@ -80,9 +80,9 @@ def read_index(folder: Path) -> dict[str, str] | None:
 
 
 def locate(key: str, name: str, revision: str | None, patterns: list[str], newest: bool = True) -> Path:
-    """The folder `name`, or a folder with the hub's files of that name that match the patterns.
+    """Returns the folder `name`, or else a folder with that hub repository's files that match the patterns.
 
-    Unless the `newest` are wanted, the hub is asked only for what its cache lacks.
+    Unless `newest` is set, the hub is asked only for what its cache lacks.
     """
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
@@ -114,7 +114,7 @@ class _Repository:
         return next((Path(path).parent for path in paths if isinstance(path, str)), None)
 
     def is_cached(self) -> bool:
-        """Whether each file that may be needed is in the cache, or is known not to exist."""
+        """Returns whether each file that may be needed is in the cache, or is known not to exist."""
         folder = self.folder
         if folder is None:
             return False
@@ -140,7 +140,7 @@ class _Repository:
             snapshot_download(self._name, revision=self._revision, **which)
 
     def _download_by_name(self) -> None:
-        """From a mirror that lists no files, as `from_pretrained` does."""
+        """Downloads from a mirror that can't list files, by asking for each name as `from_pretrained` does."""
         for config in _CONFIGS:  # These also move the revision on to its newest commit.
             self._fetch(config)
         if folder := self.folder:
@@ -150,7 +150,7 @@ class _Repository:
                         self._fetch(name)
 
     def _fetch(self, name: str) -> None:
-        """A file that the hub doesn't have is passed over. Whoever reads the folder names what it lacks."""
+        """Downloads one file, if the hub has it. The code that reads the folder reports any file that it misses."""
         try:
             hf_hub_download(self._name, name, revision=self._revision)
         except RemoteEntryNotFoundError:
@@ -168,7 +168,7 @@ class _Repository:
 
 
 def _needed(folder: Path) -> Iterator[str]:
-    """The files that a model is loaded from. Some name others, so each is read only after it has been yielded."""
+    """Yields the files that a model is loaded from. Some name others, so each is read after it has been yielded."""
 
     def read(name: str) -> dict:
         return read_json(folder / name) if (folder / name).exists() else {}
@@ -189,7 +189,10 @@ def _needed(folder: Path) -> Iterator[str]:
 
 
 def _code(folder: Path, auto_maps: list) -> Iterator[str]:
-    """The modules that the maps name, and those that they import. One of another repository has `--` in its name."""
+    """Yields the modules that the maps name, and those that they import.
+
+    A name with `--` belongs to another repository, and is skipped.
+    """
     classes, modules = list(auto_maps), []
     for entry in classes:
         if isinstance(entry, dict | list):

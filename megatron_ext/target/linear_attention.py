@@ -40,7 +40,7 @@ def stand_ins(source: ModuleType, use_fla: bool, packed: Sequence[int] | None, d
 
 
 def _from_transformers(source: ModuleType, packed: Sequence[int] | None) -> dict[str, Callable[..., Any]]:
-    """These are the reference functions. transformers' wrappers would choose any library that is installed."""
+    """Returns the reference functions, unwrapped. transformers' wrappers would use any library that is installed."""
     functions = {name: inspect.unwrap(getattr(source, name)) for name in _FUNCTIONS}
     if not packed:
         return functions
@@ -78,7 +78,7 @@ def _from_fla(packed: Sequence[int] | None, device: torch.device) -> dict[str, C
 
 
 def _delta_rule(kernel: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
-    """transformers also passes on the whole model's arguments, which the library would refuse."""
+    """Calls the kernel with only its own options. transformers passes the whole model's, which it would refuse."""
     known = ("g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
     return kernel(query, key, value, **{name: options[name] for name in known if name in options})
 

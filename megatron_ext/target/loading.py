@@ -26,9 +26,9 @@ def load_target(
     kernels: str = "torch",
     images: ImageFormat | None = None,
 ) -> Target:
-    """With several `shards`, each rank loads its part alone. `kernels` is as for `choose_mode`.
+    """Loads the target. With several `shards`, each rank loads only its part. `kernels` is as in `choose_mode`.
 
-    With `images`, the model has its vision tower, which some families' class for text leaves out.
+    With `images`, the model gets its vision tower, which some families' text class leaves out.
     """
     embedding, sharded = frozen.embedding, shards > 1
     placement = {"distributed_config": DistributedConfig(fsdp_size=shards)} if sharded else {}
@@ -55,7 +55,7 @@ def load_target(
 
 
 def random_target(config: Any, device: torch.device, dtype: torch.dtype, taps: Sequence[int], kernels: str) -> Target:
-    """A target with random weights, for measuring. On the meta device it is taken on trust to be built as Llama is."""
+    """Builds a target with random weights, for measuring. On the meta device it is assumed to be Llama-like."""
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
     target = Target(model, EmbeddingAndHead(model.get_input_embeddings().weight, head_of(model)), taps)

@@ -18,7 +18,7 @@ _VARIANTS = (
 
 
 def base_of(name: str, settings: dict[str, Any]) -> str:
-    """The base model that the adapter `name` was trained on, from its config."""
+    """Checks the config of the adapter `name`, and returns the base model that it was trained on."""
     kind, start = settings.get("peft_type"), settings.get("init_lora_weights", True)
     require(kind == "LORA", f"{name} is a {kind} adapter, and only LoRA is read. {MERGE_IT}")
     variants = [key for key in _VARIANTS if settings.get(key)]

@@ -25,7 +25,7 @@ _MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 
 @torch.no_grad()
 def merge_adapter(model: Any, files: TargetFiles) -> None:
-    """Each sum is taken in fp32, and rounded once."""
+    """Adds the adapter to the model's weights. Each sum is computed in fp32, and rounded once."""
     settings = files.adapter or {}
     for layer, pair in _pairs(model, files).items():
         weight = layer.weight
@@ -42,7 +42,7 @@ def merge_adapter(model: Any, files: TargetFiles) -> None:
 
 
 def _pairs(model: Any, files: TargetFiles) -> dict[nn.Linear, dict[str, Tensor]]:
-    """Each layer's A and B. An adapter may name a layer as transformers does, or as its base's files do."""
+    """Returns each layer's A and B. An adapter may name a layer as transformers does, or as its base's files do."""
     whole = _whole_model(model, files)
     layers = _linear_layers(model, whole)
     renamings = [one for one in get_model_conversion_mapping(whole) if isinstance(one, WeightRenaming)]
@@ -61,7 +61,7 @@ def _pairs(model: Any, files: TargetFiles) -> dict[nn.Linear, dict[str, Tensor]]
 
 
 def _whole_model(model: Any, files: TargetFiles) -> Any:
-    """The model itself or, if only its text part was loaded, a weightless one that has the vision tower too."""
+    """Returns the model or, if only its text part was loaded, a meta-device copy that has the vision tower too."""
     kind = type(files.model_config)
     if isinstance(model.config, kind) or kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return model
@@ -70,7 +70,7 @@ def _whole_model(model: Any, files: TargetFiles) -> Any:
 
 
 def _linear_layers(model: Any, whole: Any) -> dict[str, nn.Linear | None]:
-    """The layers below the head, by each name that an adapter may use. One that wasn't loaded is None."""
+    """Returns the linear layers below the head, by each name that an adapter may use. An unloaded one is None."""
 
     def below(module: nn.Module, prefix: str = "") -> dict[str, Any]:
         return {

@@ -1,4 +1,4 @@
-"""The bytes that the target holds besides its weights, from its config alone."""
+"""Estimates the memory that the target needs besides its weights, from its config alone."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class TargetMemory:
         self._score_block = scores_per_block(device_type) if size.has_sinks or capped else 0
 
     def reading(self, tokens: int, longest: int, taps: int) -> int:
-        """The peak of a pass over `tokens`, in conversations up to `longest`, without the features that it returns."""
+        """Returns the peak bytes of a pass over `tokens`, in conversations up to `longest`, without its results."""
         config, item = self._config, self._item
         if self._eager:  # The scores, their softmax in fp32, and a mask.
             scores = longest**2 * (config.num_attention_heads * (2 * item + 4) + item)
@@ -30,12 +30,12 @@ class TargetMemory:
         return max(tokens * self.per_token(taps) + scores, logits)
 
     def per_token(self, taps: int) -> int:
-        """What a pass holds for each token: the taps, four states along the residual, and one layer's widest moment."""
+        """Returns a pass's bytes per token: the auxiliary hidden states, four residual states and one layer's peak."""
         widest = max(max(_attention_values(layer), _mlp_values(layer)) for layer in self._layers)
         return ((taps + 4) * self._config.hidden_size + widest) * self._item
 
     def cached_token(self) -> int:
-        """The KV cache, for each token of each row. Sliding layers keep all theirs too."""
+        """Returns the KV cache's bytes per token. Sliding-window layers keep all their keys too."""
         return sum(2 * _kv_width(layer) for layer in self._layers) * self._item
 
 
@@ -48,12 +48,15 @@ def _kv_width(layer: Any) -> int:
 
 
 def _attention_values(layer: Any) -> int:
-    """RoPE holds the queries four times."""
+    """Returns the elements per token at attention's peak, when RoPE holds four copies of the queries."""
     return 4 * _query_width(layer) + 3 * _kv_width(layer)
 
 
 def _mlp_values(layer: Any) -> int:
-    """A gate, values and their product. Experts also copy a token's state for each choice, there and back."""
+    """Returns the elements per token at the MLP's peak: the gate, the up projection and their product.
+
+    A mixture of experts also copies a token's state to each chosen expert and back.
+    """
     width = getattr(layer, "intermediate_size", None)
     width = width if isinstance(width, int) else 4 * layer.hidden_size
     expert = getattr(layer, "moe_intermediate_size", None) or width

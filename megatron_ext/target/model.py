@@ -1,4 +1,4 @@
-"""The frozen target's layers."""
+"""Runs the frozen target's layers, and collects its hidden states."""
 
 import math
 from collections.abc import Sequence
@@ -31,9 +31,9 @@ class States:
     """The target's hidden states for some tokens."""
 
     aux_hidden_states: Tensor
-    """[..., taps x hidden]: the inputs of the tapped layers, joined. The tap after the last layer is its output."""
+    """[..., taps x hidden]: the inputs of the tapped layers, joined. A tap past the last layer is its output."""
     final: Tensor
-    """[..., hidden]: after the last norm."""
+    """[..., hidden]: the last hidden state, after the final norm."""
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -48,19 +48,19 @@ class States:
 
 @dataclass(frozen=True)
 class Mode:
-    """How the target's model is run. The default is as transformers runs it, one conversation at a time."""
+    """A way to run the target. The default is transformers' own, one conversation at a time."""
 
     attention: str | None = None
-    """Which of our kernels read whole conversations, "triton" or "torch". With None, the model's own attention does."""
+    """Our attention path for whole conversations, "triton" or "torch". None means the model's own attention."""
     fusions: tuple[Fusion, ...] = ()
     packed_tokens: float = 0
     """Conversations go through in one call if they have at most this many tokens in all."""
     uses_fla: bool = False
-    """Whether flash-linear-attention runs a hybrid's gated delta layers, in place of transformers' reference code."""
+    """True if flash-linear-attention runs a hybrid's gated delta layers, in place of transformers' reference code."""
 
 
 class Target:
-    """A frozen transformers model, run so that only the tapped states and the final one are kept."""
+    """A frozen transformers model, run so that only the auxiliary hidden states and the final one are kept."""
 
     def __init__(self, model: Any, frozen: EmbeddingAndHead, taps: Sequence[int], sharded: bool = False) -> None:
         """Each rank holds a part of a `sharded` model, so all must make the same number of calls."""
@@ -69,9 +69,9 @@ class Target:
         self.taps, self.size, self.device = list(taps), size_of(model), frozen.embedding.device
         self.mode = Mode()
         self.vision: Vision | None = None
-        """Set if the model was loaded to read images."""
+        """The vision tower and its processor, if the model was loaded to read images."""
         self.can_rewind = not is_hybrid(model.config)
-        """Whether its cache can take back rejected tokens. A recurrent state can't."""
+        """True if the cache can drop its latest tokens. A recurrent state can't."""
         self.delta_rule_source = linear_attention.delta_rule_source(self.decoder)
         config = model.config.get_text_config()
         self.name = f"{model.name_or_path or 'The target'} ({config.model_type})"
@@ -85,7 +85,7 @@ class Target:
         self._cache_argument = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
 
     def read(self, tokens: Tensor, lengths: Sequence[int], images: Sequence[Images] = ()) -> States:
-        """States for conversations laid end to end: [tokens] -> [tokens, ...]. `images` has each one's, if any do."""
+        """Returns the states of packed conversations. `images` has each conversation's images, if any has some."""
         if any(images):
             return self._read_with_images(tokens.split(list(lengths)), images)
         if len(lengths) == 1 or len(tokens) <= self.mode.packed_tokens:
@@ -93,7 +93,7 @@ class Target:
         return States.joined([self.read_packed(part, [len(part)]) for part in tokens.split(list(lengths))])
 
     def _read_with_images(self, rows: Sequence[Tensor], images: Sequence[Images]) -> States:
-        """Each conversation that has images is a call of its own. Threads decode them while the others are read."""
+        """Reads each conversation with images in its own call. Threads decode the images while the rest is read."""
         vision, parts = self.vision, {}
         assert vision is not None, "The target was loaded without its vision tower."
         with ThreadPoolExecutor(_DECODING_THREADS) as pool:
@@ -114,7 +114,7 @@ class Target:
         return States.joined([parts[row] for row in range(len(rows))])
 
     def read_packed(self, tokens: Tensor, lengths: Sequence[int]) -> States:
-        """As `read`, in one call. transformers starts a conversation wherever the position falls back to 0."""
+        """Works as `read`, in one call. transformers starts a conversation wherever the position returns to 0."""
         inputs = self._packing_inputs(lengths) if len(lengths) > 1 else {}
         states = self.run(tokens[None], lengths=lengths, **inputs)
         return states.at(0)
@@ -136,11 +136,12 @@ class Target:
         shown: Shown | None = None,
         **inputs: Any,
     ) -> States:
-        """`tokens` is [batch, length]. The other inputs go to the transformers model.
+        """Runs the model on `tokens`, [batch, length]. The other inputs go to the transformers model.
 
-        `lengths` are those of the whole conversations in the rows, joined. A call with only `tokens` has one a row.
-        With images `shown`, the model runs its own attention and norms: it may let an image's tokens see one
-        another, and its vision tower may share a function with its layers.
+        `lengths` gives the whole conversations in the joined rows. A call with only `tokens` has one in each row.
+
+        If images are `shown`, the model runs its own attention and norms. It may let an image's tokens see one another,
+        and its vision tower may share a function with its layers.
         """
         if lengths is None and cache is None and not inputs:
             lengths = [tokens.shape[1]] * len(tokens)
@@ -203,7 +204,7 @@ def rounding_tolerance(target: Target) -> float:
 
 
 def packing_limit(config: Any) -> float:
-    """The most tokens in one call at which a conversation's states still don't depend on what it is packed with."""
+    """Returns the most tokens in one call at which packing still doesn't change a conversation's states."""
     if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales queries by their place in the call.
         return config.floor_scale - 1
     rope = getattr(config, "rope_parameters", None) or {}

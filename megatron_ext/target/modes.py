@@ -24,7 +24,7 @@ _CHUNKED_CHECK_LENGTHS = (70, *_CHECK_LENGTHS)
 
 
 def pass_error(target: Target, lengths: Sequence[int] = (131, 1, 300, 64)) -> tuple[float, float]:
-    """How far `read` is from the model's own pass over one conversation at a time, and the most that rounding explains.
+    """Returns the error of `read` against the model's own unpacked pass, and the most that rounding explains.
 
     All ranks of a sharded target must call it.
     """
@@ -59,7 +59,7 @@ def choose_mode(target: Target, kernels: str, own_attention: bool = False) -> No
     )
     logger.info("The target reads %s. Its error against the plain pass is %.0e.", _describe(mode), error)
     target.mode = mode
-    if not target.can_rewind:  # A hybrid that can't decode is refused now, and not after it has been trained for.
+    if not target.can_rewind:  # A hybrid that can't decode is refused now, before a draft is trained for it.
         choose_decoding(target, longest=0)
 
 
@@ -76,7 +76,8 @@ def _fastest_mode(target: Target, comparison: "_Comparison", has_our_attention: 
         fusions = fusion.proven(_candidates(target, uses_fla), lambda: target.run(comparison.tokens[None]))
         mode = Mode(fusions=fusions, uses_fla=uses_fla)
     mode = target.mode = replace(mode, attention=kernels if has_our_attention else None)
-    # Only those two pack with no length-squared mask. A CPU has no launches to save, and its caches like small calls.
+    # Only our attention and flash attention pack without a length-squared mask. A CPU has no launches to save, and
+    # small calls fit its caches better.
     is_linear = mode.attention or "flash" in target.decoder.config._attn_implementation
     if target.sharded or (is_linear and (target.device.type != "cpu" or kernels == "triton")):
         return replace(mode, packed_tokens=_packed_tokens(target))
@@ -95,7 +96,7 @@ def _takes_fla(target: Target, comparison: "_Comparison") -> bool:
 
 
 class _Comparison:
-    """Some conversations, and the final states that the model's own code gives for each alone."""
+    """Test conversations, and the final states that the model's own code gives for each one alone."""
 
     def __init__(self, target: Target, lengths: Sequence[int]) -> None:
         self._target, self._lengths = target, lengths
@@ -131,7 +132,8 @@ def _takes_our_attention(target: Target, comparison: _Comparison) -> bool:
     if target.size.takes_our_attention:
         try:
             error = comparison.error(Mode("torch"))
-        except (TypeError, AttributeError, NotImplementedError) as failure:  # It does more with a mask than pass it on.
+        # The model's code does more with a mask than pass it on.
+        except (TypeError, AttributeError, NotImplementedError) as failure:
             problem = one_line(failure)
         else:
             if error <= comparison.tolerance:
@@ -142,12 +144,12 @@ def _takes_our_attention(target: Target, comparison: _Comparison) -> bool:
 
 
 def _packed_tokens(target: Target) -> float:
-    # Any other recurrent state runs on into the next conversation, and may do so too faintly to show in bf16.
+    # Any other recurrent state leaks into the next conversation, perhaps too faintly for a check in bf16 to see.
     resets_its_states = target.can_rewind or target.delta_rule_source is not None
     apart, limit = resets_its_states and target.keeps_conversations_apart(), packing_limit(target.decoder.config)
     if not target.sharded:
         return limit if apart else 0
-    # One call for each micro-batch is what keeps the ranks in step.
+    # The ranks stay synchronised only if each makes one call for each micro-batch.
     require(apart, f"{target.name} lets packed conversations see each other. Set target.shard=false.")
     return math.inf
 

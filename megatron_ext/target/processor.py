@@ -16,7 +16,7 @@ _TEMPLATE = "chat_template.json"
 
 
 def image_format(files: TargetFiles, arguments: dict[str, Any]) -> ImageFormat | None:
-    """None for a target that takes no images. `arguments` are `data.processor_args`."""
+    """Returns the target's image format, or None if it takes no images. `arguments` are `data.processor_args`."""
     if getattr(files.model_config, "vision_config", None) is None:
         return None
     paths = [files.folder / name for name in (*_FILES, _TEMPLATE)]

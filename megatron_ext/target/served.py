@@ -1,4 +1,4 @@
-"""The target as an engine meets it."""
+"""The facts about the target that matter to a serving engine."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,13 +7,13 @@ from typing import Any, Self
 from megatron_ext.target.files import TargetFiles, has_only_full_attention
 
 ONE_CACHE_GROUP = "--disable-hybrid-kv-cache-manager"
-"""With this flag, vLLM keeps every layer's keys for all tokens, in one group. No result changes."""
+"""This flag makes vLLM keep every layer's keys for all tokens, in one group. It changes no result."""
 _LENGTH_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
 
 
 @dataclass(frozen=True)
 class ServedTarget:
-    """What an export and its launch lines must know of the target. Each checkpoint stores it."""
+    """The facts that an export and its launch lines need about the target. Each checkpoint stores them."""
 
     name: str
     on_hub: bool = True
@@ -21,7 +21,7 @@ class ServedTarget:
     trust_remote_code: bool = False
     is_adapter: bool = False
     architecture: str | None = None
-    """None if unknown, as are those below."""
+    """This field and those below are None if unknown."""
     dtype: str | None = None
     context_length: int | None = None
     layers: int | None = None
@@ -48,11 +48,11 @@ class ServedTarget:
         )
 
     def public(self) -> Self:
-        """With no path of this machine."""
+        """Returns a copy that holds no local path."""
         return self if self.on_hub else replace(self, name="/path/to/target")
 
 
 def context_factor(rope: dict[str, Any]) -> float:
-    """What SGLang multiplies a config's `max_position_embeddings` by, to get its context length."""
+    """Returns the factor by which SGLang multiplies `max_position_embeddings` to get its context length."""
     counted = "original_max_position_embeddings" in rope or rope.get("rope_type") == "llama3"
     return 1 if counted else rope.get("factor") or 1

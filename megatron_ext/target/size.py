@@ -1,4 +1,4 @@
-"""How big a target is, from its config alone."""
+"""Counts a target's parameters, from its config alone."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +12,19 @@ from megatron_ext.target.files import TargetFiles, attention_layers, head_dim_of
 
 _ROUTERS = ("gate", "router")
 _LEAST_SHAPE_RATIO = 16
-"""A projection that is this much narrower than the hidden state costs little. It is a gate, where errors matter."""
+"""A projection this many times narrower than the hidden state stays exact: it is cheap, and a gate's errors matter."""
 
 
 @dataclass(frozen=True)
 class TargetSize:
-    """A target's parameters and layers, counted."""
+    """The counts of a target's parameters and layers."""
 
     total: int
     embedding_and_head: int
     """The parameters of the embedding and the head."""
     head: int
     active: int
-    """The parameters of the layers that one token passes through. Fewer than all, with experts."""
+    """The layers' parameters that one token passes through. A mixture of experts uses fewer than all."""
     layers: int
     attention_width: int
     """The widths of all layers' queries, added up."""
@@ -34,7 +34,7 @@ class TargetSize:
     """The parameters that `target.fp8` keeps a second copy of."""
 
     def flops(self, lengths: list[int], labelled: int) -> float:
-        """For reading conversations of these lengths, and finding the top token at `labelled` positions."""
+        """Returns the FLOPs of reading conversations of these lengths, and of the head at `labelled` positions."""
         attention = 2 * self.attention_width * sum(length**2 for length in lengths)
         return float(2 * self.active * sum(lengths) + attention + 2 * self.head * labelled)
 

@@ -34,9 +34,12 @@ def hide_gpu_libraries() -> None:
 
 @contextmanager
 def nothing_unasked(attention: str | None) -> Iterator[None]:
-    """`attention` is `target.attention`, which may name a kernel on the hub. Neither default has an argument."""
+    """Blocks unrequested kernels and adapters. transformers has no argument that turns off either.
+
+    `attention` is `target.attention`, which may name a kernel on the hub.
+    """
     with ExitStack() as changes:
-        if "/" not in (attention or ""):  # Quantisers fetch kernels, and so does flash attention that isn't installed.
+        if "/" not in (attention or ""):  # Quantisers fetch kernels, and so does flash attention if it isn't installed.
             changes.enter_context(patch.object(hub_kernels, "get_kernel_hub", _refuse_kernel, create=True))
         for module in (auto_factory, peft):  # If PEFT is installed, an adapter beside whole weights is added to them.
             changes.enter_context(patch.object(module, "find_adapter_config_file", lambda *_, **__: None))
@@ -44,5 +47,5 @@ def nothing_unasked(attention: str | None) -> Iterator[None]:
 
 
 def _refuse_kernel(name: str, **_: Any) -> NoReturn:
-    """To this error, a model that has torch code for the kernel's job answers by running that."""
+    """Refuses a hub kernel. A model that has torch code for the same job catches this error and runs that code."""
     raise FileNotFoundError(f"It would fetch and run {name} from the hub, which target.attention doesn't name.")

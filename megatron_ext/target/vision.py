@@ -1,4 +1,4 @@
-"""What a transformers model must be given, beside the tokens, to see the images among them."""
+"""Builds the extra inputs that a transformers model needs to see the images among its tokens."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ class Shown(NamedTuple):
     inputs: dict[str, Any]
     """The model's arguments: the pixels, their sizes, and each token's type."""
     is_image: Tensor
-    """[batch, length]"""
+    """[batch, length]: true at each image token."""
 
 
 class Vision:
@@ -31,7 +31,7 @@ class Vision:
         self._plain = min(set(range(len(ids) + 1)) - set(ids))
 
     def shown(self, images: Sequence[Images], lengths: Sequence[int]) -> Shown:
-        """For rows of these lengths, padded on the left. It reads the images, and doesn't touch the device."""
+        """Loads the images for left-padded rows of these lengths. It doesn't touch the device."""
         width = max(lengths)
         places = [(row, width - lengths[row] + image.start, image) for row, own in enumerate(images) for image in own]
         tensors, starts = self._format.processed([image for _, _, image in places])
@@ -49,10 +49,10 @@ class Vision:
 
     @contextmanager
     def showing(self, tokens: Tensor, shown: Shown) -> Iterator[tuple[Tensor, dict[str, Any]]]:
-        """Yields the tokens and the further arguments to call the model with.
+        """Yields the tokens and the extra arguments to call the model with.
 
-        An answer may hold an image's token, which an engine reads as any other. transformers would look for pixels
-        to put there, so another token stands in for it everywhere but in the embedding.
+        An answer may contain an image token, which an engine reads like any other. transformers would look for pixels
+        to put there, so another token replaces it everywhere but in the embedding.
         """
         is_stray = torch.isin(tokens, self._media) & ~shown.is_image.to(tokens.device, non_blocking=True)
 
@@ -64,11 +64,11 @@ class Vision:
 
     @property
     def numbers_positions(self) -> bool:
-        """Whether the model must work the positions out itself. Under M-RoPE, an image has fewer than tokens."""
+        """True if the model must compute positions itself. Under M-RoPE an image has fewer of them than tokens."""
         return hasattr(self._model.base_model, "rope_deltas")
 
     def position_offsets(self) -> Tensor:
-        """[batch]: after a pass with images, each row's next position less its length."""
+        """Returns each row's next position minus its length, [batch], after a pass with images."""
         return self._model.base_model.rope_deltas.flatten().to(self._model.device)
 
     def _moved(self, value: Any) -> Any:

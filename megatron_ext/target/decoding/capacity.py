@@ -11,9 +11,9 @@ from megatron_ext.target.decoding.requests import Capacity
 from megatron_ext.target.memory import TargetMemory
 
 MOST_SLOTS = {"cpu": 64, "cuda": 256}
-"""From about this many rows, a step's time goes on arithmetic and not on reading the weights."""
+"""Above about this many rows, a step is limited by arithmetic and no longer by reading the weights."""
 _USABLE_SHARE = 0.85
-"""The rest is for the allocator's waste, the graphs, and the draft that an evaluation replays meanwhile."""
+"""The share of free memory to use. The rest is for fragmentation, CUDA graphs and the draft under evaluation."""
 _USUAL_TOKENS = 1024
 """Each slot gets cache for this many tokens. Pages are shared, so any one stream may have far more."""
 _BYTES_PER_LOGIT = 40

@@ -46,7 +46,7 @@ class Decoding:
 
 
 def choose_decoding(target: Target, longest: int) -> Decoding:
-    """No stream will have more than `longest` tokens. All ranks of a sharded target must call this."""
+    """Chooses a decoder for streams of at most `longest` tokens. All ranks of a sharded target must call it."""
     problem = _reason_not_to_page(target, longest)
     if not problem:
         runner = PagedRunner(target, _TRIAL_CAPACITY)

@@ -1,4 +1,4 @@
-"""Replays a decoding step from a CUDA graph, so that the host launches one thing and not a thousand."""
+"""Replays a decoding step from a CUDA graph, so that the host makes one launch in place of a thousand."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,6 +1,6 @@
 """The plain decoder: a left-padded batch in transformers' own KV cache, with the model's own attention.
 
-No sequence can join such a batch. It serves the models that can't use the paged cache, and an EAGLE-3 draft.
+No sequence can join a running batch. This decoder serves the models that can't use the paged cache.
 """
 
 from collections.abc import Sequence
@@ -21,8 +21,8 @@ from megatron_ext.target.model import States, Target
 _SPARE_SLOTS = 64
 
 
-class _RoomyLayer(DynamicLayer):
-    """A layer's keys and values, with room to grow. transformers' own copies them all for each new token."""
+class _GrowingLayer(DynamicLayer):
+    """A layer's keys and values, with room to grow. transformers' own layer copies them all for each new token."""
 
     _buffers: Sequence[Tensor] = ()
     _given: Tensor | None = None
@@ -50,7 +50,7 @@ class KVCache:
 
     def __init__(self, count: int, device: torch.device) -> None:
         self.cache = DynamicCache()
-        self.cache.layer_class_to_replicate = _RoomyLayer
+        self.cache.layer_class_to_replicate = _GrowingLayer
         self.lengths = torch.zeros(count, dtype=torch.long, device=device)
 
     @property
@@ -86,7 +86,7 @@ class TargetDecoder(KVCache):
         super().__init__(count, target.device)
         self._target, self._keyed_layer = target, min(attention_layers(target.model.config))
         self._offsets = self.lengths.new_zeros(count, 1)
-        """[rows, 1]: how far each row's images have put its positions from its count of tokens."""
+        """[rows, 1]: each row's position minus its token count. Only images make this differ from 0."""
         if not target.can_rewind:
             self.cache = DynamicCache(config=target.decoder.config)
 

@@ -19,13 +19,13 @@ from megatron_ext.target.model import States, Target
 PREFILL_TOKENS = 16_384
 """The most tokens in one prefill, with their padding, unless a single prompt has more."""
 _FREE_PADDING = {"cpu": 64, "cuda": 1024}
-"""Reading this much padding costs about as much as one more call of the model."""
+"""The number of padding tokens that cost about as much as one more call of the model."""
 _HEADROOM = 256
 """A prompt is admitted only if every stream could then still write this many tokens, so that few are preempted."""
 _LEAST_GROUP = 16
-"""While the cache is nearly full, a prefill waits until it can take one prompt for this many running streams."""
+"""A prefill into a nearly full cache waits until it can take one prompt for every so many running streams."""
 _TOKEN, _POSITION, _LAST, _TABLE = range(4)
-"""The columns of a step's input. The page table takes all from the fourth on."""
+"""The columns of a step's input. The page table takes the fourth column and all after it."""
 
 
 def pages_for(tokens: int) -> int:
@@ -39,7 +39,7 @@ def prefill_group(slots: int) -> int:
 
 @dataclass
 class _Held:
-    """What the cache holds of one stream."""
+    """One stream's share of the cache."""
 
     pages: list[int]
     position_offset: int = 0
@@ -55,7 +55,7 @@ class PagedRunner(Runner):
         self.pages = Pages(pages_for(capacity.tokens))
         self.recurrent: RecurrentSlots | None = None
         self.is_all_fused = False
-        """Whether the latest step's attention was all in our kernel, as a graph needs."""
+        """True if all of the latest step's attention ran in our kernel, which a CUDA graph requires."""
         self._graphs, self._held = graphs, dict[Stream, _Held]()
         columns = _TABLE + min(pages_for(capacity.longest), self.pages.count)
         self._on_host = np.zeros((capacity.slots, columns), np.int64)

@@ -61,7 +61,7 @@ class Pages:
 
     @contextmanager
     def recording(self, decoder: nn.Module, places: Tensor) -> Iterator[None]:
-        """Within the block, one pass of the decoder stores its keys and values, whichever attention it runs."""
+        """Stores the keys and values of the one decoder pass within the block, whichever attention it runs."""
         layers, text_modules, get_attention = count(), set(decoder.modules()), ALL_ATTENTION_FUNCTIONS.get_interface
 
         def get_recording_attention(*arguments: Any) -> Callable[..., Any]:
@@ -96,11 +96,11 @@ class Step:
     last: Tensor
     """[rows]: the index of each row's new token in its stream."""
     last_on_host: np.ndarray
-    """The same, for the torch path. A graph would keep these values, so the fused path never reads them."""
+    """A host copy of `last` for the torch path. A CUDA graph would freeze it, so the fused path never reads it."""
     fused: bool
     layers: Iterator[int] = field(default_factory=count)
     is_all_fused: bool = True
-    """Whether every layer so far has run the kernel."""
+    """True if every layer so far has run the fused kernel."""
 
     @cached_property
     def places(self) -> Tensor:
@@ -124,7 +124,7 @@ class _Visible:
 
     @cached_property
     def groups(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """For the torch path, rows of like length: the rows, their keys' places [rows, n], and which keys are real."""
+        """Groups of similar length for the torch path: their rows, their keys' places [rows, n], and the real keys."""
         step, device, groups = self.step, self.step.last.device, []
         sizes = step.last_on_host - self._first_before(step.last_on_host) + 1
         order = np.argsort(-sizes, kind="stable")
@@ -143,7 +143,7 @@ _step: ContextVar[Step] = ContextVar("step")
 
 @contextmanager
 def paged_attention(config: Any, step: Step) -> Iterator[None]:
-    """Within the block, the model of `config` stores its new keys and values in the pages, and attends to those."""
+    """Makes the model of `config` store its keys and values in the pages and attend to them, within the block."""
     token = _step.set(step)
     try:
         with attention_named(config, _NAME):
@@ -169,7 +169,7 @@ def _attend(
     step.is_all_fused = False
     kv_heads, output = len(keys), query.new_empty(*query.shape[:2], values.shape[2])
     for rows, places, real in visible.groups:
-        # Each pair of a key-value head and a row stands as one head.
+        # Each pair of a key-value head and a row acts as one head.
         own_keys, own_values = (_gathered(cache, places) for cache in (keys, values))
         grouped = query[rows].unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(0, 1)[:, :, None]
         own_sinks = None if sinks is None else sinks.view(kv_heads, 1, -1).expand(-1, len(rows), -1).flatten()

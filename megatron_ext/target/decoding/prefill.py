@@ -18,7 +18,7 @@ def pad_left(rows: Sequence[Tensor]) -> Tensor:
 def prefill_padded(
     target: Target, prompts: Sequence[Sequence[int]], images: Sequence[Images], cache: Any
 ) -> tuple[States, list[int]]:
-    """Returns the states, [prompts, longest, ...], and each prompt's next position less its length.
+    """Returns the states, [prompts, longest, ...], and each prompt's next position minus its length.
 
     That offset is 0 unless the prompt has images under M-RoPE, where an image takes fewer positions than tokens.
     """
@@ -27,7 +27,7 @@ def prefill_padded(
     positions = (torch.arange(-max(lengths), 0) + torch.tensor(lengths)[:, None]).to(target.device)
     real, positions = positions >= 0, positions.clamp(min=0)
     if not any(images):
-        # A row's padding passes for a conversation of its own, so that our attention needs no mask.
+        # A row's padding is treated as a separate conversation, so that our attention needs no mask.
         runs = [run for length in lengths for run in (max(lengths) - length, length) if run]
         return target.run(tokens, cache, runs, position_ids=positions, attention_mask=real), no_offsets
     vision = target.vision

@@ -1,4 +1,4 @@
-"""A request to the decoder, its state while it is answered, and what a runner does with that state."""
+"""A request to the decoder, its state while it is answered, and the interface of a runner."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Request:
     seed: int
     images: Images = ()
     with_states: bool = False
-    """Whether to keep the hidden states. The request then runs one more step, which gives its last token's."""
+    """True to keep the hidden states. The request then runs one more step, to get its last token's states."""
     beyond: int = 0
     """The number of tokens to write past the answer's end."""
 
@@ -64,7 +64,7 @@ class Stream:
         self.has_ended = len(self.tokens) >= self.longest
 
     def states_to_keep(self, padded: States, row: int) -> States:
-        """Takes the stream's row of a prefill to the host. Unless it keeps its states, the last token's do."""
+        """Copies the stream's row of a prefill to the host: all its states if it keeps them, and else only the last."""
         wanted = len(self.tokens) if self.request.with_states else 1
         return padded.at(row, slice(-wanted, None)).copied_to_host()
 
@@ -76,7 +76,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Capacity:
-    """How much a decoder holds at once."""
+    """The limits on what a decoder holds at once."""
 
     slots: int
     """The most streams in one step."""

@@ -1,4 +1,4 @@
-"""How the target's next token is chosen, and where an answer ends."""
+"""Chooses the target's next token, and says where an answer ends."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 @dataclass(frozen=True)
 class Sampling:
-    """How tokens are chosen and answers end. The settings mean what vLLM's do, and apply in its order."""
+    """The sampling and stopping settings. They mean what vLLM's do, and apply in the same order."""
 
     max_new_tokens: int
     stop_ids: Collection[int]
@@ -23,7 +23,7 @@ class Sampling:
     """Lowers the logits of tokens in the prompt or the answer so far, in greedy decoding too."""
 
     def choose(self, logits: Tensor, generators: Sequence[torch.Generator], seen: Tensor | None = None) -> Tensor:
-        """[rows, n, vocabulary] -> [rows, n]. Each row has its own generator, so its batch doesn't matter.
+        """Chooses [rows, n] tokens from the logits. Each row has its own generator, so its batch doesn't matter.
 
         A repetition penalty needs `seen`, which is shaped like `logits` and marks the tokens before each position.
         """
@@ -39,7 +39,7 @@ class Sampling:
         return chosen.view(logits.shape[:2])
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """[rows, vocabulary], after the repetition penalty -> the distribution that is sampled."""
+        """Returns the distribution to sample from, given logits of [rows, vocabulary] after the repetition penalty."""
         scores = logits / self.temperature
         if self.min_p > 0:
             scores = MinPLogitsWarper(self.min_p)(None, scores)

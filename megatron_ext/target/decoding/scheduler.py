@@ -1,4 +1,4 @@
-"""Continuous batching: which requests are in each step, and which token each of them gets."""
+"""Continuous batching: decides which requests are in each step, and chooses each one's next token."""
 
 import sys
 from collections import deque
@@ -126,7 +126,7 @@ class Scheduler:
         return stream.completion()
 
     def _make_room(self) -> None:
-        """If the cache is full, preempts the streams that have least to lose. Their tokens are read again later."""
+        """Preempts the streams with the least work to lose while the cache is full. They are prefilled again later."""
         while not self._runner.make_room(self._running):
             require(
                 self._ready or len(self._running) > 1,
