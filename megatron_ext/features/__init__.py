@@ -1,1 +1,1 @@
-"""Where the target's hidden states come from: computed live (online), or read from a cache (offline)."""
+"""The sources of the target's hidden states: computed live (online), or read from a cache (offline)."""

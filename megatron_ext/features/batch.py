@@ -66,7 +66,7 @@ class Features(Movable):
 
     @classmethod
     def of_filler(cls, taps: int, hidden_size: int, dtype: torch.dtype) -> Self:
-        """For the one token of an empty batch."""
+        """Returns zero features for the one filler token of an empty batch."""
         zeros = torch.zeros(1, hidden_size, dtype=dtype)
         return cls(zeros.repeat(1, taps), zeros, torch.zeros(1, dtype=torch.long))
 
@@ -81,12 +81,12 @@ class Batch(Movable):
     """Indices of the assistant's tokens."""
     lengths: list[int]
     images: tuple[Images, ...] = ()
-    """Each conversation's, which are still on disk. Empty if none has any."""
+    """Each conversation's images, which are still on disk. The tuple is empty if no conversation has any."""
     features: Features | None = None
-    """None until a `FeatureSource` has added them."""
+    """The target's features, or None until a `FeatureSource` has added them."""
 
     def inside_answers(self) -> Tensor:
-        """Indices of the assistant's tokens that another of them follows."""
+        """Returns the indices of the assistant's tokens that are followed by another assistant token."""
         return self.supervised[:-1][self.supervised.diff() == 1]
 
     @property
@@ -96,7 +96,10 @@ class Batch(Movable):
 
 
 def lay_out(examples: Sequence[Example]) -> Batch:
-    """With no examples, one token that teaches nothing: a rank without work must still join the collectives."""
+    """Packs the examples into a batch.
+
+    With no examples, the batch is one unsupervised token, because a rank without work must still join the collectives.
+    """
     examples = examples or [Example(np.zeros(1, np.int32), np.zeros(1, bool))]
     lengths = [len(example.tokens) for example in examples]
     return Batch(

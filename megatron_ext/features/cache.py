@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3
 _BLOCK_TOKENS = 256
-"""Under one checksum, so that a prefix can be checked without the rest of the conversation that owns it."""
+"""The tokens under one checksum. Blocks let a prefix be checked without the rest of its conversation."""
 _NAMING_VERSION = 1  # Part of a cache's name. It stays when the format grows, so that older caches are still found.
 
 
@@ -34,7 +34,7 @@ def bytes_per_token(taps: int, hidden_size: int, dtype: torch.dtype) -> int:
 
 
 def usable_prefixes(corpus: Corpus, target_config: Any) -> Prefixes:
-    """None, if the states of a row's beginning depend on how long the row is, as with LongRoPE."""
+    """Returns the corpus's shared prefixes, or none if a prefix's states depend on the row's length (LongRoPE)."""
     if corpus.lengths.max() > packing_limit(target_config):
         return Prefixes.unshared(corpus.lengths)
     return corpus.prefixes
@@ -43,8 +43,8 @@ def usable_prefixes(corpus: Corpus, target_config: Any) -> Prefixes:
 class FeatureCache:
     """The `FeatureSource` on disk.
 
-    A shard holds the tokens that some conversations own, and is whole once it has its name. Any rank may write any
-    shard.
+    A prefix that several conversations share is stored once, with the conversation that owns it. A shard holds the
+    tokens that some conversations own, and gets its name only when it is complete. Any rank may write any shard.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class FeatureCache:
         }
         if fp8:
             self._shaped_by["computed_in"] = "fp8"
-        # Such a cache may be an earlier release's, and is used as it is.
+        # A cache without shared prefixes may come from an earlier release, and is used as it is.
         has_whole_rows = any((root / digest(self._shaped_by)).glob("shard-*"))
         if prefixes and prefixes.shared.any() and not has_whole_rows:
             self._shaped_by["prefixes"] = corpus.manifest.prefixes_checksum
@@ -84,7 +84,7 @@ class FeatureCache:
         self._order = prefixes.order()
         owned = (corpus.lengths - prefixes.shared)[self._order]
         self._starts = np.concatenate([[0], owned.cumsum()])
-        """Of each conversation's tokens in all the shards, by its place in the order. So is the next."""
+        """Each conversation's first token, counted over all shards in `_order`. `_first_blocks` counts likewise."""
         self._first_blocks = np.concatenate([[0], (-(-owned // _BLOCK_TOKENS)).cumsum()])
         firsts = [0]
         while (first := firsts[-1]) < len(corpus):
@@ -99,12 +99,12 @@ class FeatureCache:
         return self._order[self._firsts[shard] : self._firsts[shard + 1]].tolist()
 
     def size(self, shard: int) -> int:
-        """In bytes, without the header."""
+        """Returns the shard's size in bytes, without its header."""
         tokens = self._starts[self._firsts[shard + 1]] - self._starts[self._firsts[shard]]
         return int(tokens) * bytes_per_token(self._tap_count, self._hidden_size, self._dtype)
 
     def missing(self, ranks: Ranks = ALONE) -> list[int]:
-        """Each of the `ranks` looks for its share."""
+        """Returns the shards that are not on disk yet. Each of the `ranks` checks its share."""
         mine = range(ranks.rank, len(self), ranks.size)
         lacking = [shard for shard in mine if not self._is_there(shard)]
         return sorted(itertools.chain(*ranks.gather(lacking)))
@@ -113,7 +113,7 @@ class FeatureCache:
         return self._path(shard).exists() and self._path(shard).stat().st_size > self.size(shard)
 
     def write(self, shard: int, features: Features) -> None:
-        """`features` are of the tokens that its conversations own."""
+        """Writes a shard. `features` covers the tokens that the shard's conversations own."""
         tensors = features.map(Tensor.cpu).as_stored()
         starts = self._starts[self._firsts[shard] : self._firsts[shard + 1] + 1]
         checksums = "".join(
@@ -137,7 +137,8 @@ class FeatureCache:
         parts: list[tuple[Tensor, ...]] = []
         for conversation in conversations:
             *borrowed, own = map(self._read, self.prefixes.pieces(conversation))
-            parts += [(taps, final, torch.zeros_like(top)) for taps, final, top in borrowed]  # No answer is borrowed.
+            # A shared prefix has no supervised token, so it needs no top tokens.
+            parts += [(aux_hidden_states, final, torch.zeros_like(top)) for aux_hidden_states, final, top in borrowed]
             parts.append(own)
         return Features(*map(torch.cat, zip(*parts, strict=True)))
 

@@ -27,7 +27,7 @@ _UNKNOWN = -1
 
 
 class Captured:
-    """A folder with a file for each answered conversation, named for its `key` as training will see them."""
+    """A folder with one file of states for each answered conversation, named by the key that training looks up."""
 
     def __init__(self, folder: Path, max_length: int) -> None:
         self.folder, self._max_length, self.has_room = folder, max_length, True
@@ -35,9 +35,10 @@ class Captured:
     def add(
         self, tokens: Sequence[int], states: States, earlier: Sequence[int] = (), greedy: int = 0, images: Images = ()
     ) -> None:
-        """`earlier` is the conversation as of its previous answer. If it has only grown since, it stays one row.
+        """Stores a conversation's states.
 
-        The last `greedy` tokens were each the head's top token, so the head needn't find those again.
+        `earlier` is the conversation as of its previous answer. If it has only grown since, the new file replaces the
+        old one. The last `greedy` tokens were each the head's top token, so the head needn't find those again.
         """
         self.folder.mkdir(parents=True, exist_ok=True)
         if self.has_room and (free := shutil.disk_usage(self.folder).free) < _SPARE_BYTES:
@@ -55,7 +56,10 @@ class Captured:
     def features(
         self, corpus: Corpus, conversations: Sequence[int], head: Head, target: FeatureSource | None
     ) -> Features | None:
-        """Those that weren't captured come from the `target`, which is called once even if there are none."""
+        """Returns the conversations' features.
+
+        Those that weren't captured come from the `target`, which is called exactly once, even if there are none.
+        """
         device = head.weight.device
         sought = conversations if self.folder.exists() else []
         found = {index: states for index in sought if (states := self._get(corpus[index].key))}
@@ -70,15 +74,15 @@ class Captured:
             found |= dict(zip(lacking, pieces, strict=bool(lacking)))
         if not found:
             return None
-        taps, final, top = Features.joined([found[index] for index in conversations]).as_stored().values()
+        aux_hidden_states, final, top = Features.joined([found[index] for index in conversations]).as_stored().values()
         supervised = lay_out([corpus[index] for index in conversations]).supervised
         is_unknown = top[supervised] == _UNKNOWN
-        features = Features.of(States(taps, final.to(device)), head, supervised[is_unknown].to(device))
+        features = Features.of(States(aux_hidden_states, final.to(device)), head, supervised[is_unknown].to(device))
         features.top[supervised[~is_unknown]] = top[supervised[~is_unknown]].to(device)
         return features
 
     def survey(self, conversations: Iterable[np.ndarray]) -> tuple[bool, set[Path]]:
-        """Whether all of them are here, and the files that more than one of them needs."""
+        """Returns whether all the conversations were captured, and the files that several of them need."""
         present = set(self.folder.glob("*.safetensors"))
         if not present:
             return False, set()

@@ -17,7 +17,7 @@ CHECKSUM_CHARS = 8
 
 
 def checksum(tensors: Iterable[Tensor]) -> str:
-    """The CRC-32 of their bytes, which are on the host."""
+    """Returns the CRC-32 of the bytes of these host tensors."""
     value = 0
     for tensor in tensors:
         value = zlib.crc32(tensor.contiguous().view(torch.uint8).numpy().data, value)
@@ -26,7 +26,7 @@ def checksum(tensors: Iterable[Tensor]) -> str:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Names the file in whatever its damage makes the block raise."""
+    """Turns an error from reading a damaged file into a `DamagedFile` that names it."""
     try:
         yield
     except (SafetensorError, OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""How far the features that the target gives in FP8 are from its exact ones, on a run's own rows."""
+"""Measures how far the target's FP8 features are from its exact ones, on a run's own rows."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from megatron_ext.target.model import Target, median_error
 SAMPLE_TOKENS = 65_536
 """The comparison reads at most about this many tokens."""
 _ENOUGH_ANSWER_TOKENS = 2048
-"""With this many, the standard error of an agreement of 90% is 0.7%."""
+"""This many tokens give an agreement of 90% a standard error of 0.7%."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Gets the features of the tokens that a shard's conversations own, from any source, in bounded memory."""
+"""Fills the feature cache's shards from any source, in bounded memory."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from megatron_ext.target.embedding_and_head import Head
 
 @runtime_checkable
 class Sharing(Protocol):
-    """A source that can give the tokens that some conversations own, without those that they borrow."""
+    """A source that can compute only the tokens that conversations own, without the prefixes that they borrow."""
 
     def can_share(self, conversations: Sequence[int]) -> bool: ...
 
@@ -26,7 +26,11 @@ class Sharing(Protocol):
 
 @dataclass(frozen=True)
 class Filler:
-    """Other sources give whole conversations, so those are read about `most_tokens` at a time, and then cut."""
+    """Computes and writes shards.
+
+    A source that isn't `Sharing` gives whole conversations. Those are read about `most_tokens` at a time, and their
+    shared prefixes are then cut off.
+    """
 
     cache: FeatureCache
     corpus: Corpus
@@ -36,11 +40,11 @@ class Filler:
     most_tokens: int
 
     def calls(self, shard: int) -> int:
-        """Of the target."""
+        """Returns how many calls of the target the shard needs."""
         return len(self._groups(self.cache.conversations(shard)))
 
     def fill(self, shard: int | None, calls: int, heartbeat: Callable[[], None]) -> None:
-        """It makes at least that many calls, even with no shard, since a sharded target needs every rank in each."""
+        """Writes the shard, making at least `calls` calls even with no shard: a sharded target needs every rank."""
         groups = [] if shard is None else self._groups(self.cache.conversations(shard))
         parts = []
         for group in groups + [[] for _ in range(calls - len(groups))]:

@@ -22,7 +22,7 @@ from megatron_ext.target.model import States, Target
 logger = logging.getLogger(__name__)
 
 type Precision = Callable[[], AbstractContextManager[None]]
-"""Opens a block in which the target runs exactly, or in FP8."""
+"""A function that opens a block in which the target runs exactly, or in FP8."""
 
 
 def compute_features(target: Target, batch: Batch) -> Features:
@@ -50,7 +50,7 @@ class LiveFeatures:
 
 @dataclass(frozen=True)
 class _Planned(Features):
-    """Features that have no states yet, only the calls that will give them."""
+    """A placeholder for features, which holds the planned calls that will compute them."""
 
     rows: list[int]
     calls: list[Call]
@@ -58,9 +58,10 @@ class _Planned(Features):
 
 @dataclass(frozen=True, kw_only=True)
 class SharingFeatures(LiveFeatures):
-    """It reads the commonest prefixes once and for all, and any other once for the rows that come together.
+    """Live features that compute shared prefixes only once.
 
-    The corpus alone decides what is kept, so no result depends on what a rank has read before.
+    The most common prefixes are computed at the start and kept. Any other is computed once for each micro-batch. The
+    corpus alone decides what is kept, so no result depends on what a rank has read before.
     """
 
     corpus: Corpus
@@ -86,7 +87,7 @@ class SharingFeatures(LiveFeatures):
         return replace(batch, features=features), flops
 
     def owned(self, conversations: Sequence[int]) -> Features:
-        """Of just the tokens that these rows own, end to end."""
+        """Returns the features of only the tokens that these rows own, packed end to end."""
         device, shared = self.target.device, self.corpus.prefixes.shared
         calls = self.planner.calls(conversations, True, self.target.mode.packed_tokens)
         states = self._read(conversations, [call.to(device) for call in calls])
@@ -94,22 +95,24 @@ class SharingFeatures(LiveFeatures):
         return Features.of(states, self.target.head, torch.from_numpy(np.flatnonzero(mask)).to(device))
 
     def _read(self, rows: Sequence[int], calls: Sequence[Call]) -> States:
-        taps: dict[int, list[Tensor]] = {}
+        aux_hidden_states: dict[int, list[Tensor]] = {}
         final: dict[int, list[Tensor]] = {}
         for call in calls:
             with self.precision():
                 new = read_runs(self.target, call.tokens, call.positions, call.runs, self.kept)
             kept = self.kept.states if self.kept else new
             for row, stretches in call.results.items():
-                taps[row] = views(stretches, kept.aux_hidden_states, new.aux_hidden_states)
+                aux_hidden_states[row] = views(stretches, kept.aux_hidden_states, new.aux_hidden_states)
                 final[row] = views(stretches, kept.final, new.final)
-        return States(*(torch.cat([part for row in rows for part in parts[row]]) for parts in (taps, final)))
+        return States(
+            *(torch.cat([part for row in rows for part in parts[row]]) for parts in (aux_hidden_states, final))
+        )
 
 
 def live_features(
     target: Target, corpus: Corpus, prefixes: Prefixes, kept_tokens: int, fp8: bool = False
 ) -> LiveFeatures:
-    """All ranks of a sharded target must call it."""
+    """Builds the live source, sharing prefixes if the target can. All ranks of a sharded target must call it."""
     precision: Precision = Fp8Copy(target).in_use if fp8 else nullcontext
     if not prefixes.shared.any():
         return LiveFeatures(target, precision)

@@ -23,13 +23,17 @@ class Call(Movable):
     positions: Tensor
     runs: Runs
     pieces: list[Piece]
-    """What each run is."""
+    """The piece of a conversation that each run covers."""
     results: dict[int, list[Stretch]]
-    """For each of its rows, where the wanted states are."""
+    """The stretches that hold each row's wanted states."""
 
 
 class Planner:
-    """The `kept` tokens, given as each owner's stop, are read in one call, and all other calls go on from them."""
+    """Plans the target's calls.
+
+    `kept` maps a conversation to the end of its kept prefix. The first call reads those prefixes, and all other calls
+    continue from them.
+    """
 
     def __init__(self, corpus: Corpus, prefixes: Prefixes, kept: Mapping[int, int]) -> None:
         self._corpus, self._prefixes = corpus, prefixes
@@ -40,7 +44,7 @@ class Planner:
         self._kept_at = _places(self.first_call.pieces)
 
     def calls(self, rows: Sequence[int], own_only: bool, packed_tokens: float) -> list[Call]:
-        """One if they have at most `packed_tokens` to read. Otherwise rows go together only if they share some.
+        """Plans one call if the rows have at most `packed_tokens` to read, and else groups rows that share a prefix.
 
         With `own_only`, a row's result is just the tokens that it owns.
         """
@@ -59,7 +63,7 @@ class Planner:
         ]
 
     def _stops(self, paths: Sequence[Sequence[Piece]]) -> dict[int, int]:
-        """How far each owner's tokens must be read, beyond those that are kept."""
+        """Returns how far each owner's tokens must be read, for the owners whose kept tokens aren't enough."""
         stops: dict[int, int] = {}
         for path in paths:
             for owner, _, stop in path:
@@ -95,6 +99,6 @@ class Planner:
 
 
 def _places(pieces: Sequence[Piece]) -> dict[int, int]:
-    """For pieces laid end to end: what to add to a position in its owner."""
+    """Returns, for each owner, the offset from a position in it to the index among the packed pieces."""
     firsts = accumulate((stop - start for _, start, stop in pieces), initial=0)
     return {owner: first - start for (owner, start, _), first in zip(pieces, firsts, strict=False)}

@@ -16,14 +16,15 @@ from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 from megatron_ext.target.model import States
 
 _LEAST_PREDICTED = 0.5
-"""Rounding and quantisation flip a near tie now and then. Another model or layer agrees on hardly any token."""
+"""The least share of tokens that must agree. Rounding flips a few near ties, but a wrong model agrees on almost none.
+"""
 
 
 @dataclass(frozen=True)
 class RemoteTarget:
-    """The target in a server, whose states are the taps and then the last layer's output, before the final norm.
+    """The target in a server, which returns the auxiliary hidden states and then the last layer's unnormed output.
 
-    Where that output is a tap too, it comes once.
+    If that output is also an auxiliary hidden state, it is returned only once.
     """
 
     client: StatesClient
@@ -35,26 +36,26 @@ class RemoteTarget:
         return EnginePrompt.of(tokens, images, self.image_format)
 
     def taps_of(self, states: Tensor) -> Tensor:
-        """[tokens, layers, hidden], as the server gives them -> [tokens, taps x hidden]."""
+        """Returns the auxiliary hidden states, [tokens, taps x hidden], from the server's [tokens, layers, hidden]."""
         return states[:, : self.tap_count].flatten(1).to(self.frozen.embedding.dtype).contiguous()
 
     def read(self, tokens: list[int], images: Images = ()) -> States:
-        """One conversation's, on the host."""
+        """Returns one conversation's states, on the host."""
         states = self.read_packed([self.prompt(tokens, images)])
         return States(states.aux_hidden_states, self.normed(states.final).cpu())
 
     def read_packed(self, conversations: Sequence[EnginePrompt]) -> States:
-        """`final` still lacks the norm. The host copies each value once, from the server's file to pinned memory."""
+        """Returns packed states, with `final` still unnormed. Each value is copied once, into pinned memory."""
         embedding, lengths = self.frozen.embedding, [len(one.tokens) for one in conversations]
-        taps, final = (
+        aux_hidden_states, final = (
             torch.empty(sum(lengths), layers, embedding.shape[1], dtype=embedding.dtype, pin_memory=embedding.is_cuda)
             for layers in (self.tap_count, 1)
         )
-        places = zip(taps.split(lengths), final.split(lengths), strict=True)
-        for (its_taps, its_final), states in zip(places, self.client.read(conversations), strict=True):
-            its_taps.copy_(states[:, : self.tap_count])
-            its_final.copy_(states[:, -1:])
-        return States(taps.flatten(1), final.flatten(1))
+        places = zip(aux_hidden_states.split(lengths), final.split(lengths), strict=True)
+        for (aux_part, final_part), states in zip(places, self.client.read(conversations), strict=True):
+            aux_part.copy_(states[:, : self.tap_count])
+            final_part.copy_(states[:, -1:])
+        return States(aux_hidden_states.flatten(1), final.flatten(1))
 
     @torch.no_grad()
     def normed(self, last: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ class RemoteTarget:
         return self.frozen.final_norm(last.to(self.frozen.embedding))
 
     def require_same_model(self, url: str, prompt: list[int]) -> None:
-        """Through our norm and head, the server's last states must predict the server's own greedy answer."""
+        """Checks that the server's last states, through our norm and head, predict the server's own greedy answer."""
         greedy = {"max_tokens": 24, "temperature": 0, "repetition_penalty": 1.0, "ignore_eos": True}
         completion = self.client.complete_at(url, prompt, greedy)
         require(completion.states.isfinite().all(), f"{url} gives hidden states that are not finite. Serve bfloat16.")
@@ -86,7 +87,7 @@ class RemoteFeatures:
         return 2.0 * self.target.frozen.head.weight.numel() * supervised
 
     def fetch(self, conversations: Sequence[int]) -> Features:
-        """`final` still lacks the norm, and `top` is empty."""
+        """Reads the states from the server. `final` is still unnormed, and `top` is zeros, until `finish`."""
         embedding = self.target.frozen.embedding
         if not conversations:
             return Features.of_filler(self.target.tap_count, embedding.shape[1], embedding.dtype)

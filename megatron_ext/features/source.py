@@ -1,4 +1,4 @@
-"""What training needs from a source of features."""
+"""The interface of a source of features."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,17 +16,17 @@ class FeatureSource(Protocol):
     """A provider of the target's hidden states. It adds them to a batch in `fetch`, or else in `finish`."""
 
     def cost(self, length: int, supervised: int) -> float:
-        """The device's FLOPs for one conversation, for balancing ranks."""
+        """Returns the device's FLOPs for one conversation, for balancing ranks."""
 
     def fetch(self, conversations: Sequence[int]) -> Features | None:
-        """The host's work. It runs ahead of the step, in another thread."""
+        """Does the host's work. It runs ahead of the step, in another thread."""
 
     def finish[B: Batch](self, batch: B) -> tuple[B, float]:
-        """The device's work, and its FLOPs. Every rank calls it the same number of times."""
+        """Does the device's work, and returns its FLOPs too. Every rank calls it the same number of times."""
 
 
 def read(source: FeatureSource, corpus: Corpus, conversations: Sequence[int], device: torch.device) -> Batch:
-    """With its features, on the device."""
+    """Returns a batch of these conversations with its features, on the device."""
     batch = replace(lay_out([corpus[index] for index in conversations]), features=source.fetch(conversations))
     return source.finish(batch.to(device))[0]
 
@@ -40,11 +40,11 @@ class Sample:
     device: torch.device
 
     def batches(self, tokens: int) -> Iterator[Batch]:
-        """One conversation each, with its features, until there are that many tokens."""
+        """Yields one conversation at a time, with its features, until there are that many tokens."""
         return (read(self.source, self.corpus, [index], self.device) for index in self._drawn(tokens))
 
     def examples(self, tokens: int) -> Iterator[Example]:
-        """These cost the target nothing."""
+        """Yields conversations without features, so the target doesn't run."""
         return (self.corpus[index] for index in self._drawn(tokens))
 
     def _drawn(self, tokens: int) -> list[int]:
