@@ -17,7 +17,7 @@ LOG2_E = constexpr(1.4426950408889634)
 
 @triton.jit
 def load_heads(base: tensor, offsets: tensor, real: tensor, DIM: constexpr, WIDTH: constexpr) -> tensor:
-    """[n] offsets of heads -> [n, WIDTH], with zeros past DIM and where not `real`."""
+    """Loads the heads at [n] offsets as [n, WIDTH], with zeros past DIM and where `real` is false."""
     columns = tl.arange(0, WIDTH)[None, :]
     return tl.load(base + (offsets[:, None] + columns), real[:, None] & (columns < DIM), 0.0)
 
@@ -30,7 +30,7 @@ def store_heads(base: tensor, offsets: tensor, real: tensor, tile: tensor, DIM: 
 
 @triton.jit
 def _slots(start: tensor, GROUP: constexpr, SLOTS: constexpr) -> tuple[tensor, tensor, tensor]:
-    """For a tile of slots: its first row, each slot's row counted from there, and each slot's head in the group."""
+    """Returns a tile's first row, each slot's row counted from there, and each slot's head in the group."""
     slots = start % GROUP + tl.arange(0, SLOTS)
     return tl.cast(start // GROUP, tl.int64), slots // GROUP, slots % GROUP
 
@@ -46,7 +46,7 @@ def key_tile(
     keys: tensor, values: tensor, start: tensor, count: tensor,
     K_STRIDE: constexpr, V_STRIDE: constexpr, DIM: constexpr, WIDTH: constexpr, KEYS: constexpr,
 ) -> tuple[tensor, tensor]:  # fmt: skip
-    """The keys and values from `start` on, of which at most `count` are read."""
+    """Loads the keys and values from `start` on, reading at most `count` of them."""
     index, start = tl.arange(0, KEYS), tl.cast(start, tl.int64)
     k = load_heads(keys + start * K_STRIDE, index * K_STRIDE, index < count, DIM, WIDTH)
     return k, load_heads(values + start * V_STRIDE, index * V_STRIDE, index < count, DIM, WIDTH)
@@ -70,7 +70,7 @@ def score_tile(q: tensor, k: tensor, scale: tensor, SOFT_CAP: constexpr) -> tens
 
 @triton.jit
 def absorb(scores: tensor, v: tensor, top: tensor, total: tensor, mixed: tensor) -> tuple[tensor, tensor, tensor]:
-    """One step of the online softmax: the largest score, the sum of probs and the mix of values, a tile later."""
+    """Adds one tile to the online softmax. Returns the new largest score, sum of probs and weighted sum of values."""
     new_top = tl.maximum(top, tl.max(scores, 1))
     probs, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
     return new_top, total * shrink + tl.sum(probs, 1), dot(probs.to(v.dtype), v, mixed * shrink[:, None])
@@ -135,7 +135,10 @@ def attention_query_grad(
     Q_STRIDE: constexpr, K_STRIDE: constexpr, V_STRIDE: constexpr, KV_HEADS: constexpr, GROUP: constexpr,
     DIM: constexpr, WIDTH: constexpr, BLOCK: constexpr, CAUSAL: constexpr, SLOTS: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
-    """Also fills `expectations` for `attention_key_grad`: each slot's output, dotted with that output's gradient."""
+    """Computes the queries' gradient, and fills `expectations` for `attention_key_grad`.
+
+    A slot's expectation is its output, dotted with that output's gradient.
+    """
     HEADS: constexpr = KV_HEADS * GROUP
     kv_head = tl.program_id(1)
     base, row, head = _slots((tl.num_programs(0) - 1 - tl.program_id(0)) * SLOTS, GROUP, SLOTS)
@@ -176,7 +179,7 @@ def attention_query_grad(
 
 @triton.jit
 def _viewers(firsts: tensor, lasts: tensor, key: tensor, BLOCK: constexpr, CAUSAL: constexpr) -> tuple[tensor, tensor]:
-    """The first and the last row that sees each key. With no lists of them, these are own keys."""
+    """Returns the first and the last row that sees each key. If no lists are given, the keys are own keys."""
     if firsts is not None:
         first, last = tl.load(firsts + key), tl.load(lasts + key)
     else:
@@ -194,7 +197,7 @@ def attention_key_grad(
     DIM: constexpr, WIDTH: constexpr, BLOCK: constexpr, CAUSAL: constexpr, ADD: constexpr,
     SLOTS: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
-    """For one tile of one set of `count` keys. With ADD the gradients are added to what is there.
+    """Computes the gradients of one tile of one set of `count` keys. ADD adds them to the existing values.
 
     `first_keys` has each row's first key, if some rows between a key's first and last viewer don't see it.
     """

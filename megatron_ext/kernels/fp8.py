@@ -1,4 +1,4 @@
-"""Matrix products in FP8, with a scale for each row of both operands. So no row's result depends on another row."""
+"""Matrix products in FP8, with a scale for each row of both operands, so no row's result depends on another row."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from megatron_ext.kernels.launch import launch, with_dense_rows
 
 FP8 = torch.float8_e4m3fn
 ALIGNMENT = 16
-"""Both sizes of a weight must be multiples of this."""
+"""Both dimensions of a weight must be multiples of this."""
 _LARGEST, _LEAST_PEAK = constexpr(448.0), constexpr(1e-12)
 
 
@@ -28,7 +28,7 @@ class Quantised(NamedTuple):
 
 
 def has_fp8(device: torch.device) -> bool:
-    """Whether the device multiplies in FP8, as GPUs do from Ada and Hopper on. Others get the same rounding, slowly."""
+    """Returns whether the device multiplies in FP8, as Ada, Hopper and later do. Others emulate the rounding."""
     return device.type != "cpu" and capability(device) >= (8, 9)
 
 
@@ -55,7 +55,7 @@ def quantise_rows(
 
 
 def quantise_fused(rows: Tensor, gate: Tensor | None = None) -> Quantised:
-    """As `quantise_in_torch`, in one launch. SwiGLU's result is then never written in 16 bits."""
+    """Works as `quantise_in_torch`, in one launch, so SwiGLU's result is never written in 16 bits."""
     rows, gate = with_dense_rows(rows), None if gate is None else with_dense_rows(gate)
     (count, width), columns = rows.shape, triton.next_power_of_2(rows.shape[1])
     result = Quantised(rows.new_empty(count, width, dtype=FP8), rows.new_empty(count, 1, dtype=torch.float32))

@@ -15,17 +15,19 @@ HEAD_DIMS = range(8, 257, 8)
 
 
 class Tile(NamedTuple):
-    """What one program holds at a time, and how it is compiled."""
+    """The tile sizes of one program, and its compiler options."""
 
     SLOTS: int
     KEYS: int
     num_warps: int
     num_stages: int
     maxnreg: int = 255
-    """All that a thread can have. Left to itself, the assembler spills some to fit more programs on a core."""
+    """The most registers that a thread can have. By default the assembler spills some, to fit more programs on a core.
+    """
 
 
-# For the forward pass, the queries' gradient and the keys', by the widest head that each serves.
+# Each entry has the tiles for the forward pass, the query gradient and the key gradient. Its key is the widest head
+# that it serves.
 _HOPPER = {
     64: (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
     120: (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),  # A padded head's masks need registers too.
@@ -43,7 +45,7 @@ _INTERPRETER = (Tile(256, 256, 1, 1),) * 3
 
 @functools.cache
 def capability(device: torch.device) -> tuple[int, int]:
-    """A meta tensor stands for one on an H100."""
+    """Returns the device's compute capability. The meta device counts as an H100."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
 
 
@@ -65,7 +67,7 @@ def attend(query: Tensor, context: Context, spans: Spans, own: OwnKeys | None = 
 def attend_forward(
     query: Tensor, context: Context, spans: Spans, scale: float | None = None, soft_cap: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`attend` for a frozen model. Also returns the log-sum-exp of the scores, [rows, heads] in fp32.
+    """Runs `attend` for a frozen model. It also returns the scores' log-sum-exp, [rows, heads] in fp32.
 
     A score is `scale * q . k`, and then `soft_cap * tanh(score / soft_cap)`. The default scale is `head_dim ** -0.5`.
     """
@@ -110,7 +112,7 @@ class _Call:
     def backward(
         self, output: Tensor, lse: Tensor, grad: Tensor, sums: tuple[Tensor, Tensor] | None
     ) -> tuple[Tensor | None, ...]:
-        """The gradients of the query, the context and the own keys. Given `sums`, the context's go there instead."""
+        """Returns the gradients of the query, the context and the own keys. The context's go into `sums`, if given."""
         query_grad, expectations = torch.empty_like(output), torch.empty_like(lse)
         self._over_slots(attention_query_grad, self.tiles[1], output, lse, grad, query_grad, expectations)
         results = (lse, grad, expectations)
@@ -119,7 +121,7 @@ class _Call:
         return query_grad, *((None, None) if sums else (grad[0] for grad in context_grads)), *own_grads
 
     def _viewers(self) -> list[Tensor | None]:
-        """The spans the other way round: the first and the last row that sees each key. Then `first_keys`."""
+        """Inverts the spans. Returns the first and the last row that sees each key, and then `first_keys`."""
         spans, name = self.spans, ("viewers", len(self.keys))
         if name not in spans.derived:
             keys = torch.arange(len(self.keys), dtype=torch.int32, device=self.keys.device)

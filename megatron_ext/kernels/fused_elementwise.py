@@ -12,14 +12,14 @@ from megatron_ext.kernels.launch import launch, rows_per_program, with_dense_row
 
 
 def rms_norm(states: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
-    """[..., width] -> the same, scaled by `offset + weight`. Gemma's offset is 1. The weight may be of a wider type."""
+    """Applies RMS norm, scaled by `offset + weight`. Gemma's offset is 1. The weight may have a wider dtype."""
     return _Norm.apply(states, None, weight, eps, offset)
 
 
 def add_rms_norm(
     states: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """The norm of `states + residual`, and that sum."""
+    """Returns the norm of `states + residual`, and that sum."""
     return _Norm.apply(states, residual, weight, eps, offset)
 
 
@@ -32,7 +32,7 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`."""
+    """Returns `silu(gate) * up`."""
     return _SwiGlu.apply(gate, up)
 
 
@@ -42,7 +42,7 @@ def _as_rows(states: Tensor) -> Tensor:
 
 @triton.jit
 def _rows(rows: tensor, ROWS: constexpr) -> tuple[tensor, tensor]:
-    """This program's rows as a column of int64, and which of them exist."""
+    """Returns this program's rows as a column of int64, and a mask of those that exist."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     return row, row < rows
 
@@ -76,7 +76,7 @@ def norm_backward(
     states_grad: tensor, weight_grads: tensor,
     rows: tensor, OFFSET: constexpr, WIDTH: constexpr, ROWS: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
-    """Each program writes its rows' partial_sum of the weight's gradient to its own row of `weight_grads`."""
+    """Each program writes its rows' partial sum of the weight's gradient to its own row of `weight_grads`."""
     row, is_row = _rows(rows, ROWS)
     scale, along = _read(scales + row, is_row), tl.full([ROWS, 1], 0, tl.float32)
     for start in range(0, WIDTH, COLUMNS):
@@ -149,7 +149,7 @@ def rotation(
     STRIDE: constexpr, COS_STRIDE: constexpr, SIN_STRIDE: constexpr, HEADS: constexpr, DIM: constexpr,
     PAIRS: constexpr, BACKWARD: constexpr, ROWS: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
-    """A row here is one head of one token. The gradient of a rotation is the rotation back."""
+    """Rotates rows, each one head of one token. The gradient of a rotation is the inverse rotation."""
     row, is_row = _rows(count, ROWS)
     token, column = row // HEADS, tl.arange(0, COLUMNS)[None, :]
     states, output = states + token * STRIDE + row % HEADS * DIM + column, output + row * DIM + column

@@ -10,7 +10,7 @@ from megatron_ext.kernels.launch import INTERPRETED, launch, rows_per_program
 from megatron_ext.kernels.torch_losses import HARD_SHARE, LAMBDA_DECAY
 
 _LAMBDA_DECAY, _HARD_SHARE = constexpr(LAMBDA_DECAY), constexpr(HARD_SHARE)
-_COLUMNS = 4096  # At least a vector for each thread, so that no logit is read by one thread and written by another.
+_COLUMNS = 4096  # Each thread gets at least one vector, so that no logit is read by one thread and written by another.
 
 
 def score(
@@ -46,9 +46,10 @@ def _logits_at(logits: tensor, column: tensor, is_row: tensor, SIZE: constexpr) 
 def _survey(
     logits: tensor, token: tensor, own: tensor, is_row: tensor, SIZE: constexpr, ROWS: constexpr, COLUMNS: constexpr
 ) -> tuple[tensor, tensor, tensor, tensor]:
-    """Each row's largest logit, and the log of its sum of `exp(logit - largest)`.
+    """Returns four statistics for each row.
 
-    Then how many logits are above the `token`'s `own`, and whether an earlier token's ties with it.
+    They are the largest logit, the log of the sum of `exp(logit - largest)`, the number of logits above the `token`'s
+    `own`, and whether an earlier token ties with it.
     """
     top, total = tl.full([ROWS, 1], -1e30, tl.float32), tl.full([ROWS, 1], 0, tl.float32)
     counts = tl.full([ROWS, COLUMNS], 0, tl.int32)  # The lowest bit marks a tie, since a second tile would spill.
@@ -58,7 +59,7 @@ def _survey(
         new_top = tl.maximum(top, tl.max(x, 1, keep_dims=True))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(x - new_top), 1, keep_dims=True)
         top = new_top
-        counts += tl.where(x <= own, 0, 2)  # So that NaN is never a hit.
+        counts += tl.where(x <= own, 0, 2)  # This comparison keeps NaN from ever counting as a hit.
         counts |= ((x == own) & (column < token)).to(tl.int32)
     return top, tl.log(total), tl.sum(counts >> 1, 1, keep_dims=True), tl.max(counts & 1, 1, keep_dims=True)
 
@@ -68,7 +69,7 @@ def _acceptance(
     logits: tensor, teacher: tensor, top: tensor, log_total: tensor, is_row: tensor,
     SIZE: constexpr, ROWS: constexpr, COLUMNS: constexpr,
 ) -> tuple[tensor, tensor]:  # fmt: skip
-    """The sum of min(p, q), and the sum of q where it is below p."""
+    """Returns the sum of min(p, q), and the sum of q where it is below p."""
     rate, below = tl.full([ROWS, COLUMNS], 0, tl.float32), tl.full([ROWS, COLUMNS], 0, tl.float32)
     for start in range(0, SIZE, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
@@ -84,7 +85,7 @@ def head_loss(
     logits: tensor, teacher: tensor, wanted: tensor, places: tensor, losses: tensor, hit: tensor, near: tensor,
     rates: tensor, rows: tensor, top_k: tensor, LOSS: constexpr, SIZE: constexpr, ROWS: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
-    """A row is read two or three times, but from the GPU's cache after the first."""
+    """Scores the rows. Each is read two or three times, but from the GPU's cache after the first."""
     LK: constexpr = LOSS == "lk_alpha" or LOSS == "lk_lambda"
     HARD: constexpr = LOSS == "hard_cross_entropy" or LOSS == "dspark"
     tl.static_assert(LOSS == "cross_entropy" or (LK or HARD), "Unknown loss.")

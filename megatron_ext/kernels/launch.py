@@ -1,4 +1,4 @@
-"""How every Triton kernel is launched, and the few things that differ under Triton's interpreter.
+"""Launches every Triton kernel, and holds the few things that differ under Triton's interpreter.
 
 On meta tensors a launch does nothing, but it can be watched. That is how kernels are counted and compiled with no GPU.
 """
@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-"""Whether TRITON_INTERPRET=1 was set when Triton was imported."""
+"""True if TRITON_INTERPRET=1 was set when Triton was imported."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,10 @@ def watch_launches(watcher: Callable[[Launch], None]) -> Iterator[None]:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """The first argument is a tensor. Each new value of a constant compiles anew, so none may follow a length."""
+    """Launches a kernel, whose first argument must be a tensor.
+
+    Each new value of a constant compiles the kernel again, so no constant may depend on a sequence length.
+    """
     if not all(grid):
         return
     for watcher in _watchers:
@@ -49,12 +52,12 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
 
 
 def with_dense_rows(tensor: Tensor) -> Tensor:
-    """The tensor itself if each `tensor[i]` is contiguous, as in a slice of columns, or else a copy."""
+    """Returns the tensor itself if each `tensor[i]` is contiguous, as in a slice of columns, or else a copy."""
     return tensor if tensor[:1].is_contiguous() else tensor.contiguous()
 
 
 def rows_per_program(columns: int, on_gpu: int) -> int:
-    """The interpreter pays for each operation, whatever its size, so it gets far larger tiles than a GPU."""
+    """Returns a tile's rows. The interpreter pays for each operation, whatever its size, so it gets far more."""
     return max(min((1 << 17) // columns, 256), 1) if INTERPRETED else on_gpu
 
 
@@ -63,12 +66,12 @@ def _interpreted_range(*bounds: Any) -> range:
 
 
 loop = _interpreted_range if INTERPRETED else tl.range
-"""`range`, for bounds that come from data. Triton 3.6's interpreter can't read those with numpy 2.5."""
+"""A `range` for bounds that come from data. Triton 3.6's interpreter can't read those with numpy 2.5."""
 
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """`total + left @ right` in fp32. Operands in fp32 are not rounded to TF32."""
-    if INTERPRETED:  # It would multiply the bits of bf16 as integers.
+    """Returns `total + left @ right` in fp32. Operands in fp32 are not rounded to TF32."""
+    if INTERPRETED:  # The interpreter would multiply the bits of bf16 as integers.
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, total, input_precision="ieee")

@@ -18,25 +18,26 @@ from megatron_ext.kernels.spans import Context, OwnKeys, Spans
 
 @dataclass(frozen=True)
 class Kernels:
-    """One implementation of all that a draft does between its matrix products. All but `score` work with autograd."""
+    """One implementation of the operations between a draft's matrix products. All but `score` work with autograd."""
 
     attend: Callable[[Tensor, Context, Spans, OwnKeys | None], Tensor]
-    """Queries [rows, heads, head_dim] -> the same. One softmax covers a row's span of the context and its own keys."""
+    """Attention for queries of [rows, heads, head_dim]. One softmax covers a row's context span and own keys."""
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
-    """(states, weight, eps)."""
+    """RMS norm, which takes (states, weight, eps)."""
     add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
-    """(states, residual, weight, eps) -> the norm of their sum, and the sum."""
+    """A residual add and RMS norm, which takes (states, residual, weight, eps) and returns the norm and the sum."""
     rotate: Callable[[Tensor, Tensor], Tensor]
-    """(states [rows, heads, head_dim], angles [rows, 2, head_dim]), with the angles of `drafting.layers.Rotary`."""
+    """RoPE, which takes states of [rows, heads, head_dim] and the [rows, 2, head_dim] angles of `Rotary`."""
     swiglu: Callable[[Tensor, Tensor], Tensor]
-    """(gate, up)."""
+    """SwiGLU, which takes (gate, up)."""
     score: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    """(loss, logits, teacher, wanted, places, top_k, rates=None) -> each row's loss, and two flags.
+    """The loss. It takes (loss, logits, teacher, wanted, places, top_k, rates=None).
 
-    Row r of `logits` is held against the probabilities `teacher[places[r]]` or the token `wanted[places[r]]`, and is
-    overwritten with its loss's gradient. The flags say whether that token is the one that `argmax` guesses, and whether
-    fewer than `top_k` are above it. A token of -1 is neither. `rates` is filled with each row's acceptance rate.
-    Without it, a hard loss needs no teacher.
+    It returns each row's loss and two flags. Row r of `logits` is compared with the probabilities `teacher[places[r]]`
+    or the token `wanted[places[r]]`, and is overwritten with its loss's gradient. The flags say whether that token is
+    the `argmax`, and whether fewer than `top_k` logits are above it. Both are false for a token of -1.
+
+    `rates` is filled with each row's acceptance rate. Without it, a hard loss needs no teacher.
     """
 
 
@@ -62,4 +63,4 @@ TRITON = Kernels(
     score=fused_losses.score,
 )
 PATHS = {"torch": TORCH, "triton": TRITON, "auto": TORCH}
-"""By `draft.kernels`. A run replaces `auto` with the answer of `selection.choose_kernels`: no kernel runs unchecked."""
+"""The path for each `draft.kernels`. A run resolves `auto` with `selection.choose_kernels`, which tests it first."""

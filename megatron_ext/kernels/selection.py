@@ -39,7 +39,7 @@ def choose_kernels(
 
 
 def decide(setting: str, trials: Sequence[Trial]) -> str:
-    """From each rank's trial. Time doesn't count in a deterministic run, which must choose alike every time."""
+    """Chooses a path from each rank's trial. A deterministic run ignores the timings, so it always chooses alike."""
     for rank, trial in enumerate(trials):
         if trial.fault:
             fault = f"on rank {rank} {trial.fault}" if len(trials) > 1 else trial.fault

@@ -1,4 +1,4 @@
-"""What attention's queries see. Both paths take these, and neither keeps a mask over all pairs."""
+"""Describes the keys that each query sees. Both paths use this, and neither keeps a mask over all pairs."""
 
 import math
 from collections.abc import Sequence
@@ -39,11 +39,11 @@ class Spans:
     first: Tensor
     last: Tensor
     segments: Sequence[Segment]
-    """The same in outline, on the host, so that the torch path never waits for the device."""
+    """A coarse copy of the spans on the host, so that the torch path never waits for the device."""
     first_falls: bool = False
-    """As with a window that slides within each block, and steps back for the next."""
+    """True if `first` may decrease, as when a window slides within each block and steps back for the next."""
     derived: dict[object, list[Tensor]] = field(default_factory=dict, init=False, repr=False)
-    """What a path works out from the spans, kept for the next depth or layer."""
+    """A cache of what a path derives from the spans, kept for the next depth or layer."""
 
     @classmethod
     def of(cls, first: np.ndarray, last: np.ndarray, device: torch.device) -> Self:
@@ -54,7 +54,7 @@ class Spans:
 
     @classmethod
     def causal(cls, lengths: Sequence[int], device: torch.device, window: int | None = None) -> Self:
-        """For conversations laid end to end. Each token sees itself and those before it, `window` at most in all."""
+        """Returns causal spans for packed conversations. Each token sees at most `window` tokens, itself included."""
         first, last = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths), np.arange(sum(lengths))
         return cls.of(first if window is None else np.maximum(first, last - window + 1), last, device)
 
@@ -70,7 +70,7 @@ class Context:
 
     @classmethod
     def accumulating(cls, keys: Tensor, values: Tensor) -> Self:
-        """For many backward passes over the same keys, whose gradients then add up in fp32."""
+        """Returns a context for many backward passes over the same keys, whose gradients then add up in fp32."""
         wide = torch.promote_types(keys.dtype, torch.float32)
         grads = keys.new_zeros(keys.shape, dtype=wide), values.new_zeros(values.shape, dtype=wide)
         return cls(keys.detach(), values.detach(), grads)
@@ -88,4 +88,4 @@ class OwnKeys:
     values: Tensor
     block: int = 1
     causal: bool = False
-    """Whether a row is kept from seeing the later rows of its block."""
+    """True if a row doesn't see the later rows of its block."""

@@ -17,7 +17,7 @@ _aten = torch.ops.aten
 
 
 def attend(query: Tensor, context: Context, spans: Spans, own: OwnKeys | None = None) -> Tensor:
-    """[rows, heads, head_dim] -> the same."""
+    """See `Kernels.attend`."""
     grouped = query.unflatten(1, (context.keys.shape[1], -1))
     own_tensors = (own.keys, own.values) if own else (None, None)
     return _Attend.apply(grouped, context.keys, context.values, *own_tensors, context.grads, spans, own).flatten(1, 2)
@@ -58,7 +58,7 @@ class _Attend(torch.autograd.Function):
 
 
 def _merge_own(query: Tensor, output: Tensor, lse: Tensor, own: OwnKeys) -> tuple[Tensor, Tensor, Tensor]:
-    """The output and log-sum-exp with the own keys taken in, and those keys' probabilities of the softmax, by block."""
+    """Merges the own keys in. Returns the new output and log-sum-exp, and those keys' probabilities by block."""
     (sets, _, _, dim), block, group = own.keys.shape, own.block, query.shape[2]
     query, output, lse = (_queries_by_block(tensor, block) for tensor in (query, output, lse))
     scores = (query @ _keys_by_block(own.keys, block).mT).to(lse.dtype) * dim**-0.5
@@ -73,7 +73,7 @@ def _merge_own(query: Tensor, output: Tensor, lse: Tensor, own: OwnKeys) -> tupl
 
 
 def _own_backward(query: Tensor, output: Tensor, grad: Tensor, probabilities: Tensor, own: OwnKeys) -> list[Any]:
-    """The own keys' part of the queries' gradient, and the gradients of those keys and of their values."""
+    """Returns the own keys' part of the query gradient, and the gradients of those keys and their values."""
     query, output, grad = (_queries_by_block(tensor, own.block) for tensor in (query, output, grad))
     expected = (grad * output).sum(-1, keepdim=True, dtype=torch.promote_types(grad.dtype, torch.float32))
     score_grad = probabilities * (grad @ _keys_by_block(own.values, own.block).mT - expected) * query.shape[-1] ** -0.5
@@ -101,9 +101,9 @@ def _keys_by_row(tensor: Tensor, block: int) -> Tensor:
 
 
 def _segments(query: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Iterator[tuple[slice, slice, list[Tensor]]]:
-    """Each segment's rows, its keys, and the kernel's query, keys, values and additive mask.
+    """Yields each segment's rows, its key range, and the kernel's query, keys, values and additive mask.
 
-    Key-value heads stand as the kernel's batch and their groups as its heads, so that no key is copied.
+    Key-value heads act as the kernel's batch, and their groups as its heads, so that no key is copied.
     """
     name, row = ("masks", query.dtype), 0
     if name not in spans.derived:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 LAMBDA_DECAY = 3.0
 HARD_SHARE = 0.1
-"""Of DSpark's loss. The rest is the L1 distance."""
+"""The share of hard cross entropy in DSpark's loss. The rest is the L1 distance."""
 _CPU_BLOCK, _GPU_BLOCK = 1 << 19, 1 << 25
 
 
 def block_rows(vocab_size: int, device_type: str) -> int:
-    """How many rows to give a loss at once. It reads them many times, so on a CPU they should stay in its cache."""
+    """Returns how many rows to give a loss at once. It rereads them often, so on a CPU they should fit its cache."""
     return max((_CPU_BLOCK if device_type == "cpu" else _GPU_BLOCK) // vocab_size, 1)
 
 
@@ -55,14 +55,14 @@ def cross_entropy(logits: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def lk_alpha(logits: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
-    """Minus the log of the acceptance rate (arXiv 2602.23881)."""
+    """The LK-alpha loss: minus the log of the acceptance rate (arXiv 2602.23881)."""
     rate, rate_grad = _acceptance(logits.softmax(-1), teacher)
     rate = rate.clamp(min=1e-12)
     return -rate.log(), rate_grad.div_(-rate[:, None])
 
 
 def lk_lambda(logits: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
-    """Cross entropy while a row is poor, and more and more the rejection rate as it improves.
+    """The LK-lambda loss: cross entropy while a row is poor, shifting to the rejection rate as it improves.
 
     Each row has its own blend, where the paper takes one for a batch, so the gradient doesn't depend on the packing.
     """
@@ -76,7 +76,7 @@ SOFT_LOSSES = {"cross_entropy": cross_entropy, "lk_alpha": lk_alpha, "lk_lambda"
 
 
 def hard_cross_entropy(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """A token outside the vocabulary (-1) teaches nothing."""
+    """Cross entropy against one token. A token outside the vocabulary (-1) has no loss and no gradient."""
     log_q, known = torch.log_softmax(logits, -1, out=logits), (tokens >= 0).to(logits.dtype)[:, None]
     column = tokens.clamp(min=0)[:, None]
     loss = -known * log_q.gather(1, column)
@@ -84,14 +84,14 @@ def hard_cross_entropy(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dspark(logits: Tensor, teacher: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """DeepSpec's blend. The L1 distance between two distributions is twice the rejection rate."""
+    """DeepSpec's blend of hard cross entropy and L1 distance. The L1 distance is twice the rejection rate."""
     rate, rate_grad = _acceptance(logits.softmax(-1), teacher)
     hard, hard_grad = hard_cross_entropy(logits, tokens)
     return torch.lerp(2 * (1 - rate), hard, HARD_SHARE), rate_grad.mul_(-2).lerp_(hard_grad, HARD_SHARE)
 
 
 def _acceptance(q: Tensor, p: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum of min(p, q), and its gradient for q's logits."""
+    """Returns the acceptance rate, which is the sum of min(p, q), and its gradient for q's logits."""
     below = q * (q < p)
     return torch.minimum(p, q).sum(-1), below.addcmul_(q, below.sum(-1, keepdim=True), value=-1)
 
@@ -101,9 +101,9 @@ def _row_dot(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _placed(logits: Tensor, wanted: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    """Whether the wanted token is guessed, and in the first `top_k`. One outside the vocabulary (-1) is neither."""
+    """Returns whether the wanted token is the argmax, and whether it is in the top k. A token of -1 is neither."""
     own, known = logits.gather(1, wanted.clamp(min=0)[:, None]), wanted >= 0
-    top, guess = logits.max(1)
+    top, argmax = logits.max(1)
     is_top = known & (own[:, 0] >= top)
     near = is_top if top_k == 1 else known & ((logits > own).sum(1, dtype=torch.int32) < top_k)
-    return is_top & (guess == wanted), near
+    return is_top & (argmax == wanted), near

@@ -14,13 +14,13 @@ from megatron_ext.kernels.paths import PATHS, Kernels
 from megatron_ext.kernels.spans import Context, OwnKeys, Spans
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 8e-3, torch.bfloat16: 5e-2}
-"""For the worst row of any result. Rounding stays well below these, and a wrong row is off by about a half."""
+"""The limits on any result's worst row. Rounding stays well below them, and a wrong row is off by about a half."""
 _MOST_LOGITS = 1 << 26
 _Part = Callable[[Kernels], Sequence[Tensor]]
 
 
 class Sizes(Protocol):
-    """What the trial reads of a draft's spec."""
+    """The fields of a draft's spec that the trial reads."""
 
     @property
     def hidden_size(self) -> int: ...
@@ -36,15 +36,15 @@ class Sizes(Protocol):
     def vocab_size(self) -> int: ...
     @property
     def slots(self) -> int:
-        """The rows of a block, which see one another's keys. 1 for a draft that guesses a token a pass."""
+        """The rows of a block, which see one another's keys. An autoregressive draft has 1."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What one device found."""
+    """The result of the trial on one device."""
 
     fault: str | None
-    """Why the fused path can't be used, if it can't."""
+    """The reason why the fused path can't be used, or None."""
     error: float = 0.0
     triton_seconds: float = 0.0
     torch_seconds: float = 0.0
@@ -66,14 +66,17 @@ def run_trial(sizes: Sizes, loss: str, dtype: torch.dtype, device: torch.device)
 
 
 def _worst_row(found: Tensor, expected: Tensor) -> float:
-    """The largest difference in any row, over that row's size plus the mean size. NaN if either holds one."""
+    """Returns the largest difference in any row, relative to that row's norm plus the mean norm. NaN propagates."""
     found, expected = (tensor.float().reshape(len(tensor), -1) for tensor in (found, expected))
     sizes = expected.norm(dim=1)
     return float(((found - expected).norm(dim=1) / (sizes + sizes.mean() + 1e-30)).max())
 
 
 class _Work:
-    """Each kernel once, forward and backward, on about one depth of one chunk. The interpreter gets far less."""
+    """A workload that runs each kernel forward and backward, on about one depth of one chunk.
+
+    It is far smaller under the interpreter.
+    """
 
     def __init__(self, sizes: Sizes, loss: str, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device, self._random = dtype, device, torch.Generator(device).manual_seed(0)
@@ -97,7 +100,7 @@ class _Work:
         }
 
     def seconds(self, kernels: Kernels) -> float:
-        """The best of a few rounds. Everything has been compiled by now."""
+        """Returns the best time of a few rounds. Every kernel has been compiled by now."""
         device, times = torch.get_device_module(self._device), []
         for _ in range(5 if self._device.type == "cuda" else 1):
             device.synchronize()
@@ -112,7 +115,7 @@ class _Work:
         return torch.randn(shape, generator=self._random, dtype=self._dtype, device=self._device)
 
     def _with_gradients(self, forward: Callable[..., Tensor], *inputs: Tensor) -> _Part:
-        """The output has the first input's shape."""
+        """Returns a part that runs `forward` and its backward pass. The output must have the first input's shape."""
         leaves, grad = [tensor.clone().requires_grad_() for tensor in inputs], self._randn(*inputs[0].shape)
 
         def run(kernels: Kernels) -> Sequence[Tensor]:
@@ -122,7 +125,7 @@ class _Work:
         return run
 
     def _attention(self, query: Tensor, kv_heads: int, block: int) -> _Part:
-        """Two conversations, anchors that skip and repeat, a window that cuts the longer one, and own keys."""
+        """Returns a part with two conversations, skipped and repeated anchors, a window, and own keys."""
         query = self._randn(max(len(query) // block, 2) * block, *query.shape[1:])
         (rows, _, dim), sets = query.shape, 3 if block == 1 else 1
         last = np.sort(np.random.default_rng(0).integers(0, 2 * rows, rows // block)).repeat(block)
