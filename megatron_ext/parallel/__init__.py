@@ -1,1 +1,1 @@
-"""Ranks, and everything that imports megatron-core."""
+"""The ranks of a run, and all the code that imports megatron-core."""

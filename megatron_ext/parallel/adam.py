@@ -83,7 +83,7 @@ class PrecisionAwareAdam(torch.optim.Optimizer):
 
 @contextmanager
 def in_place_of_fused_adam() -> Iterator[None]:
-    """megatron-core has no option for another Adam, so for a while it finds ours wherever it looks for TE's."""
+    """Makes megatron-core find our Adam wherever it looks for TE's, within the block. It has no option for that."""
     with ExitStack() as stack:
         name = "transformer_engine.pytorch.optimizers"
         sys.modules[name] = SimpleNamespace(FusedAdam=PrecisionAwareAdam)  # type: ignore[assignment]

@@ -6,7 +6,7 @@ from megatron_ext.errors import require, require_at_least, require_at_most, requ
 from megatron_ext.sections import Section
 
 SHARDINGS = ["no_shard", "optim", "optim_grads", "optim_grads_params"]
-_FITS_FP32 = 1e30  # With room for the factors that an optimizer multiplies it by.
+_FITS_FP32 = 1e30  # The limit leaves room for the factors that an optimizer multiplies a value by.
 
 
 @dataclass
@@ -51,7 +51,7 @@ class PrecisionConfig:
         return self.name == "bf16_precision_aware"
 
     def dtype_name(self, device_type: str) -> str:
-        """The torch dtype that the model computes in."""
+        """Returns the name of the torch dtype that the model computes in."""
         name = self.name if self.name != "auto" else "bf16" if device_type == "cuda" else "fp32"
         return {"fp32": "float32", "fp16": "float16"}.get(name, "bfloat16")
 

@@ -64,7 +64,7 @@ def _type_name(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, *
 
 
 def install() -> None:
-    """Reaches the megatron modules that have been imported so far."""
+    """Patches the megatron modules that have been imported so far."""
     idle = dict.fromkeys(["Stream", "Event", "current_stream", "default_stream", "synchronize"], _Idle)
     cuda = _Overlay(torch.cuda, current_device=lambda: "cpu", stream=contextlib.nullcontext, **idle)
     factories = {name: _on_cpu(getattr(torch, name)) for name in ("tensor", "zeros", "ones", "empty")}

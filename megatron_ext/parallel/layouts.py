@@ -29,7 +29,10 @@ class Layout:
         return getattr(torch, self.precision.dtype_name(device.type))
 
     def muon_precision(self, device: torch.device) -> Literal["medium", "highest"]:
-        """Of its Newton-Schulz steps. `medium` multiplies in bf16, which a CPU is trusted with if the draft does."""
+        """Returns the precision of Muon's Newton-Schulz steps.
+
+        `medium` multiplies in bf16. A CPU uses it only if the draft computes in bf16 too.
+        """
         return "medium" if device.type == "cuda" or self.dtype(device) == torch.bfloat16 else "highest"
 
     def __str__(self) -> str:
@@ -55,9 +58,11 @@ def _dtype_flags(dtype: torch.dtype) -> dict[str, Any]:
 def wrap(model: nn.Module, layout: Layout, world: World) -> Any:
     parallel, fsdp = layout.parallel, layout.parallel.name == "fsdp"
     # A loss arrives already divided by the step's tokens, so gradients are summed over ranks and not averaged.
-    sizes = {"num_layers": 1, "hidden_size": 1, "num_attention_heads": 1}  # Required, and not read.
+    # megatron-core requires these, and never reads them.
+    sizes = {"num_layers": 1, "hidden_size": 1, "num_attention_heads": 1}
     if any(".experts." in name for name, _ in model.named_parameters()):
-        # Megatron-FSDP knows experts by that name, and needs this to make their mesh. It is over all ranks too.
+        # Megatron-FSDP recognises experts by that name, and needs these keys to build their mesh, which spans all
+        # ranks.
         sizes |= {"num_moe_experts": 1, "moe_ffn_hidden_size": 1}
     config = mcore.TransformerConfig(calculate_per_token_loss=True, **sizes, **_dtype_flags(layout.dtype(world.device)))
     root = _Root(model, config)
@@ -76,7 +81,8 @@ def wrap(model: nn.Module, layout: Layout, world: World) -> Any:
         )
         units = list(getattr(model, "fsdp_units", ())) or [type(model)]
         wrapped = mcore.FullyShardedDataParallel(config, settings, root, fsdp_unit_modules=units, device=world.device)
-        with wrapped.no_sync():  # Until it has left this block once, it takes no micro-batch for a step's last.
+        # Until it has left this block once, the wrapper treats no micro-batch as a step's last.
+        with wrapped.no_sync():
             return wrapped
     bucket = _BUCKET_ELEMENTS if parallel.overlap else None
     settings = mcore.DistributedDataParallelConfig(overlap_grad_reduce=parallel.overlap, bucket_size=bucket, **flags)
@@ -84,7 +90,7 @@ def wrap(model: nn.Module, layout: Layout, world: World) -> Any:
 
 
 def build_optimizer(wrapped: Any, layout: Layout, device: torch.device) -> Any:
-    """AdamW for every parameter. `Muon` takes the matrices from it at each step."""
+    """Builds AdamW over every parameter. `Muon` takes the matrices from it at each step."""
     config, precision = layout.optimizer, layout.precision
     with in_place_of_fused_adam() if precision.aware and not mcore.HAS_TRANSFORMER_ENGINE else nullcontext():
         settings = mcore.optimizer.OptimizerConfig(
@@ -114,7 +120,7 @@ def build_schedule(optimizer: Any, config: OptimizerConfig, total_steps: int) ->
     warmup = int(config.warmup_fraction * total_steps)
     return mcore.OptimizerParamScheduler(
         optimizer,
-        init_lr=min(config.lr, config.head_lr or config.lr) / (warmup + 1),  # Not 0, which would waste a step.
+        init_lr=min(config.lr, config.head_lr or config.lr) / (warmup + 1),  # A rate of 0 would waste the first step.
         max_lr=config.lr,
         min_lr=config.lr * config.min_lr_ratio,
         lr_warmup_steps=warmup,

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def _transformer_engine_fault() -> str | None:
-    """Why an installed Transformer Engine can't be imported. megatron-core would take it for absent, or crash."""
+    """Returns why an installed Transformer Engine can't be imported. megatron-core would ignore it, or crash."""
     if importlib.util.find_spec("transformer_engine") is None:
         return None
     try:
@@ -33,7 +33,7 @@ logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", "full scope is deprecated|MimoModelConfig is experimental")  # Neither is used here.
 # megatron-core calls these two.
 warnings.filterwarnings("ignore", "`torch.distributed.(reduce_scatter|all_gather_into)_tensor`")
-with warnings.catch_warnings(action="ignore"):  # A dozen say that TE is absent. The updater logs that once.
+with warnings.catch_warnings(action="ignore"):  # A dozen warnings say that TE is absent. The updater logs that once.
     TRANSFORMER_ENGINE_FAULT = _transformer_engine_fault()
     from megatron.core import optimizer, parallel_state
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
@@ -77,7 +77,7 @@ def prepare(world: World) -> None:
         if _ready_for is not None:  # An earlier run in this process, whose groups are gone.
             parallel_state.destroy_model_parallel()
         if not parallel_state.is_initialized():
-            world.gather(None)  # The clock starts once all are here.
+            world.gather(None)  # The timeout starts only once all ranks are here.
             with connecting(world.size, world.watchdog.timeout_s):
                 parallel_state.initialize_model_parallel(
                     distributed_timeout_minutes=math.ceil(2 * world.watchdog.timeout_s / 60)

@@ -1,4 +1,4 @@
-"""How much memory the ranks' devices have. Every rank must make the same calls, and gets the least of any rank."""
+"""Measures the devices' memory. Every rank must make the same calls, and gets the minimum over the ranks."""
 
 import socket
 

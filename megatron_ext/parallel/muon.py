@@ -21,7 +21,7 @@ from megatron_ext.parallel.shards import Shard
 from megatron_ext.parallel.world import World
 
 _ADAMS_RMS = 0.2
-"""An update is scaled to the size of a typical one of AdamW's, so that one rate suits both."""
+"""An update is scaled to the RMS of a typical AdamW update, so that one learning rate suits both."""
 
 
 class Muon:
@@ -32,9 +32,9 @@ class Muon:
         self._precision = layout.muon_precision(world.device)
         self._shards = {shard.name: shard for shard in shards if shard.name in shapes}
         self._is_replicated = layout.parallel.name == "ddp"
-        dearest_first = sorted(shapes, key=lambda name: -min(shapes[name]) * math.prod(shapes[name]))
-        self._rounds = list(itertools.batched(dearest_first, world.size))
-        """In each, rank i owns matrix i. So no rank holds more than two whole matrices at a time."""
+        costliest_first = sorted(shapes, key=lambda name: -min(shapes[name]) * math.prod(shapes[name]))
+        self._rounds = list(itertools.batched(costliest_first, world.size))
+        """In each round, rank i owns matrix i, so no rank holds more than two whole matrices at a time."""
 
     def step(self, lr: float) -> None:
         for names in self._rounds:
@@ -53,7 +53,10 @@ class Muon:
 
     @contextmanager
     def hidden_from_adam(self) -> Iterator[None]:
-        """At all other times the matrices stay in AdamW's groups, through which megatron-core unscales and zeroes."""
+        """Hides the matrices from AdamW within the block.
+
+        Otherwise they stay in AdamW's groups, through which megatron-core unscales and zeroes their gradients.
+        """
         ours = {id(shard.parameter) for shard in self._shards.values()}
         optimizers = {shard.optimizer for shard in self._shards.values()}
         groups = [(group, group["params"]) for optimizer in optimizers for group in optimizer.param_groups]
@@ -66,7 +69,7 @@ class Muon:
                 group["params"] = parameters
 
     def _direction(self, name: str, owner: int) -> Tensor:
-        """Moves the momentum on, and gives Nesterov's direction. That is whole only on the `owner`."""
+        """Updates the momentum, and returns Nesterov's direction, which is complete only on the `owner`."""
         whole, momentum = self._zeros(name), self._config.muon_momentum
         if shard := self._shards.get(name):
             grad = shard.grad.flatten().float()

@@ -20,9 +20,9 @@ class Shard:
 
     name: str
     start: int
-    """Where it begins in the flattened parameter."""
+    """The index at which the shard begins in the flattened parameter."""
     counted: bool
-    """False on all but one of the ranks that hold the same elements."""
+    """True on exactly one of the ranks that hold the same elements."""
     parameter: Tensor
     optimizer: Any
     """The torch optimizer that holds `parameter` and its state, even if Muon updates it."""
@@ -33,14 +33,14 @@ class Shard:
         return local(getattr(self.parameter, "decoupled_grad" if decoupled else "grad"))
 
     def tensors(self) -> dict[str, Tensor]:
-        """Flat views of the fp32 master, as `weight`, and of the moments."""
+        """Returns flat views of the fp32 master, as `weight`, and of the moments."""
         state = {"weight": self.parameter, **self.optimizer.state[self.parameter]}
         state["weight"] = state.pop("master_param", self.parameter)
         return {kind: local(tensor).view(-1) for kind, tensor in state.items() if kind != "step"}
 
 
 def leaves(optimizer: Any) -> Iterator[Any]:
-    """megatron-core's optimizers that each hold one torch optimizer."""
+    """Yields the megatron-core optimizers that each hold one torch optimizer."""
     for child in getattr(optimizer, "chained_optimizers", []):
         yield from leaves(child)
     if not hasattr(optimizer, "chained_optimizers") and optimizer.optimizer is not None:
@@ -48,7 +48,7 @@ def leaves(optimizer: Any) -> Iterator[Any]:
 
 
 def find_shards(wrapped: nn.Module, optimizer: Any, layout: str, rank: int, by_muon: Collection[str]) -> list[Shard]:
-    """Also gives each its optimizer state, which would otherwise appear only at the first update."""
+    """Returns this rank's shards, and creates their optimizer state, which would otherwise wait for an update."""
     names = {parameter: name.partition("model.")[2] for name, parameter in wrapped.named_parameters()}
     shards = []
     for leaf in leaves(optimizer):
@@ -99,7 +99,7 @@ def _initialise_adam(parameter: Tensor, optimizer: Any) -> None:
 
 
 def set_update_count(optimizer: Any, count: int) -> None:
-    """For Adam's bias correction. torch keeps the count with each parameter, and TE with each group."""
+    """Sets the step count of Adam's bias correction. torch keeps it with each parameter, and TE with each group."""
     for inner in (leaf.optimizer for leaf in leaves(optimizer)):
         if isinstance(inner, torch.optim.Adam):
             for state in inner.state.values():

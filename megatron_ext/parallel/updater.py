@@ -18,7 +18,7 @@ from megatron_ext.parallel.shards import find_shards, leaves, set_update_count
 from megatron_ext.parallel.world import World
 
 Reader = Callable[[str, int, int], Tensor]
-"""Gives elements `start` to `stop` of a named flat tensor."""
+"""A function that returns elements `start` to `stop` of a named flat tensor."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Update:
     applied: bool
     lr: float
     grad_norm: float
-    """Before clipping."""
+    """The gradient's norm before clipping."""
     loss_scale: float | None
-    """fp16's, as used in this step."""
+    """The fp16 loss scale that this step used, or None."""
 
     @property
     def scale_can_fall(self) -> bool:
@@ -43,7 +43,7 @@ class Updater:
     def __init__(
         self, model: nn.Module, layout: Layout, world: World, total_steps: int, head: nn.Module | None = None
     ) -> None:
-        """All start from rank 0's weights. The `head` stays with AdamW under Muon, and takes `optimizer.head_lr`."""
+        """All ranks start from rank 0's weights. The `head` stays with AdamW under Muon, and takes `head_lr`."""
         mcore.prepare(world)
         self.model, self.layout, self.world, self.total_steps = model, layout, world, total_steps
         for parameter in model.to(world.device).parameters():
@@ -63,9 +63,9 @@ class Updater:
         self._scaler = getattr(next(leaves(self._optimizer)), "grad_scaler", None)
         self._updates, self._clipped_by = 0, 1.0
         self._stride = 1.0
-        """How far one step moves the schedule."""
+        """The distance by which one step moves the learning rate schedule."""
         self.around_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
-        """For timing an ordinary backward pass."""
+        """A context manager that times an ordinary backward pass."""
         for shard in self._shards:  # megatron-core made its masters from weights that were already rounded.
             master = shard.tensors()["weight"]
             master.copy_(start[shard.name].flatten()[shard.start :][: len(master)])
@@ -82,10 +82,10 @@ class Updater:
         self._optimizer.zero_grad()
 
     def accumulate(self, batch: Any, last: bool) -> Any:
-        """Forward and backward. After the `last` of a step, on every rank, the gradients are reduced.
+        """Runs one micro-batch forward and backward. After a step's `last`, the gradients are reduced on every rank.
 
-        The model gives a result with its true `loss`, to which fp16's loss scale is applied here. A model that says
-        `runs_own_backward` is handed the scale instead.
+        The model returns a result with its true `loss`, to which fp16's loss scale is applied here. A model that sets
+        `runs_own_backward` is given the scale instead.
         """
         with nullcontext() if last else self._wrapped.no_sync():
             scale = self._optimizer.get_loss_scale()
@@ -130,7 +130,7 @@ class Updater:
         self._schedule.step(steps_done - self._schedule.num_steps)
 
     def statistics(self) -> Statistics:
-        """After `update`: of the new masters, and of the gradient that made them, as it was before clipping."""
+        """Returns statistics of the new masters and of their unclipped gradient. Call it after `update`."""
         parts = [Part(shard.name, shard.tensors()["weight"], shard.grad) for shard in self._shards if shard.counted]
         parts += [Part(name, weight, trainable=False) for name, weight in self._frozen.items() if self.world.leads]
         found = summarise(parts, list(self.shapes), self.world.device, dist.group.WORLD)
@@ -138,7 +138,7 @@ class Updater:
         return replace(found, grad_norm=found.grad_norm / self._clipped_by, module_grad_norms=norms)
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each fp32 weight in full, on every rank. All ranks must run through it."""
+        """Yields each fp32 weight in full, on every rank. All ranks must exhaust the iterator."""
         mine = {key: (start, tensor) for key, start, tensor in self.slices()}
         for name, shape in self.shapes.items():
             whole = torch.zeros(math.prod(shape), device=self.world.device)
@@ -149,7 +149,7 @@ class Updater:
             yield name, whole.view(shape)
 
     def slices(self) -> Iterator[tuple[str, int, Tensor]]:
-        """This rank's share of the tensors to save: a key, where the slice starts, and the slice."""
+        """Yields this rank's share of the tensors to save: a key, the slice's start, and the slice."""
         for shard in self._shards:
             if shard.counted:
                 yield from ((f"{kind}/{shard.name}", shard.start, tensor) for kind, tensor in shard.tensors().items())
@@ -157,14 +157,14 @@ class Updater:
             yield from ((f"weight/{name}", 0, weight.flatten()) for name, weight in self._frozen.items())
 
     def state(self) -> dict[str, Any]:
-        """The rest of what to save."""
+        """Returns the rest of the state to save."""
         scaler = self._scaler and {**self._scaler.state_dict(), "scale": float(self._scaler.scale)}
         schedule = {"schedule_step": self._schedule.num_steps, "schedule_stride": self._stride}
         return {**schedule, "updates": self._updates, "loss_scaler": scaler}
 
     @torch.no_grad()
     def load(self, read: Reader, state: dict[str, Any]) -> None:
-        """Takes what any layout saved, from any number of ranks."""
+        """Loads a state that was saved under any layout, with any number of ranks."""
         for shard in self._shards:
             for kind, tensor in shard.tensors().items():
                 tensor.copy_(read(f"{kind}/{shard.name}", shard.start, shard.start + len(tensor)))
@@ -184,7 +184,7 @@ class Updater:
 
 
 def _matrices(model: nn.Module) -> Iterator[str]:
-    """The trained ones, but for the head's."""
+    """Yields the names of the trained matrices, except the head's."""
     for name, parameter in model.named_parameters():
         is_heads = hasattr(parameter, "is_embedding_or_output_parameter")
         if parameter.ndim == 2 and parameter.requires_grad and not is_heads:

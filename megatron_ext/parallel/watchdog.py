@@ -28,7 +28,7 @@ class Watchdog:
             faulthandler.dump_traceback_later(self.timeout_s, exit=True, file=sys.__stderr__ or 2)
 
     def over[T](self, items: Iterator[T]) -> Iterator[T]:
-        """Watches the making of each item, and not what the caller does with it."""
+        """Yields the items. The timer runs while each is produced, and not while the caller uses it."""
         while True:
             with self():
                 item = next(items, None)

@@ -24,7 +24,7 @@ from megatron_ext.slurm.environment import Placement
 _AS_LONG_AS_IT_TAKES = timedelta(days=20)
 _LEAST_CONNECT_S = 60
 _LOOPBACK = ("127.0.0.1", "localhost")
-_FULL_GPU = re.compile("out of memory|Failed to CUDA calloc")  # As CUDA and NCCL say it.
+_FULL_GPU = re.compile("out of memory|Failed to CUDA calloc")  # These are CUDA's and NCCL's words.
 _FAILED_GPU = re.compile("cuda error|cuda failure", re.IGNORECASE)
 
 Poll = Callable[[], None]
@@ -32,44 +32,44 @@ Poll = Callable[[], None]
 
 @dataclass(frozen=True)
 class World:
-    """This rank, its device, and its line to the other ranks."""
+    """This rank, its device, and its connection to the other ranks."""
 
     rank: int
     size: int
     device: torch.device
     watchdog: Watchdog
     stop_reason: Callable[[], str | None]
-    """Why this rank wants to stop, if it does."""
+    """A function that returns why this rank wants to stop, or None."""
     hosts: dist.ProcessGroup
-    """Gloo, so that agreeing on something never waits for a GPU. It has no timeout to speak of: see `watchdog`."""
+    """A Gloo group, so that agreeing never waits for a GPU. It has no practical timeout: `watchdog` catches hangs."""
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
     def gather[T](self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Returns every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.hosts)
         return values
 
     def collect[T](self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and none on the others."""
+        """Returns every rank's value on rank 0, and an empty list on the others."""
         values: list[Any] = [value] * self.size * self.leads
         if self.size > 1:
             dist.gather_object(value, values or None, group=self.hosts)
         return values
 
     def broadcast[T](self, value: T, source: int = 0) -> T:
-        """The value that rank `source` gives, on every rank."""
+        """Returns the value that rank `source` gives, on every rank."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, source, group=self.hosts)
         return box[0]
 
     def total(self, counts: np.ndarray) -> np.ndarray:
-        """The sum over the ranks, on every rank."""
+        """Returns the sum over the ranks, on every rank."""
         summed = torch.tensor(counts)
         if self.size > 1:
             dist.all_reduce(summed, group=self.hosts)
@@ -79,19 +79,19 @@ class World:
         return self.first_of(self.stop_reason())
 
     def first_of(self, text: str | None) -> str | None:
-        """The first rank's text, of those that have one, on every rank."""
+        """Returns the text of the lowest rank that has one, on every rank."""
         (holder,) = _Ballot(self, text is not None).first_ranks()
         return None if holder is None else self.broadcast(text, holder)
 
     def deal[T](self, items: Sequence[T]) -> Iterator[T]:
-        """Each item goes, in order, to whichever rank is first to ask for its next. Every rank must call this."""
+        """Hands out the items in order, each to whichever rank asks first. Every rank must call this."""
         store, key = self.hosts.get_group_store(), self.broadcast(f"dealt/{uuid.uuid4()}")
         places = iter(lambda: store.add(key, 1) - 1, None)
         return (items[place] for place in takewhile(lambda place: place < len(items), places))
 
     @contextmanager
     def together(self, in_step: bool = True) -> Iterator[Poll]:
-        """For work of any length, in unequal shares. All ranks leave the block at once, or all raise.
+        """Wraps work of any length, in unequal shares, so that all ranks leave the block at once or all raise.
 
         Call the yielded function wherever stopping is safe. It raises `Interrupted` if any rank was asked to stop.
         Ranks that are `in_step` wait there for each other, and so stop at the same call. Otherwise it never waits,
@@ -118,7 +118,7 @@ class SharedError(UserError):
 
 
 class _Ballot:
-    """Some flags of this rank's, on their way to the others."""
+    """An asynchronous reduction of this rank's flags with the other ranks'."""
 
     def __init__(self, world: World, *flags: bool) -> None:
         self._nobody = world.size
@@ -132,7 +132,7 @@ class _Ballot:
         return self._work is None or self._work.is_completed()
 
     def first_ranks(self) -> list[int | None]:
-        """For each flag, the first rank on which it is set. Waits for them all."""
+        """Waits for all ranks, and returns the lowest rank on which each flag is set, or None."""
         if self._work:
             self._work.wait()
         return [None if rank == self._nobody else rank for rank in self._ranks.tolist()]
@@ -186,7 +186,7 @@ def choose_device(config: ParallelConfig, local_rank: int = 0) -> torch.device:
 def join_world(
     placement: Placement, config: ParallelConfig, stop_reason: Callable[[], str | None] = lambda: None
 ) -> Iterator[World]:
-    """Uses the caller's process group if there is one."""
+    """Yields the `World`. It uses the caller's process group if there is one, and otherwise creates one."""
     device = choose_device(config, placement.local_rank)
     if device.type == "cuda":
         with connecting(1, config.timeout_s):  # This makes the CUDA context, which needs memory too.
@@ -212,7 +212,8 @@ def join_world(
             )
             connect(dist.group.WORLD, device)
     with connecting(dist.get_world_size(), config.timeout_s) as patience:
-        # Gloo has one timeout, to connect and to wait. So a group that may give up tries the way first.
+        # Gloo has one timeout for both connecting and waiting, so a group with a short timeout tests the connection
+        # first.
         scout: Any = dist.new_group(backend="gloo", timeout=patience)
         dist.barrier(scout)
         hosts: Any = dist.new_group(backend="gloo", timeout=_AS_LONG_AS_IT_TAKES)
@@ -231,13 +232,13 @@ def join_world(
 
 
 def connect(group: dist.ProcessGroup | None, device: torch.device) -> None:
-    """NCCL connects a group at its first use. That should come early, while the GPU has room and a failure is cheap."""
+    """Makes NCCL connect the group now, while the GPU has room and a failure is cheap, and not at its first use."""
     dist.all_reduce(torch.zeros(1, device=device), group=group)
 
 
 @contextmanager
 def connecting(ranks: int, timeout_s: float) -> Iterator[timedelta]:
-    """For making process groups. Yields the time to allow, and ends the process if the block takes far longer."""
+    """Guards the creation of process groups. Yields the time to allow, and ends the process if it takes far longer."""
     patience = max(timeout_s, _LEAST_CONNECT_S)
     try:
         with Watchdog(3 * patience)() if ranks > 1 else nullcontext():
