@@ -20,9 +20,7 @@ from megatron_ext.files import write_text
 from megatron_ext.gpu_report.stages import LONG_RUNS
 from megatron_ext.gpu_report.workload import Workload
 from megatron_ext.methods import METHODS
-from megatron_ext.run.defaults import with_method_defaults
 from megatron_ext.run.dry_run import dry_run
-from megatron_ext.run.resolve import provisional_spec
 from megatron_ext.run.session import open_session
 from megatron_ext.target.fp8 import Fp8Copy
 from megatron_ext.target.loading import random_target
@@ -57,9 +55,8 @@ def resolved(workload: Workload, method: str, folder: Path, *overrides: str) -> 
     paths = {"target.name": "target", "data.train": "train.jsonl", "output_dir": method}
     settings = [*LONG_RUNS[method], *(literal(key, str(folder / name)) for key, name in paths.items())]
     settings += ["dry_run=true", "slurm.gpus_per_node=1", "draft.kernels=triton", "draft.block.mask_token_id=0"]
-    with open_session(with_method_defaults(load_config([*settings, *overrides]))) as session:
-        dry_run(session)
-        return session.config, provisional_spec(session)
+    with open_session(load_config([*settings, *overrides])) as session:
+        return dry_run(session)
 
 
 def count_step(workload: Workload, config: Config, spec: Spec, tokens: int) -> CountedStep:

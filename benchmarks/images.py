@@ -15,9 +15,9 @@ from megatron_ext import api
 from megatron_ext.data.config import Source
 from megatron_ext.data.reading.folders import files_of
 from megatron_ext.evaluation.held_out import replayed_answers
+from megatron_ext.evaluation.measure import evaluate_draft
 from megatron_ext.evaluation.unseen import unseen_prompts
 from megatron_ext.run.session import open_session
-from megatron_ext.stages.evaluate import evaluate_draft
 
 _SMOLVLM = ["target.name=HuggingFaceTB/SmolVLM-256M-Instruct", "+data.processor_args.do_image_splitting=false"]
 _SETTINGS = ["generate.max_new_tokens=128", "generate.batch_size=16", "features.cache=always", "data.held_out=0"]

@@ -21,7 +21,7 @@ from megatron_ext.data.reading.shapes import parse
 from megatron_ext.features.source import read
 from megatron_ext.run.corpus import tokenised
 from megatron_ext.run.features import filled_cache
-from megatron_ext.run.resolve import provisional_spec, select_kernels
+from megatron_ext.run.resolve import provisional_spec, resolve_inputs, resolve_kernels
 from megatron_ext.run.session import Session, open_session
 from megatron_ext.training.preemption import StopRequest
 
@@ -39,10 +39,11 @@ def compare(overrides: list[str], scratch: Path, chats: int, tiny: bool) -> None
         turns = 2 if tiny else TURNS
         calls = [call for _ in range(chats) for call in _calls(system, exchanges, turns)]
         log.write_text("".join(json.dumps(call) + "\n" for call in calls))
+        session = resolve_inputs(session)
         ours, spec = tokenised(session), provisional_spec(session)
         tokens = _row_for_each_call(session, calls, scratch / "calls").manifest.tokens
         print(f"{chats} chats in {len(calls)} calls have {tokens:,} tokens, {ours.supervised.sum():,} of them answers.")
-        select_kernels(session, spec)
+        session = resolve_kernels(session, spec)
         if isinstance(session.backend.reader, TransformersBackend):  # Loading is not timed.
             session.backend.reader.target(spec.taps)
         live_s = _timed(session, lambda: _read_live(session, ours))[0]

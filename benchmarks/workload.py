@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 from megatron_ext.recipes.overrides import load_config
 
 from megatron_ext.data.corpus.order import Order
-from megatron_ext.data.corpus.stored import Corpus, TokenCounts
+from megatron_ext.data.corpus.stored import TokenCounts
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
 from megatron_ext.errors import require
@@ -23,16 +23,16 @@ from megatron_ext.evaluation.held_out import HeldOut
 from megatron_ext.evaluation.intervals import Rounds
 from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, trained_in_run
 from megatron_ext.features.cache import FeatureCache
-from megatron_ext.run import budget
 from megatron_ext.run.assembly import build_trainer
 from megatron_ext.run.corpus import training_corpus
 from megatron_ext.run.drafts import initial_draft
 from megatron_ext.run.features import feature_source
-from megatron_ext.run.plan import schedule_steps
-from megatron_ext.run.resolve import provisional_spec, resolve, scale_of, select_kernels
-from megatron_ext.run.scale import CorpusSize, Devices
+from megatron_ext.run.resolve import provisional_spec, resolve_draft, resolve_inputs, resolve_kernels, scale_of
 from megatron_ext.run.session import Session, open_session
-from megatron_ext.stages.generate import generate
+from megatron_ext.settings import budget
+from megatron_ext.settings.overriding import overridden
+from megatron_ext.settings.rules import schedule_steps
+from megatron_ext.settings.scale import CorpusSize, Devices
 from megatron_ext.training.feed import feed
 from megatron_ext.training.preemption import StopRequest
 
@@ -61,17 +61,20 @@ class Workload:
 
     def __init__(self, session: Session, fraction: float) -> None:
         """It trains on that `fraction` of the other conversations."""
-        self.session, world = session, session.world
-        self.corpus = corpus = _split_corpus(session)
+        world, prompts = session.world, session.config.data.eval
+        # A run with `data.eval` holds nothing out, and a benchmark needs both.
+        session = resolve_inputs(session.with_config(overridden(session.config, {"data.eval": None})))
+        self.corpus = corpus = training_corpus(session, cached_next=True)
+        session = session.with_config(overridden(session.config, {"data.eval": prompts}))
         others = np.random.default_rng(0).permutation(corpus.trained)
         self.members = rows = np.sort(others[: round(fraction * len(others))])
         """The conversations to train on."""
         size = CorpusSize(corpus.lengths[rows], corpus.supervised[rows], np.ones(len(rows)))
         devices = Devices.here(world.device.type, world.size)
         self._scale = scale_of(session, provisional_spec(session), size, devices, is_cached=True)
-        self.spec = resolve(session, self._scale)
-        select_kernels(session, self.spec)
-        self.kernels = session.config.draft.kernels
+        session, self.spec = resolve_draft(session, self._scale)
+        self.session = resolve_kernels(session, self.spec)
+        self.kernels = self.session.config.draft.kernels
 
     @cached_property
     def cache(self) -> FeatureCache:
@@ -117,7 +120,7 @@ class Workload:
         config, world, draft, _ = self.session.config, self.session.world, self.new_draft(), self.cache
         left_out = np.isin(np.arange(len(self.corpus)), self.members, invert=True)
         order = Order(left_out.astype(int), [1, 0], config.train.global_batch_size, config.train.seed)
-        steps, started = schedule_steps(self.session, self._scale, order.steps_per_epoch), clock()
+        steps, started = schedule_steps(config, self._scale, order.steps_per_epoch), clock()
         trainer = build_trainer(self.session, self.corpus, draft, steps, reuses_features=True)
         global_batches = map(order.global_batch, itertools.count(1))
         micro_batches = feed(global_batches, trainer.task, self.corpus.lengths, config.train.micro_batch_tokens, world)
@@ -131,15 +134,6 @@ class Workload:
             if seconds and done * (step + 1) / step > 1:  # Another step would overrun.
                 break
         return Point(clock() - started, tokens, draft)
-
-
-def _split_corpus(session: Session) -> Corpus:
-    """A run with `data.eval` holds nothing out, and a benchmark needs both."""
-    prompts = session.config.data.eval
-    session.config.data.eval = None
-    corpus = training_corpus(session, partial(generate, session, cached_next=True))
-    session.config.data.eval = prompts
-    return corpus
 
 
 @contextmanager

@@ -10,13 +10,16 @@ import yaml
 
 from megatron_ext.data.config import DataConfig, Source
 from megatron_ext.data.reading.folders import files_of
-from megatron_ext.drafting.config import DraftConfig, EvalConfig, ExportConfig, RefreshConfig
+from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.errors import require, require_choice
+from megatron_ext.evaluation.config import EvalConfig
 from megatron_ext.features.config import FeaturesConfig
 from megatron_ext.generation.config import GenerateConfig
 from megatron_ext.methods import METHODS
 from megatron_ext.monitoring.config import LogConfig
 from megatron_ext.parallel.config import OptimizerConfig, ParallelConfig, PrecisionConfig, require_compatible
+from megatron_ext.publishing.config import ExportConfig
+from megatron_ext.refresh.config import RefreshConfig
 from megatron_ext.sections import Section
 from megatron_ext.serving.config import EngineConfig, SpeedupConfig
 from megatron_ext.slurm.config import SlurmConfig
@@ -98,7 +101,7 @@ class Config:
 
     def is_open(self, key: str) -> bool:
         """A script that assigns to a filled key has set it."""
-        section, name = self._place(key)
+        section, name = self.place_of(key)
         if key not in self.filled:
             return key not in OPEN_KEYS and self.get(key) is None
         was_assigned = isinstance(section, Section) and section.was_assigned(name)
@@ -120,7 +123,7 @@ class Config:
         config = copy.deepcopy(self)
         for key, filled in values.items():
             if overrule or self.is_open(key):
-                section, name = config._place(key)
+                section, name = config.place_of(key)
                 vars(section)[name], config.filled[key] = filled.value, filled
         config.draft.__post_init__()
         return config
@@ -129,7 +132,7 @@ class Config:
         """Where each value that isn't the user's came from."""
         return {key: filled.source for key, filled in self.filled.items() if self.is_open(key)}
 
-    def _place(self, key: str) -> tuple[Any, str]:
+    def place_of(self, key: str) -> tuple[Any, str]:
         section, _, name = key.rpartition(".")
         return self.get(section) if section else self, name
 

@@ -38,6 +38,9 @@ def _mtp() -> AnyMethod:
 
 
 METHODS: dict[str, Callable[[], AnyMethod]] = {"eagle3": _eagle3, "dspark": _dspark, "dflash": _dflash, "mtp": _mtp}
+SHIPPED_METHOD = "mtp"
+SHIPPED = f"target:{SHIPPED_METHOD}"
+"""Names the head that the target ships with, wherever a draft is named."""
 _OF_A_BLOCK_DRAFTER = {"draft.depth_decay": math.exp(-1 / 4)}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "eagle3": {"draft.fc_norm": True, "draft.norm_output": True},

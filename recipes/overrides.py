@@ -22,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from megatron_ext.config import OPEN_KEYS, Config
 from megatron_ext.errors import UserError, one_line, require
-from megatron_ext.run.defaults import with_method_defaults
+from megatron_ext.settings.defaults import with_method_defaults
 
 CONF = Path(str(files("megatron_ext.conf")))
 _DEEPEST = 20

@@ -13,8 +13,8 @@ from megatron_ext.recipes.sweeps import folder_name, shared_corpus
 
 from megatron_ext.config import Config
 from megatron_ext.errors import require, require_choice
-from megatron_ext.refresh.fast_path import with_refresh_defaults
-from megatron_ext.run.folder import RunFolder
+from megatron_ext.run.folder import RunFolder, require_no_run_in_former_default
+from megatron_ext.settings.defaults import with_refresh_defaults
 from megatron_ext.slurm.config import SlurmConfig
 from megatron_ext.slurm.schedule import install, scrontab_entry, submitting_script
 from megatron_ext.slurm.submission import Job, submit
@@ -73,7 +73,10 @@ def plan(shared: list[str], swept: list[str], config_dir: str | None) -> tuple[C
     overrides = [*shared, *swept]
     config = load_config(overrides, config_dir)
     recipes, common = _checked_recipes(replace(config, dry_run=False)), None
-    config = with_refresh_defaults(config) if "refresh" in recipes else config
+    if "refresh" in recipes:
+        config = with_refresh_defaults(config)
+    elif not swept and "rollback" not in recipes:  # The jobs are given their folder, so they can't check this.
+        require_no_run_in_former_default(config)
     places = {"output_dir": config.folder}
     if swept:  # Each run has a folder of its own, and all share the tokens and the features.
         places["output_dir"] /= folder_name(swept)

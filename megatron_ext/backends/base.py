@@ -29,12 +29,17 @@ from megatron_ext.target.files import TargetFiles
 class Host(Protocol):
     """What a back end needs of its session."""
 
-    config: Config
-    world: World
-    stack: ExitStack
-    engine_logs: Path
-    longest_prompt: int
-    """Of evaluation, once its prompts are chosen."""
+    @property
+    def config(self) -> Config: ...
+
+    @property
+    def world(self) -> World: ...
+
+    @property
+    def stack(self) -> ExitStack: ...
+
+    @property
+    def engine_logs(self) -> Path: ...
 
     @property
     def files(self) -> TargetFiles: ...
@@ -47,6 +52,8 @@ class Host(Protocol):
 
     @property
     def target_digest(self) -> str: ...
+
+    def shared[T](self, kind: type[T]) -> T: ...
 
 
 Transcriber = Callable[[Sequence[Request], Poll], Generator[tuple[int, Transcript]]]
@@ -108,8 +115,8 @@ class Reader(Part, ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def transcriber(self, taps: Sequence[int], sampling: Sampling, has_images: bool = False) -> Transcriber:
-        """Every request that it is given has this `sampling`."""
+    def transcriber(self, taps: Sequence[int], requests: Sequence[Request]) -> Transcriber:
+        """Makes the target ready for `requests`, which are those of all ranks. They all have the same sampling."""
 
 
 class Writer(Part, ABC):

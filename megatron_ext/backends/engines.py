@@ -6,8 +6,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +29,20 @@ _SEQUENCES, _SEQUENCES_OF_A_HYBRID, _SEQUENCES_ON_A_CPU = 256, 64, 32
 _MOST_SEQUENCES = 512
 
 
-@dataclass(frozen=True)
-class _Role:
-    """What an engine was started for. One that is wanted for anything else is started again."""
+@dataclass
+class EngineState:
+    """What the sessions of a run know of their vLLM install, and of the engine that is running."""
 
-    layers: tuple[int, ...]
-    beside_training: bool
-    longest_sequence: int
+    abilities: Abilities | None = None
+    running: ExitStack = field(default_factory=ExitStack)
+    role: tuple[tuple[int, ...], bool] | None = None
+    """The layers whose states the engine gives, and whether it runs beside training. Another role needs a restart."""
+    longest_sequence: int = 0
+    url: str = ""
+    capacity: int = 0
+    """How many sequences the engine holds at once. If ranks share the engine, this is one rank's part."""
+    context: int = 0
+    """The most tokens that one sequence may have."""
 
 
 @dataclass(frozen=True)
@@ -57,13 +63,7 @@ class Engines:
 
     def __init__(self, host: Host) -> None:
         self._host, self._world, self._files = host, host.world, host.files
-        self._running = host.stack.enter_context(ExitStack())
-        self._role: _Role | None = None
-        self._url = ""
-        self.capacity = 0
-        """The sequences that the running engine holds at once. Of ranks that share it, this one's part."""
-        self.context = 0
-        """The tokens that one of them may have."""
+        self.state = host.shared(EngineState)
 
     def check(self, needs_states: bool) -> None:
         """Refuses an install of vLLM that can't do the job. It needs no weights, so call it before any are read."""
@@ -74,19 +74,24 @@ class Engines:
             "Remove engine.python to use transformers.",
         )
 
-    def url(self, taps: Sequence[int] = (), beside_training: bool = False) -> str:
-        """Of this rank's engine. With `taps`, it can give them and the last layer's output."""
-        role = _Role(state_layers(self._files, taps), beside_training, self._longest_sequence)
-        if role != self._role:
+    def url(self, taps: Sequence[int] = (), beside_training: bool = False, longest_prompt: int = 0) -> str:
+        """Returns the address of this rank's engine, which is started unless the running one will do.
+
+        With `taps`, the engine gives those layers' hidden states and the last layer's output.
+        """
+        state, layers = self.state, state_layers(self._files, taps)
+        longest = self._longest_sequence(longest_prompt)
+        if state.role != (layers, beside_training) or state.longest_sequence < longest:
             self.release()
-            self._url = self._running.enter_context(self.started(role.layers, beside_training=beside_training))
-            self._role = role
-        return self._url
+            engine = self.started(layers, beside_training=beside_training, longest_prompt=longest_prompt)
+            state.url = self._host.stack.enter_context(state.running).enter_context(engine)
+            state.role, state.longest_sequence = (layers, beside_training), longest
+        return state.url
 
     def release(self) -> None:
         """Returns once every rank's engine has given its memory back."""
-        self._running.close()
-        self._role = None
+        self.state.running.close()
+        self.state.role = None
         self._world.gather(None)
 
     @contextmanager
@@ -96,6 +101,7 @@ class Engines:
         speculation: Mapping[str, Any] | None = None,
         flags: Sequence[str] = (),
         beside_training: bool = False,
+        longest_prompt: int = 0,
     ) -> Iterator[str]:
         """Yields the address of a new engine, which has the GPUs and the cores of the ranks that share it."""
         world, device = self._world, self._world.device
@@ -114,15 +120,20 @@ class Engines:
                 found: Any = None
                 if world.rank == group[0]:
                     ours = [seats[rank] for rank in group]
-                    flags = [*self._flags(ours, beside_training), *flags]
+                    flags = [*self._flags(ours, beside_training, self._longest_sequence(longest_prompt)), *flags]
                     cores = set[int]().union(*(seat.cores for seat in ours))
                     found = self._start(Launch(flags, layers, speculation, self._gpus(ours), cores), stack, poll)
             url, room = world.gather(found)[group[0]]
-            self.context, self.capacity = room.context, max(self._held_at_once(room) // len(group), 1)
+            self.state.context, self.state.capacity = room.context, max(self._held_at_once(room) // len(group), 1)
             yield url
 
-    @cached_property
+    @property
     def _abilities(self) -> Abilities:
+        if self.state.abilities is None:
+            self.state.abilities = self._ask_abilities()
+        return self.state.abilities
+
+    def _ask_abilities(self) -> Abilities:
         files = self._files
         require(
             not files.adapter,
@@ -139,13 +150,12 @@ class Engines:
         engine.wait_until_ready(poll)
         return engine.url, engine.room()
 
-    @property
-    def _longest_sequence(self) -> int:
+    def _longest_sequence(self, longest_prompt: int) -> int:
         """vLLM doesn't start if it has no memory for one of these."""
         config = self._host.config
         evaluated = config.eval.max_new_tokens + config.eval.chain_lengths[-1]
         in_training = config.data.max_length + max(config.generate.max_new_tokens, evaluated)
-        return min(max(in_training, self._host.longest_prompt + evaluated), self._abilities.context)
+        return min(max(in_training, longest_prompt + evaluated), self._abilities.context)
 
     def _held_at_once(self, room: Room) -> int:
         """With more requests than its cache holds, vLLM drops some of them halfway and computes those again."""
@@ -182,9 +192,9 @@ class Engines:
         dtype = self._files.dtype_name(self._world.device.type)
         return [f"--dtype={dtype}", *(["--trust-remote-code"] if self._files.settings.trust_remote_code else [])]
 
-    def _flags(self, seats: Sequence[RankResources], beside_training: bool) -> list[str]:
+    def _flags(self, seats: Sequence[RankResources], beside_training: bool, longest_sequence: int) -> list[str]:
         flags = [str(self._files.folder.absolute()), *self._model_flags]
-        flags += [f"--max-model-len={self._longest_sequence}", f"--max-num-seqs={self._sequences(beside_training)}"]
+        flags += [f"--max-model-len={longest_sequence}", f"--max-num-seqs={self._sequences(beside_training)}"]
         flags += ["--no-enable-log-requests", "--disable-uvicorn-access-log"]
         if images := self._host.chat.images:
             flags += [

@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,14 @@ from megatron_ext.target.modes import choose_mode
 logger = logging.getLogger(__name__)
 
 
+@dataclass
+class _Loaded:
+    """The target's layers, if they are loaded, and the kernels that they use."""
+
+    target: Target | None = None
+    kernels: str = "torch"
+
+
 class TransformersBackend(Reader, Writer):
     """Each rank holds the target's layers, or with `target.shard` a part of each."""
 
@@ -43,27 +52,26 @@ class TransformersBackend(Reader, Writer):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.is_sharded = host.config.target.shard and host.world.size > 1
-        self._target: Target | None = None
-        self._kernels = "torch"
+        self._loaded = host.shared(_Loaded)
 
     def target(self, taps: Sequence[int], has_images: bool = False) -> Target:
-        if has_images and self._target and not self._target.vision:
+        if has_images and self._loaded.target and not self._loaded.target.vision:
             self.release()
         config, world, files = self.host.config, self.host.world, self.host.files
         kernels = self._wanted_kernels()
-        if self._target is None:
+        if self._loaded.target is None:
             frozen, shards = self.host.embedding_and_head, world.size if self.is_sharded else 1
             logger.info("Loading the layers of %s in %s.", files.name, frozen.embedding.dtype)
             with world.together():
                 images = self.host.chat.images if has_images else None
-                self._target = load_target(files, frozen, taps, shards, kernels, images)
+                self._loaded.target = load_target(files, frozen, taps, shards, kernels, images)
             # Decoding a batch may take any time, as long as the passes keep coming.
-            self._target.model.register_forward_pre_hook(lambda *_: world.watchdog.heartbeat())
-        elif kernels != self._kernels:
+            self._loaded.target.model.register_forward_pre_hook(lambda *_: world.watchdog.heartbeat())
+        elif kernels != self._loaded.kernels:
             with world.together():
-                choose_mode(self._target, kernels, config.target.attention is not None)
-        self._target.taps, self._kernels = list(taps), kernels
-        return self._target
+                choose_mode(self._loaded.target, kernels, config.target.attention is not None)
+        self._loaded.target.taps, self._loaded.kernels = list(taps), kernels
+        return self._loaded.target
 
     def _wanted_kernels(self) -> str:
         """Unless the user chose, a GPU tries the fused path on the target, even if no draft's trial has run."""
@@ -76,7 +84,7 @@ class TransformersBackend(Reader, Writer):
         return "triton" if config.draft.kernels == "triton" else "torch"
 
     def release(self) -> None:
-        self._target = None
+        self._loaded.target = None
         if self.host.world.device.type == "cuda":
             gc.collect()  # A sharded model refers to itself.
 
@@ -97,7 +105,8 @@ class TransformersBackend(Reader, Writer):
         exact = Sample(LiveFeatures(target), corpus, target.device)
         return lambda: compare_with_fp8(target, exact.batches(SAMPLE_TOKENS))
 
-    def transcriber(self, taps: Sequence[int], sampling: Sampling, has_images: bool = False) -> Transcriber:
+    def transcriber(self, taps: Sequence[int], requests: Sequence[Request]) -> Transcriber:
+        sampling, has_images = requests[0].sampling, any(request.images for request in requests)
         target, free = self.target(taps, has_images), free_bytes(self.host.world)
 
         def answer(requests: Sequence[Request], poll: Poll) -> Generator[tuple[int, Transcript]]:

@@ -6,7 +6,7 @@ import shlex
 from abc import abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -39,23 +39,30 @@ _EVALUATED_AT_ONCE = 16
 """The default of `eval.batch_size` with an engine, whose free memory we can't see."""
 
 
-class _RemoteReader(Reader):
-    _connected: tuple[Any, RemoteTarget] | None = None
+@dataclass
+class _Connection:
+    """The client of the servers that were last asked for hidden states."""
 
+    urls_and_taps: tuple[list[str], list[int]] | None = None
+    target: RemoteTarget | None = None
+
+
+class _RemoteReader(Reader):
     @abstractmethod
-    def target(self, taps: Sequence[int], beside_training: bool = False) -> RemoteTarget: ...
+    def target(self, taps: Sequence[int], beside_training: bool = False, longest_prompt: int = 0) -> RemoteTarget: ...
 
     def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool, fp8: bool = False) -> RemoteFeatures:
         return RemoteFeatures(self.target(taps, beside_training), corpus)
 
-    def transcriber(self, taps: Sequence[int], sampling: Sampling, has_images: bool = False) -> Transcriber:
+    def transcriber(self, taps: Sequence[int], requests: Sequence[Request]) -> Transcriber:
+        sampling = requests[0].sampling
         require(
             sampling.temperature == 0 or self._samples_rightly,
             f"Answers are needed at temperature {sampling.temperature:g}, for eval.temperatures or a logged request. "
             "While it gives hidden states, vLLM's CPU build samples from the wrong distribution. Remove engine.python "
             "and features.server, to use transformers.",
         )
-        target = self.target(taps)
+        target = self.target(taps, longest_prompt=max(len(request.prompt) for request in requests))
 
         def answer(requests: Sequence[Request], poll: Poll) -> Generator[tuple[int, Transcript]]:
             for batch in _batches(requests, self.host.config):
@@ -72,7 +79,8 @@ class _RemoteReader(Reader):
     def _connect(self, urls: list[str], taps: Sequence[int], advice: str, key_env: str | None = None) -> RemoteTarget:
         """Checks every server, and every rank's view of the shared folder. `advice` ends each error."""
         files, world, frozen = self.host.files, self.host.world, self.host.embedding_and_head
-        if self._connected is None or self._connected[0] != (urls, list(taps)):
+        connection = self.host.shared(_Connection)
+        if connection.target is None or connection.urls_and_taps != (urls, list(taps)):
             require(frozen.final_norm, f"The final norm of {files.name} can't be told apart, so vLLM can't stand in.")
             shape = len(state_layers(files, taps)), frozen.embedding.shape[1]
             with world.together():
@@ -83,8 +91,8 @@ class _RemoteReader(Reader):
             with world.together():
                 for url in urls if world.leads else [urls[world.rank % len(urls)]]:
                     target.require_same_model(url, prompt)
-            self._connected = (urls, list(taps)), target
-        return self._connected[1]
+            connection.urls_and_taps, connection.target = (urls, list(taps)), target
+        return connection.target
 
 
 class VllmBackend(_RemoteReader, Writer):
@@ -102,15 +110,16 @@ class VllmBackend(_RemoteReader, Writer):
         self.engines.check(needs_states=True)
 
     def release(self) -> None:
-        self._connected = None
+        self.host.shared(_Connection).target = None
         self.engines.release()
 
-    def target(self, taps: Sequence[int], beside_training: bool = False) -> RemoteTarget:
-        return self._connect([self.engines.url(taps, beside_training)], taps, f"See {self.host.engine_logs}.")
+    def target(self, taps: Sequence[int], beside_training: bool = False, longest_prompt: int = 0) -> RemoteTarget:
+        url = self.engines.url(taps, beside_training, longest_prompt)
+        return self._connect([url], taps, f"See {self.host.engine_logs}.")
 
     def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool, fp8: bool = False) -> RemoteFeatures:
         source = super().features(corpus, taps, beside_training)
-        longest, most = int(corpus.lengths.max()), self.engines.context - 1  # It must answer one token.
+        longest, most = int(corpus.lengths.max()), self.engines.state.context - 1  # It must answer one token.
         require(
             longest <= most,
             f"A conversation has {longest} tokens, and vLLM reads at most {most} with this target. "
@@ -129,7 +138,7 @@ class VllmBackend(_RemoteReader, Writer):
         config, captured = self.host.config, generation.captured
         ours = replace(config.generate, server=self.engines.url(generation.taps), api_key_env=None)
         share = math.ceil(generation.pending / self.host.world.size)  # Or one rank might take all of a few prompts.
-        window = Window.for_server(ours, min(self.engines.capacity, share))
+        window = Window.for_server(ours, min(self.engines.state.capacity, share))
         target = self.target(generation.taps) if captured else None
 
         def capture(tokens: list[int], images: Images, earlier: list[int]) -> None:
@@ -145,7 +154,7 @@ class UsersStates(_RemoteReader):
 
     is_users = True
 
-    def target(self, taps: Sequence[int], beside_training: bool = False) -> RemoteTarget:
+    def target(self, taps: Sequence[int], beside_training: bool = False, longest_prompt: int = 0) -> RemoteTarget:
         features, generate = self.host.config.features, self.host.config.generate
         flags = states_flags(state_layers(self.host.files, taps), "SHARED_FOLDER")
         flags += [IMAGE_FLAG] if self.host.chat.images else []

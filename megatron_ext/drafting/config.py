@@ -1,14 +1,13 @@
-"""Settings for the draft, its evaluation, its refresh and its export."""
+"""Settings for the draft's shape, its first weights and its loss."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from megatron_ext.errors import require, require_at_least, require_at_most, require_choice, require_positive
-from megatron_ext.names import is_hub_id
 from megatron_ext.sections import Section
 
-_LONGEST_CHAIN, _MOST_LAYERS, _HIGHEST_RANK = 1024, 128, 16_384
-USUAL_DEPTH, USUAL_DRAFT_TOKENS = 7, 3
+LONGEST_CHAIN, _MOST_LAYERS, _HIGHEST_RANK = 1024, 128, 16_384
+USUAL_DEPTH = 7
 
 
 @dataclass
@@ -55,7 +54,7 @@ class DraftConfig(Section):
         self.block.__post_init__()
         sizes = ("vocab_size", "layers", "window", "intermediate_size", "depth", "chain_top_k", "chunk_rows")
         require_positive("draft", self, *sizes, "loss_vocab_size", "depth_decay")
-        require_at_most(_LONGEST_CHAIN, "draft", self, "depth")
+        require_at_most(LONGEST_CHAIN, "draft", self, "depth")
         require_at_most(_MOST_LAYERS, "draft", self, "layers")
         require(0 < self.anchor_fraction <= 1, f"draft.anchor_fraction={self.anchor_fraction} must be in (0, 1].")
         require_choice("draft.head_init", self.head_init, ["target", "random"])
@@ -86,70 +85,3 @@ class DraftConfig(Section):
 
 def _rising_from_one(taps: list[int]) -> bool:
     return bool(taps) and all(type(tap) is int for tap in taps) and all(a < b for a, b in pairwise([0, *taps]))
-
-
-@dataclass
-class EvalConfig(Section):
-    """The `eval` keys."""
-
-    num_draft_tokens: int | None = None
-    max_new_tokens: int = 128
-    max_prompts: int | None = 256
-    batch_size: int | None = None
-    every: int | None = 1000
-    temperatures: list[float] = field(default_factory=list)
-    longest_chain: int | None = None
-    draft: str | None = None
-    baseline: str | None = None
-    seen: bool = False
-    sample: bool = False
-
-    def __post_init__(self) -> None:
-        require_positive("eval", self, "num_draft_tokens", "max_prompts", "batch_size", "every", "longest_chain")
-        require_at_least(2, "eval", self, "max_new_tokens")
-        require_at_most(_LONGEST_CHAIN, "eval", self, "num_draft_tokens", "longest_chain")
-        require(
-            all(isinstance(value, float | int) and 0 <= value < 100 for value in self.temperatures),
-            f"eval.temperatures={self.temperatures} must list numbers from 0 up.",
-        )
-
-    @property
-    def guesses(self) -> int:
-        """`num_draft_tokens`, which is null until `resolve` knows the draft."""
-        return self.num_draft_tokens or USUAL_DRAFT_TOKENS
-
-    @property
-    def all_temperatures(self) -> list[float]:
-        return list(dict.fromkeys([0.0, *self.temperatures]))
-
-    @property
-    def chain_lengths(self) -> range:
-        """The rows of the table."""
-        return range(1, max(self.longest_chain or USUAL_DEPTH, self.guesses) + 1)
-
-
-@dataclass
-class RefreshConfig:
-    """The `refresh` keys."""
-
-    max_new: int = 100_000
-    max_old: int = 50_000
-    keep: int = 2
-
-    def __post_init__(self) -> None:
-        require_positive("refresh", self, "max_new", "keep")
-        require_at_least(0, "refresh", self, "max_old")
-
-
-@dataclass
-class ExportConfig:
-    """The `export` keys."""
-
-    push_to: str | None = None
-    private: bool = True
-
-    def __post_init__(self) -> None:
-        require(
-            self.push_to is None or is_hub_id(self.push_to),
-            f"export.push_to={self.push_to} is no repository on the hub. Name one as OWNER/NAME.",
-        )

@@ -60,7 +60,7 @@ def transcribe(
 ) -> None:
     """Calls `take` for each of this rank's share of the requests. With a sharded target, every rank has them all."""
     world, reader = session.world, session.backend.reader
-    transcriber = reader.transcriber(taps, requests[0].sampling, any(request.images for request in requests))
+    transcriber = reader.transcriber(taps, requests)
     ordered = sorted(requests, key=lambda request: -len(request.prompt))
     mine = ordered if reader.is_sharded else ordered[world.rank :: world.size]
     with (

@@ -14,8 +14,8 @@ from megatron_ext.data.config import DataConfig
 from megatron_ext.data.reading.messages import Conversation
 from megatron_ext.data.reading.prompts import read_conversations
 from megatron_ext.data.reading.records import BadRecord
-from megatron_ext.drafting.config import EvalConfig
 from megatron_ext.errors import require
+from megatron_ext.evaluation.config import EvalConfig
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.files import digest
 

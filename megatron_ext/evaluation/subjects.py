@@ -4,8 +4,10 @@ import logging
 from pathlib import Path
 
 from megatron_ext.errors import UserError
-from megatron_ext.run.drafts import SHIPPED, SHIPPED_METHOD, draft_digest, draft_folder, published_spec, shipped_head
+from megatron_ext.methods import SHIPPED, SHIPPED_METHOD
+from megatron_ext.run.drafts import draft_digest, draft_folder, published_spec, shipped_head
 from megatron_ext.run.session import Session
+from megatron_ext.settings.draft import with_baseline
 
 logger = logging.getLogger(__name__)
 
@@ -24,17 +26,18 @@ def draft_to_measure(session: Session) -> str:
     return own
 
 
-def resolve_baseline(session: Session, draft: str) -> None:
+def resolve_baseline(session: Session, draft: str) -> Session:
     """By default it is what the user would serve otherwise: the target's own head, or the run's starting draft."""
     config, folder = session.config, session.folder
     if draft == SHIPPED or not config.is_open("eval.baseline"):
-        return
+        return session
     if head := shipped_head(session):
         advice = "" if config.draft.method == SHIPPED_METHOD else " draft=mtp tunes that head."
         logger.info("The target ships with an MTP head, so the draft is compared with it.%s", advice)
-        session.config = config.fill({"eval.baseline": head}, "the target, which has an MTP head")
-    elif draft == str(folder.draft) and (start := comparable_start(session)):
-        session.config = config.fill({"eval.baseline": start}, "draft.path")
+        return session.with_config(with_baseline(config, head, "the target, which has an MTP head"))
+    if draft == str(folder.draft) and (start := comparable_start(session)):
+        return session.with_config(with_baseline(config, start, "draft.path"))
+    return session
 
 
 def comparable_start(session: Session) -> str | None:

@@ -80,9 +80,7 @@ def choose_prompts(session: Session, prompts: Sequence[Prompt], trained: Trained
     config = session.config.eval
     if config.baseline:
         trained = trained.with_hashes_of(trained_before(session, config.baseline, "eval.baseline"))
-    selection = select(prompts, trained, _chat_digest(session), config)
-    session.longest_prompt = max([session.longest_prompt, *(len(prompt.tokens) for prompt in selection.prompts)])
-    return selection
+    return select(prompts, trained, _chat_digest(session), config)
 
 
 def _beside(draft: Path) -> TrainedPrompts:

@@ -27,7 +27,6 @@ from megatron_ext.methods import METHODS
 from megatron_ext.monitoring.statistics import l2_norm
 from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.recipes.overrides import load_config
-from megatron_ext.run.defaults import with_method_defaults
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 
 Figures = dict[str, Any]
@@ -72,7 +71,7 @@ def gradient_is_the_cpus(device: str, kernels: str, dtype: str) -> Figures:
 
 def default_step(method: str, kernels: str, device: str) -> tuple[Objective, Batch]:
     """A tiny draft in bf16, with the loss, the ended chains, the norms and the window that a default run has."""
-    draft_config = with_method_defaults(load_config([f"draft={method}"])).draft
+    draft_config = load_config([f"draft={method}"]).draft
     config = replace(draft_config, kernels=kernels, depth=_DEPTH, chunk_rows=DraftConfig.chunk_rows)
     kind, spec = METHODS[method](), replace(made_up.DEFAULT_SHAPES[method], window=64)
     case = made_up.random_case(made_up.TINY, device, torch.bfloat16)

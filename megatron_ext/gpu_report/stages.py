@@ -20,7 +20,6 @@ from megatron_ext.gpu_report.part import Journal
 from megatron_ext.gpu_report.workload import WORKLOADS, chains_going_on
 from megatron_ext.parallel import mcore
 from megatron_ext.recipes.overrides import literal
-from megatron_ext.run.defaults import with_method_defaults
 from megatron_ext.run.drafts import published_spec
 from megatron_ext.run.session import open_session
 from megatron_ext.stages import run
@@ -115,7 +114,7 @@ def count_in_trace(path: Path) -> dict[str, Any]:
 
 def _evaluate(journal: Journal, draft: str) -> dict[str, Any]:
     """The target is loaded beforehand, as it is when `train` evaluates."""
-    with open_session(with_method_defaults(api.load_config(_places(journal)))) as session:
+    with open_session(api.load_config(_places(journal))) as session:
         backend: Any = session.backend.reader
         backend.target(published_spec(session, draft).taps)
         started = time.perf_counter()

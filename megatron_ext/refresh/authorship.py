@@ -17,9 +17,9 @@ from megatron_ext.files import remove
 from megatron_ext.parallel.world import Poll
 from megatron_ext.refresh.origins import CHECKED
 from megatron_ext.refresh.samples import Sample, read_calls
-from megatron_ext.run.data_limits import LONGEST_LIMIT
 from megatron_ext.run.resolve import provisional_spec
 from megatron_ext.run.session import Session
+from megatron_ext.settings.data import LONGEST_LIMIT
 from megatron_ext.target.embedding_and_head import Head
 
 _CALLS, _TOKENS_A_ROW = 12, 128

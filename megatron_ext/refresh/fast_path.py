@@ -11,17 +11,10 @@ from megatron_ext.refresh.home import Home
 from megatron_ext.refresh.ledger import Outcome
 from megatron_ext.refresh.steps import Step, next_step, nothing_new
 from megatron_ext.refresh.wording import describe_outcome
+from megatron_ext.settings.defaults import with_refresh_defaults
 from megatron_ext.slurm.environment import find_placement
 
 logger = logging.getLogger(__name__)
-
-_HELD_OUT = 0.1
-
-
-def with_refresh_defaults(config: Config) -> Config:
-    """Nobody watches a refresh, and a week of logs has a broken line or two."""
-    values = {"output_dir": "outputs/refresh", "data.held_out": _HELD_OUT, "data.on_bad_record": "skip"}
-    return config.fill(values, "the default for refresh")
 
 
 def outcome_without_training(config: Config) -> Outcome | None:

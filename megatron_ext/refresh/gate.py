@@ -4,7 +4,6 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -47,35 +46,13 @@ class Request:
 
 
 class Gate:
-    """The target answers each request once. Its answers don't depend on a draft, so each is judged by replay."""
+    """The held-out requests of new and old traffic, which are read before training to see whether there are enough."""
 
     def __init__(self, session: Session, text: Path, sides: Path, has_new_target: bool) -> None:
         self._session = session
         new, old, self.shortage = session.world.by_leader(lambda _: self._load(text, sides, has_new_target))
         """`shortage` says why no candidate could pass, if that is so."""
         self._held_out = {"new": new, "old": old}
-        session.longest_prompt = max((len(request.prompt.tokens) for request in [*new, *old]), default=0)
-
-    def rehearse(self, drafts: Sequence[Drafter]) -> float:
-        """Has the target answer now. Returns the seconds that `compare` will take for these drafts."""
-        groups = [group for requests in self._requests.values() for group in _by_temperature(requests)]
-        return sum(
-            rehearsal.evaluation_s(self._session, draft, prompts, [temperature])
-            for draft in drafts
-            for temperature, prompts in groups
-        )
-
-    def compare(self, candidate: Drafter, served: Drafter | None) -> tuple[dict[str, Comparison | None], Advice | None]:
-        """Gives the figures for `new` and `old` traffic, and the candidate's best number of draft tokens on the new.
-
-        With no draft served, every round gains one token.
-        """
-        answers = {age: self._answers(candidate, requests) for age, requests in self._requests.items()}
-        figures = {
-            age: self._compare(requests, answers[age], served) if requests else None
-            for age, requests in self._requests.items()
-        }
-        return figures, advice_for_traffic(candidate, self._session.files, answers["new"]) if answers["new"] else None
 
     def _load(self, text: Path, sides: Path, has_new_target: bool) -> tuple[list[Request], list[Request], str | None]:
         """Gives the new and the old requests that leave the target room for an answer, and any shortage of them."""
@@ -100,16 +77,42 @@ class Gate:
         openings = {call[-1]: _opening(split, call) for call in traffic if call}  # A repeated request counts once.
         return new, old, _shortage(new, too_long, Counter(openings.values()))
 
-    @cached_property
-    def _requests(self) -> dict[str, list[Request]]:
-        """Once the run has settled `eval.max_prompts`: a sample of those that neither draft was trained on."""
-        session, chosen = self._session, {}
-        trained = trained_in_run(session, tokenised(session))
+    def judge(self, resolved: Session) -> "Judge":
+        """Samples requests that neither draft was trained on. Their number is one of the resolved settings."""
+        trained, chosen = trained_in_run(resolved, tokenised(resolved)), {}
         for age, requests in self._held_out.items():
-            selection = choose_prompts(session, [request.prompt for request in requests], trained)
+            selection = choose_prompts(resolved, [request.prompt for request in requests], trained)
             kept = set(map(id, selection.prompts))
             chosen[age] = sorted((one for one in requests if id(one.prompt) in kept), key=lambda one: one.temperature)
-        return chosen
+        return Judge(resolved, chosen)
+
+
+class Judge:
+    """The target answers each request once. Its answers don't depend on a draft, so each draft is judged by replay."""
+
+    def __init__(self, session: Session, requests: dict[str, list[Request]]) -> None:
+        self._session, self._requests = session, requests
+
+    def rehearse(self, drafts: Sequence[Drafter]) -> float:
+        """Has the target answer now. Returns the seconds that `compare` will take for these drafts."""
+        groups = [group for requests in self._requests.values() for group in _by_temperature(requests)]
+        return sum(
+            rehearsal.evaluation_s(self._session, draft, prompts, [temperature])
+            for draft in drafts
+            for temperature, prompts in groups
+        )
+
+    def compare(self, candidate: Drafter, served: Drafter | None) -> tuple[dict[str, Comparison | None], Advice | None]:
+        """Gives the figures for `new` and `old` traffic, and the candidate's best number of draft tokens on the new.
+
+        With no draft served, every round gains one token.
+        """
+        answers = {age: self._answers(candidate, requests) for age, requests in self._requests.items()}
+        figures = {
+            age: self._compare(requests, answers[age], served) if requests else None
+            for age, requests in self._requests.items()
+        }
+        return figures, advice_for_traffic(candidate, self._session.files, answers["new"]) if answers["new"] else None
 
     def _compare(self, requests: list[Request], answers: list[Answer], served: Drafter | None) -> Comparison:
         """The `answers` are the candidate's."""

@@ -29,8 +29,8 @@ from megatron_ext.refresh.origins import CHECKED, INHERITED, Origins
 from megatron_ext.refresh.samples import KINDS, SAMPLES, Kind, Sample, Sampler
 from megatron_ext.refresh.sides import Sides, settle_samples
 from megatron_ext.refresh.sorting import ModelNames, Sorter
-from megatron_ext.run.data_limits import LONGEST_LIMIT
 from megatron_ext.run.session import Session
+from megatron_ext.settings.data import LONGEST_LIMIT
 
 logger = logging.getLogger(__name__)
 

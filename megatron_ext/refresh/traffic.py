@@ -1,7 +1,6 @@
 """Logged requests as they were served, for `measure_speedup` to send again."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from megatron_ext.data.corpus.split import beginnings_of
 from megatron_ext.data.reading.calls import Call, read_call
@@ -17,8 +16,9 @@ from megatron_ext.parallel.world import Poll
 from megatron_ext.refresh.home import Home
 from megatron_ext.refresh.logs import Logs
 from megatron_ext.refresh.sides import Sides
-from megatron_ext.run.data_limits import HELD_OUT
 from megatron_ext.run.session import Session
+from megatron_ext.settings.data import HELD_OUT
+from megatron_ext.settings.overriding import overridden
 
 _MOST_CONVERSATIONS = 512
 
@@ -30,7 +30,7 @@ def logged_requests(session: Session, draft: str) -> tuple[Selection, list[float
     require(chats, "No conversation in the logs is held out. Give more logs as data.train, or other ones as data.eval.")
     temperatures = {id(prompt): temperature for chat in chats for prompt, temperature in chat}
     prompts = answerable([prompt for chat in chats for prompt, _ in chat], context, config.eval)
-    session.config = replace(config, eval=replace(config.eval, max_prompts=None))  # A sample would break up the chats.
+    session = session.with_config(overridden(config, {"eval.max_prompts": None}))  # A sample would break up the chats.
     selection = choose_prompts(session, prompts, trained_before(session, draft))
     selection.require_some()
     return selection, [temperatures[id(prompt)] for prompt in selection.prompts]

@@ -1,7 +1,6 @@
 """The run of `train` that makes an attempt's candidate."""
 
 from collections.abc import Mapping
-from copy import deepcopy
 from pathlib import Path
 
 from megatron_ext.config import Config
@@ -11,6 +10,7 @@ from megatron_ext.refresh.ledger import Attempt
 from megatron_ext.refresh.samples import LONGEST_RECORD, Sample
 from megatron_ext.run.drafts import published_spec
 from megatron_ext.run.session import Session
+from megatron_ext.settings.overriding import overridden
 
 
 def scratch_folders(config: Config, home: Home, attempt: int) -> dict[str, Path]:
@@ -21,43 +21,43 @@ def scratch_folders(config: Config, home: Home, attempt: int) -> dict[str, Path]
 
 
 def training_session(session: Session, home: Home, attempt: Attempt) -> Session:
-    """It shares the refresh's ranks and its time limit."""
-    config = _on_samples(session.config, home, attempt)
+    """Returns the session that trains the attempt's candidate, starting from the served draft if there is one."""
+    config = _attempt_config(session.config, home, attempt)
     if attempt.served:
-        config.draft.path = str(home.version(attempt.served).draft.absolute())
-        spec = published_spec(session, config.draft.path)
+        start = str(home.version(attempt.served).draft.absolute())
+        config, spec = overridden(config, {"draft.path": start}), published_spec(session, start)
         if config.is_open("draft.vocab_size") and spec.vocab_size < spec.target_vocab_size:
-            config.draft.vocab_size = spec.vocab_size  # So that it is chosen again.
-    inner = Session(config, session.world, session.stack, session.started)
-    inner.files, inner.target_digest = session.files, session.target_digest
-    return inner
+            config = overridden(config, {"draft.vocab_size": spec.vocab_size})  # The tokens are then chosen again.
+    return session.for_another_run(config)
 
 
-def point_at_samples(config: Config, text: Path, counts: Mapping[str, int]) -> None:
-    """Makes the samples in the folder `text`, which have these `counts`, the run's data."""
+def with_samples(config: Config, text: Path, counts: Mapping[str, int]) -> Config:
+    """Returns a config whose data is the samples in the folder `text`, which have these `counts`."""
     # An epoch has no more old answers than new calls, so that a quiet week isn't drowned.
     new, text = counts["new_answers"] + counts["new_prompts"], text.absolute()
     replayed = min(new / counts["old_answers"], 1) if new and counts["old_answers"] else 1
     weights = {Sample("new", "answers"): 1, Sample("old", "answers"): replayed}
     prompts = [Sample("new", "prompts"), Sample("old", "prompts")]
-    config.data.train = [
+    answered: list[dict[str, object]] = [
         {"path": str(sample.path(text)), "weight": weight, "fields": {}}
         for sample, weight in weights.items()
         if counts[str(sample)]
     ]
-    config.generate.prompts = [{"path": str(one.path(text)), "fields": {}} for one in prompts if counts[str(one)]]
+    unanswered = [{"path": str(one.path(text)), "fields": {}} for one in prompts if counts[str(one)]]
+    return overridden(config, {"data.train": answered, "generate.prompts": unanswered})
 
 
-def _on_samples(users: Config, home: Home, attempt: Attempt) -> Config:
-    config = deepcopy(users)
-    scratch = {key: str(path) for key, path in scratch_folders(users, home, attempt.number).items()}
-    config.output_dir = str(home.run_of(attempt.number))
-    config.data.cache_dir, config.features.dir = scratch.get("data.cache_dir"), scratch.get("features.dir")
-    point_at_samples(config, home.text_of(attempt.number), attempt.counts)
-    config.eval.sample = False  # A version is never changed, so it must hold no text to purge.
-    config.data.model, config.data.max_record_chars = None, LONGEST_RECORD
-
+def _attempt_config(config: Config, home: Home, attempt: Attempt) -> Config:
     # The gate's conversations are not in these files. Early stopping gets others, or it would flatter the candidate.
     stops_early = config.train.patience and not config.data.eval
-    config.data.held_out = min(1.5 * config.data.held_out, 0.5) if stops_early else 0.0
-    return config
+    values = {
+        "output_dir": str(home.run_of(attempt.number)),
+        "data.cache_dir": None,
+        "features.dir": None,
+        **{key: str(path) for key, path in scratch_folders(config, home, attempt.number).items()},
+        "eval.sample": False,  # A version is never changed, so it must hold no text to purge.
+        "data.model": None,
+        "data.max_record_chars": LONGEST_RECORD,
+        "data.held_out": min(1.5 * config.data.held_out, 0.5) if stops_early else 0.0,
+    }
+    return with_samples(overridden(config, values), home.text_of(attempt.number), attempt.counts)

@@ -1,7 +1,8 @@
 """The tokenised conversations that training and feature caching start from."""
 
 import logging
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -16,30 +17,37 @@ from megatron_ext.files import DamagedFile, digest
 from megatron_ext.generation.sampling import FROM_THE_MODEL
 from megatron_ext.locks import locked
 from megatron_ext.parallel.world import Poll
-from megatron_ext.run.data_limits import resolve_data, stop_holding_out_if_too_few
+from megatron_ext.run.data_limits import is_too_small_to_split, resolve_data
+from megatron_ext.run.generation import generate_conversations
 from megatron_ext.run.record import RunRecord
 from megatron_ext.run.session import Session
+from megatron_ext.settings.data import without_held_out
 
 logger = logging.getLogger(__name__)
 
 _SHAPE_ANSWERS = ("num_prompts", "max_new_tokens", "max_prompt_tokens", "temperature", "top_p", *FROM_THE_MODEL)
 
 
-def training_corpus(session: Session, generate: Callable[[], Path]) -> Corpus:
-    """The target first answers `generate.prompts`, or with no data at all, prompts of its own."""
-    resolve_data(session)
+def training_corpus(session: Session, cached_next: bool, deadline: float = math.inf) -> Corpus:
+    """The target first answers `generate.prompts`, or with no data at all, prompts of its own.
+
+    The session's data settings must be resolved. `generate_conversations` explains the other arguments.
+    """
     if kept := _corpus_without_its_file(session):
         return kept
     if session.config.trains_on_generated:
         logger.info("The target writes conversations to train on (see the generate keys).")
-        generate()
+        generate_conversations(session, cached_next, deadline)
     return tokenised(session)
 
 
 def tokenised(session: Session) -> Corpus:
-    resolve_data(session)
+    """Returns the corpus of the training sources. If it is too small to split, it holds nothing out."""
+    session = resolve_data(session)
     corpus = _tokenised(session)
-    return _tokenised(session) if stop_holding_out_if_too_few(session, corpus.manifest) else corpus
+    if is_too_small_to_split(session, corpus.manifest):
+        return _tokenised(session.with_config(without_held_out(session.config)))
+    return corpus
 
 
 @contextmanager

@@ -1,60 +1,73 @@
-"""Settles what must be known before the data is tokenised: a stored run's values, the length and what is held out."""
+"""Finds the facts that the data's settings follow from: a resumed run's values, and the lengths of the rows."""
 
+import functools
 import logging
+from typing import Any
 
-from megatron_ext.config import Filled
+import yaml
+
 from megatron_ext.data.corpus.files import Manifest
 from megatron_ext.data.corpus.lengths import RowSize, length_that_holds
 from megatron_ext.data.reading.messages import Conversation
+from megatron_ext.errors import one_line
+from megatron_ext.files import DamagedFile
 from megatron_ext.parallel.world import Poll
+from megatron_ext.run.folder import CONFIG, RunFolder
+from megatron_ext.run.record import RunRecord
 from megatron_ext.run.session import Session
-from megatron_ext.run.stored_values import stored_values
+from megatron_ext.settings.data import LONGEST_LIMIT, SHORTEST_LIMIT, can_hold_out, with_held_out, with_max_length
+from megatron_ext.settings.stored import STORED_KEYS, with_stored_values
 
 logger = logging.getLogger(__name__)
 
-_SHORTEST_LIMIT, LONGEST_LIMIT = 4096, 32_768
-HELD_OUT = 0.05
-_FEWEST_HELD_OUT = 5
-"""An interval needs that many prompts."""
-_MOST_HELD_OUT = 0.75
-"""A corpus of a few conversations may by chance have nearly all its records held out."""
 
-
-def resolve_data(session: Session) -> None:
-    """Calling it again changes nothing."""
+def resolve_data(session: Session) -> Session:
+    """Returns a session with `data.max_length` and `data.held_out` resolved, or all the values of a resumed run."""
     config, resumed_run = session.config, session.resumed_run
     if resumed_run and resumed_run.method == config.draft.method:
-        stored = session.world.by_leader(lambda _: stored_values(config, resumed_run, session.folder))
-        session.config = config.fill(stored, "the run's checkpoint")
-        return
-    if config.data.eval:
-        config = config.fill({"data.held_out": 0.0}, "the rule: none, since data.eval is set", overrule=True)
-    config = config.fill_pending({"data.held_out": Filled(HELD_OUT, "the rule: one conversation in 20")})
+        stored = session.world.by_leader(lambda _: _stored_settings(resumed_run, session.folder))
+        return session.with_config(with_stored_values(config, stored, resumed_run.spec))
+    config = with_held_out(config)
     if "data.max_length" in config.pending():
-        rule = f"the rule: the power of two that holds 99% of the tokens, from {_SHORTEST_LIMIT:,} to {LONGEST_LIMIT:,}"
-        config = config.fill_pending({"data.max_length": Filled(_length_for_the_data(session), rule)})
-    session.config = config
+        config = with_max_length(config, _usual_length(session))
+    return session.with_config(config)
 
 
-def stop_holding_out_if_too_few(session: Session, manifest: Manifest) -> bool:
-    """Returns whether it did. The data must then be tokenised again."""
-    config = session.config
-    if not config.data.held_out or session.resumed_run:
-        return False
-    fewest = _FEWEST_HELD_OUT if config.is_open("data.held_out") else 1
+def is_too_small_to_split(session: Session, manifest: Manifest) -> bool:
+    """Whether the corpus can't spare its held-out conversations, and must be tokenised again. Warns if so."""
     kept = manifest.records - sum(manifest.dropped.values())
-    if fewest <= manifest.held_out <= _MOST_HELD_OUT * kept:
+    if not session.config.data.held_out or session.resumed_run or can_hold_out(session.config, manifest.held_out, kept):
         return False
     why = f"The corpus is too small to hold conversations out: {manifest.held_out} of {kept:,} would be"
     logger.warning("%s. So all are trained on, and the draft is not evaluated. Set data.eval to other prompts.", why)
-    session.config = config.fill({"data.held_out": 0.0}, "the corpus, which has none to spare", overrule=True)
     return True
 
 
-def _length_for_the_data(session: Session) -> int:
+def _stored_settings(record: RunRecord, folder: RunFolder) -> dict[str, Any]:
+    """Returns the checkpoint's settings. Those that a checkpoint doesn't record come from `config.yaml`."""
+    stored = _in_config_yaml(folder, STORED_KEYS) | record.settings | {"data.held_out": record.data.held_out}
+    return stored | ({"data.max_length": record.data.max_length} if record.data.max_length else {})
+
+
+def _in_config_yaml(folder: RunFolder, keys: list[str]) -> dict[str, Any]:
+    path, missing = folder / CONFIG, object()
+    if not path.exists():
+        return {}
+    try:
+        stored = yaml.safe_load(path.read_bytes())
+        found = {
+            key: functools.reduce(lambda part, name: part.get(name, missing), key.split("."), stored) for key in keys
+        }
+    except (yaml.YAMLError, AttributeError) as error:
+        raise DamagedFile(f"{path} is damaged ({one_line(error)}). Restore or delete it.") from error
+    return {key: value for key, value in found.items() if value is not missing}
+
+
+def _usual_length(session: Session) -> int:
+    """Returns the length of row that holds 99% of the tokens. With a short context, the data needn't be read."""
     config, chat = session.config, session.chat
-    if chat.context_length <= _SHORTEST_LIMIT:
-        return _SHORTEST_LIMIT
+    if chat.context_length <= SHORTEST_LIMIT:
+        return SHORTEST_LIMIT
 
     def once_answered(conversation: Conversation) -> list[RowSize]:
         prompt, answer = len(chat.prompt(conversation, last=True)), config.generate.max_new_tokens
@@ -68,5 +81,4 @@ def _length_for_the_data(session: Session) -> int:
         kinds = [(config.prompt_sources(), once_answered), (config.answered_sources(), as_it_is)]
         return max(length_that_holds(0.99, sources, config.data, measure, poll) for sources, measure in kinds)
 
-    usual = session.world.by_leader(usual_length)
-    return min(max(1 << (usual - 1).bit_length(), _SHORTEST_LIMIT), LONGEST_LIMIT)
+    return session.world.by_leader(usual_length)

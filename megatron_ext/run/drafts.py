@@ -11,7 +11,7 @@ from megatron_ext.drafting.spec import Spec, as_in_loss, require_fits, require_w
 from megatron_ext.drafting.vocabulary import most_frequent
 from megatron_ext.errors import UserError
 from megatron_ext.files import digest, file_digest
-from megatron_ext.methods import METHODS, AnyMethod, method_of_folder
+from megatron_ext.methods import METHODS, SHIPPED, SHIPPED_METHOD, AnyMethod, method_of_folder
 from megatron_ext.publishing.config_keys import require_known_keys
 from megatron_ext.publishing.launch_lines import no_line
 from megatron_ext.run.session import Session
@@ -20,10 +20,6 @@ from megatron_ext.target.hub import INDEX, Source, weights_in
 from megatron_ext.target.served import ServedTarget
 
 logger = logging.getLogger(__name__)
-
-SHIPPED_METHOD = "mtp"
-SHIPPED = f"target:{SHIPPED_METHOD}"
-"""Names the head that the target ships with, wherever a draft is named."""
 
 
 def training_method(session: Session) -> AnyMethod:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 import torch
 
+from megatron_ext.config import Config
 from megatron_ext.data.corpus.files import Manifest
 from megatron_ext.data.reading.prompts import read_conversations
 from megatron_ext.drafting.spec import Spec
@@ -15,18 +16,19 @@ from megatron_ext.features.cache import bytes_per_token
 from megatron_ext.files import gigabytes
 from megatron_ext.parallel.world import Poll
 from megatron_ext.publishing.families import SGLANG, VLLM
-from megatron_ext.run.budget import would_cache
 from megatron_ext.run.corpus import answered_corpus
-from megatron_ext.run.data_limits import stop_holding_out_if_too_few
+from megatron_ext.run.data_limits import is_too_small_to_split
 from megatron_ext.run.drafts import training_method, warn_of_missing_lines
 from megatron_ext.run.fp8 import assume_fp8
 from megatron_ext.run.memory import Estimate
-from megatron_ext.run.plan import schedule_steps
-from megatron_ext.run.resolve import provisional_spec, resolve, scale_of
-from megatron_ext.run.rules import planned_steps, planned_tokens
-from megatron_ext.run.scale import CorpusSize, Devices, Scale
+from megatron_ext.run.plan import stored_steps
+from megatron_ext.run.resolve import provisional_spec, resolve_draft, resolve_inputs, scale_of
 from megatron_ext.run.session import Session
 from megatron_ext.run.sizes import estimate_for, resolve_sizes
+from megatron_ext.settings.budget import would_cache
+from megatron_ext.settings.data import without_held_out
+from megatron_ext.settings.rules import planned_steps, planned_tokens, schedule_steps
+from megatron_ext.settings.scale import CorpusSize, Devices, Scale
 from megatron_ext.target.decoding.capacity import MOST_SLOTS
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from megatron_ext.target.memory import TargetMemory
@@ -41,17 +43,19 @@ _IN_VLLM = (
 _START_AND_END_S = 30
 
 
-def dry_run(session: Session) -> None:
+def dry_run(session: Session) -> tuple[Config, Spec]:
+    """Logs the plan, and returns the config and the draft's shape that a real run would have."""
+    session = resolve_inputs(session)
     devices, spec = _devices(session), provisional_spec(session)
     unwritten = _unwritten(session) if session.config.trains_on_generated else None
     manifest, size = _corpus(session, unwritten)
-    if manifest and stop_holding_out_if_too_few(session, manifest):
+    if manifest and is_too_small_to_split(session, manifest):
+        session = session.with_config(without_held_out(session.config))
         manifest, size = _corpus(session, unwritten)
     scale = scale_of(session, spec, size, devices)
-    spec = resolve(session, scale)
+    session, spec = resolve_draft(session, scale)
     warn_of_missing_lines(session, spec, VLLM, SGLANG)
-    assume_fp8(session, spec, scale)
-    resolve_sizes(session, spec, scale)
+    session = resolve_sizes(assume_fp8(session, spec, scale), spec, scale)
     config, files = session.config, session.files
     found = estimate_for(session, config, spec, scale)
     per_token = bytes_per_token(len(spec.taps), spec.hidden_size, files.dtype(devices.type))
@@ -65,6 +69,7 @@ def dry_run(session: Session) -> None:
         *_memory(session, found, TargetMemory(files, devices.type)),
     ]
     logger.info("%s", "\n  ".join(lines))
+    return config, spec
 
 
 def _devices(session: Session) -> Devices:
@@ -110,7 +115,7 @@ def _steps(session: Session, scale: Scale) -> tuple[int, int]:
     """In all, and in an epoch."""
     config = session.config
     per_epoch = max(math.ceil(round(scale.corpus.rows_an_epoch) / config.train.global_batch_size), 1)
-    steps = schedule_steps(session, scale, per_epoch)
+    steps = schedule_steps(config, scale, per_epoch, stored_steps(session))
     return min(steps, planned_steps(config, scale)) if config.train.minutes else steps, per_epoch
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
+from megatron_ext.config import Config
 from megatron_ext.errors import UserError, require
 from megatron_ext.files import file_digest, staging
 
@@ -47,10 +48,6 @@ class RunFolder:
     @property
     def own_draft(self) -> Path:
         return self.current if self.current.is_symlink() else self.draft
-
-    def has_run_of(self, method: str) -> bool:
-        named = f'"method": "{method}"'.encode()
-        return any(named in path.read_bytes() for path in self.checkpoints.glob("step-*/manifest.json"))
 
     def claim(self, names: Iterable[str], inputs: Iterable[tuple[str, Path]] = ()) -> None:
         """Refuses if one of these outputs is somebody else's file, or is one of the `inputs`, each after its key."""
@@ -133,3 +130,15 @@ class RunFolder:
 
     def _receipts(self, name: str) -> list[Path]:
         return list((self / _RECEIPTS).glob(f"{quote(name, safe='')}.*"))
+
+
+def require_no_run_in_former_default(config: Config) -> None:
+    """Every method's runs once went to EAGLE-3's folder. A run that is stored there must not silently start again."""
+    former, method = Path(Config.output_dir), config.draft.method
+    if config.is_open("output_dir") and config.folder != former:
+        manifests = RunFolder(former).checkpoints.glob("step-*/manifest.json")
+        require(
+            not any(f'"method": "{method}"'.encode() in path.read_bytes() for path in manifests),
+            f"{former} holds a {method} run, and the default folder is now {config.folder}. Set output_dir={former} "
+            f"to use that run, or output_dir={config.folder} for a new one.",
+        )

@@ -2,16 +2,16 @@
 
 import logging
 
-from megatron_ext.config import Filled
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.features.fidelity import Fidelity
 from megatron_ext.kernels.fp8 import has_fp8
 from megatron_ext.run.features import has_captured, is_cached
-from megatron_ext.run.scale import Scale
 from megatron_ext.run.session import Session
 from megatron_ext.run.sizes import fits_with_fp8
+from megatron_ext.settings.device import with_fp8
+from megatron_ext.settings.scale import Scale
 
 logger = logging.getLogger(__name__)
 
@@ -21,38 +21,40 @@ _BROKEN_ERROR = 0.7
 """States that have nothing to do with the exact ones are at least 1 away from them."""
 
 
-def adopt_stored_fp8(session: Session, corpus: Corpus, spec: Spec) -> None:
-    """Under `auto`, a stored run goes on as it began, and states that are on disk already are used as they are."""
+def adopt_stored_fp8(session: Session, corpus: Corpus, spec: Spec) -> Session:
+    """Under `auto`, a resumed run keeps its choice, and states that are on disk already are used as they are."""
     if session.config.target.fp8 != "auto":
-        return
+        return session
     if session.resumed_run:
-        _settle(session, session.resumed_run.settings["target.fp8"], "the stored run")
-    elif is_cached(session, corpus, spec, fp8=False) or has_captured(session, spec):
-        _settle(session, False, "the exact states that are stored")
-    elif is_cached(session, corpus, spec, fp8=True):
-        _settle(session, True, "the feature cache")
+        return _decided(session, session.resumed_run.settings["target.fp8"], "the stored run")
+    if is_cached(session, corpus, spec, fp8=False) or has_captured(session, spec):
+        return _decided(session, False, "the exact states that are stored")
+    return _decided(session, True, "the feature cache") if is_cached(session, corpus, spec, fp8=True) else session
 
 
-def resolve_fp8(session: Session, corpus: Corpus, spec: Spec, scale: Scale) -> None:
-    """Call it once the draft's shape and the kernels are settled. It may load the target."""
+def resolve_fp8(session: Session, corpus: Corpus, spec: Spec, scale: Scale) -> Session:
+    """Returns a session with `target.fp8` decided. It may load the target, so the kernels must be resolved first."""
     if session.config.target.fp8 == "auto":
         reason = _reason_not_to_try(session, spec, scale) or _fault_of_trial(session, corpus, spec)
         if reason and session.world.device.type == "cuda":
             logger.info("Training reads the target's exact states, and not FP8 ones, as %s.", reason)
-        _settle(session, not reason, f"the rule: {reason or 'the GPU has FP8, and a sample of the rows agrees'}")
-    elif session.config.target.fp8 and not scale.is_cached:
+        rule = reason or "the GPU has FP8, and a sample of the rows agrees"
+        return _decided(session, not reason, f"the rule: {rule}")
+    if session.config.target.fp8 and not scale.is_cached:
         _check_demanded(session, corpus, spec)
+    return session
 
 
-def assume_fp8(session: Session, spec: Spec, scale: Scale) -> None:
-    """Settles it for a dry run, which has no weights to try."""
-    if session.config.target.fp8 == "auto":
-        reason = _reason_not_to_try(session, spec, scale)
-        _settle(session, not reason, f"the rule: {reason or 'FP8, if a sample of the rows agrees at start-up'}")
+def assume_fp8(session: Session, spec: Spec, scale: Scale) -> Session:
+    """Like `resolve_fp8`, for a dry run, which has no weights to try."""
+    if session.config.target.fp8 != "auto":
+        return session
+    reason = _reason_not_to_try(session, spec, scale)
+    return _decided(session, not reason, f"the rule: {reason or 'FP8, if a sample of the rows agrees at start-up'}")
 
 
-def _settle(session: Session, fp8: bool, source: str) -> None:
-    session.config = session.config.fill_each({"target.fp8": Filled(fp8, source)}, overrule=True)
+def _decided(session: Session, fp8: bool, source: str) -> Session:
+    return session.with_config(with_fp8(session.config, fp8, source))
 
 
 def _reason_not_to_try(session: Session, spec: Spec, scale: Scale) -> str | None:

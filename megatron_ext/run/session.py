@@ -3,10 +3,12 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub.utils import disable_progress_bars
@@ -38,31 +40,67 @@ _OUT_OF_MEMORY = (
 )
 
 
+class _Resource[T]:
+    """Like `cached_property`, but one value is shared by a session and all those that `with_config` derives from it."""
+
+    def __init__(self, load: Callable[[Any], T]) -> None:
+        self._load = load
+
+    def __get__(self, session: "Session", _: type | None = None) -> T:
+        if self._load.__name__ not in session.resources:
+            session.resources[self._load.__name__] = self._load(session)
+        return session.resources[self._load.__name__]
+
+
+@dataclass(frozen=True, eq=False)
 class Session:
-    """The ranks of one run, and the parts of the target that its stages share."""
+    """One config, with the ranks and the parts of the target that it runs on.
 
-    def __init__(self, config: Config, world: World, stack: ExitStack, started: float | None = None) -> None:
-        self.config, self.world, self.stack = config, world, stack
-        self.folder = RunFolder(config.folder)
-        self.engine_logs = self.folder.engine_logs
-        self.longest_prompt = 0
-        self.started = started or time.monotonic()
-        """`train.minutes` counts from then."""
+    A session's config never changes. A step that resolves settings returns a new session, which shares the resources.
+    """
 
-    @cached_property
+    config: Config
+    world: World
+    stack: ExitStack
+    started: float = field(default_factory=time.monotonic)
+    """The time from which `train.minutes` counts."""
+    resources: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """What has been loaded so far. None of it depends on a setting that is resolved later."""
+
+    def with_config(self, resolved: Config) -> "Session":
+        """Returns a session for the same run, with more of its settings resolved."""
+        return replace(self, config=resolved)
+
+    def for_another_run(self, config: Config) -> "Session":
+        """Returns a session for another run on the same target. It shares the ranks and the time limit."""
+        return replace(self, config=config, resources={"files": self.files, "target_digest": self.target_digest})
+
+    def shared[T](self, kind: type[T]) -> T:
+        """Returns the run's one instance of `kind`, in which a back end keeps what it has loaded or started."""
+        return self.resources.setdefault(kind, kind())
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.folder)
+
+    @property
+    def engine_logs(self) -> Path:
+        return self.folder.engine_logs
+
+    @_Resource
     def files(self) -> TargetFiles:
         with self.world.together():
             return TargetFiles(self.config.target)
 
-    @cached_property
+    @_Resource
     def chat(self) -> ChatFormat:
         return chat_format(self.config, self.files)
 
-    @cached_property
+    @_Resource
     def stop_ids(self) -> set[int]:
         return self.files.stop_ids() | self.chat.end_of_turn_ids()
 
-    @cached_property
+    @_Resource
     def target_digest(self) -> str:
         files = self.files
         return self.world.by_leader(lambda _: files.fingerprint(self.config.digests_folder))
@@ -71,14 +109,14 @@ class Session:
     def backend(self) -> TargetBackend:
         return choose_backend(self)
 
-    @cached_property
+    @_Resource
     def states_digest(self) -> str:
         """Names what the hidden states depend on, besides the tokens and the dtype. Your server may be quantised."""
         reader = self.backend.reader
         how = "features.server" if reader.is_users else reader.flags
         return digest([self.target_digest, how]) if how else self.target_digest
 
-    @cached_property
+    @_Resource
     def resumed_run(self) -> RunRecord | None:
         """The record of the run in the folder, if it has a checkpoint. A dry run passes over another run's."""
         record = self.world.by_leader(lambda _: newest_record(self.folder))
@@ -93,7 +131,7 @@ class Session:
     def claim(self, recipe: str, *outputs: str) -> None:
         self.world.by_leader(lambda _: self.folder.claim(outputs, self.config.inputs(recipe)))
 
-    @cached_property
+    @_Resource
     def embedding_and_head(self) -> EmbeddingAndHead:
         files = self.files
         self.world.by_leader(lambda _: files.weight_files)  # One download, however long.
@@ -128,7 +166,7 @@ def open_session(config: Config, stop: StopRequest | None = None, started: float
             disable_progress_bars()
         disable_progress_bar()
         try:
-            yield Session(config, world, stack, started)
+            yield Session(config, world, stack, started or time.monotonic())
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
                 raise UserError(_OUT_OF_MEMORY) from error

@@ -3,15 +3,16 @@
 import importlib
 import os
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron_ext.config import Config
 from megatron_ext.files import clear_abandoned
-from megatron_ext.refresh.fast_path import failure_in_history, outcome_without_training, rollback, with_refresh_defaults
-from megatron_ext.run.defaults import with_method_defaults
-from megatron_ext.run.folder import RunFolder
+from megatron_ext.refresh.fast_path import failure_in_history, outcome_without_training, rollback
+from megatron_ext.run.folder import RunFolder, require_no_run_in_former_default
+from megatron_ext.settings.defaults import with_method_defaults, with_refresh_defaults
+from megatron_ext.settings.overriding import overridden
 from megatron_ext.slurm.environment import find_placement
 from megatron_ext.training.preemption import StopRequest
 
@@ -31,6 +32,8 @@ def run(recipe: str, config: Config, stop: StopRequest | None = None) -> Any:
     started = time.monotonic()
     config.check(recipe)
     config = with_method_defaults(config)
+    if recipe not in ("refresh", "rollback"):
+        require_no_run_in_former_default(config)
     if recipe != "refresh":
         return _run(recipe, config, stop, started)
     config = with_refresh_defaults(config)
@@ -46,7 +49,7 @@ def _run(recipe: str, config: Config, stop: StopRequest | None, started: float) 
     if recipe == "refresh" and find_placement().size == 1 and (outcome := outcome_without_training(config)):
         return outcome
     if recipe == "prepare_data":  # It takes no GPU, whatever the job that it prepares will use.
-        config = replace(config, parallel=replace(config.parallel, device="cpu"))
+        config = overridden(config, {"parallel.device": "cpu"})
     if "OMP_WAIT_POLICY" not in os.environ:  # By default a waiting thread spins on a core that its partner may need.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     # Late, so that --help and a bad setting don't wait for torch.

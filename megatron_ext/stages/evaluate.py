@@ -1,30 +1,12 @@
-"""Measures a draft's acceptance, by replaying speculative decoding on the target's answers."""
+"""Measures a draft's acceptance length on prompts that it was not trained on."""
 
-import logging
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from megatron_ext.data.corpus.summary import spelt_out
-from megatron_ext.drafting.protocols import Drafter
-from megatron_ext.errors import require
-from megatron_ext.evaluation.acceptance import best_chains, by_context, compare, tally_prompts
-from megatron_ext.evaluation.answers import Answer, Answering, answer_prompts, by_group, by_images
-from megatron_ext.evaluation.chains import chain_table, draft_cost
-from megatron_ext.evaluation.intervals import CONFIDENCE
-from megatron_ext.evaluation.measurements import store
-from megatron_ext.evaluation.prompts import Prompt, Selection, public_group_names
+from megatron_ext.evaluation.measure import evaluate_draft
 from megatron_ext.evaluation.subjects import draft_to_measure, resolve_baseline
-from megatron_ext.evaluation.unseen import header, unseen_prompts
-from megatron_ext.evaluation.wording import SPEED_UP_ASSUMES, describe, sample_pieces
-from megatron_ext.names import public_name
-from megatron_ext.run.drafts import draft_folder, load_draft, published_spec, require_chains_fit
+from megatron_ext.evaluation.unseen import unseen_prompts
 from megatron_ext.run.folder import EVALUATION
-from megatron_ext.run.resolve import with_chain_lengths
 from megatron_ext.run.session import Session
-
-logger = logging.getLogger(__name__)
 
 
 def evaluate(session: Session) -> dict[str, Any]:
@@ -32,92 +14,5 @@ def evaluate(session: Session) -> dict[str, Any]:
     session.claim("evaluate", EVALUATION)
     session.backend.reader.check()
     name = draft_to_measure(session)
-    resolve_baseline(session, name)
+    session = resolve_baseline(session, name)
     return evaluate_draft(session, name, unseen_prompts(session, name))
-
-
-def find_baseline(session: Session, draft: str) -> Path | None:
-    """The folder of `eval.baseline`, once its config is known to fit the target. `draft` need not exist yet."""
-    name = session.config.eval.baseline
-    if not name:
-        return None
-    folder = draft_folder(session, name, "eval.baseline")
-    require(
-        folder.resolve() != Path(draft).expanduser().resolve(),
-        f"eval.baseline={name} is the folder of the draft to evaluate. Name another draft, or a copy of the old one.",
-    )
-    published_spec(session, name, "eval.baseline")
-    return folder
-
-
-def load_to_evaluate(session: Session, name: str) -> Drafter:
-    draft = load_draft(session, name)
-    require_chains_fit(session, draft.spec)
-    return draft.to(session.world.device, session.embedding_and_head.embedding.dtype)
-
-
-def evaluate_draft(
-    session: Session, name: str, selection: Selection, answer: Answering = answer_prompts
-) -> dict[str, Any]:
-    session.config = with_chain_lengths(session.config, published_spec(session, name))
-    config, count = session.config.eval, session.config.eval.guesses
-    baseline, about = find_baseline(session, name), header(session, name, selection)
-    draft, prompts = load_to_evaluate(session, name), _with_shareable_groups(session, selection.prompts)
-    answers = {t: answer(session, draft, prompts, t) for t in config.all_temperatures}
-    greedy = answers[0.0]
-    chains = [
-        {"temperature": temperature, **row}
-        for temperature, found in answers.items()
-        for row in chain_table(draft, session.files, found)
-    ]
-    evaluation = {
-        **tally_prompts([one.accepted for one in greedy], count),
-        **about,
-        "confidence": CONFIDENCE,
-        "max_new_tokens": config.max_new_tokens,
-        "by_group": {group: tally_prompts(rounds, count) for group, rounds in by_group(greedy).items()},
-        "by_images": {name: tally_prompts(rounds, count) for name, rounds in by_images(greedy).items()},
-        "by_context": by_context(((len(one.prompt.tokens), one.accepted) for one in greedy), count),
-        "draft_cost": draft_cost(draft, session.files),
-        "speed_up_assumes": SPEED_UP_ASSUMES,
-        "by_chain_length": chains,
-        "recommended": best_chains(chains),
-        "baseline": _against(session, baseline, greedy, answer) if baseline else None,
-        "sample": _sample(session.files.tokenizer, greedy[0]) if config.sample else None,
-    }
-    session.world.by_leader(lambda _: store(session.folder, EVALUATION, evaluation))
-    logger.info("%s", describe(evaluation))
-    return evaluation
-
-
-def greedy_acceptance(session: Session, name: str, prompts: Sequence[Prompt], answer: Answering) -> float:
-    answers = answer(session, load_to_evaluate(session, name), prompts, 0.0)
-    return tally_prompts([one.accepted for one in answers], session.config.eval.guesses)["acceptance_length"] or 1.0
-
-
-def _with_shareable_groups(session: Session, prompts: list[Prompt]) -> list[Prompt]:
-    if session.config.eval.sample:
-        return prompts
-    names = public_group_names(sorted({prompt.group for prompt in prompts if prompt.group is not None}))
-    for group, name in names.items():
-        if name != group:
-            logger.info("The source %r is reported as %s, since it is no plain label.", group[:80], name)
-    return [replace(prompt, group=None if prompt.group is None else names[prompt.group]) for prompt in prompts]
-
-
-def _sample(tokenizer: Any, answer: Answer) -> dict[str, Any]:
-    pieces = sample_pieces(tokenizer, answer.tokens, answer.accepted)
-    return {"prompt": spelt_out(answer.prompt.key, tokenizer), "pieces": pieces}
-
-
-def _against(session: Session, baseline: Path, ours: Sequence[Answer], answer: Answering) -> dict[str, Any]:
-    """The baseline answers the same prompts itself, since it may read other taps."""
-    config, count = session.config.eval, session.config.eval.guesses
-    theirs = answer(session, load_to_evaluate(session, str(baseline)), [one.prompt for one in ours], 0.0)
-    groups, kinds = by_group(theirs), by_images(theirs)
-    return {
-        "draft": public_name(str(config.baseline)),
-        **compare([one.accepted for one in ours], [one.accepted for one in theirs], count),
-        "by_group": {group: compare(rounds, groups[group], count) for group, rounds in by_group(ours).items()},
-        "by_images": {name: compare(rounds, kinds[name], count) for name, rounds in by_images(ours).items()},
-    }

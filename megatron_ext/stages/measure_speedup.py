@@ -21,6 +21,7 @@ from megatron_ext.evaluation.unseen import header, unseen_prompts
 from megatron_ext.generation.sampling import request_fields
 from megatron_ext.methods import method_of_folder
 from megatron_ext.parallel.world import Poll
+from megatron_ext.pipeline.exporting import model_card
 from megatron_ext.publishing.launch_lines import cache_flags
 from megatron_ext.refresh.traffic import logged_requests
 from megatron_ext.run.drafts import draft_folder
@@ -29,7 +30,6 @@ from megatron_ext.run.record import newest_record
 from megatron_ext.run.session import Session
 from megatron_ext.serving.clock import Request, Timing, time_answers
 from megatron_ext.serving.prompts import EnginePrompt
-from megatron_ext.stages.export import model_card
 from megatron_ext.target.decoding import Sampling
 from megatron_ext.target.served import ServedTarget
 
@@ -57,11 +57,11 @@ def measure_speedup(session: Session) -> dict[str, Any]:
     flags += cache_flags(ServedTarget.of(session.files), window)  # The card's line has them.
     if any(prompt.images for prompt in selection.prompts):  # A repeated image is then encoded as a new one is.
         flags.append("--mm-processor-cache-gb=0")
-    timings = {}
+    timings, longest = {}, max(len(prompt.tokens) for prompt in selection.prompts)
     for count in dict.fromkeys([0, *config.speedup.chain_lengths]):
         logger.info("Timing %s.", f"{count} draft tokens" if count else "the target alone")
         settings = speculation | {"num_speculative_tokens": count} if count else None
-        with engines.started(speculation=settings, flags=flags) as url:
+        with engines.started(speculation=settings, flags=flags, longest_prompt=longest) as url:
             timings[count] = world.by_leader(partial(_time_engine, session, url, requests))
     rows = [
         _row(concurrency, count, runs, timings[0][concurrency])

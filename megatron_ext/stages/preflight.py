@@ -13,7 +13,7 @@ from megatron_ext.kernels.trial import TOLERANCES, Trial
 from megatron_ext.parallel.layouts import Layout
 from megatron_ext.preflight.checks import Finding, run_checks
 from megatron_ext.preflight.tiny_run import SPEC, TinyRun
-from megatron_ext.run.resolve import provisional_spec, select_kernels
+from megatron_ext.run.resolve import provisional_spec, resolve_inputs, resolve_kernels
 from megatron_ext.run.session import Session
 from megatron_ext.target.modes import pass_error
 
@@ -62,6 +62,7 @@ def _check_layout(session: Session, layout: Layout) -> Iterator[Finding]:
 def _check_kernels_and_target(session: Session, layout: Layout) -> Iterator[Finding]:
     """As training would choose and load them. With no target, the kernels get the tiny run's sizes."""
     world, has_target = session.world, _finds_target(session)
+    session = resolve_inputs(session) if has_target else session
     spec, dtype = provisional_spec(session) if has_target else SPEC, layout.dtype(world.device)
     own: list[Trial] = []
 
@@ -69,7 +70,7 @@ def _check_kernels_and_target(session: Session, layout: Layout) -> Iterator[Find
         own.append(trial)
         return world.gather(trial)
 
-    select_kernels(session, spec, gather)
+    session = resolve_kernels(session, spec, gather)
     for trial in own:  # There is none if the run wouldn't consider Triton.
         yield Finding(_KERNELS, math.inf if trial.fault else trial.error, TOLERANCES[dtype])
     if has_target:

@@ -28,9 +28,8 @@ def prepare_data(session: Session) -> Path:
     config, world = session.config, session.world
     session.claim("prepare_data", DATA_SAMPLE)
     prompts = eval_prompts(session)
-    about_prompts = f"{len(prompts):,} prompts"
+    session, about_prompts = resolve_data(session), f"{len(prompts):,} prompts"
     if config.trains_on_generated and not world.by_leader(lambda _: config.generated_file.exists()):
-        resolve_data(session)
         summary, sample = world.by_leader(lambda poll: _before_generation(session, poll))
     else:
         corpus = tokenised(session)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.errors import Interrupted
+from megatron_ext.evaluation.measure import load_to_evaluate
 from megatron_ext.evaluation.measurements import measurements_of, write_report
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.evaluation.unseen import trained_before
@@ -14,6 +15,7 @@ from megatron_ext.files import staging
 from megatron_ext.methods import method_of_folder
 from megatron_ext.names import public_name
 from megatron_ext.parallel.world import Poll
+from megatron_ext.pipeline.training import Exported, card_of, train_and_export
 from megatron_ext.publishing.card import Advice, ModelCard
 from megatron_ext.publishing.copies import copy_draft
 from megatron_ext.refresh.authorship import describe_foreign, foreign_logs
@@ -21,18 +23,17 @@ from megatron_ext.refresh.gate import Gate, cause_to_keep
 from megatron_ext.refresh.home import Home, new_outcome
 from megatron_ext.refresh.intake import Intake
 from megatron_ext.refresh.ledger import Attempt, Ledger, Outcome
-from megatron_ext.refresh.origins import Origins
+from megatron_ext.refresh.origins import CHECKED, Origins
 from megatron_ext.refresh.samples import GENERATED, SAMPLES
 from megatron_ext.refresh.sides import Sides, settle_samples
 from megatron_ext.refresh.steps import Step, next_step, nothing_new, start_digests, target_sign
-from megatron_ext.refresh.training import point_at_samples, scratch_folders, training_session
+from megatron_ext.refresh.training import scratch_folders, training_session, with_samples
 from megatron_ext.refresh.wording import describe_calls, describe_gate, describe_lineage, describe_outcome
 from megatron_ext.run.drafts import draft_digest, draft_folder, load_draft, published_spec, shipped_head
 from megatron_ext.run.folder import CARD, CONFIG, EVALUATION, METRICS, REPORT, TRAINED_PROMPTS
-from megatron_ext.run.resolve import with_chain_lengths
+from megatron_ext.run.resolve import resolve_inputs
 from megatron_ext.run.session import Session
-from megatron_ext.stages.evaluate import load_to_evaluate
-from megatron_ext.stages.train import Exported, card_of, train_and_export
+from megatron_ext.settings.draft import with_chain_lengths
 from megatron_ext.target.served import ServedTarget
 
 logger = logging.getLogger(__name__)
@@ -118,7 +119,9 @@ def _try(session: Session, home: Home, ledger: Ledger) -> Outcome:
 def _train_and_judge(session: Session, home: Home, ledger: Ledger, attempt: Attempt) -> Outcome:
     world, text, keep = session.world, home.text_of(attempt.number), session.config.refresh.keep
     is_fresh = not (attempt.obstacle or session.resumed_run)
-    foreign = _leave_out_foreign_logs(session, home, ledger, attempt) if is_fresh and not attempt.is_checked else None
+    foreign = None
+    if is_fresh and not attempt.is_checked:
+        session, foreign = _leave_out_foreign_logs(session, home, ledger, attempt)
     gate = Gate(session, text, home.sides, attempt.has_new_target)
     if is_fresh:
         _look_for_obstacles(session, gate, attempt, foreign)
@@ -130,14 +133,18 @@ def _train_and_judge(session: Session, home: Home, ledger: Ledger, attempt: Atte
     logger.info("Training on %s.", describe_calls(attempt.counts))
     served = session.config.draft.path or shipped_head(session)
 
-    def rival() -> Drafter | None:
+    def rival(resolved: Session) -> Drafter | None:
         """It is loaded twice, so that it takes no memory in training."""
-        return load_to_evaluate(session, served) if served else None
+        return load_to_evaluate(resolved, served) if served else None
 
-    exported = train_and_export(session, lambda draft: gate.rehearse([draft, *filter(None, [rival()])]))
+    def rehearse(resolved: Session, draft: Drafter) -> float:
+        return gate.judge(resolved).rehearse([draft, *filter(None, [rival(resolved)])])
+
+    exported = train_and_export(session, rehearse)
     if exported is None:
         return new_outcome("paused", attempt.served, attempt.served)
-    figures, advice = gate.compare(load_to_evaluate(session, str(session.folder.draft)), rival())
+    session = exported.session
+    figures, advice = gate.judge(session).compare(load_to_evaluate(session, str(session.folder.draft)), rival(session))
     outcome = kept | figures | {"cause": cause_to_keep(figures["new"], figures["old"])}
 
     def decide(_: Poll) -> Outcome:
@@ -155,10 +162,14 @@ def _train_and_judge(session: Session, home: Home, ledger: Ledger, attempt: Atte
     return world.by_leader(decide)
 
 
-def _leave_out_foreign_logs(session: Session, home: Home, ledger: Ledger, attempt: Attempt) -> str | None:
-    """Returns the cause for the history, if all the logs that it checked are foreign."""
+def _leave_out_foreign_logs(
+    session: Session, home: Home, ledger: Ledger, attempt: Attempt
+) -> tuple[Session, str | None]:
+    """Returns a session that trains on the other logs, and a cause for the history if all those checked are foreign."""
     world, text = session.world, home.text_of(attempt.number)
     origins = world.by_leader(lambda _: Origins.read(text, attempt))
+    if set(origins.lines["new_answers"]) - {CHECKED}:  # Only then does the target read anything.
+        session = resolve_inputs(session)
     foreign = foreign_logs(session, text, origins.lines["new_answers"])
     has_own_log = any(origin >= 0 and origin not in foreign for origin in origins.lines["new_answers"])
     if foreign:
@@ -174,9 +185,9 @@ def _leave_out_foreign_logs(session: Session, home: Home, ledger: Ledger, attemp
 
     attempt.counts = world.by_leader(commit)
     if not foreign:
-        return None
-    point_at_samples(session.config, text, attempt.counts)
-    return None if has_own_log else f"the new logs are foreign: {describe_foreign(max(foreign.values()))}"
+        return session, None
+    session = session.with_config(with_samples(session.config, text, attempt.counts))
+    return session, None if has_own_log else f"the new logs are foreign: {describe_foreign(max(foreign.values()))}"
 
 
 def _look_for_obstacles(session: Session, gate: Gate, attempt: Attempt, foreign: str | None) -> None:
@@ -204,7 +215,7 @@ def _keep_generated(session: Session, text: Path) -> None:
 def _write_version(
     session: Session, home: Home, ledger: Ledger, exported: Exported, outcome: Outcome, advice: Advice | None
 ) -> ModelCard:
-    card = replace(card_of(session, exported), advice=advice)
+    card = replace(card_of(exported), advice=advice)
     write_report(session.folder, measurements_of(exported.subject, session.folder), card.serving())
     acceptance = "\n".join([*describe_gate(outcome), *filter(None, [card.acceptance])])
     card = replace(card, acceptance=acceptance, lineage=describe_lineage([*ledger.history, outcome]))

@@ -16,7 +16,7 @@ from megatron_ext.data.corpus.held_out import read_held_out
 from megatron_ext.data.corpus.split import Split, beginnings_of
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.data.reading.messages import Conversation
-from megatron_ext.run import rules
+from megatron_ext.settings import rules
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, column, draft_difference, evaluate, train, train_on_rank
 from tests.support.targets import byte_tokenizer, conversations, save_target, write_lines

@@ -14,6 +14,7 @@ from megatron_ext.errors import UserError
 from megatron_ext.features.fidelity import Fidelity
 from megatron_ext.kernels import fp8 as kernels
 from megatron_ext.run import fp8, sizes
+from megatron_ext.settings import device
 from megatron_ext.target import fp8 as target_fp8
 from tests.support.drafts import relative_error
 from tests.support.runs import column, draft_difference, train
@@ -152,9 +153,9 @@ def test_sizes_and_fp8_follow_the_gpus_memory(
 def test_the_sizes_change_no_gradient_and_a_users_own_stand(tiny_run, tmp_path, monkeypatch):
     settings = [setting for setting in [*tiny_run, *SHORT] if "micro_batch_tokens" not in setting]
     train(*settings)
-    assert [stored(tmp_path / "run", key) for key in sizes.DEVICE_KEYS] == [8192, 16_384]
-    monkeypatch.setitem(sizes._CHOICES, "cpu", [(8192, 16_384), (100, 64)])
+    assert [stored(tmp_path / "run", key) for key in device.DEVICE_KEYS] == [8192, 16_384]
+    monkeypatch.setitem(device._CHOICES, "cpu", [(8192, 16_384), (100, 64)])
     monkeypatch.setattr(sizes, "own_bytes", lambda _: 1)
     train(*settings, "draft.chunk_rows=50", f"output_dir={tmp_path / 'tight'}")
-    assert [stored(tmp_path / "tight", key) for key in sizes.DEVICE_KEYS] == [100, 50]
+    assert [stored(tmp_path / "tight", key) for key in device.DEVICE_KEYS] == [100, 50]
     assert column(tmp_path / "tight", "grad_norm") == pytest.approx(column(tmp_path / "run", "grad_norm"), rel=1e-5)

@@ -16,7 +16,7 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import column, draft_difference, evaluate, train
 from tests.support.targets import conversations, write_lines
 
-WITH_A_CLOCK = ["stages", "stages.generate", "run.budget", "training.pace", "evaluation.rehearsal"]
+WITH_A_CLOCK = ["stages", "run.generation", "run.budget", "training.pace", "evaluation.rehearsal"]
 TEN_MINUTES = ["train.minutes=10", "optimizer.schedule=linear", "optimizer.min_lr_ratio=0", "log.every=100"]
 
 

@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from megatron_ext import api
+from megatron_ext.methods import SHIPPED
 from megatron_ext.mtp.published import read_draft
-from megatron_ext.run.drafts import SHIPPED, load_draft, shipped_head
+from megatron_ext.run.drafts import load_draft, shipped_head
 from megatron_ext.run.session import open_session
 from tests.support.drafts import relative_error
 from tests.support.hub import mirror

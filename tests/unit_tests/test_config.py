@@ -5,9 +5,10 @@ import pytest
 from megatron_ext.recipes.overrides import CONF, expand_sweep, literal, settings
 from omegaconf import OmegaConf
 
-from megatron_ext.api import UserError, load_config
+from megatron_ext.api import UserError, export, load_config
 from megatron_ext.config import DEVICE_KEYS, RULED_KEYS
-from megatron_ext.run.defaults import with_method_defaults
+from megatron_ext.run.folder import require_no_run_in_former_default
+from megatron_ext.settings.defaults import with_method_defaults
 from tests.support.runs import ROOT
 
 
@@ -99,8 +100,10 @@ def test_the_users_value_wins_even_if_it_is_another_methods_default():
         assert "draft.vocab_size" not in config.pending()
 
 
-def test_a_run_in_the_former_default_folder_stays_there(tmp_path, monkeypatch):
+def test_a_run_in_the_former_default_folder_does_not_silently_start_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "tests" / "stored" / "v1_dspark", "outputs/eagle3")
-    folders = [load_config([f"draft={method}"]).output_dir for method in ("dspark", "dflash")]
-    assert folders == ["outputs/eagle3", "outputs/dflash"]
+    with pytest.raises(UserError, match="output_dir=outputs/eagle3"):
+        export(load_config(["draft=dspark"]))
+    for other in (["draft=dflash"], ["draft=dspark", "output_dir=outputs/dspark"]):
+        require_no_run_in_former_default(load_config(other))

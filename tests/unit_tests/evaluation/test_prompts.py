@@ -7,7 +7,7 @@ import pytest
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.data.corpus.files import CorpusWriter
 from megatron_ext.data.corpus.stored import Corpus
-from megatron_ext.drafting.config import EvalConfig
+from megatron_ext.evaluation.config import EvalConfig
 from megatron_ext.evaluation.prompts import Prompt, public_group_names, select
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 

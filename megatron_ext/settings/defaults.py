@@ -4,7 +4,6 @@ from pathlib import Path
 
 from megatron_ext.config import METHOD_KEYS, Config, Filled
 from megatron_ext.methods import DEFAULTS
-from megatron_ext.run.folder import RunFolder
 
 _FOR_EVERY_METHOD = {
     "optimizer.name": Filled("muon", "the rule: Muon learns most from a token"),
@@ -19,8 +18,12 @@ _FOR_EVERY_METHOD = {
 def with_method_defaults(config: Config) -> Config:
     method, plain = config.draft.method, Config()
     values = {key: plain.get(key) for key in METHOD_KEYS} | DEFAULTS.get(method, {})
-    # Every method's runs once went to EAGLE-3's folder.
-    is_begun_there = config.is_open("output_dir") and RunFolder(plain.folder).has_run_of(method)
-    values["output_dir"] = plain.output_dir if is_begun_there else str(Path(plain.output_dir).with_name(method))
+    values["output_dir"] = str(Path(plain.output_dir).with_name(method))
     common = {key: filled for key, filled in _FOR_EVERY_METHOD.items() if key not in DEFAULTS.get(method, {})}
     return config.fill(values, f"the default for {method}").fill_each(common)
+
+
+def with_refresh_defaults(config: Config) -> Config:
+    """Nobody watches a refresh, and a week of logs has a broken line or two."""
+    values = {"output_dir": "outputs/refresh", "data.held_out": 0.1, "data.on_bad_record": "skip"}
+    return config.fill(values, "the default for refresh")

@@ -8,9 +8,9 @@ import math
 import numpy as np
 
 from megatron_ext.config import Config, Filled
-from megatron_ext.drafting.spec import Spec, block_of
-from megatron_ext.run import budget
-from megatron_ext.run.scale import Scale
+from megatron_ext.drafting.spec import Spec
+from megatron_ext.settings import budget
+from megatron_ext.settings.scale import Scale
 
 type Rules = dict[str, Filled]
 
@@ -18,14 +18,14 @@ _MOST_EPOCHS, _ENOUGH_TOKENS = 5, 500e6
 _LEAST_WINDOW = 128
 
 
-def with_rules(config: Config, scale: Scale, provisional_spec: Spec) -> Config:
-    """`provisional_spec` is the draft's shape before the rules. A later rule reads all the values so far."""
+def with_rules(config: Config, scale: Scale, spec: Spec) -> Config:
+    """`spec` is the draft's shape before the rules. A later rule reads all the values so far."""
     config = config.fill_pending(_length(config, scale))
     tokens = planned_tokens(config, scale)
     if config.draft.path is None:
-        config = config.fill_pending(_shape(config, scale, tokens, provisional_spec))
+        config = config.fill_pending(_shape(config, scale, tokens, spec))
     config = config.fill_pending(
-        _objective(config, tokens, provisional_spec) | _batch(scale, tokens) | _evaluation(config, scale)
+        _objective(config, scale, tokens, spec) | _batch(scale, tokens) | _evaluation(config, scale)
     )
     config = config.fill_pending(_rates(config, scale))
     return config.fill_pending(
@@ -50,6 +50,15 @@ def planned_steps(config: Config, scale: Scale) -> int:
     return math.ceil(planned_tokens(config, scale) / (config.train.global_batch_size * scale.corpus.mean_answer))
 
 
+def schedule_steps(config: Config, scale: Scale, steps_per_epoch: int, stored_steps: int | None = None) -> int:
+    """Returns the length of the learning rate's schedule. `stored_steps` is that of a resumed run."""
+    if most := config.train.most_steps(steps_per_epoch):
+        return most
+    if not config.train.minutes:
+        return steps_per_epoch
+    return stored_steps or planned_steps(config, scale)
+
+
 def _length(config: Config, scale: Scale) -> Rules:
     if config.train.max_steps or config.train.minutes:
         return {"train.epochs": _rule(None, "as many as train.max_steps and train.minutes allow")}
@@ -57,13 +66,13 @@ def _length(config: Config, scale: Scale) -> Rules:
     return {"train.epochs": _rule(epochs, f"as many as make 500 million answer tokens, from 1 to {_MOST_EPOCHS}")}
 
 
-def _shape(config: Config, scale: Scale, tokens: float, provisional_spec: Spec) -> Rules:
+def _shape(config: Config, scale: Scale, tokens: float, spec: Spec) -> Rules:
     mlp = min(_multiple(64, max(scale.width, tokens**0.5)), scale.mlp_width)
     rules = {
         "draft.intermediate_size": _rule(mlp, "sqrt(T), from the target's width to its MLP's"),
         "draft.window": _window(config, scale),
     }
-    if block_of(provisional_spec):
+    if scale.guesses_in_blocks:
         block = 15 if tokens >= 1e9 else _depth(tokens)
         return rules | {
             "draft.vocab_size": _rule(None, "the target's own head, which both engines share with a block drafter"),
@@ -71,7 +80,7 @@ def _shape(config: Config, scale: Scale, tokens: float, provisional_spec: Spec) 
             "draft.depth": _rule(block, "log10(T) - 1, from 3 to 7, and 15 from a billion tokens"),
         }
     rows = _power_of_two(0.02 * (scale.target.active + scale.target.head) / scale.width)
-    rows = min(max(rows, 1024), provisional_spec.target_vocab_size)
+    rows = min(max(rows, 1024), spec.target_vocab_size)
     return rules | {
         "draft.vocab_size": _rule(rows, "a head that costs the engine 2% of the target's pass"),
         "draft.layers": _rule(1, "one, since the engine runs it for every guess"),
@@ -89,13 +98,9 @@ def _window(config: Config, scale: Scale) -> Filled:
     return _rule(window, f"the median row's length, and at least {_LEAST_WINDOW}")
 
 
-def _objective(config: Config, tokens: float, provisional_spec: Spec) -> Rules:
-    draft, is_block = config.draft, bool(block_of(provisional_spec))
-    served = (
-        provisional_spec.vocab_size
-        if draft.path
-        else min(draft.vocab_size or math.inf, provisional_spec.target_vocab_size)
-    )
+def _objective(config: Config, scale: Scale, tokens: float, spec: Spec) -> Rules:
+    draft, is_block = config.draft, scale.guesses_in_blocks
+    served = spec.vocab_size if draft.path else min(draft.vocab_size or math.inf, spec.target_vocab_size)
     in_loss = max(_power_of_two(16 * tokens**0.5), 1024)
     can_learn_head = not is_block and tokens >= 1000 * served
     is_frozen = draft.head_init == "target" and not can_learn_head
