@@ -33,7 +33,7 @@ class Remote:
 
     name: str
     ask: Callable[[str], str]
-    """From a line of JSON to the worker's answer."""
+    """A function that sends a line of JSON, and returns the worker's answer."""
 
     def call(self, method: str, **arguments: Any) -> Any:
         if not (answer := self.ask(json.dumps([method, arguments], default=str))):
@@ -41,7 +41,7 @@ class Remote:
         return json.loads(answer)
 
     def load(self, folder: Path, device: str, depth: int, chunk_rows: int = 1, kernels: str = "torch") -> list[str]:
-        """Gives the ways in which it can batch. The last two settings are ours alone."""
+        """Returns the ways in which the contestant can batch. The last two settings apply only to ours."""
         settings = {"depth": depth, "chunk_rows": chunk_rows, "kernels": kernels}
         return self.call("load", name=self.name, folder=folder, device=device, **settings)
 
@@ -110,7 +110,7 @@ def corpus_case(folder: Path, workload: Workload) -> Path:
 def made_up_case(
     folder: Path, draft: Drafter, frozen: EmbeddingAndHead, lengths: Sequence[int], method: str = "eagle3"
 ) -> Path:
-    """Conversations of these lengths, whose last three quarters are supervised. Each token is the target's choice."""
+    """Makes conversations of these lengths from the target's choices. Their last three quarters are supervised."""
     spec, total, dtype = draft.spec, sum(lengths), frozen.embedding.dtype
     taps, final = (torch.randn(total, count * spec.hidden_size).to(dtype) for count in (len(spec.taps), 1))
     top = frozen.head.top_tokens(final.to(frozen.embedding.device)).cpu()

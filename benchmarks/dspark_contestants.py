@@ -104,7 +104,7 @@ class Speculators(_DSparkPeer):
         return ["simple_flex_attention" if device == "cuda" else "sdpa"]
 
     def prepare(self, conversations: Sequence[Conversation]) -> Any:
-        """It takes no anchor among a row's last tokens, and its mask marks the token before a prediction."""
+        """speculators takes no anchor among a row's last tokens, and its mask marks the token before a prediction."""
         (one,) = conversations
         mask = one.mask & F.pad(one.mask[1:], (0, 1))
         columns = one.aux_hidden_states, one.tokens, mask, one.final, torch.zeros_like(one.tokens)

@@ -70,7 +70,7 @@ class Speculators(Peer):
             weight.data.copy_(self._exported("mtp." + name.replace("layer.", "layers.0.", 1)))
 
     def _exported(self, name: str) -> Tensor:
-        """The export has each expert apart."""
+        """The export stores each expert separately."""
         weights, (experts, _, kind) = self.case.weights, name.rpartition(".")
         if name in weights:
             return weights[name]
@@ -87,7 +87,7 @@ class Speculators(Peer):
         return ["sdpa"]
 
     def prepare(self, conversations: Sequence[Conversation]) -> Any:
-        """It leaves out a row's last anchors, and its mask marks the predicted token."""
+        """speculators leaves out a row's last anchors, and its mask marks the predicted token."""
         (one,) = conversations
         tokens = F.pad(torch.cat([one.tokens, one.top[-1:]]), (0, self.depth - 1))
         columns = {"input_ids": tokens, "hidden_states": one.final, "loss_mask": F.pad(one.mask, (1, self.depth - 1))}

@@ -20,7 +20,7 @@ class Peer(Contestant):
     """Another trainer's step."""
 
     compiles_itself: ClassVar[bool] = True
-    """Whether its own code applies `torch.compile` on a GPU. If not, `compile` does."""
+    """True if the peer's own code applies `torch.compile` on a GPU. Otherwise `compile` does."""
     draft: Any
 
     def compile(self) -> None:
@@ -53,7 +53,7 @@ class Peer(Contestant):
         return {name: self._aligned(pad_sequence(parts, batch_first=True)) for name, parts in columns.items()}
 
     def _aligned(self, tensor: Tensor, value: int = 0) -> Tensor:
-        """[batch, length, ...], on the device. FlexAttention's masks need a length that is whole blocks."""
+        """Moves [batch, length, ...] to the device, padded to the whole blocks that FlexAttention's masks need."""
         more = -tensor.shape[1] % 128 if self.case.device == "cuda" else 0
         return self.case.placed(F.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, more), value=value))
 
@@ -142,7 +142,7 @@ class Speculators(Peer):
         return ["simple_flex_attention", f"simple_flex_attention{_WITH_FUSED_LOSS}"]
 
     def prepare(self, conversations: Sequence[Conversation]) -> Any:
-        """Packed, as its own loader does."""
+        """Packs the conversations, as speculators' own loader does."""
         columns = self._columns(conversations)
         columns["positions"] = [torch.arange(len(real)) for real in columns["real"]]
         packed = {name: self._aligned(torch.cat(parts)[None]) for name, parts in columns.items()}

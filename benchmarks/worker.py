@@ -71,7 +71,7 @@ class Worker:
         return extra_peak_bytes(partial(self.contestant.step, self._batches(indices, "together")), self.case.device)
 
     def count(self, indices: list[int]) -> list[int]:
-        """FLOPs and peak bytes."""
+        """Returns a step's FLOPs and peak bytes."""
         batches = self._batches(indices, "together")
         # torch has no formula for the first, and its own for the second can't take an `out_dtype`.
         products = dict.fromkeys([torch.ops.aten.addmm_, torch.ops.aten.addmm], _product_flops)
@@ -84,7 +84,7 @@ class Worker:
         save_file({name: grad.float().cpu().contiguous() for name, grad in self.contestant.gradient().items()}, path)
 
     def train(self, budget: float, lr: float, batch_size: int, batching: str, seed: int, path: str) -> int:
-        """AdamW with warm-up and a cosine over `budget` seconds. Making the batches is not on the clock."""
+        """Trains for `budget` seconds with AdamW, warm-up and a cosine schedule. Making the batches is not timed."""
         weights, members = self.contestant.named(), self.members
         masters = [weight.detach().float() for weight in weights.values()]  # In fp32, these are the weights.
         optimizer = torch.optim.AdamW(masters, betas=(0.9, 0.95), weight_decay=0, fused=True)

@@ -78,7 +78,7 @@ class Layer(nn.Module):
         self.mlp = GatedMlp(spec.hidden_size, spec.intermediate_size)
 
     def forward(self, slots: Tensor, context: Tensor, run: Pass) -> Tensor:
-        """[slots, hidden] and [tokens, hidden] -> [slots, hidden]."""
+        """Returns the new slots, [slots, hidden]. The context is [tokens, hidden]."""
         if run.recomputes:
             return checkpoint(self._run, slots, context, run, use_reentrant=False, preserve_rng_state=False)
         return self._run(slots, context, run)

@@ -32,12 +32,12 @@ class _Group:
     """The weights of one key-value head, and of the query heads that read it."""
 
     queries: Tensor
-    """[heads, head_dim, hidden]"""
+    """The query weights, [heads, head_dim, hidden]."""
     keys: Tensor
     values: Tensor
     """The keys' and the values' weights are both [head_dim, hidden]."""
     outputs: Tensor
-    """[hidden, heads, head_dim]"""
+    """The output weights, [hidden, heads, head_dim]."""
 
     @classmethod
     def of(cls, attention: Any, group: int, groups: int) -> "_Group":

@@ -44,15 +44,8 @@ class Transitions:
         parts = []
         for batch in conversations:
             tokens, states = batch.tokens, batch.target_states
-            parts.append(
-                (
-                    tokens[:-1],
-                    tokens.roll(1)[:-1],
-                    tokens[1:],
-                    states.aux_hidden_states[:-1].cpu(),
-                    states.final[1:].cpu(),
-                )
-            )
+            aux_hidden_states, next_final = states.aux_hidden_states[:-1].cpu(), states.final[1:].cpu()
+            parts.append((tokens[:-1], tokens.roll(1)[:-1], tokens[1:], aux_hidden_states, next_final))
         tokens, before, after, aux_hidden_states, next_final = map(torch.cat, zip(*parts, strict=True))
         return cls(tokens, before, after, aux_hidden_states, next_final, len(tokens) / len(parts))
 

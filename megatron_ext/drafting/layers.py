@@ -37,7 +37,7 @@ class Rotary:
         self.frequencies, self._scale = embedding.inv_freq, embedding.attention_scaling
 
     def __call__(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        """[...] -> [..., 2, head_dim], for `Kernels.rotate`."""
+        """Returns the positions' angles as [..., 2, head_dim], for `Kernels.rotate`."""
         angles = positions[..., None].float() * self.frequencies.to(positions.device, non_blocking=True)
         cos, sin = angles.cos() * self._scale, angles.sin() * self._scale
         return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)], -2).to(dtype)

@@ -22,7 +22,7 @@ class Matrix:
     grad: Tensor | None
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        """[rows, in] -> [rows, out]."""
+        """Multiplies inputs of [rows, in] by the matrix, and returns [rows, out]."""
         return _Product.apply(inputs, self.value, self)
 
     def __getitem__(self, index: int | slice | tuple[slice, slice]) -> "Matrix":

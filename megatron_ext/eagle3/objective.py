@@ -21,11 +21,5 @@ class Eagle3Objective(ChainObjective):
         draft.lm_head.requires_grad_(not config.freeze_head)
 
     def unroll(self, batch: ChainBatch) -> Unroll:
-        return Unroll(
-            self.draft,
-            self.embedding,
-            batch,
-            batch.target_states.aux_hidden_states,
-            self.settings.guesses,
-            self.kernels,
-        )
+        states, depth = batch.target_states, self.settings.guesses
+        return Unroll(self.draft, self.embedding, batch, states.aux_hidden_states, depth, self.kernels)

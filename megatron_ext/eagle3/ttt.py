@@ -95,13 +95,8 @@ class Unroll(ttt.Unroll):
         if self.spec.norm_before_fc:
             aux_hidden_states = self.weights.norm("input_norm", aux_hidden_states)
         if self.spec.fc_norm:
-            aux_hidden_states = torch.cat(
-                [
-                    self.weights.norm(f"fc_norm.{i}", tap)
-                    for i, tap in enumerate(aux_hidden_states.chunk(len(self.spec.taps), 1))
-                ],
-                1,
-            )
+            parts = aux_hidden_states.chunk(len(self.spec.taps), 1)
+            aux_hidden_states = torch.cat([self.weights.norm(f"fc_norm.{i}", part) for i, part in enumerate(parts)], 1)
         return self.weights["fc"](aux_hidden_states)
 
 

@@ -1,1 +1,1 @@
-"""The `gpu_report` command: checks and timings on one GPU, in one file. The benchmarks share its contestants."""
+"""The `gpu_report` command, which writes checks and timings on one GPU to a file. The benchmarks share its code."""

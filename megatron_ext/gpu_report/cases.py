@@ -1,4 +1,4 @@
-"""What every contestant is given. A peer's environment imports this, so it needs only torch."""
+"""The inputs that every timed trainer gets. A peer's environment imports this module, so it needs only torch."""
 
 import time
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class Case:
     spec: dict[str, Any]
     """The fields of our `Eagle3Spec`."""
     config: dict[str, Any]
-    """The same, as the `config.json` of an export."""
+    """The same shape, as the `config.json` of an export."""
     weights: dict[str, Tensor]
     vocabulary: Tensor
     embedding: Tensor
@@ -40,7 +40,7 @@ class Case:
 
 
 def seconds(work: Callable[[], object], device: str) -> float:
-    """The wall time of `work`, with all that it queued on the device."""
+    """Returns the wall time of `work`, including all that it queued on the device."""
     torch.get_device_module(device).synchronize()
     started = time.perf_counter()
     work()
@@ -49,6 +49,6 @@ def seconds(work: Callable[[], object], device: str) -> float:
 
 
 def gradient_difference(found: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
-    """The largest relative one of any weight's gradient. NaN if any is."""
+    """Returns the largest relative difference in any weight's gradient. NaN propagates."""
     pairs = ((found[name].float(), grad.to(found[name].device).float()) for name, grad in expected.items())
     return float(torch.stack([(ours - theirs).norm() / theirs.norm() for ours, theirs in pairs]).max())

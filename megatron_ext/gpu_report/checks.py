@@ -43,7 +43,8 @@ def describe_device(journal: Journal) -> None:
             result["free_gb"], result["total_gb"] = (round(size / 1e9, 1) for size in torch.cuda.mem_get_info())
     if not torch.cuda.is_available():
         return
-    with journal.step("a large bf16 product") as result:  # What this card can do at best, to read the others by.
+    # This measures the card's peak rate, against which to read the other timings.
+    with journal.step("a large bf16 product") as result:
         matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
         result["tflops"] = round(2 * 8192**3 / min(seconds(lambda: matrix @ matrix, "cuda") for _ in range(20)) / 1e12)
     with journal.step("libraries") as result:
@@ -54,7 +55,7 @@ def describe_device(journal: Journal) -> None:
 
 
 def gradient_is_the_cpus(device: str, kernels: str, dtype: str) -> Figures:
-    """On ragged conversations in several chunks, against the torch path in fp32 on the CPU, in one chunk."""
+    """Compares the gradient on ragged conversations in several chunks with the CPU's, in fp32 and one chunk."""
     lengths, chunk_rows = ((601, 2, 37), 700) if device == "cuda" else ((21, 2), 40)
     case = made_up.random_case(made_up.TINY, "cpu", torch.float32)
     conversations = made_up.random_conversations(case, lengths)
@@ -70,7 +71,7 @@ def gradient_is_the_cpus(device: str, kernels: str, dtype: str) -> Figures:
 
 
 def default_step(method: str, kernels: str, device: str) -> tuple[Objective, Batch]:
-    """A tiny draft in bf16, with the loss, the ended chains, the norms and the window that a default run has."""
+    """Returns a tiny bf16 draft's objective and a batch, with a default run's loss, ended chains, norms and window."""
     draft_config = load_config([f"draft={method}"]).draft
     config = replace(draft_config, kernels=kernels, depth=_DEPTH, chunk_rows=DraftConfig.chunk_rows)
     kind, spec = METHODS[method](), replace(made_up.DEFAULT_SHAPES[method], window=64)
@@ -83,7 +84,7 @@ def default_step(method: str, kernels: str, device: str) -> tuple[Objective, Bat
 
 
 def waits_only_to_end_chains(device: str, method: str, kernels: str) -> Figures:
-    """A step with a run's defaults waits once between two depths. The parameter norm and the timers never do."""
+    """Checks that a default step syncs once between two depths, and that the parameter norm and timers never do."""
     objective, batch = default_step(method, kernels, device)
     detector = StragglerDetector(device)
     objective(batch).loss.backward()  # Loading a kernel for the first time may wait.
@@ -100,7 +101,7 @@ def waits_only_to_end_chains(device: str, method: str, kernels: str) -> Figures:
 
 @contextmanager
 def _reporting_waits() -> Iterator[list[str]]:
-    """When the block ends, the list has the line of each call that waited for the GPU."""
+    """Yields a list that, when the block ends, has the source line of each call that waited for the GPU."""
     waits: list[str] = []
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
@@ -112,7 +113,7 @@ def _reporting_waits() -> Iterator[list[str]]:
 
 
 def uploads_spare_queued_work(device: str) -> Figures:
-    """Each tensor is freed while kernels that read it are still queued, and the next upload takes its memory."""
+    """Checks that an upload can't overwrite a freed tensor that queued kernels have yet to read."""
     place, busy, sums = torch.device(device), torch.randn(8192, 8192, dtype=torch.bfloat16, device=device), []
     for number in range(8):
         uploaded = stage(torch.full((1 << 22,), number), place)

@@ -1,6 +1,7 @@
-"""One draft step, by us and by each peer, with the paper's objective.
+"""The interface for timing one draft step with the paper's objective, and our own implementation of it.
 
-Each class imports only its own package, since the benchmarks run a peer in an environment that lacks our libraries.
+The other trainers, the peers, are in `benchmarks/peers.py`. Each class imports only its own package, since the
+benchmarks run a peer in an environment that lacks our libraries.
 """
 
 from abc import ABC, abstractmethod
@@ -28,25 +29,25 @@ class Contestant(ABC):
     @staticmethod
     @abstractmethod
     def kernel_choices(device: str) -> list[str]:
-        """Its names for those of its attention kernels that may be the fastest here."""
+        """Returns the names of the trainer's attention kernels that may be the fastest on this device."""
 
     @abstractmethod
     def prepare(self, conversations: Sequence[Conversation]) -> Any:
-        """A batch on the device. This is a data loader's work, and is not timed."""
+        """Returns a batch on the device. This is a data loader's work, and is not timed."""
 
     @abstractmethod
     def loss(self, batch: Any) -> Tensor: ...
 
     @abstractmethod
     def named(self) -> dict[str, Tensor]:
-        """The trained weights, by their names in our export."""
+        """Returns the trained weights, by their names in our export."""
 
     def batches(self, conversations: Sequence[Conversation], batching: str = "together") -> list[Any]:
         packs = [conversations] if batching == "together" else [[one] for one in conversations]
         return [self.prepare(pack) for pack in packs]
 
     def step(self, batches: Sequence[Any]) -> None:
-        """The forward and backward pass."""
+        """Runs the forward and backward pass."""
         self.module.zero_grad()
         for batch in batches:
             (self.loss(batch) / len(batches)).backward()
@@ -56,7 +57,7 @@ class Contestant(ABC):
 
 
 class Ours(Contestant):
-    """Our step. Its time includes working out the target's distribution, which Automodel is handed."""
+    """Our step. Its time includes computing the target's distribution, which Automodel is given."""
 
     batchings = ("together",)
 

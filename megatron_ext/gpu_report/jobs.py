@@ -1,4 +1,4 @@
-"""The recipes as users run them, on a made-up target."""
+"""Runs the recipes as users do, on a made-up target."""
 
 import io
 import json
@@ -21,7 +21,7 @@ _PROMPTS = ["Why is the sea blue?", "Name a fish.", "What is 6 times 7?", "Say h
 def run_preflight(journal: Journal) -> None:
     folder = journal.scratch / "preflight"
     with journal.step("preflight") as result, logging_into(result, folder):
-        settings = ["parallel=fsdp", "precision=bf16_precision_aware", "draft.kernels=triton", *_places(folder)]
+        settings = ["parallel=fsdp", "precision=bf16_precision_aware", "draft.kernels=triton", *_path_overrides(folder)]
         run("preflight", api.load_config(settings))
 
 
@@ -41,15 +41,17 @@ def whole_job(folder: Path, kernels: str) -> dict[str, Any]:
     settings += [f"generate.max_new_tokens={tokens}", f"eval.max_new_tokens={tokens}", f"train.epochs={steps}"]
     settings += ["features.cache=never", "optimizer.lr=1e-3", "log.every=1", "log.tensorboard=false"]
     settings += ["eval.seen=true", "draft.chain_top_k=null"]  # With ended chains, a better draft may have more loss.
-    evaluation = api.train(api.load_config([*settings, *_places(folder), f"draft.kernels={kernels}"])).evaluation
+    evaluation = api.train(
+        api.load_config([*settings, *_path_overrides(folder), f"draft.kernels={kernels}"])
+    ).evaluation
     first, *_, last = (row["loss"] for row in read_journal(folder / "run" / "metrics.jsonl"))
     if not (evaluation and evaluation["rounds"] and last < first):
         raise AssertionError(f"The loss went from {first} to {last}, and the evaluation gave {evaluation}.")
     return {"first_loss": first, "last_loss": last, "acceptance_length": evaluation["acceptance_length"]}
 
 
-def _places(folder: Path) -> list[str]:
-    """Saves the target, too."""
+def _path_overrides(folder: Path) -> list[str]:
+    """Saves a tiny target in the folder, and returns the overrides for a run there."""
     target = made_up.save_tiny_target(folder / "target")
     sizes = [f"draft.taps={made_up.TINY.taps}", f"draft.vocab_size={made_up.TINY.vocab_size}", "draft.depth=3"]
     return [literal("target.name", str(target)), literal("output_dir", str(folder / "run")), *sizes]
@@ -57,7 +59,7 @@ def _places(folder: Path) -> list[str]:
 
 @contextmanager
 def logging_into(result: dict[str, Any], folder: Path) -> Iterator[None]:
-    """The log has what a run found: its checks, the kernels that it chose, and how it reads the target."""
+    """Copies the block's log into the result, for a run's checks, its kernels and how it reads the target."""
     text, logger = io.StringIO(), logging.getLogger("megatron_ext")
     logger.addHandler(handler := logging.StreamHandler(text))
     try:

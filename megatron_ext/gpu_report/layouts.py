@@ -1,4 +1,4 @@
-"""Every layout that is allowed, and the preflight checks over them."""
+"""Lists every allowed layout, and runs the preflight checks over them."""
 
 import itertools
 import logging
@@ -44,20 +44,20 @@ def _variants() -> Iterator[tuple[str, Layout]]:
 
 
 LAYOUTS = dict([*_allowed(), *_variants()])
-# Another method's run is named for a layout, and then for its method.
+# A run of another method is named LAYOUT+METHOD.
 BLOCK_LAYOUTS = [f"{name}+dspark" for name in LAYOUTS] + ["ddp-fp16-adamw+dflash", "fsdp-bf16_moments+dflash"]
 MTP_LAYOUTS = [f"{name}+mtp" for name in LAYOUTS if "frozen_head" not in name]
 _references: dict[str, Outcome] = {}
 
 
 def tiny_run_for(world: World, name: str, folder: Path) -> TinyRun:
-    """Seven conversations a step, on any number of ranks."""
+    """Returns the tiny run for this layout, with seven conversations a step on any number of ranks."""
     layout, _, method = name.partition("+")
     return TinyRun(LAYOUTS[layout], world, Path(mkdtemp(dir=folder)), 7, "frozen_head" in name, method or "eagle3")
 
 
 def reference_for(tiny: TinyRun) -> Outcome:
-    """The `reference_run` of a `tiny_run_for`. It knows no parallel layout, so many share one."""
+    """Returns the cached `reference_run` of a tiny run. It uses no parallel layout, so many layouts share one."""
     key = repr((tiny.layout.precision, tiny.layout.optimizer, tiny.draft, tiny.world.size, tiny.world.device))
     if key not in _references:
         _references[key] = reference_run(tiny)
@@ -75,7 +75,7 @@ def check_layouts(world: World, names: Sequence[str], folder: Path) -> dict[str,
 
 
 def check_fused_adam(world: World, folder: Path) -> None:
-    """With Transformer Engine, the precision-aware mode must use its optimizer."""
+    """Checks that the precision-aware mode uses Transformer Engine's optimizer, when that is installed."""
     updater = str(tiny_run_for(world, "fsdp-bf16_moments", folder).trainer().updater)
     if "FusedAdam from transformer_engine" not in updater:
         raise AssertionError(f"The updater is {updater}.")
@@ -90,7 +90,7 @@ def run_layouts(journal: Journal) -> None:
         else:
             journal.skip("FusedAdam", "it needs a GPU and Transformer Engine")
         names = [*LAYOUTS, *BLOCK_LAYOUTS, *MTP_LAYOUTS]
-        random.Random(0).shuffle(names)  # So that the first few already differ widely.
+        random.Random(0).shuffle(names)  # Shuffled, the first few layouts already differ widely.
         for name in names if world.device.type == "cuda" else names[:2]:
             if journal.seconds_left() < 20:
                 journal.skip(name, OUT_OF_TIME)

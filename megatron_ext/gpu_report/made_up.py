@@ -76,9 +76,9 @@ def random_case(spec: Eagle3Spec, device: str, dtype: torch.dtype) -> Case:
         weights = Eagle3Draft(spec, vocabulary).state_dict()
         embedding, head = torch.randn(2, spec.target_vocab_size, spec.hidden_size, dtype=dtype)
     for weight in weights.values():
-        if weight.ndim == 1:  # So that a forgotten norm shows.
+        if weight.ndim == 1:  # Random norm weights make a forgotten norm show.
             weight.uniform_(0.5, 1.5)
-    # SpecForge drops a token whose top choice is outside the draft's vocabulary, so none is.
+    # SpecForge drops a token whose top choice is outside the draft's vocabulary, so the head avoids such choices.
     scales = torch.full((len(head), 1), 0.1).index_fill(0, vocabulary, 2.0) / spec.hidden_size**0.5
     head = head * scales.to(device, dtype)
     weights = {name: weight.to(dtype) for name, weight in weights.items()}
@@ -87,13 +87,15 @@ def random_case(spec: Eagle3Spec, device: str, dtype: torch.dtype) -> Case:
 
 
 def random_conversations(case: Case, lengths: Sequence[int]) -> list[Conversation]:
-    """The last three quarters of each are supervised."""
+    """Returns random conversations whose last three quarters are supervised."""
     torch.manual_seed(len(lengths))
     (vocab_size, hidden), conversations = case.head.shape, []
     for length in lengths:
         tokens, mask = torch.randint(vocab_size, (length,)), torch.arange(length) >= max(length // 4, 1)
-        taps, final = (torch.randn(length, n * hidden, device=case.device, dtype=case.dtype) for n in (3, 1))
-        conversations.append(Conversation(tokens, mask, taps, final, Head(case.head).top_tokens(final)))
+        aux_hidden_states, final = (
+            torch.randn(length, n * hidden, device=case.device, dtype=case.dtype) for n in (3, 1)
+        )
+        conversations.append(Conversation(tokens, mask, aux_hidden_states, final, Head(case.head).top_tokens(final)))
     return conversations
 
 
@@ -113,7 +115,7 @@ def target_config(spec: Eagle3Spec, layers: int) -> LlamaConfig:
 
 
 def save_tiny_target(folder: Path) -> Path:
-    """A Llama that reads and writes single characters, and never chooses a special token."""
+    """Saves a Llama that reads and writes single characters, and never chooses a special token."""
     characters = string.ascii_letters + string.digits + " \n.?"
     backend = Tokenizer(models.BPE({character: index for index, character in enumerate(characters)}, []))
     backend.decoder = decoders.Fuse()
@@ -124,7 +126,7 @@ def save_tiny_target(folder: Path) -> Path:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
     model.lm_head.weight.data[len(string.ascii_letters) :] = 0
-    model.lm_head.weight.data *= 10  # Sure of each token, so that a few steps teach the draft something.
+    model.lm_head.weight.data *= 10  # A confident target lets a few steps teach the draft something.
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

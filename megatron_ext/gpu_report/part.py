@@ -1,4 +1,4 @@
-"""One part's process: `python -m megatron_ext.gpu_report.part MODULE:FUNCTION JOURNAL DEADLINE`."""
+"""Runs one part in its own process: `python -m megatron_ext.gpu_report.part MODULE:FUNCTION JOURNAL DEADLINE`."""
 
 import faulthandler
 import json
@@ -17,7 +17,7 @@ SHOW_STACKS = signal.SIGUSR2
 
 
 class Journal:
-    """The record of a part's steps. Each is on disk from its start, so a crash or a hang has a name."""
+    """The record of a part's steps. Each is written when it starts, so the report can name a crash or a hang."""
 
     def __init__(self, path: Path, deadline: float) -> None:
         self._path, self._deadline, self.part = path, deadline, path.stem
@@ -26,7 +26,7 @@ class Journal:
 
     @contextmanager
     def step(self, name: str) -> Iterator[dict[str, Any]]:
-        """Yields a place for the step's figures. An exception ends only the step, and is recorded with them."""
+        """Yields a dict for the step's figures. An exception ends only the step, and is recorded with them."""
         self._append(name, {"status": "unfinished"})
         result: dict[str, Any] = {"status": "passed"}
         started = time.monotonic()
@@ -50,7 +50,7 @@ class Journal:
 
 
 def at_most(error: float, limit: float) -> dict[str, float]:
-    """A check's figures, if they pass."""
+    """Returns a check's figures, or raises if the error is above the limit."""
     if not error <= limit:
         raise AssertionError(f"The relative error is {error:.1e}, and rounding explains {limit:.0e}.")
     return {"error": error, "limit": limit}

@@ -46,7 +46,7 @@ _VOCABULARY = 1024
 
 
 def time_passes(journal: Journal) -> None:
-    with open_session(Config()) as session:  # For a run's own settings of the allocator and of attention.
+    with open_session(Config()) as session:  # A session applies a real run's allocator and attention settings.
         for name, sizes in _MODELS.items():
             with journal.step(name) as result, logging_into(result, journal.scratch):
                 result.update(_time_pass(sizes, session.world.device))
@@ -55,7 +55,7 @@ def time_passes(journal: Journal) -> None:
 
 @torch.no_grad()
 def _time_pass(sizes: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """The target chooses its own path, as it does in a run. The pass is the exact one, and not FP8's."""
+    """Times the exact pass, not the FP8 one. The target chooses its own path, as it does in a run."""
     on_gpu = device.type == "cuda"
     sizes, lengths = (sizes, [1024] * 8) if on_gpu else (sizes | _TINY, [16] * 2)
     config = AutoConfig.for_model(**sizes, vocab_size=_VOCABULARY, pad_token_id=0, initializer_range=0.008)

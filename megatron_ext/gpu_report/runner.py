@@ -1,4 +1,4 @@
-"""Runs the report's parts within a time budget, and keeps its file whole. It needs no working torch."""
+"""Runs the report's parts within a time budget, and keeps its file valid. It needs no working torch."""
 
 import logging
 import os
@@ -29,26 +29,26 @@ _ALONE_AND_OFFLINE = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "HF_HUB
 _CHECKOUT = Path(__file__).parents[2]
 """The repository's root, if the package runs from one."""
 _ENDING_S = 6.0
-"""Kept back from the budget, for stopping the last part."""
+"""The seconds kept back from the budget for stopping the last part."""
 
 
 @dataclass(frozen=True)
 class Part:
-    """Work that gets a process of its own, so that its crash or hang costs nothing else."""
+    """A piece of the report that runs in its own process, so that a crash or a hang affects nothing else."""
 
     name: str
     function: str
-    """As `module:name`. It is called with a `Journal`."""
+    """The function to call with a `Journal`, as `module:name`."""
     weight: float
-    """Of the time budget."""
+    """The part's relative share of the time budget."""
     needs: str | None = None
-    """A package without which it is skipped."""
+    """A package without which the part is skipped."""
     after: str | None = None
-    """The part whose files it reads."""
+    """The earlier part whose files this one reads."""
     compares: bool = False
-    """Whether it times the paper's objective beside the peers, and not what a run does."""
+    """True if the part times the paper's objective against the peers, and not a default run."""
     least_left_s: float = 0
-    """With less of the budget left it is skipped, unless it was named. That keeps time for the later timings."""
+    """An unnamed part is skipped if fewer seconds than this are left, which saves time for the later timings."""
 
     @property
     def is_in_benchmarks(self) -> bool:
@@ -64,7 +64,7 @@ class Part:
 COMPARING_MINUTES = 20
 """The budget from which the comparisons run without being named. The peers compile for minutes."""
 PARTS = [
-    # Its weight is for reading the libraries from a cold disk. What a part doesn't use goes to the later ones.
+    # The first part's weight allows for reading the libraries from a cold disk. Unused time goes to later parts.
     Part("device", "megatron_ext.gpu_report.checks:describe_device", 3),
     Part("checks", "megatron_ext.gpu_report.checks:run_gpu_tests", 8),
     Part("workload", "megatron_ext.gpu_report.stages:prepare", 4),
@@ -123,7 +123,7 @@ def write_report(path: Path, parts: Sequence[Part], seconds: float) -> dict[str,
 
 
 def run_part(part: Part, scratch: Path, env: dict[str, str], limit: float) -> dict[str, Any]:
-    """Whatever happens to the process, the steps that it finished are kept."""
+    """Runs one part. The steps that it finished are kept, whatever happens to its process."""
     journal, log = scratch / f"{part.name}.jsonl", scratch / f"{part.name}.log"
     journal.touch()
     arguments = [part.function, str(journal), str(time.time() + limit)]
@@ -133,7 +133,7 @@ def run_part(part: Part, scratch: Path, env: dict[str, str], limit: float) -> di
     with log.open("w") as output:
         process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output, start_new_session=True)
     exit_status = _wait(process, limit)
-    steps = dict(read_journal(journal))  # A step's last line stands.
+    steps = dict(read_journal(journal))  # A step's last line replaces its earlier ones.
     passed = exit_status == 0 and all(step["status"] in ("passed", "skipped") for step in steps.values())
     status = "passed" if passed else "timed out" if exit_status is None else "failed"
     result = {"status": status, "seconds": round(time.monotonic() - started, 1), "steps": steps}
@@ -143,7 +143,7 @@ def run_part(part: Part, scratch: Path, env: dict[str, str], limit: float) -> di
 
 
 def _wait(process: subprocess.Popen[bytes], limit: float) -> int | None:
-    """Its exit status, or None if it ran out of time. Nothing that it started outlives it."""
+    """Returns the process's exit status, or None if it ran out of time. It then kills the process's whole group."""
     try:
         return process.wait(limit)
     except subprocess.TimeoutExpired:
@@ -153,7 +153,7 @@ def _wait(process: subprocess.Popen[bytes], limit: float) -> int | None:
     finally:
         with suppress(ProcessLookupError):  # All of them have ended.
             os.killpg(process.pid, signal.SIGKILL)
-        with suppress(subprocess.TimeoutExpired):  # Stuck in the driver, it may not end for a long time.
+        with suppress(subprocess.TimeoutExpired):  # A process that is stuck in the driver may not end for a long time.
             process.wait(_ENDING_S - 2)
 
 

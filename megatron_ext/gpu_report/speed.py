@@ -1,6 +1,6 @@
-"""Compares both kernel paths with the peers, at Llama-3.1-8B shapes, or at tiny ones on a CPU.
+"""Times both kernel paths for comparison with the peers, at Llama-3.1-8B shapes, or at tiny ones on a CPU.
 
-All work out the paper's objective, with every chain unrolled in full, since no peer can end one early.
+All trainers compute the paper's objective, with every chain unrolled in full, since no peer can end one early.
 """
 
 import gc
@@ -29,7 +29,7 @@ from megatron_ext.target.model import Target
 
 @dataclass(frozen=True)
 class Size:
-    """What is timed."""
+    """The shapes to time, and the number of rounds."""
 
     spec: Eagle3Spec
     target_layers: int
@@ -39,7 +39,7 @@ class Size:
     warm_ups: int
     rounds: int
     gradient_limit: float
-    """What rounding in `dtype` explains."""
+    """The largest gradient difference that rounding in `dtype` explains."""
 
 
 SIZES = {
@@ -49,8 +49,8 @@ SIZES = {
 
 
 def time_ours(journal: Journal) -> None:
-    """The part's name is its `draft.kernels`."""
-    with open_session(Config()) as session:  # For a run's own settings of the allocator and of attention.
+    """Times our step on the kernel path that the part is named for."""
+    with open_session(Config()) as session:  # A session applies a real run's allocator and attention settings.
         _time_ours(journal, session.world.device.type)
 
 
@@ -78,9 +78,9 @@ def _time_ours(journal: Journal, device: str) -> None:
 
 
 def _with_and_without_cudnn(target: Target, length: int) -> dict[str, float]:
-    """One pass each, over lengths that it hasn't met, since cuDNN's attention makes a plan for every new one."""
+    """Times one pass with cuDNN's attention and one without, on new lengths, for each of which cuDNN makes a plan."""
     times = {}
-    for enabled in (True, False):  # A run has it off.
+    for enabled in (True, False):  # Real runs turn cuDNN's attention off.
         torch.backends.cuda.enable_cudnn_sdp(enabled)
         lengths = [length + 1 + 2 * index + enabled for index in range(4)]
         tokens = torch.zeros(sum(lengths), dtype=torch.long, device=target.device)
@@ -96,7 +96,7 @@ def _online_step(target: Target, ours: Ours, batch: Any) -> None:
 def time_draft(
     journal: Journal, result: dict[str, Any], contestant: Contestant, pack: Sequence[Conversation], batching: str
 ) -> None:
-    """Also holds its gradient against our torch path's."""
+    """Times the contestant's step, and compares its gradient with our torch path's."""
     lengths = [len(one.tokens) for one in pack]
     result.update(timed(partial(contestant.step, contestant.batches(pack, batching)), lengths))
     reference = journal.scratch / "gradient.safetensors"
@@ -112,7 +112,7 @@ def time_draft(
 def timed(work: Callable[[], object], lengths: Sequence[int]) -> dict[str, Any]:
     device = made_up.device_type()
     size = SIZES[device]
-    gc.collect()  # What an earlier step left, if it failed.
+    gc.collect()  # This frees whatever a failed earlier step left.
     torch.cuda.empty_cache()
     first, *_ = [seconds(work, device) for _ in range(size.warm_ups)]
     if device == "cuda":

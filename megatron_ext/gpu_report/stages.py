@@ -1,4 +1,4 @@
-"""Times `train`, `evaluate` and `generate` as users run them, with every setting left to its rule."""
+"""Times `train`, `evaluate` and `generate` as users run them, with every setting at its default."""
 
 import gc
 import json
@@ -32,7 +32,7 @@ LONG_RUNS = {
     "eagle3": ["draft=eagle3", "train.max_steps=5750"],
     "dspark": ["draft=dspark", "train.max_steps=11500", "train.global_batch_size=24"],
 }
-"""Each is planned for about 300 million answer tokens, so that the rules give a full-size draft."""
+"""Each run is planned for about 300 million answer tokens, so that the defaults give a full-size draft."""
 _WARM_UP_STEPS, _TIMED_STEPS = 4, 4
 _SHOWN_SETTINGS = {
     "target": ["fp8"],
@@ -54,7 +54,7 @@ def prepare(journal: Journal) -> None:
 
 
 def _bytes_of_process_groups() -> int:
-    """The GPU's memory that goes when a run joins its ranks and sets up megatron-core, outside torch's allocator."""
+    """Returns the GPU memory that joining the ranks and setting up megatron-core take outside torch's allocator."""
 
     def spare() -> int:
         torch.cuda.synchronize()
@@ -72,7 +72,7 @@ def time_eagle3(journal: Journal) -> None:
         result.update(_train(journal))
     gc.collect()  # The wrappers' hooks hold the optimizer's memory in a cycle.
     with journal.step("evaluate") as result, logging_into(result, journal.scratch):
-        result.update(_evaluate(journal, str(api.export(api.load_config(_places(journal))))))
+        result.update(_evaluate(journal, str(api.export(api.load_config(_path_overrides(journal))))))
 
 
 def time_dspark(journal: Journal) -> None:
@@ -82,10 +82,10 @@ def time_dspark(journal: Journal) -> None:
 
 
 def _train(journal: Journal) -> dict[str, Any]:
-    """The run's log has two intervals. A step within the first is traced, and the second is the timing."""
+    """Trains for two log intervals. One step of the first is traced, and the second is timed."""
     folder, on_gpu = journal.scratch / journal.part, made_up.device_type() == "cuda"
     warm_up, timed = (_WARM_UP_STEPS, _TIMED_STEPS) if on_gpu else (2, 1)
-    settings = [*LONG_RUNS[journal.part], *_places(journal), f"train.exit_after_steps={warm_up + timed}"]
+    settings = [*LONG_RUNS[journal.part], *_path_overrides(journal), f"train.exit_after_steps={warm_up + timed}"]
     settings += [f"log.every={warm_up}", f"log.profile_steps=[{warm_up - 1}]"]
     settings += [] if on_gpu else ["train.global_batch_size=4", "draft.layers=1"]
     with chains_going_on():
@@ -105,7 +105,7 @@ def _train(journal: Journal) -> dict[str, Any]:
 
 
 def count_in_trace(path: Path) -> dict[str, Any]:
-    """A launch is a kernel, a copy or a fill on the GPU. A wait is any call by which the host waits for it."""
+    """Counts a trace's launches (kernels, copies and fills on the GPU) and its host syncs."""
     events = [event for event in json.loads(path.read_text())["traceEvents"] if event.get("ph") == "X"]
     launches = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
     waits = sum("Synchronize" in event["name"] for event in events if event.get("cat") == "cuda_runtime")
@@ -113,8 +113,8 @@ def count_in_trace(path: Path) -> dict[str, Any]:
 
 
 def _evaluate(journal: Journal, draft: str) -> dict[str, Any]:
-    """The target is loaded beforehand, as it is when `train` evaluates."""
-    with open_session(api.load_config(_places(journal))) as session:
+    """Times an evaluation. The target is loaded beforehand, as it is when `train` evaluates."""
+    with open_session(api.load_config(_path_overrides(journal))) as session:
         backend: Any = session.backend.reader
         backend.target(published_spec(session, draft).taps)
         started = time.perf_counter()
@@ -125,10 +125,13 @@ def _evaluate(journal: Journal, draft: str) -> dict[str, Any]:
 
 
 def time_generation(journal: Journal) -> None:
-    """The whole job takes minutes, so it is stopped when this part's time is up."""
+    """Times `generate`. The whole job takes minutes, so it is stopped when this part's time is up."""
     workload, stop = WORKLOADS[made_up.device_type()], StopRequest()
     stop.stop_at = time.time() + journal.seconds_left() - _ENDING_S
-    settings = [*_places(journal, data=False), literal("generate.prompts", str(journal.scratch / "prompts.jsonl"))]
+    settings = [
+        *_path_overrides(journal, data=False),
+        literal("generate.prompts", str(journal.scratch / "prompts.jsonl")),
+    ]
     config = api.load_config([*settings, f"generate.max_new_tokens={workload.answer_tokens[1]}"])
     with journal.step("generate") as result, logging_into(result, journal.scratch):
         watched = _WatchedDecoder(workload.answer_lengths())
@@ -138,7 +141,7 @@ def time_generation(journal: Journal) -> None:
 
 
 class _WatchedDecoder:
-    """Follows the last decoder that runs. Those before it are the start-up's checks."""
+    """Records the last decoder that runs. The earlier ones are start-up checks."""
 
     def __init__(self, lengths: list[int]) -> None:
         self._expected, self._decoder = lengths, None
@@ -158,7 +161,10 @@ class _WatchedDecoder:
         return watched
 
     def figures(self) -> dict[str, Any]:
-        """Raises if an answer didn't count down, since a decoder that is quick and wrong has no speed to report."""
+        """Returns the decoder's figures.
+
+        It raises if an answer didn't count down, since a wrong decoder's speed is moot.
+        """
         decoder: Any = self._decoder
         if not self._answers:
             raise AssertionError("No answer ended in this part's time. Give the report more --minutes.")
@@ -176,8 +182,8 @@ class _WatchedDecoder:
         }
 
 
-def _places(journal: Journal, data: bool = True) -> list[str]:
-    """All parts share a cache, so the target's files are hashed once."""
+def _path_overrides(journal: Journal, data: bool = True) -> list[str]:
+    """Returns the overrides for this part's paths. All parts share a cache, so the target's files are hashed once."""
     scratch = journal.scratch
     paths = {"target.name": "target", "output_dir": journal.part, "data.cache_dir": "cache"}
     paths |= {"data.train": "train.jsonl", "data.eval": "eval.jsonl"} if data else {}

@@ -1,4 +1,4 @@
-"""The few facts at the head of a report, from its parts."""
+"""Builds the summary at the top of a report from its parts."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ def summarise(parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
 
 
 def _speed_up(parts: dict[str, dict[str, Any]], fastest: dict[str, float]) -> float | None:
-    """None unless every installed peer finished, since one that didn't may have had a faster setting."""
+    """Returns our speed-up, or None unless every installed peer finished: one that didn't may have been faster."""
     peers = [name for name in PEER_PACKAGES if name in parts and parts[name]["status"] != "skipped"]
     ours = [fastest[path] for path in PATHS if path in fastest]
     if not (ours and peers and all(parts[name]["status"] == "passed" and name in fastest for name in peers)):

@@ -26,7 +26,7 @@ from megatron_ext.files import gigabytes, write_text
 from megatron_ext.kernels.paths import PATHS, Kernels
 
 GOING_ON = 0.72
-"""The share of a fair draft's chains that go on at each depth."""
+"""The share of chains that continue at each depth, for a moderately good draft."""
 _END, _START = "<|im_end|>", "<|im_start|>"
 _TEMPLATE = (  # It has no generation prompt, so the user's last token is the one that the target counts down from.
     "{% for message in messages %}{% if message.role == 'assistant' %}{{ message.content }}<|im_end|>"
@@ -40,7 +40,7 @@ _EMBEDDING_SIZE, _TOP_LOGIT = 4.0, 12.0
 
 @dataclass(frozen=True)
 class Workload:
-    """The target's shape, and the sizes of the jobs. A pair is the least and the most tokens."""
+    """The target's shape, and the sizes of the jobs. A pair gives the fewest and the most tokens."""
 
     shape: dict[str, int]
     conversations: int
@@ -50,7 +50,7 @@ class Workload:
     answer_tokens: tuple[int, int]
     eval_prompts: int
     disk_bytes: float
-    """Of the target, and of a draft's checkpoint and export."""
+    """The disk space for the target, and for a draft's checkpoint and export."""
 
     def config(self) -> Any:
         rope = {"rope_type": "default", "rope_theta": 1e6}
@@ -58,7 +58,7 @@ class Workload:
         return AutoConfig.for_model("qwen3", **self.shape, **common, rope_parameters=rope, eos_token_id=0)
 
     def rows(self) -> list[dict[str, list[int]]]:
-        """Conversations of random tokens from the first fifth of the vocabulary. The last 70% of each is supervised."""
+        """Returns conversations of random tokens from the vocabulary's first fifth. Their last 70% is supervised."""
         random, rows = np.random.default_rng(0), []
         for length in random.integers(*self.conversation_tokens, self.conversations, endpoint=True):
             tokens, mask = random.integers(1, self.shape["vocab_size"] // 5, length), np.arange(length) >= 0.3 * length
@@ -105,7 +105,7 @@ class Workload:
             model = AutoModelForCausalLM.from_config(self.config(), dtype=torch.bfloat16)
         embedding = model.get_input_embeddings().weight
         width = embedding.shape[1]
-        signs = embedding.sign()  # So all rows are of one length.
+        signs = embedding.sign()  # Signs give all rows the same norm.
         embedding.copy_(signs * _EMBEDDING_SIZE)
         model.get_output_embeddings().weight.copy_(signs.roll(-1, 0) * (_TOP_LOGIT / width))
         return model
@@ -126,7 +126,7 @@ WORKLOADS = {
 
 @contextmanager
 def chains_going_on() -> Iterator[None]:
-    """A random draft would end every chain at once. Within this block `GOING_ON` of them go on at each depth."""
+    """Makes `GOING_ON` of the chains continue at each depth, since a random draft would end them all at once."""
     with patch.dict(PATHS, {name: replace(path, score=partial(_score, path)) for name, path in PATHS.items()}):
         yield
 
@@ -138,5 +138,5 @@ def _score(kernels: Kernels, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 @cache
 def _flags(device: torch.device) -> Tensor:
-    """Both kernel paths get the same ones, so that their trial still agrees. Reading them launches nothing."""
+    """Returns fixed flags, so that the trial of the two kernel paths still agrees. Reading them launches nothing."""
     return (torch.rand(1 << 20, generator=torch.Generator().manual_seed(0)) < GOING_ON).to(device)

@@ -22,9 +22,9 @@ class Quantised(NamedTuple):
     """A matrix that is about `values * scales`."""
 
     values: Tensor
-    """[rows, width], in FP8."""
+    """The FP8 values, [rows, width]."""
     scales: Tensor
-    """[rows, 1], in fp32."""
+    """Each row's fp32 scale, [rows, 1]."""
 
 
 def has_fp8(device: torch.device) -> bool:

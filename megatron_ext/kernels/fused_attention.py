@@ -59,7 +59,7 @@ def tiles_for(query: Tensor) -> tuple[Tile, ...]:
 
 
 def attend(query: Tensor, context: Context, spans: Spans, own: OwnKeys | None = None) -> Tensor:
-    """[rows, heads, head_dim] -> the same. One softmax covers each row's span of the context and its own keys."""
+    """Attends from [rows, heads, head_dim]. One softmax covers each row's span of the context and its own keys."""
     own = own or _no_own_keys(query, context)
     return _Attend.apply(query, context.keys, context.values, own.keys, own.values, context.grads, spans, own)
 

@@ -24,7 +24,7 @@ def add_rms_norm(
 
 
 def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE on split halves: [tokens, heads, head_dim] -> the same, with `cos` and `sin` each [tokens, pairs].
+    """Applies RoPE to the split halves of [tokens, heads, head_dim], with `cos` and `sin` each [tokens, pairs].
 
     Element i is paired with element `pairs + i`. Any past `2 * pairs` pass through.
     """
@@ -127,19 +127,8 @@ class _Norm(torch.autograd.Function):
         grid = (triton.cdiv(rows, tile["ROWS"]),)
         states_grad, partial_sums = torch.empty_like(states), scales.new_empty(*grid, width)
         grads = (grad.contiguous(), None if sum_grad is None else sum_grad.contiguous(), states_grad, partial_sums)
-        launch(
-            norm_backward,
-            grid,
-            states,
-            weight,
-            scales,
-            *grads,
-            rows,
-            OFFSET=ctx.offset,
-            WIDTH=width,
-            **tile,
-            num_warps=8,
-        )
+        arguments = (states, weight, scales, *grads, rows)
+        launch(norm_backward, grid, *arguments, OFFSET=ctx.offset, WIDTH=width, **tile, num_warps=8)
         return states_grad, states_grad if ctx.added else None, partial_sums.sum(0), None, None
 
 

@@ -27,7 +27,7 @@ def clamped_gate(
 
 
 def clamped_swiglu(projected: Tensor, biases: Tensor, experts: Tensor, alpha: float, limit: float) -> Tensor:
-    """gpt-oss's activation: [rows, 2 x width], with gates and values interleaved -> [rows, width].
+    """Applies gpt-oss's activation to [rows, 2 x width] of interleaved gates and values. Returns [rows, width].
 
     Row r first gets the bias `biases[experts[r]]`.
     """

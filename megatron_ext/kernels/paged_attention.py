@@ -55,7 +55,7 @@ def attend_paged(
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """[rows, heads, head_dim] -> the same. Row r sees its tokens `first[r]` to `last[r]`, both included.
+    """Attends from queries of [rows, heads, head_dim]. Row r sees its tokens `first[r]` to `last[r]`, both included.
 
     `keys` and `values` are [kv_heads, cached tokens, head_dim], and contiguous. `table[r]` lists the pages of row r.
     """

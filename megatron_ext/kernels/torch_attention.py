@@ -83,7 +83,7 @@ def _own_backward(query: Tensor, output: Tensor, grad: Tensor, probabilities: Te
 
 
 def _queries_by_block(tensor: Tensor, block: int) -> Tensor:
-    """[rows, kv_heads, group, ...] -> [blocks, kv_heads, block x group, ...]."""
+    """Reshapes [rows, kv_heads, group, ...] to [blocks, kv_heads, block x group, ...]."""
     return tensor.unflatten(0, (-1, block)).transpose(1, 2).flatten(2, 3)
 
 
@@ -92,7 +92,7 @@ def _queries_by_row(tensor: Tensor, block: int) -> Tensor:
 
 
 def _keys_by_block(tensor: Tensor, block: int) -> Tensor:
-    """[sets, rows, kv_heads, head_dim] -> [blocks, kv_heads, sets x block, head_dim]."""
+    """Reshapes [sets, rows, kv_heads, head_dim] to [blocks, kv_heads, sets x block, head_dim]."""
     return tensor.unflatten(1, (-1, block)).permute(1, 3, 0, 2, 4).flatten(2, 3)
 
 

@@ -15,7 +15,7 @@ def add_rms_norm(states: Tensor, residual: Tensor, weight: Tensor, eps: float) -
 
 
 def rotate(states: Tensor, angles: Tensor) -> Tensor:
-    """[..., heads, head_dim] -> the same. `angles` is [..., 2, head_dim]: (cos, cos), and then (-sin, sin)."""
+    """Applies RoPE to [..., heads, head_dim]. `angles` is [..., 2, head_dim]: (cos, cos), and then (-sin, sin)."""
     return torch.addcmul(states * angles[..., :1, :], states.roll(states.shape[-1] // 2, -1), angles[..., 1:, :])
 
 

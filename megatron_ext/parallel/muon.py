@@ -34,7 +34,7 @@ class Muon:
         self._is_replicated = layout.parallel.name == "ddp"
         costliest_first = sorted(shapes, key=lambda name: -min(shapes[name]) * math.prod(shapes[name]))
         self._rounds = list(itertools.batched(costliest_first, world.size))
-        """In each round, rank i owns matrix i, so no rank holds more than two whole matrices at a time."""
+        """The matrices of each round. Rank i owns the i-th, so no rank holds more than two whole ones at a time."""
 
     def step(self, lr: float) -> None:
         for names in self._rounds:

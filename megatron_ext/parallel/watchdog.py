@@ -14,7 +14,7 @@ class Watchdog:
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        """If the block goes `timeout_s` without a `heartbeat`, prints every thread's stack and exits."""
+        """Prints every thread's stack and exits, if the block goes `timeout_s` without a `heartbeat`."""
         self._watching = True
         self.heartbeat()
         try:

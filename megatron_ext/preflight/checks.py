@@ -1,4 +1,4 @@
-"""The checks. Every rank runs each of them, and each gives the error that it found and the most that it allows."""
+"""The preflight checks. Every rank runs each one, and each reports its error and the most that it allows."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -35,9 +35,10 @@ class Finding:
 def run_checks(
     tiny: TinyRun, folder: Path, exact: bool = True, reference: Callable[[TinyRun], Outcome] = reference_run
 ) -> Iterator[Finding]:
-    """`folder` is empty and shared by all ranks. `exact` says that the kernels give the same bits every time.
+    """Yields the result of each check.
 
-    A caller that checks many layouts can give a `reference` that remembers its runs.
+    `folder` is empty and shared by all ranks. `exact` says that the kernels give the same bits every time. A caller
+    that checks many layouts can give a `reference` that caches its runs.
     """
     limit, unbroken = 3e-3 if tiny.is_in_16_bits else 1e-5, tiny.run(folder / "unbroken")
     expected = reference_run(tiny, beside=unbroken) if tiny.is_in_16_bits else reference(tiny)
@@ -54,14 +55,14 @@ def run_checks(
 
 
 def _error(found: Sequence[float | None], expected: Sequence[float]) -> float:
-    """The largest relative one. Anything missing or not a number is infinitely wrong."""
+    """Returns the largest relative error. A value that is missing or not finite gives an infinite error."""
     if len(found) != len(expected) or not all(value is not None and math.isfinite(value) for value in found):
         return math.inf
     return max(abs((a or 0) - b) / (abs(b) or 1) for a, b in zip(found, expected, strict=True))
 
 
 def difference(found: Outcome, expected: Outcome) -> float:
-    """In each step's loss, rate and gradient norm, and in each weight after the steps that both outcomes end with."""
+    """Returns the largest error in any step's loss, rate or gradient norm, or in the weights that both runs kept."""
     errors = [
         _error(*([row[key] for row in run.rows] for run in (found, expected))) for key in ("loss", "lr", "grad_norm")
     ]
@@ -76,7 +77,7 @@ def _trailing_window(tiny: TinyRun, found: Outcome, expected: Outcome) -> float:
 
 
 class _Probe(nn.Module):
-    """Its gradient is its input."""
+    """A model whose gradient equals its input."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,7 +89,7 @@ class _Probe(nn.Module):
 
 
 def _boundary_micro_batch(tiny: TinyRun) -> float:
-    """A gradient that only the last micro-batch has must be in its own step, whole, and not in the next."""
+    """Checks that the last micro-batch's gradient is counted whole in its own step, and not in the next."""
     world, steps = tiny.world, [[0.0, 0.0, 1.0], [0.0, 0.0], [2.0], [0.5, 0.25, 0.0]]
     updater, norms = Updater(_Probe(), tiny.layout, world, len(steps)), []
     for gradients in steps:
@@ -100,7 +101,7 @@ def _boundary_micro_batch(tiny: TinyRun) -> float:
 
 
 def _gradient_source(tiny: TinyRun, found: Outcome, expected: Outcome) -> float:
-    """The logged norms are the reference's, and the gradient that reaches the moments is the clipped one."""
+    """Checks that the logged norms match the reference's, and that the moments get the clipped gradient."""
     reported, wanted = found.rows[0]["parameters"]["module_grad_norms"], expected.rows[0]["grad_norms"]
     by_module = _error([reported[name] for name in wanted], list(wanted.values()))
     trainer, config, world = tiny.trainer(), tiny.layout.optimizer, tiny.world
@@ -113,7 +114,7 @@ def _gradient_source(tiny: TinyRun, found: Outcome, expected: Outcome) -> float:
 
 
 def _parameter_norm(tiny: TinyRun, found: Outcome) -> float:
-    """Of the draft as it is sharded, and of a tensor whose sum in its own dtype would stall or overflow."""
+    """Checks the norm of the sharded draft, and of a tensor whose sum in its own dtype would stall or overflow."""
     whole = math.sqrt(sum(float(weight.double().square().sum()) for weight in found.weights[-1].values()))
     device = tiny.world.device
     large = torch.full((3_000_017,), 99.0, dtype=tiny.layout.dtype(device), device=device)
@@ -121,7 +122,7 @@ def _parameter_norm(tiny: TinyRun, found: Outcome) -> float:
 
 
 def _throughput_window(tiny: TinyRun, found: Outcome) -> float:
-    """Both epochs do the same work, so their rates times their times must agree, across a resume and an evaluation."""
+    """Checks that rate x time is equal for both epochs, which do the same work, across a resume and an evaluation."""
     work = [0.0] * EPOCHS
     for row in found.rows:
         for rank in row["ranks"]:

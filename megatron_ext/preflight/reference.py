@@ -12,10 +12,10 @@ from megatron_ext.preflight.tiny_run import EPOCHS, Outcome, TinyRun
 
 
 def reference_run(tiny: TinyRun, beside: Outcome | None = None) -> Outcome:
-    """The model computes in the run's dtype, from fp32 masters.
+    """Runs the reference. The model computes in the run's dtype, from fp32 master weights.
 
-    In 16 bits two right runs drift apart by over 1% in six steps: a sum's last bit changes how a weight is rounded,
-    and then which expert a token gets. So each step can start from the weights that the run `beside` it had then.
+    In 16 bits two correct runs drift apart by over 1% in six steps: a sum's last bit changes how a weight is rounded,
+    and then which expert a token gets. So each step can start from the weights that the run `beside` had at that step.
     """
     layout, world, corpus = tiny.layout, tiny.world, tiny.corpus
     config, dtype = layout.optimizer, layout.dtype(world.device)
@@ -58,7 +58,7 @@ def reference_run(tiny: TinyRun, beside: Outcome | None = None) -> Outcome:
 
 
 def _packs(tiny: TinyRun, task: DraftingTask, conversations: list[int]) -> list[list[int]]:
-    """In 16 bits each micro-batch's gradient is rounded, so the split has to be the run's."""
+    """Returns the micro-batches. In 16 bits each one's gradient is rounded, so the split must match the run's."""
     if tiny.layout.dtype(tiny.world.device) == torch.float32:
         return [conversations]
     shares = balance_ranks(conversations, task.cost, tiny.world.size)

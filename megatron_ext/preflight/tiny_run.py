@@ -60,7 +60,7 @@ EPOCHS = 2
 
 @dataclass(frozen=True)
 class Outcome:
-    """A run's row of metrics for each step, and its weights after each."""
+    """A run's row of metrics for each step, and its weights after each step."""
 
     rows: list[dict[str, Any]]
     weights: list[dict[str, Tensor]]
@@ -82,7 +82,7 @@ class TinyRun:
         method: str = "eagle3",
     ) -> None:
         """`scratch` is an empty folder of this rank's own."""
-        # A rate that moves the weights, a limit that clips, and an eps that doesn't amplify rounding.
+        # The rate is large enough to move the weights, the limit clips, and the eps doesn't amplify rounding.
         settings = {"lr": 1e-2, "head_lr": None, "schedule": "linear", "warmup_fraction": 0.0, "min_lr_ratio": 0.1}
         optimizer = replace(layout.optimizer, **settings, clip_grad=0.1, eps=1e-4, weight_decay=0.1)  # type: ignore[arg-type]
         self.layout = Layout(layout.parallel, replace(layout.precision, initial_loss_scale=1024.0), optimizer)
@@ -98,18 +98,20 @@ class TinyRun:
         self.order = Order(self.corpus.sources, [1], batch_size, seed=0)
         self._cache = FeatureCache(scratch, self.corpus, "made up", SPEC.taps, SPEC.hidden_size, torch.float32, 1 << 30)
         tokens = self.corpus.manifest.tokens
-        taps, final = (torch.randn(tokens, count * SPEC.hidden_size, generator=random) for count in (len(SPEC.taps), 1))
-        self._cache.write(0, Features(taps, final, self._frozen.head.top_tokens(final.to(world.device))))
+        aux_hidden_states, final = (
+            torch.randn(tokens, count * SPEC.hidden_size, generator=random) for count in (len(SPEC.taps), 1)
+        )
+        self._cache.write(0, Features(aux_hidden_states, final, self._frozen.head.top_tokens(final.to(world.device))))
 
     @property
     def is_in_16_bits(self) -> bool:
-        """Whether the draft or its optimizer multiplies in them."""
+        """True if the draft or its optimizer multiplies in 16 bits."""
         layout, device = self.layout, self.world.device
         is_muon_in_bf16 = layout.optimizer.name == "muon" and layout.muon_precision(device) == "medium"
         return layout.dtype(device) != torch.float32 or is_muon_in_bf16
 
     def task(self) -> tuple[Objective, DraftingTask]:
-        """With the same new weights each time."""
+        """Returns a new objective and its task, with the same initial weights each time."""
         torch.manual_seed(0)
         method = METHODS[self.draft.method]()
         draft = method.draft_type(self._spec, torch.arange(self._spec.vocab_size))
@@ -124,7 +126,7 @@ class TinyRun:
         return Trainer(updater, task, self.corpus, detector, max_skipped=1)
 
     def run(self, folder: Path, stop_at: int | None = None) -> Outcome:
-        """Goes on from the checkpoint in `folder`, which all ranks share, if it has one."""
+        """Runs the training loop. It resumes from a checkpoint in `folder`, which all ranks share, if there is one."""
         trainer, checkpoints = self.trainer(), Checkpoints(folder)
         if saved := checkpoints.newest(self.world):
             trainer.load(saved)

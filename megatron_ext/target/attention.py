@@ -176,7 +176,7 @@ def _visible(config: Any, device: torch.device, local_size: int | None = None, *
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Visible, **options: Any
 ) -> tuple[Tensor, None]:
-    """[batch, heads, length, head_dim] -> [batch, length, heads, head_dim], as transformers has them."""
+    """Attends in transformers' layout: [batch, heads, length, head_dim] -> [batch, length, heads, head_dim]."""
     batch, visible = len(query), attention_mask
     query, key, value = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
     scale, soft_cap, sinks = scoring_of(query, options)

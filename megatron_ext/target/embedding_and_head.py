@@ -29,7 +29,7 @@ class Head:
     soft_cap: float | None = None
 
     def logits(self, final: Tensor) -> Tensor:
-        """[..., hidden] -> [..., vocabulary], in fp32."""
+        """Maps final states of [..., hidden] to fp32 logits of [..., vocabulary]."""
         logits = nn.functional.linear(final.to(self.weight.dtype), self.weight, self.bias).float()
         if self.scale != 1:
             logits = logits * self.scale
@@ -52,7 +52,7 @@ class EmbeddingAndHead:
     """The target's two vocabulary-sized matrices and its last norm, frozen."""
 
     embedding: Tensor
-    """[vocabulary, hidden], without a scale such as Gemma's: the engines hand a draft the bare table."""
+    """The [vocabulary, hidden] table, without a scale such as Gemma's, since the engines give a draft none."""
     head: Head
     final_norm: Callable[[Tensor], Tensor] | None = None
     """The norm from the last layer's output to the final state, or None if no single module does that."""

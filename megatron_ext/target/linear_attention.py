@@ -67,7 +67,7 @@ def _from_fla(packed: Sequence[int] | None, device: torch.device) -> dict[str, C
         boundaries = {"cu_seqlens": ends.to(device, non_blocking=True), "cu_seqlens_cpu": ends}
 
     def convolve(states: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, **_: Any) -> Tensor:
-        """[batch, channels, length] -> the same."""
+        """Convolves states of [batch, channels, length]."""
         return causal_conv1d(states.mT.contiguous(), weight, bias, activation=activation, **boundaries)[0].mT
 
     return {

@@ -101,13 +101,8 @@ class Target:
             if texts := [row for row in range(len(rows)) if row not in shown]:
                 lengths = [len(rows[row]) for row in texts]
                 states = self.read(torch.cat([rows[row] for row in texts]), lengths)
-                parts = dict(
-                    zip(
-                        texts,
-                        map(States, states.aux_hidden_states.split(lengths), states.final.split(lengths)),
-                        strict=True,
-                    )
-                )
+                each = map(States, states.aux_hidden_states.split(lengths), states.final.split(lengths))
+                parts = dict(zip(texts, each, strict=True))
             for row in list(shown):
                 states = self.run(rows[row][None], shown=shown.pop(row).result())
                 parts[row] = states.at(0)

@@ -26,7 +26,7 @@ class ServedTarget:
     context_length: int | None = None
     layers: int | None = None
     processor_args: dict[str, Any] = field(default_factory=dict)
-    """`data.processor_args`, which decide an image's tokens."""
+    """The value of `data.processor_args`, which decides an image's tokens."""
     has_only_full_attention: bool | None = None
 
     @classmethod

@@ -27,7 +27,7 @@ def make_plain(config: Any) -> None:
 
 
 def hide_gpu_libraries() -> None:
-    """Without a GPU, transformers would still import flash-linear-attention for a hybrid, which is slow and warns."""
+    """Keeps transformers from importing flash-linear-attention without a GPU, which is slow and warns."""
     if not (torch.cuda.is_available() or INTERPRETED):
         sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
 

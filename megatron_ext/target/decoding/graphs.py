@@ -45,7 +45,10 @@ class Graphs:
 
     @contextmanager
     def _own_stream(self) -> Iterator[None]:
-        """CUDA can't capture the default stream. Nothing runs on both streams at once, so no memory is reused early."""
+        """Switches to a side stream, because CUDA can't capture the default one.
+
+        Nothing runs on both streams at once, so no memory is reused early.
+        """
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(self._stream):

@@ -156,10 +156,8 @@ class PagedRunner(Runner):
         with paged_attention(target.decoder.config, step):
             states = target.run(tokens, cache, position_ids=positions, attention_mask=real)
         assert self._outputs is not None
-        self._outputs.aux_hidden_states[:rows], self._outputs.final[:rows] = (
-            states.aux_hidden_states[:, 0],
-            states.final[:, 0],
-        )
+        self._outputs.aux_hidden_states[:rows] = states.aux_hidden_states[:, 0]
+        self._outputs.final[:rows] = states.final[:, 0]
         self.is_all_fused = step.is_all_fused
 
 

@@ -77,7 +77,7 @@ class Pages:
 
 
 def _empty_cache(like: Tensor, size: int) -> Tensor:
-    """No step reads a place before it is written, so the cache needs no zeros. A CPU then commits only what is used."""
+    """Returns an unzeroed cache, since no step reads a place before writing it. A CPU commits only what is used."""
     return like.new_empty(like.shape[1], size, like.shape[3])
 
 
@@ -159,7 +159,7 @@ def _visible(config: Any, local_size: int | None = None, **options: Any) -> _Vis
 def _attend(
     _: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Visible, **options: Any
 ) -> tuple[Tensor, None]:
-    """[rows, heads, 1, head_dim] -> [rows, 1, heads, head_dim], as transformers has them."""
+    """Attends in transformers' layout: [rows, heads, 1, head_dim] -> [rows, 1, heads, head_dim]."""
     visible, step, query = attention_mask, attention_mask.step, query[:, :, 0]
     keys, values = step.pages.write(next(step.layers), step.places, key, value)
     scale, soft_cap, sinks = scoring_of(query, options)
