@@ -80,7 +80,7 @@ def _spec(config: dict[str, Any], folder: Path) -> BlockSpec:
     shape = read_shape(config, folder, unsupported)
     inputs = config.get("aux_hidden_state_layer_ids") or config.get("eagle_aux_hidden_state_layer_ids")
     taps = inputs or [output + 1 for output in keys["target_layer_ids"]]
-    require(min(taps) > 0, f"{folder} taps the embedding, which the drafts here don't. Train a new one.")
+    require(min(taps) > 0, f"{folder} reads the embedding as a hidden state, which is unsupported. Train a new draft.")
     anchor_predicts = method == "dspark" and keys.get("sample_from_anchor", layer is config)
     confidence = shape["hidden_size"] + (rank if keys.get("confidence_head_with_markov") else 0)
     return BlockSpec(

@@ -74,7 +74,7 @@ def spec_for(target: TargetFiles, draft: DraftConfig, dspark: bool) -> BlockSpec
 def _named_mask_token(target: TargetFiles, asked: int | None) -> int | None:
     rows, tokenizer = target.config.vocab_size, target.tokenizer
     if asked is not None:
-        require(asked < rows, f"draft.block.mask_token_id={asked} is no row of the target's embedding, of {rows:,}.")
+        require(asked < rows, f"draft.block.mask_token_id={asked} must be below the vocabulary size, {rows:,}.")
         return asked
     own = tokenizer.get_added_vocab().get("<|MASK|>", tokenizer.mask_token_id)
     return own if own is not None and own < rows else None

@@ -124,7 +124,7 @@ def spec_beside(head: MtpSpec, target: TargetFiles) -> MtpSpec:
     unlike = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
     require(
         head.family == spec.family and head.target_layers == spec.target_layers and not unlike,
-        f"The head is of a {head.family.title} model with {head.target_layers} layers, and doesn't fit {target.name}"
+        f"The head is from a {head.family.title} model with {head.target_layers} layers, and doesn't fit {target.name}"
         f"{f' in {unlike[:3]}' if unlike else ''}. Name the model that the target was tuned from.",
     )
     if has_head(target):

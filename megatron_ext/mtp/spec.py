@@ -116,7 +116,7 @@ def _require_usual(layer: Any, name: str) -> None:
     unusual = [f"{key}={getattr(layer, key)}" for key, one in _ONE_VALUE.items() if getattr(layer, key, one) != one]
     if (rope := layer.rope_parameters["rope_type"]) not in ROPE_TYPES:
         unusual.append(f"rope_type={rope}")
-    require(not unusual, f"{name} has {', '.join(unusual)}, which the MTP heads here don't. Use draft=eagle3.")
+    require(not unusual, f"{name} has {', '.join(unusual)}, which MTP tuning doesn't support. Use draft=eagle3.")
 
 
 def _model_config(config: dict[str, Any]) -> Any:

@@ -61,7 +61,7 @@ def reason_not_to_continue(target: Target) -> str | None:
     error = _continuing_error(target)
     if error <= rounding_tolerance(target):
         return None
-    return f"going on from a prefix is {error:.1e} away from its plain pass"
+    return f"continuing from a prefix differs from its plain pass by {error:.1e}"
 
 
 def _continuing_error(target: Target) -> float:

@@ -96,7 +96,7 @@ def locate(key: str, name: str, revision: str | None, patterns: list[str], newes
         raise FileNotFoundError("It has no config.json.")
     except (OSError, HFValidationError) as error:
         raise UserError(
-            f"{key}={name} is no folder, and the hub did not give it: {one_line(error)} "
+            f"{key}={name} is not a folder, and could not be fetched from the hub: {one_line(error)} "
             "Check the name, and for a gated model run `hf auth login`."
         ) from error
 

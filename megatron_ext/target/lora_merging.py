@@ -53,7 +53,8 @@ def _pairs(model: Any, files: TargetFiles) -> dict[nn.Linear, dict[str, Tensor]]
             place = rename_source_key(f"{place}.weight", renamings, [])[0].removesuffix(".weight")
         require(
             place in layers,
-            f"The adapter {files.name} has {key}, which is no LoRA matrix of a linear layer below the head. {MERGE_IT}",
+            f"The adapter {files.name} has {key}, but only LoRA matrices of linear layers below the head are read. "
+            f"{MERGE_IT}",
         )
         if layer := layers[place]:
             pairs[layer][half] = matrix

@@ -77,7 +77,7 @@ class Target:
         self.name = f"{model.name_or_path or 'The target'} ({config.model_type})"
         lists = (child for child in self.decoder.children() if isinstance(child, nn.ModuleList))
         stacks = [layers for layers in lists if len(layers) == layer_count(config)]
-        require(stacks, f"{self.name} has no one stack of layers to tap.")
+        require(stacks, f"{self.name} has no single stack of decoder layers to read hidden states from.")
         self._layers = stacks[0]
         # The logits go unused. Given a count and not an index, Gemma 4 would run its later layers on fewer tokens.
         self._no_positions = torch.zeros(0, dtype=torch.long, device=self.device)

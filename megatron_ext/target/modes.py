@@ -128,7 +128,7 @@ class _Comparison:
 
 
 def _takes_our_attention(target: Target, comparison: _Comparison) -> bool:
-    problem = "its code has no place for another"
+    problem = "its code doesn't allow replacing it"
     if target.size.takes_our_attention:
         try:
             error = comparison.error(Mode("torch"))

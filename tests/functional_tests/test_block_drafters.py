@@ -89,7 +89,7 @@ def test_the_mask_token_is_the_keys_or_else_the_tokenizers(block, tiny_target, t
 @pytest.mark.parametrize(
     ("setting", "cause"),
     [
-        ("draft.block.mask_token_id=288", "no row of the target's embedding"),
+        ("draft.block.mask_token_id=288", "mask_token_id=288 must be below"),
         ("draft.window=4", "window of 4 is too short for draft.depth=3"),
         ("draft.taps=[1,8]", "reach past the 7 layers"),
         ("draft.layers=129", "at most 128"),

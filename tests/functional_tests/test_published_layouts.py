@@ -107,7 +107,7 @@ def test_an_adapter_is_merged_under_any_of_its_names_with_images_or_without(tmp_
 @pytest.mark.parametrize("name", ["model.visual.blocks.9.attn.proj", "model.language_model.layers.99.mlp.up_proj"])
 def test_a_matrix_of_a_layer_that_the_base_lacks_is_refused_even_on_text(tmp_path, name):
     base = save_vision_target(tmp_path / "base", "qwen3_5")
-    with pytest.raises(api.UserError, match=f"has base_model.model.{name}.lora_A.weight, which is no LoRA matrix"):
+    with pytest.raises(api.UserError, match=f"has base_model.model.{name}.lora_A.weight, .*LoRA"):
         load_target(save_adapter(tmp_path / "adapter", base, {name: torch.nn.Linear(4, 4)}), [])
 
 

@@ -113,7 +113,7 @@ def test_a_target_that_goes_on_wrongly_reads_whole_rows(settings, tiny_target, m
     monkeypatch.setattr(attention, "views", lambda stretches, kept, new: [new[slice(*stretches[-1][1:])]])
     corpus = corpus_of(*settings)
     source = live_features(load_target(tiny_target, [1]), corpus, corpus.prefixes, 8192)
-    assert "going on from a prefix is" in log.text
+    assert "from a prefix differs" in log.text
     assert_the_models_own(tiny_target, corpus, source, [[0, 1]])
 
 

@@ -108,7 +108,7 @@ def test_a_draft_is_the_hubs_newest_or_with_no_network_the_caches(hub, base, mon
     assert weights() == (base / name).read_bytes() != old
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert weights() == (base / name).read_bytes()
-    with pytest.raises(UserError, match=r"target\.name=me/other is no folder.*offline"):
+    with pytest.raises(UserError, match=r"target\.name=me/other .*offline"):
         TargetFiles(TargetConfig("me/other"))
 
 
@@ -133,7 +133,7 @@ def test_an_adapter_and_a_tokenizers_own_code_load_with_no_listing(hub, base, tm
 def test_a_mirrors_fault_is_not_taken_for_a_missing_file(hub):
     hub.failing["chat_template.jinja"] = 400
     for name in ("me/base", "me/nothing"):
-        with pytest.raises(UserError, match=f"{name} is no folder, and the hub did not give it"):
+        with pytest.raises(UserError, match=f"{name} .*folder.*hub"):
             TargetFiles(TargetConfig(name))
 
 
