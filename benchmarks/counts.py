@@ -136,7 +136,7 @@ def count(scratch: Path, peer: str, tiny: bool) -> None:
     for method, tokens in STEP_TOKENS.items():
         config, spec = resolved(workload, method, scratch / "default-runs")
         _print_step(count_step(workload, config, spec, 40 if tiny else tokens))
-    spec, paper = (TINY, DraftConfig(depth=2)) if tiny else (SPEC, DraftConfig())
+    spec, paper = TINY if tiny else SPEC, DraftConfig(depth=2 if tiny else None, chain_top_k=None)
     print(f"\nAt {'tiny' if tiny else 'Llama-3.1-8B'} shapes, with no chain ended early, which needs the most memory.")
     for kernels in ("triton", "torch"):
         print(f"One conversation with draft.kernels={kernels}, the target's pass included, in counted GB at the peak:")

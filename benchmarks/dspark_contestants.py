@@ -29,7 +29,9 @@ class OurDSpark(Ours):
         from megatron_ext.drafting.config import DraftConfig
 
         draft = BlockDraft.from_weights(BlockSpec(**self.case.spec), self.case.vocabulary, weights)
-        return BlockObjective(draft, frozen, DraftConfig(**settings, loss="dspark", depth_decay=math.exp(-1 / DECAY)))
+        return BlockObjective(
+            draft, frozen, DraftConfig(**settings, chain_top_k=None, loss="dspark", depth_decay=math.exp(-1 / DECAY))
+        )
 
 
 class _DSparkPeer(Peer):

@@ -36,7 +36,9 @@ class OurMtp(Ours):
         # Copies, as the peer makes. The case's own are mapped files, whose pages would count as the first step's.
         frozen = EmbeddingAndHead(frozen.embedding.clone(), Head(frozen.head.weight.clone()))
         draft = from_tensors(MtpSpec(**self.case.spec), weights, "the case").to(self.case.dtype)
-        return MtpObjective(draft, frozen, DraftConfig(**settings, loss="hard_cross_entropy", depth_decay=DEPTH_DECAY))
+        return MtpObjective(
+            draft, frozen, DraftConfig(**settings, chain_top_k=None, loss="hard_cross_entropy", depth_decay=DEPTH_DECAY)
+        )
 
 
 class Speculators(Peer):

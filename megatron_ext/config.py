@@ -46,7 +46,7 @@ DEVICE_KEYS = ("train.micro_batch_tokens", "draft.chunk_rows")
 OPEN_KEYS = ("output_dir", *METHOD_KEYS, *RULED_KEYS, *DEVICE_KEYS)
 """These are open until the user sets them, as is any other key that is null.
 
-Their dataclasses hold the plain values, which are the papers' and the first releases'.
+The dataclasses hold EAGLE-3's defaults for `METHOD_KEYS`. For the others they hold a placeholder, which a rule replaces.
 """
 _PENDING = "a rule, once the target and the data are known"
 
@@ -58,9 +58,9 @@ class Filled(NamedTuple):
     source: str
 
 
-def _plain_values() -> dict[str, Filled]:
-    plain = Config(filled={})
-    return {key: Filled(plain.get(key), _PENDING) for key in OPEN_KEYS}
+def _placeholders() -> dict[str, Filled]:
+    bare = Config(filled={})
+    return {key: Filled(bare.get(key), _PENDING) for key in OPEN_KEYS}
 
 
 @dataclass
@@ -87,7 +87,7 @@ class Config:
     speedup: SpeedupConfig = field(default_factory=SpeedupConfig)
     log: LogConfig = field(default_factory=LogConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
-    filled: dict[str, Filled] = field(default_factory=_plain_values, metadata={"omegaconf_ignore": True})
+    filled: dict[str, Filled] = field(default_factory=_placeholders, metadata={"omegaconf_ignore": True})
     """No setting, but a record of those that the user left open."""
 
     def __post_init__(self) -> None:

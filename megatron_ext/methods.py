@@ -41,19 +41,20 @@ METHODS: dict[str, Callable[[], AnyMethod]] = {"eagle3": _eagle3, "dspark": _dsp
 SHIPPED_METHOD = "mtp"
 SHIPPED = f"target:{SHIPPED_METHOD}"
 """Names the head that the target ships with, wherever a draft is named."""
-_OF_A_BLOCK_DRAFTER = {"draft.depth_decay": math.exp(-1 / 4)}
+_WITHOUT_EXTRA_NORMS = {"draft.fc_norm": False, "draft.norm_output": False}
+_FOR_BLOCK_DRAFTERS = {"draft.depth_decay": math.exp(-1 / 4), **_WITHOUT_EXTRA_NORMS}
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "eagle3": {"draft.fc_norm": True, "draft.norm_output": True},
-    "dspark": {"draft.loss": "dspark", **_OF_A_BLOCK_DRAFTER},
-    "dflash": {"draft.loss": "hard_cross_entropy", **_OF_A_BLOCK_DRAFTER},
+    "dspark": {"draft.loss": "dspark", **_FOR_BLOCK_DRAFTERS},
+    "dflash": {"draft.loss": "hard_cross_entropy", **_FOR_BLOCK_DRAFTERS},
     "mtp": {
+        **_WITHOUT_EXTRA_NORMS,
         "draft.attention_init": "random",
         "draft.freeze_head": True,
         **dict.fromkeys(["draft.loss_vocab_size", "draft.layers", "draft.window", "draft.intermediate_size"]),
         "optimizer.name": "adamw",
     },
 }
-"""Where a method's defaults differ from `DraftConfig`'s plain values, or from the rules."""
+"""The defaults in which a method differs from the dataclasses, which have EAGLE-3's, or from the rules."""
 
 
 def method_named(name: str) -> AnyMethod:

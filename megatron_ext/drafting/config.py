@@ -26,7 +26,7 @@ class BlockConfig:
 
 @dataclass
 class DraftConfig(Section):
-    """The `draft` keys."""
+    """The `draft` keys, with EAGLE-3's defaults. `methods.DEFAULTS` says where the other methods differ."""
 
     method: str = "eagle3"
     path: str | None = None
@@ -36,14 +36,14 @@ class DraftConfig(Section):
     layers: int | None = None
     window: int | None = None
     intermediate_size: int | None = None
-    fc_norm: bool = False
-    norm_output: bool = False
+    fc_norm: bool = True
+    norm_output: bool = True
     head_init: str = "target"
     freeze_head: bool = False
-    attention_init: str = "random"
+    attention_init: str = "copying"
     depth: int | None = None
     depth_decay: float = 0.8
-    chain_top_k: int | None = None
+    chain_top_k: int | None = 1
     loss: str = "cross_entropy"
     anchor_fraction: float = 1.0
     chunk_rows: int = 16_384

@@ -77,7 +77,7 @@ class Ours(Contestant):
         from megatron_ext.eagle3.spec import Eagle3Spec
 
         draft = Eagle3Draft.from_weights(Eagle3Spec(**self.case.spec), self.case.vocabulary, weights)
-        return Eagle3Objective(draft, frozen, DraftConfig(**settings, depth_decay=DEPTH_DECAY))
+        return Eagle3Objective(draft, frozen, DraftConfig(**settings, chain_top_k=None, depth_decay=DEPTH_DECAY))
 
     @staticmethod
     def kernel_choices(device: str) -> list[str]:

@@ -34,7 +34,7 @@ def _allowed() -> Iterator[tuple[str, Layout]]:
 
 
 def _variants() -> Iterator[tuple[str, Layout]]:
-    bf16_moments, adamw = PrecisionConfig("bf16_precision_aware", "bf16", "bf16"), OptimizerConfig()
+    bf16_moments, adamw = PrecisionConfig("bf16_precision_aware", "bf16", "bf16"), OptimizerConfig("adamw")
     for name in ("distributed_optimizer", "fsdp"):
         yield f"{name}-bf16_moments", Layout(ParallelConfig(name), bf16_moments, adamw)
     wrappers = [("ddp", "no_shard"), ("distributed_optimizer", "optim"), *itertools.product(["fsdp"], SHARDINGS)]

@@ -60,12 +60,12 @@ class PrecisionConfig:
 class OptimizerConfig(Section):
     """The `optimizer` keys."""
 
-    name: str = "adamw"
+    name: str = "muon"
     lr: float = 1e-4
     head_lr: float | None = None
-    schedule: str = "cosine"
-    warmup_fraction: float = 0.015
-    min_lr_ratio: float = 0.1
+    schedule: str = "linear"
+    warmup_fraction: float = 0.02
+    min_lr_ratio: float = 0.02
     beta1: float = 0.9
     beta2: float = 0.95
     eps: float = 1e-8

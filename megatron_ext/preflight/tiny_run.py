@@ -90,7 +90,7 @@ class TinyRun:
         self._spec, loss = _DRAFTS[method]
         # Some of a block drafter's micro-batches are then recomputed, and some are not.
         rows = 16 if block_of(self._spec) else 48
-        self.draft = DraftConfig(method, depth=3, chunk_rows=rows, freeze_head=freeze_head, loss=loss)
+        self.draft = DraftConfig(method, depth=3, chain_top_k=None, chunk_rows=rows, freeze_head=freeze_head, loss=loss)
         random = torch.Generator().manual_seed(0)
         embedding, head = torch.randn(2, SPEC.target_vocab_size, SPEC.hidden_size, generator=random).to(world.device)
         self._frozen = EmbeddingAndHead(embedding, Head(head / 2))

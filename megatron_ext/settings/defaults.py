@@ -5,22 +5,23 @@ from pathlib import Path
 from megatron_ext.config import METHOD_KEYS, Config, Filled
 from megatron_ext.methods import DEFAULTS
 
-_FOR_EVERY_METHOD = {
-    "optimizer.name": Filled("muon", "the rule: Muon learns most from a token"),
-    "optimizer.schedule": Filled("linear", "the rule: a straight line from the peak to almost nothing"),
-    "optimizer.warmup_fraction": Filled(0.02, "the rule: a fiftieth of the run"),
-    "optimizer.min_lr_ratio": Filled(0.02, "the rule: a fiftieth of the peak"),
-    "draft.attention_init": Filled("copying", "the rule: a start fitted to the target's states"),
-    "draft.chain_top_k": Filled(1, "the rule: a chain ends at its first miss, as it does in an engine"),
+_REASONS = {
+    "optimizer.name": "Muon learns most from a token",
+    "optimizer.schedule": "a straight line from the peak to almost nothing",
+    "optimizer.warmup_fraction": "a fiftieth of the run",
+    "optimizer.min_lr_ratio": "a fiftieth of the peak",
+    "draft.attention_init": "a start fitted to the target's states",
+    "draft.chain_top_k": "a chain ends at its first miss, as it does in an engine",
 }
+"""`config.yaml` and the dry run give these reasons for the dataclasses' defaults."""
 
 
 def with_method_defaults(config: Config) -> Config:
-    method, plain = config.draft.method, Config()
-    values = {key: plain.get(key) for key in METHOD_KEYS} | DEFAULTS.get(method, {})
-    values["output_dir"] = str(Path(plain.output_dir).with_name(method))
-    common = {key: filled for key, filled in _FOR_EVERY_METHOD.items() if key not in DEFAULTS.get(method, {})}
-    return config.fill(values, f"the default for {method}").fill_each(common)
+    method, bare = config.draft.method, Config()
+    own = DEFAULTS.get(method, {}) | {"output_dir": str(Path(bare.output_dir).with_name(method))}
+    config = config.fill({key: bare.get(key) for key in METHOD_KEYS} | own, f"the default for {method}")
+    common = {key: Filled(bare.get(key), f"the rule: {reason}") for key, reason in _REASONS.items() if key not in own}
+    return config.fill_each(common)
 
 
 def with_refresh_defaults(config: Config) -> Config:

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from megatron_ext import api
-from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.eagle3.export import export_draft
 from megatron_ext.eagle3.spec import spec_for
 from megatron_ext.target.files import TargetFiles
 from tests.support.drafts import random_draft
+from tests.support.paper import paper_config
 from tests.support.targets import greedy_rows, write_lines
 
 
@@ -20,7 +20,7 @@ def test_a_baseline_with_other_taps_has_the_figures_that_it_has_alone(tiny_run, 
     said = greedy_rows(files.folder, words[:1], 8)[0]["input_ids"][-8:]
     # With one token in its vocabulary, a draft is right whenever the target says that token.
     for name, taps, token in [("new", [1, 2, 3], files.config.vocab_size - 1), ("old", [2, 4, 5], said[1])]:
-        draft = random_draft(spec_for(files, DraftConfig(vocab_size=1, taps=taps)), torch.tensor([token]))
+        draft = random_draft(spec_for(files, paper_config(vocab_size=1, taps=taps)), torch.tensor([token]))
         export_draft(draft, tmp_path / name, torch.float32)
 
     def evaluate(draft, *more):

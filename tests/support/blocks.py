@@ -8,13 +8,13 @@ import torch
 from megatron_ext.block.model import BlockDraft
 from megatron_ext.block.objective import BlockObjective
 from megatron_ext.block.spec import BlockSpec
-from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.protocols import Seeded
 from megatron_ext.features.batch import Features
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from tests.support.block_reference import block_loss
 from tests.support.drafts import ROPES, assert_same_step, random_conversation, random_embedding_and_head, widened
 from tests.support.kernels import pick
+from tests.support.paper import paper_config
 
 DFLASH = BlockSpec(16, 24, 4, 2, 8, 1e-5, ROPES[0], 256, 7, 7, [1, 2, 4, 5], layers=2, depth=3, mask_token_id=6)
 DSPARK = replace(DFLASH, anchor_predicts=True, markov_rank=4, confidence_inputs=20)
@@ -36,7 +36,7 @@ def random_block_step(seed, shape=None, **settings):
     drawn |= {"vocab_size": 5 if pruned else 7, "own_head": pruned}
     drawn |= {"full_layers": pick([[], [0]]), "causal_layers": pick([[], [], [layers - 1]])}
     spec = replace([DSPARK, DFLASH][seed % 2], **drawn | (shape or {}))
-    config = DraftConfig(
+    config = paper_config(
         depth=pick([1, 3, 7]),
         chunk_rows=pick([5, 40, 4096]),
         loss=pick([["dspark", "hard_cross_entropy"][seed % 2]] * 3 + ["cross_entropy", "lk_lambda"]),

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.drafting.chain_objective import depth_weights, make_batch
-from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.fitting import Transitions
 from megatron_ext.drafting.protocols import Seeded
 from megatron_ext.eagle3.model import Eagle3Draft
@@ -18,6 +17,7 @@ from megatron_ext.eagle3.spec import Eagle3Spec
 from megatron_ext.features.batch import Features, lay_out
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from tests.support.kernels import pick
+from tests.support.paper import paper_config
 from tests.support.reference import dense_loss
 
 SPEC = Eagle3Spec(
@@ -100,7 +100,7 @@ def random_step(seed, shape=None, **settings):
     torch.manual_seed(seed)
     flags = {flag: pick([False, True]) for flag in ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")}
     spec = replace(SPEC, rope=pick(ROPES), kv_heads=pick([1, 2, 4]), **flags, **shape or {})
-    config = DraftConfig(
+    config = paper_config(
         depth=pick([1, 2, 4, 7]),
         chunk_rows=pick([5, 40, 4096]),
         loss=pick(["cross_entropy", "lk_alpha", "lk_lambda"]),

@@ -6,7 +6,7 @@ from megatron_ext.recipes.overrides import CONF, expand_sweep, literal, settings
 from omegaconf import OmegaConf
 
 from megatron_ext.api import UserError, export, load_config
-from megatron_ext.config import DEVICE_KEYS, RULED_KEYS
+from megatron_ext.config import DEVICE_KEYS, RULED_KEYS, Config
 from megatron_ext.run.folder import require_no_run_in_former_default
 from megatron_ext.settings.defaults import with_method_defaults
 from tests.support.runs import ROOT
@@ -107,3 +107,17 @@ def test_a_run_in_the_former_default_folder_does_not_silently_start_again(tmp_pa
         export(load_config(["draft=dspark"]))
     for other in (["draft=dflash"], ["draft=dspark", "output_dir=outputs/dspark"]):
         require_no_run_in_former_default(load_config(other))
+
+
+def test_a_bare_config_is_what_a_user_gets():
+    assert Config().as_dict() == load_config([]).as_dict()
+
+
+def test_only_the_settings_package_writes_a_config():
+    """`fill` and its kin return a changed copy. An assignment to a key would change a config that others hold."""
+    writes = re.compile(
+        rf"config\.fill(_each|_pending)?\(|\bconfig\.({'|'.join(vars(Config()))})(\.\w+)*(, [\w.]+)* = |"
+        r"session\.config(\.\w+)* = "
+    )
+    sources = [path for folder in ("megatron_ext", "recipes") for path in (ROOT / folder).rglob("*.py")]
+    assert {path.parent.name for path in sources if writes.search(path.read_text())} == {"settings"}

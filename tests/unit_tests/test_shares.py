@@ -18,7 +18,6 @@ from megatron_ext.data.corpus.order import Order
 from megatron_ext.data.corpus.shares import carried
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.data.reading.messages import Conversation
-from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.task import DraftingTask
 from megatron_ext.eagle3.objective import Eagle3Objective
 from megatron_ext.files import DamagedFile, file_digest
@@ -27,6 +26,7 @@ from megatron_ext.generation.spool import Spool
 from megatron_ext.training.checkpoint import Checkpoints
 from megatron_ext.training.feed import feed
 from tests.support.drafts import random_draft, random_embedding_and_head
+from tests.support.paper import paper_config
 
 RANKS = 256
 
@@ -112,7 +112,7 @@ def test_of_256_simulated_ranks_each_reads_its_share_of_the_corpus_at_the_start_
     assert most < index + 2 * 5 * 1.5 * tokens / RANKS  # Once to check it, and once to count.
 
     features = SimpleNamespace(cost=lambda *_: 0.0, fetch=lambda _: None)
-    objective = Eagle3Objective(random_draft(), random_embedding_and_head(), DraftConfig(depth=2))
+    objective = Eagle3Objective(random_draft(), random_embedding_and_head(), paper_config(depth=2))
     task, step = DraftingTask(objective, corpus, features, torch.device("cpu"), 0), Order(corpus.sources, [1], 1024, 0)
     stream = feed([step.global_batch(1)], task, corpus.lengths, 8192, SimpleNamespace(rank=77, size=RANKS))
     batches, read = counting_reads(lambda: list(stream))

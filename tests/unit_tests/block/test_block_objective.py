@@ -11,7 +11,7 @@ from megatron_ext.block.cost import activation_bytes, recomputed_layers
 from megatron_ext.block.objective import BlockObjective
 from megatron_ext.block.plan import draw_anchors
 from megatron_ext.block.spec import default_taps, unused_token
-from megatron_ext.drafting.config import BlockConfig, DraftConfig
+from megatron_ext.drafting.config import BlockConfig
 from megatron_ext.drafting.protocols import Outline, Seeded
 from megatron_ext.drafting.wgrad import Matrix
 from megatron_ext.features.batch import Features
@@ -24,6 +24,7 @@ from tests.support.blocks import (
     random_block_step,
 )
 from tests.support.drafts import random_conversation, random_embedding_and_head, relative_error
+from tests.support.paper import paper_config
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -68,7 +69,7 @@ def test_splitting_a_step_another_way_gives_the_same_gradient_with_sampled_ancho
 @pytest.mark.parametrize("top_k", [None, 1])
 def test_a_batch_with_no_anchor_gives_every_weight_a_zero_gradient(top_k):
     draft, packs = random_block_draft(DSPARK), [[random_conversation(3, DSPARK, mask=[0, 0, 1])]]
-    config = DraftConfig(loss="dspark", chain_top_k=top_k)
+    config = paper_config(loss="dspark", chain_top_k=top_k)
     loss, grads = block_loss_and_grads(draft, random_embedding_and_head(), config, packs)
     assert loss == 0
     assert {name: float(grad.abs().sum()) for name, grad in grads.items()} == dict.fromkeys(draft.state_dict(), 0)
@@ -76,8 +77,8 @@ def test_a_batch_with_no_anchor_gives_every_weight_a_zero_gradient(top_k):
 
 def test_anchors_are_answer_tokens_with_another_after_them_and_differ_by_seed():
     mask = np.array([0, 1, 1, 1, 0, 0, 1, 0, 1, 1], bool)
-    assert [part.tolist() for part in draw_anchors(Outline(mask, [0]), DraftConfig())] == [[1, 2, 8], [2, 1, 1]]
-    few = DraftConfig(block=BlockConfig(anchors=2))
+    assert [part.tolist() for part in draw_anchors(Outline(mask, [0]), paper_config())] == [[1, 2, 8], [2, 1, 1]]
+    few = paper_config(block=BlockConfig(anchors=2))
     assert {tuple(draw_anchors(Outline(mask, [seed]), few)[0]) for seed in range(30)} == {(1, 2), (1, 8), (2, 8)}
 
 
@@ -103,7 +104,7 @@ def test_the_mask_token_is_an_unused_row_that_is_not_padding():
 @pytest.mark.parametrize("kernels", ["triton", "torch"])
 @pytest.mark.parametrize(("chunk_rows", "top_k"), [(2048, 1), (16_384, 1), (16_384, None)])
 def test_a_gpus_step_waits_only_between_slots_and_its_estimate_is_near_its_peak(kernels, chunk_rows, top_k):
-    config = DraftConfig("dspark", loss="dspark", kernels=kernels, chunk_rows=chunk_rows, chain_top_k=top_k)
+    config = paper_config("dspark", loss="dspark", kernels=kernels, chunk_rows=chunk_rows, chain_top_k=top_k)
     work = MicroBatch([500] * 2, config, BLOCK_SPEC, supervised=1)
     features = work.made_up_features()
     with tallied(0) as counted, LiveBytes() as live:
@@ -120,7 +121,7 @@ def test_a_gpus_step_waits_only_between_slots_and_its_estimate_is_near_its_peak(
 
 
 def test_the_estimate_covers_a_batch_with_so_few_blocks_that_no_layer_is_recomputed():
-    config = DraftConfig("dspark", loss="dspark", kernels="triton", chunk_rows=32_768, chain_top_k=1)
+    config = paper_config("dspark", loss="dspark", kernels="triton", chunk_rows=32_768, chain_top_k=1)
     assert [recomputed_layers(BLOCK_SPEC, config, blocks) for blocks in (4681, 4682, 8192, 30_000)] == [0, 1, 3, 5]
     work = MicroBatch([900] * 9, config, BLOCK_SPEC, supervised=1)  # Each has 512 anchors.
     with tallied(0), LiveBytes() as live:

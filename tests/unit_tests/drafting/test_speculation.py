@@ -3,7 +3,6 @@ from collections import Counter
 import pytest
 import torch
 
-from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.eagle3.spec import spec_for
 from megatron_ext.evaluation.acceptance import by_context, replay, tally
 from megatron_ext.target.config import TargetConfig
@@ -11,6 +10,7 @@ from megatron_ext.target.decoding import Sampling
 from megatron_ext.target.files import TargetFiles
 from tests.support.drafts import random_draft
 from tests.support.eagle3_decoder import Eagle3Decoder
+from tests.support.paper import paper_config
 from tests.support.speculation import speculate
 from tests.support.targets import load_target, save_target
 
@@ -21,7 +21,7 @@ def pair(request, tmp_path_factory):
     folder = save_target(
         tmp_path_factory.mktemp("three"), vocab_size=3, eos_token_id=None, sliding_window=5, family="mistral"
     )
-    spec = spec_for(TargetFiles(TargetConfig(str(folder))), DraftConfig(norm_output=True, **request.param))
+    spec = spec_for(TargetFiles(TargetConfig(str(folder))), paper_config(norm_output=True, **request.param))
     if request.param:
         torch.manual_seed(6)  # Most deeper ones are too seldom right to show anything.
     return load_target(folder, spec.taps), random_draft(spec)

@@ -9,12 +9,12 @@ from benchmarks.counts import LONG, SHORT, SPEC, MicroBatch
 from benchmarks.default_runs import count_step, resolved
 from benchmarks.gauges import LiveBytes
 from benchmarks.tally import tallied
-from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.eagle3.cost import activation_bytes
 from megatron_ext.gpu_report.workload import WORKLOADS
 from megatron_ext.kernels.launch import watch_launches
+from tests.support.paper import paper_config
 
-FUSED = DraftConfig(kernels="triton")
+FUSED = paper_config(kernels="triton")
 SHALLOW = replace(SPEC, taps=[1, 2, 3])  # Its target has six layers, and is quick to build.
 
 
@@ -39,7 +39,7 @@ def test_the_fused_path_keeps_within_its_launches_and_bytes():
 
 
 def test_the_torch_path_calls_cudas_own_attention_and_products_of_mixed_types():
-    counted = MicroBatch([45, 7], DraftConfig(depth=3, kernels="torch"), SHALLOW).draft_tally()
+    counted = MicroBatch([45, 7], paper_config(depth=3, kernels="torch"), SHALLOW).draft_tally()
     assert counted.launches["_scaled_dot_product_efficient_attention_backward"]
     assert counted.launches["addmm"]
     assert not counted.launches["addmm_"]
@@ -67,13 +67,13 @@ def draft_peak(work):
     ],
 )
 def test_the_estimate_of_activations_is_near_the_peak_of_live_tensors(tokens, settings, flags, kernels):
-    config, spec = DraftConfig(kernels=kernels, **settings), replace(SHALLOW, **flags)
+    config, spec = paper_config(kernels=kernels, **settings), replace(SHALLOW, **flags)
     peak = draft_peak(MicroBatch([tokens], config, spec, supervised=1))
     assert 0.95 * peak < activation_bytes(spec, config, tokens, 2, "cuda") < 1.2 * peak
 
 
 def test_the_fused_paths_memory_is_linear_in_the_length_even_in_one_chunk():
-    config = DraftConfig(kernels="triton", depth=2, chunk_rows=1 << 20)
+    config = paper_config(kernels="triton", depth=2, chunk_rows=1 << 20)
     peaks = [draft_peak(MicroBatch([length], config, SHALLOW)) for length in (32_768, 65_536, 131_072)]
     assert peaks[2] - peaks[1] <= 2.02 * (peaks[1] - peaks[0])
 

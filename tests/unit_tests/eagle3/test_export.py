@@ -6,7 +6,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, LlamaConfig
 
-from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.eagle3 import export
 from megatron_ext.eagle3.engine_form import UNUSED_TAP
 from megatron_ext.eagle3.export import export_draft
@@ -19,6 +18,7 @@ from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.served import ServedTarget
 from tests.support.drafts import SPEC, random_draft
+from tests.support.paper import paper_config
 from tests.support.runs import ROOT
 from tests.support.targets import FAMILIES, save_target
 
@@ -67,7 +67,7 @@ def test_rope_scaling_is_carried_over_and_tying_is_not(tmp_path, family):
     files = TargetFiles(
         TargetConfig(str(save_target(tmp_path, family, vocab_size=64, eos_token_id=2, tie_word_embeddings=True)))
     )
-    draft = random_draft(spec_for(files, DraftConfig(vocab_size=16)))
+    draft = random_draft(spec_for(files, paper_config(vocab_size=16)))
     export_draft(draft, tmp_path / "draft", torch.float32)
     rope, (config, _) = FAMILIES[family]["rope_parameters"], stored(tmp_path / "draft")
     assert config["rope_parameters"] == rope == {"rope_theta": config["rope_theta"], **config["rope_scaling"]}
@@ -173,7 +173,7 @@ def test_sglang_gets_a_line_for_deepseek_exactly_when_it_would_capture_our_taps(
 )
 def test_heads_that_dont_divide_the_width_become_ones_that_do(tmp_path, hidden, theirs, ours):
     heads = {"num_attention_heads": theirs[0], "num_key_value_heads": theirs[1]}
-    spec = spec_for(files_of(tmp_path, model_type="qwen3", hidden_size=hidden, **heads), DraftConfig())
+    spec = spec_for(files_of(tmp_path, model_type="qwen3", hidden_size=hidden, **heads), paper_config())
     assert (spec.heads, spec.kv_heads) == ours
     assert LlamaConfig(**export.engine_config(spec, torch.float32, ServedTarget("a/b"))).head_dim == 128
 

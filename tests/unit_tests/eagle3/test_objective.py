@@ -6,7 +6,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.gauges import LiveBytes
-from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.wgrad import Weights
 from megatron_ext.eagle3.cost import activation_bytes
 from megatron_ext.eagle3.objective import Eagle3Objective
@@ -25,6 +24,7 @@ from tests.support.drafts import (
     relative_error,
     widened,
 )
+from tests.support.paper import paper_config
 from tests.support.reference import dense_loss
 
 
@@ -57,18 +57,18 @@ def test_a_loss_over_some_of_the_heads_rows_is_that_of_a_draft_with_only_those(s
 
 def test_a_conversation_longer_than_a_segment_matches_the_reference():
     conversation = random_conversation(600, mask=torch.arange(600) > 20)
-    assert_matches_reference(random_draft(), random_embedding_and_head(), DraftConfig(depth=2), [[conversation]])
+    assert_matches_reference(random_draft(), random_embedding_and_head(), paper_config(depth=2), [[conversation]])
 
 
 def test_the_mask_is_shifted_so_the_first_served_position_is_trained():
-    batch = batch_of([random_conversation(5, mask=[0, 0, 1, 1, 1])], random_embedding_and_head(), DraftConfig(depth=2))
+    batch = batch_of([random_conversation(5, mask=[0, 0, 1, 1, 1])], random_embedding_and_head(), paper_config(depth=2))
     (chunk,) = batch.chunks
     assert [chunk.anchors[shares > 0].tolist() for shares in chunk.loss_weights] == [[1, 2, 3], [0, 1, 2]]
 
 
 @pytest.mark.parametrize("options", [{}, {"chain_top_k": 2}, {"anchor_fraction": 0.5}, {"loss": "lk_lambda"}])
 def test_splitting_a_step_another_way_gives_the_same_gradient(options):
-    draft, frozen, config = random_draft(), random_embedding_and_head(), DraftConfig(depth=4, **options)
+    draft, frozen, config = random_draft(), random_embedding_and_head(), paper_config(depth=4, **options)
     a, b, c = (random_conversation(length) for length in (30, 5, 17))
     _, together = loss_and_grads(draft, frozen, config, [[a, b, c]])
     _, apart = loss_and_grads(draft, frozen, config, [[c], [b, a]])
@@ -77,15 +77,15 @@ def test_splitting_a_step_another_way_gives_the_same_gradient(options):
 
 def test_sampled_anchors_give_the_full_loss_on_average():
     draft, frozen, packs = random_draft(), random_embedding_and_head(), [[random_conversation(200)]]
-    full, _ = loss_and_grads(draft, frozen, DraftConfig(depth=2), packs)
-    config = DraftConfig(depth=2, anchor_fraction=0.3)
+    full, _ = loss_and_grads(draft, frozen, paper_config(depth=2), packs)
+    config = paper_config(depth=2, anchor_fraction=0.3)
     sampled = torch.tensor([loss_and_grads(draft, frozen, config, packs, seed=seed)[0] for seed in range(100)])
     assert sampled.std() > 0
     assert sampled.mean() == pytest.approx(full, rel=0.04)
 
 
 def test_fp16_keeps_the_gradient_of_a_step_with_very_many_tokens():
-    draft, frozen, config = random_draft(), random_embedding_and_head(), DraftConfig(depth=3)
+    draft, frozen, config = random_draft(), random_embedding_and_head(), paper_config(depth=3)
     batch = batch_of([random_conversation(20)], frozen, config)
     tiny = replace(batch, chunks=[replace(chunk, loss_weights=chunk.loss_weights * 1e-7) for chunk in batch.chunks])
     half = copy.deepcopy(draft).half()
@@ -109,18 +109,18 @@ def watch_step(spec, length, config):
 @pytest.mark.parametrize("depth", [2, 7])
 def test_a_large_vocabulary_is_never_held_for_all_tokens(depth):
     spec = replace(SPEC, target_vocab_size=150_000, vocab_size=4000)
-    preparing, training = watch_step(spec, 512, DraftConfig(depth=depth, chunk_rows=128))
+    preparing, training = watch_step(spec, 512, paper_config(depth=depth, chunk_rows=128))
     assert preparing.largest < 150_000 * 128
     assert training.largest <= 4000 * (128 // depth + depth)
 
 
 def test_the_exact_unroll_never_waits_for_the_device():
-    _, training = watch_step(SPEC, 300, DraftConfig(depth=2))
+    _, training = watch_step(SPEC, 300, paper_config(depth=2))
     assert not training.operations & {"nonzero", "_local_scalar_dense", "masked_select", "unique", "item"}
 
 
 def test_all_live_tensors_together_grow_linearly_with_the_length():
-    frozen, config, peaks = random_embedding_and_head(), DraftConfig(depth=2, chunk_rows=512), []
+    frozen, config, peaks = random_embedding_and_head(), paper_config(depth=2, chunk_rows=512), []
     objective = Eagle3Objective(random_draft(), frozen, config)
     for length in (1025, 2049, 4097):
         batch = batch_of([random_conversation(length, mask=torch.arange(length) > 0)], frozen, config)
@@ -133,7 +133,7 @@ def test_all_live_tensors_together_grow_linearly_with_the_length():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_estimate_of_activations_is_near_the_peak_of_live_tensors(dtype):
     spec = replace(SPEC, hidden_size=128, intermediate_size=384, head_dim=32, vocab_size=1000, target_vocab_size=1000)
-    frozen, config = random_embedding_and_head(spec), DraftConfig()
+    frozen, config = random_embedding_and_head(spec), paper_config()
     objective = Eagle3Objective(random_draft(spec).to(dtype), frozen, config)
     batch = batch_of([random_conversation(200, spec, mask=torch.arange(200) > 0)], frozen, config)
     with LiveBytes() as live:
@@ -155,7 +155,7 @@ def test_a_weight_gradient_is_never_rounded_to_16_bits(dtype):
 @pytest.mark.parametrize("options", [{}, {"chain_top_k": 2}, {"freeze_head": True}])
 def test_reported_flops_are_those_that_torch_counts(options):
     spec = replace(SPEC, hidden_size=128, intermediate_size=512, fc_norm=True)
-    frozen, config = random_embedding_and_head(spec), DraftConfig(depth=4, **options)
+    frozen, config = random_embedding_and_head(spec), paper_config(depth=4, **options)
     batch = batch_of([random_conversation(12, spec) for _ in range(4)], frozen, config)
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:

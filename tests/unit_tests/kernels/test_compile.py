@@ -7,7 +7,6 @@ import torch
 
 from benchmarks.counts import BLOCK_SPEC, META, SPEC, MicroBatch
 from benchmarks.tally import tallied
-from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.kernels import fused_attention
 from megatron_ext.kernels.fp8 import quantise_fused
 from megatron_ext.kernels.fused_elementwise import rms_norm
@@ -16,6 +15,7 @@ from megatron_ext.kernels.launch import watch_launches
 from megatron_ext.kernels.paged_attention import attend_paged
 from megatron_ext.kernels.spans import Context, Spans
 from tests.support.compiling import compile_for, problems_of
+from tests.support.paper import paper_config
 
 pytestmark = pytest.mark.compile
 ARCHITECTURES = [80, 90, 100]
@@ -23,14 +23,14 @@ DFLASH = {"anchor_predicts": False, "markov_rank": 0, "confidence_inputs": 0, "w
 
 
 def step(dtype=torch.bfloat16, loss="cross_entropy", **sizes):
-    config = DraftConfig(kernels="triton", depth=2, loss=loss)
+    config = paper_config(kernels="triton", depth=2, loss=loss)
     work = MicroBatch([30, 70], config, replace(SPEC, taps=[1, 2, 3], **sizes), dtype)
     with tallied(0):
         work.train(work.read())
 
 
 def block_step(method, loss, **shape):
-    config = DraftConfig(method, kernels="triton", loss=loss)
+    config = paper_config(method, kernels="triton", loss=loss)
     work = MicroBatch([30, 70], config, replace(BLOCK_SPEC, layers=1, **shape))
     with tallied(0):
         work.train(work.made_up_features())

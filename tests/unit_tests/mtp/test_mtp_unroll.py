@@ -8,13 +8,13 @@ import torch
 
 from benchmarks.gauges import LiveBytes
 from megatron_ext.data.chat.rows import Example
-from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.mtp.cost import activation_bytes
 from megatron_ext.mtp.objective import MtpObjective
 from megatron_ext.mtp.published import read_draft
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from tests.support.drafts import batch_of, relative_error
 from tests.support.mtp import FAMILIES, SlowHead, save_target_with_head
+from tests.support.paper import paper_config
 
 VARIANTS = {family: (family, {}) for family in FAMILIES} | {
     "glm4_moe-air": ("glm4_moe", {"use_qk_norm": False, "n_group": 1}),
@@ -81,7 +81,7 @@ def test_the_unroll_is_a_slow_decode(target):
 @pytest.mark.parametrize(("chunk_rows", "chain_top_k"), [(4096, None), (7, 140)])
 def test_the_loss_and_gradient_of_packed_conversations_are_the_slow_ones(target, chunk_rows, chain_top_k):
     slow, draft = SlowHead(target), read_draft(target)
-    config = DraftConfig("mtp", depth=3, chunk_rows=chunk_rows, chain_top_k=chain_top_k)
+    config = paper_config("mtp", depth=3, chunk_rows=chunk_rows, chain_top_k=chain_top_k)
     packs = [[conversation(9, 1), conversation(2, 1), conversation(11, 4)], [conversation(6, 3)]]
     loss = step(draft, frozen_of(slow), config, packs)
     expected = slow_loss(slow, [one for pack in packs for one in pack], config)
@@ -94,7 +94,7 @@ def test_the_loss_and_gradient_of_packed_conversations_are_the_slow_ones(target,
 def test_an_expert_with_no_token_gets_a_gradient_of_zero(tmp_path):
     target = save_target_with_head(tmp_path, "qwen3_next")
     draft = read_draft(target)
-    step(draft, frozen_of(SlowHead(target)), DraftConfig("mtp", depth=1), [[conversation(4, 3)]])
+    step(draft, frozen_of(SlowHead(target)), paper_config("mtp", depth=1), [[conversation(4, 3)]])
     for weight in draft.layer.mlp.experts.parameters():
         assert sorted(bool(grad.any()) for grad in weight.grad) == [False] * 4 + [True] * 2
 
@@ -108,7 +108,7 @@ def test_the_routers_bias_keeps_its_precision_in_bf16(tmp_path):
 @pytest.mark.parametrize("loss_rows", [None, 16])
 def test_the_memory_estimate_is_near_the_peak(target, loss_rows):
     draft, frozen = read_draft(target), frozen_of(SlowHead(target))
-    config = DraftConfig("mtp", depth=3, chunk_rows=600, freeze_head=True, loss_vocab_size=loss_rows)
+    config = paper_config("mtp", depth=3, chunk_rows=600, freeze_head=True, loss_vocab_size=loss_rows)
     draft.loss_rows = loss_rows and torch.arange(loss_rows)
     objective, (example, *states) = MtpObjective(draft, frozen, config), conversation(400, 1)
     batch = batch_of([(replace(example, mask=np.arange(400) > 0), *states)], frozen, config)

@@ -5,7 +5,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.eagle3.spec import spec_for
 from megatron_ext.errors import UserError
 from megatron_ext.target.config import TargetConfig
@@ -15,6 +14,7 @@ from megatron_ext.target.files import TargetFiles
 from tests.support.answers import complete
 from tests.support.drafts import random_draft, relative_error
 from tests.support.eagle3_decoder import Eagle3Decoder
+from tests.support.paper import paper_config
 from tests.support.runs import column, train
 from tests.support.speculation import answer_length, speculate
 from tests.support.targets import FAMILIES, load_target, save_target
@@ -73,7 +73,7 @@ def test_batched_and_speculative_decoding_give_the_models_own_text(target, plain
     sampling = Sampling(12, {expected[1][6]})
     answers = [tokens[-12:][: answer_length(sampling, tokens[-12:])] for tokens in expected]
     # A draft that can only say two of the answer's tokens is right now and then.
-    spec = spec_for(TargetFiles(TargetConfig(str(folder))), DraftConfig(vocab_size=2, taps=TAPS))
+    spec = spec_for(TargetFiles(TargetConfig(str(folder))), paper_config(vocab_size=2, taps=TAPS))
     draft = random_draft(spec, torch.tensor([answers[0][-1], answers[2][-1]]))
     assert choose_decoding(target, 0).paged
     assert complete(target, prompts, sampling, [0, 1, 2]) == answers
@@ -121,6 +121,6 @@ def test_a_models_own_code_is_not_run_unasked(tmp_path):
 def test_a_shallow_target_needs_explicit_taps(tmp_path):
     files = TargetFiles(TargetConfig(str(save_target(tmp_path, num_hidden_layers=4))))
     with pytest.raises(UserError, match=r"draft\.taps"):
-        spec_for(files, DraftConfig())
+        spec_for(files, paper_config())
     with pytest.raises(UserError, match="reach past the 4 layers"):
-        spec_for(files, DraftConfig(taps=[1, 2, 5]))
+        spec_for(files, paper_config(taps=[1, 2, 5]))

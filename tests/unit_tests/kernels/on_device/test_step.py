@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.mtp.objective import MtpObjective
 from megatron_ext.mtp.published import read_draft
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
 from tests.support.blocks import assert_blocks_match_reference, random_block_step
 from tests.support.drafts import assert_matches_reference, batch_of, random_conversation, random_step, relative_error
 from tests.support.mtp import save_target_with_head
+from tests.support.paper import paper_config
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_an_mtp_heads_fused_step_is_the_torch_paths_on_the_host(family, device, 
     for kernels, place in (("triton", device), ("torch", "cpu")):
         embedding, head = matrices.to(place)
         draft, frozen = read_draft(target).to(place), EmbeddingAndHead(embedding, Head(head / 4))
-        config = DraftConfig("mtp", depth=3, kernels=kernels)
+        config = paper_config("mtp", depth=3, kernels=kernels)
         MtpObjective(draft, frozen, config)(batch_of(conversations, frozen, config)).loss.backward()
         grads.append([weight.grad.cpu() for weight in draft.parameters()])
     assert max(map(relative_error, *grads)) < 1e-4
