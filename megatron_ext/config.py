@@ -46,7 +46,7 @@ DEVICE_KEYS = ("train.micro_batch_tokens", "draft.chunk_rows")
 OPEN_KEYS = ("output_dir", *METHOD_KEYS, *RULED_KEYS, *DEVICE_KEYS)
 """These are open until the user sets them, as is any other key that is null.
 
-The dataclasses hold EAGLE-3's defaults for `METHOD_KEYS`. For the others they hold a placeholder, which a rule replaces.
+The dataclasses hold EAGLE-3's defaults for `METHOD_KEYS`. For the others they hold a placeholder until a rule runs.
 """
 _PENDING = "a rule, once the target and the data are known"
 

@@ -71,4 +71,6 @@ def method_of_folder(folder: Path) -> AnyMethod:
         if method.recognises(config):
             return method
     titles = " or ".join(method.title for method in methods)
-    raise UserError(f"{folder} is not an {titles} draft. draft.path names the draft, and target.name the model.")
+    raise UserError(
+        f"{folder} is not an {titles} draft. draft.path or eval.draft names a draft, and target.name the model."
+    )

@@ -155,12 +155,11 @@ class UsersStates(_RemoteReader):
     is_users = True
 
     def target(self, taps: Sequence[int], beside_training: bool = False, longest_prompt: int = 0) -> RemoteTarget:
-        features, generate = self.host.config.features, self.host.config.generate
+        features = self.host.config.features
         flags = states_flags(state_layers(self.host.files, taps), "SHARED_FOLDER")
         flags += [IMAGE_FLAG] if self.host.chat.images else []
-        # With no generate.server, that section's key can only have been named for these servers.
-        key_env = features.api_key_env or (None if generate.server else generate.api_key_env)
-        return self._connect(features.servers, taps, f"Serve the target with: {shlex.join(flags)}", key_env)
+        advice = f"Serve the target with: {shlex.join(flags)}"
+        return self._connect(features.servers, taps, advice, features.api_key_env)
 
 
 class UsersAnswers(Writer):

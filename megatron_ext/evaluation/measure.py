@@ -31,12 +31,12 @@ def find_baseline(session: Session, draft: str) -> Path | None:
     name = session.config.eval.baseline
     if not name:
         return None
-    folder = draft_folder(session, name, "eval.baseline")
+    folder = draft_folder(session, name)
     require(
         folder.resolve() != Path(draft).expanduser().resolve(),
         f"eval.baseline={name} is the folder of the draft to evaluate. Name another draft, or a copy of the old one.",
     )
-    published_spec(session, name, "eval.baseline")
+    published_spec(session, name)
     return folder
 
 

@@ -3,9 +3,9 @@
 import logging
 from pathlib import Path
 
-from megatron_ext.errors import UserError
+from megatron_ext.errors import UserError, require
 from megatron_ext.methods import SHIPPED, SHIPPED_METHOD
-from megatron_ext.run.drafts import draft_digest, draft_folder, published_spec, shipped_head
+from megatron_ext.run.drafts import published_spec, shipped_head
 from megatron_ext.run.session import Session
 from megatron_ext.settings.draft import with_baseline
 
@@ -13,17 +13,19 @@ logger = logging.getLogger(__name__)
 
 
 def draft_to_measure(session: Session) -> str:
-    """`eval.draft`, or else the folder's own. `draft.path` stands for the first only where nothing started from it."""
-    config, own = session.config, str(session.folder.own_draft)
+    """Returns `eval.draft`, or else the run's own draft. Before any training, `draft=mtp` means the target's head."""
+    config, own = session.config, session.folder.own_draft
     if config.eval.draft:
         return config.eval.draft
-    if not config.draft.path:
-        is_untrained = not (session.resumed_run or session.folder.own_draft.exists())
-        return SHIPPED if config.draft.method == SHIPPED_METHOD and is_untrained else own
-    if not (session.folder.current.is_symlink() or _started_from_draft_path(session)):
-        return config.draft.path
-    logger.info("draft.path is where %s started, so %s is measured. eval.draft names another.", config.folder, own)
-    return own
+    is_untrained = not (session.resumed_run or own.exists())
+    if config.draft.path:
+        require(
+            not is_untrained,
+            f"{config.folder} has no draft to measure, and draft.path only says where training starts. "
+            f"Set eval.draft={config.draft.path} to measure that one.",
+        )
+        logger.info("draft.path only says where training starts, so %s is measured. eval.draft names another.", own)
+    return SHIPPED if config.draft.method == SHIPPED_METHOD and is_untrained else str(own)
 
 
 def resolve_baseline(session: Session, draft: str) -> Session:
@@ -53,14 +55,3 @@ def comparable_start(session: Session) -> str | None:
         logger.warning("The run is not compared with its starting draft: %s", error)
         return None
     return start
-
-
-def _started_from_draft_path(session: Session) -> bool:
-    origin = session.resumed_run and session.resumed_run.origin
-    if not (origin and origin.draft):
-        return False
-    name = str(session.config.draft.path)
-    if origin.draft in (name, str(Path(name).expanduser().absolute())):
-        return True
-    folder = draft_folder(session, name)
-    return origin.draft_digest == session.world.by_leader(lambda _: draft_digest(folder))

@@ -69,9 +69,9 @@ def trained_in_run(session: Session, corpus: Corpus) -> TrainedPrompts:
     return trained | trained_before(session, start) if start else trained
 
 
-def trained_before(session: Session, draft: str, key: str = "draft.path") -> TrainedPrompts:
+def trained_before(session: Session, draft: str) -> TrainedPrompts:
     """Those of an exported draft, which its run's folder has."""
-    folder = draft_folder(session, draft, key)
+    folder = draft_folder(session, draft)
     return session.world.by_leader(lambda _: _beside(folder))
 
 
@@ -79,7 +79,7 @@ def choose_prompts(session: Session, prompts: Sequence[Prompt], trained: Trained
     """A comparison leaves out what either draft was trained on."""
     config = session.config.eval
     if config.baseline:
-        trained = trained.with_hashes_of(trained_before(session, config.baseline, "eval.baseline"))
+        trained = trained.with_hashes_of(trained_before(session, config.baseline))
     return select(prompts, trained, _chat_digest(session), config)
 
 

@@ -39,9 +39,9 @@ def shipped_head(session: Session) -> str | None:
     return SHIPPED
 
 
-def published_spec(session: Session, name: str, key: str = "draft.path") -> Spec:
+def published_spec(session: Session, name: str) -> Spec:
     """That of an exported or published draft, once all its config is accounted for and it fits the target."""
-    folder = draft_folder(session, name, key, with_weights=False)
+    folder = draft_folder(session, name, with_weights=False)
     method = method_of_folder(folder)
     spec = method.read_spec(folder, session.files.layer_count)
     if method.config_keys is not None:
@@ -125,9 +125,10 @@ def draft_digest(folder: Path) -> str:
     return digest([file_digest(path) for path in weights_in(folder)])
 
 
-def draft_folder(session: Session, name: str, key: str = "draft.path", with_weights: bool = True) -> Path:
+def draft_folder(session: Session, name: str, with_weights: bool = True) -> Path:
     """Without the weights, it may be the folder of a whole model that holds the draft."""
     files = session.files if name == SHIPPED else None
+    key = next((key for key in ("draft.path", "eval.baseline") if session.config.get(key) == name), "eval.draft")
     source = files.source if files else Source(key, name)
     cache, layers = session.config.cache_folder, session.files.layer_count
 

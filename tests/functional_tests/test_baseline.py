@@ -24,7 +24,7 @@ def test_a_baseline_with_other_taps_has_the_figures_that_it_has_alone(tiny_run, 
         export_draft(draft, tmp_path / name, torch.float32)
 
     def evaluate(draft, *more):
-        return api.evaluate(api.load_config([*settings, f"draft.path={tmp_path / draft}", *more]))
+        return api.evaluate(api.load_config([*settings, f"eval.draft={tmp_path / draft}", *more]))
 
     alone, report = evaluate("old"), evaluate("new", f"eval.baseline={tmp_path / 'old'}")
     baseline = report["baseline"]

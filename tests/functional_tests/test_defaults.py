@@ -64,7 +64,7 @@ def test_evaluate_finds_the_runs_held_out_conversations(one_epoch, tiny_target, 
     again = evaluate(f"target.name={tiny_target}", f"output_dir={folder}", *QUIET)
     assert (again["prompts"], again["rounds"]) == (one_epoch[1]["prompts"], one_epoch[1]["rounds"])
     with pytest.raises(api.UserError, match="no conversation is held out"):
-        evaluate(f"target.name={tiny_target}", f"draft.path={folder / 'draft'}", f"output_dir={tmp_path}", *QUIET)
+        evaluate(f"target.name={tiny_target}", f"eval.draft={folder / 'draft'}", f"output_dir={tmp_path}", *QUIET)
 
 
 def test_a_conversations_calls_stay_on_one_side_as_the_log_grows(bare, tmp_path):

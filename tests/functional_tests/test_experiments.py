@@ -67,7 +67,13 @@ def test_a_dry_run_needs_no_weights(tiny_data, tmp_path, log):
     AutoConfig.for_model("llama", **sizes).save_pretrained(tmp_path / "target")
     byte_tokenizer().save_pretrained(tmp_path / "target")
     settings = [f"target.name={tmp_path / 'target'}", f"data.train={tiny_data[0]}", f"output_dir={tmp_path / 'run'}"]
-    sizes = ["train.global_batch_size=5", "train.epochs=2", "draft=eagle31", "draft.intermediate_size=null"]
+    sizes = [
+        "train.global_batch_size=5",
+        "train.epochs=2",
+        "draft.fc_norm=true",
+        "draft.norm_output=true",
+        "draft.intermediate_size=null",
+    ]
     sizes += ["draft.vocab_size=32000", "data.held_out=0"]
     train("experiment=llama31_8b", *settings, *sizes, "dry_run=true")
     assert "Dry run for 8 x cuda" in log.text

@@ -92,7 +92,7 @@ def test_generate_servers_key_does_not_go_to_features_server(server, tiny_run, g
     settings = [*tiny_run, f"features.server={server.url}", "generate.api_key_env=MINE"]
     with refusing() as other, pytest.raises(api.UserError, match="HTTP 401"):
         train(*settings, *[f"generate.server={other.url}"] * generates_elsewhere)
-    assert server.keys == {None if generates_elsewhere else f"Bearer {KEY}"}
+    assert server.keys == {None}
 
 
 @pytest.mark.parametrize(("key_env", "seen"), [(None, {None}), ("MINE", set())])

@@ -82,8 +82,9 @@ def test_every_key_of_the_peers_drafts_and_of_our_own_is_accounted_for_and_no_ot
 )
 @pytest.mark.parametrize("command", [api.train, api.evaluate])
 def test_a_key_that_changes_the_computation_is_refused_by_name(dflash, tmp_path, command, keys, named):
+    start = z_lab_draft(tmp_path / "start", **keys)
     with pytest.raises(api.UserError, match=named):
-        command(api.load_config([*dflash, z_lab_draft(tmp_path / "start", **keys)]))
+        command(api.load_config([*dflash, start, f"eval.draft={tmp_path / 'start'}"]))
     assert not (tmp_path / "run" / "checkpoints").exists()
 
 
@@ -134,7 +135,10 @@ def test_a_draft_keeps_its_block_and_its_tap_on_the_last_layer(dflash, tmp_path,
     assert "no launch line for SGLang" in log.text.partition("Training for")[0]
     assert "# SGLang: not known to give a draft the last layer's output of a LlamaForCausalLM." in card
 
-    evaluation = api.evaluate(api.load_config([*dflash, start, f"output_dir={tmp_path / 'evaluation'}"]))
+    elsewhere = [*dflash, f"output_dir={tmp_path / 'evaluation'}"]
+    with pytest.raises(api.UserError, match=r"eval\.draft="):
+        api.evaluate(api.load_config([*elsewhere, start]))
+    evaluation = api.evaluate(api.load_config([*elsewhere, start.replace("draft.path", "eval.draft")]))
     assert evaluation["num_draft_tokens"] == 15
 
     shorter = train(*dflash, start, "draft.depth=4", f"output_dir={tmp_path / 'shorter'}")

@@ -16,8 +16,15 @@ DRAFTS = {  # By vLLM's runner.
     "V1": [
         ["draft=dflash", *BLOCK, TRAINED],
         ["draft=dflash", *BLOCK, "draft.window=12", "draft.vocab_size=200", RANDOM],
-        ["draft.layers=2", "draft.window=12", "draft.taps=[1,2,3,5,6]", "draft=eagle31", RANDOM],
-        ["draft.taps=[3]", "draft=eagle31", RANDOM],
+        [
+            "draft.layers=2",
+            "draft.window=12",
+            "draft.taps=[1,2,3,5,6]",
+            "draft.fc_norm=true",
+            "draft.norm_output=true",
+            RANDOM,
+        ],
+        ["draft.taps=[3]", "draft.fc_norm=true", "draft.norm_output=true", RANDOM],
         ["draft=dflash", *BLOCK, "draft.taps=[2,7]", RANDOM],  # 7 is the last layer's output.
     ],
     "V2": [

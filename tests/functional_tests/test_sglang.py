@@ -22,7 +22,7 @@ METHODS = {"eagle3": ["draft.vocab_size=200"], "dflash": ["draft=dflash", *BLOCK
 SHAPES = {
     "eagle3 with one tap": ["draft.taps=[3]", "draft.fc_norm=true", "draft.norm_output=false", "draft.vocab_size=200"],
     "eagle31 with every other key": [
-        *("draft=eagle31", "draft.layers=3", "draft.taps=[1,2,3,5,6]"),
+        *("draft.fc_norm=true", "draft.norm_output=true", "draft.layers=3", "draft.taps=[1,2,3,5,6]"),
         *("draft.intermediate_size=40", "draft.vocab_size=null"),
     ],
     "dflash with a window and a head": [

@@ -129,7 +129,13 @@ def test_help_and_refusals_come_before_torch_is_imported(arguments):
 @pytest.mark.slow
 def test_memorised_answers_are_accepted_nearly_whole_from_the_export_alone(tiny_run, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": word} for word in ("red", "fish", "sea")])
-    draft = ["draft.taps=[1,4,6]", "draft=eagle31", "draft.vocab_size=288", "draft.head_init=random"]
+    draft = [
+        "draft.taps=[1,4,6]",
+        "draft.fc_norm=true",
+        "draft.norm_output=true",
+        "draft.vocab_size=288",
+        "draft.head_init=random",
+    ]
     target = save_target(tmp_path / "target", "granite", logits_scaling=0.02)  # Sure of each token.
     data = write_lines(tmp_path / "answers.jsonl", greedy_rows(target, ["red", "fish", "sea"], 24))
     result = train(
@@ -146,7 +152,14 @@ def test_memorised_answers_are_accepted_nearly_whole_from_the_export_alone(tiny_
 
 
 def test_a_warm_start_on_other_text_keeps_the_vocabulary_and_taps(tiny_run, tmp_path):
-    first = train(*tiny_run, "train.max_steps=2", "draft.vocab_size=16", "draft.taps=[1,2,5]", "draft=eagle31").draft
+    first = train(
+        *tiny_run,
+        "train.max_steps=2",
+        "draft.vocab_size=16",
+        "draft.taps=[1,2,5]",
+        "draft.fc_norm=true",
+        "draft.norm_output=true",
+    ).draft
     other = write_lines(tmp_path / "other.jsonl", [{"prompt": "?", "completion": "XYZ 0123456789"}])
     again = [f"output_dir={tmp_path / 'second'}", f"data.train={other}", f"draft.path={first}", "optimizer.lr=1e-6"]
     second = train(*(key for key in tiny_run if not key.startswith("draft.vocab_size")), *again).draft

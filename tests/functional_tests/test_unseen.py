@@ -33,7 +33,7 @@ def counts(report):
 def test_train_and_evaluate_leave_out_trained_prompts_at_any_turn(evaluated_run, mixed, tmp_path):
     folder, settings = evaluated_run
     shutil.rmtree(folder / "cache")
-    elsewhere = [f"draft.path={folder / 'draft'}", f"output_dir={tmp_path / 'elsewhere'}", "data.train=null"]
+    elsewhere = [f"eval.draft={folder / 'draft'}", f"output_dir={tmp_path / 'elsewhere'}", "data.train=null"]
     alone = evaluate(*settings, *elsewhere, f"data.eval={write_lines(tmp_path / 'new.jsonl', NEW)}")
     for report in (evaluate(*settings, mixed, *elsewhere), train(*settings, mixed).evaluation):
         assert counts(report) == (2, 5, 0, 2, True)
@@ -66,7 +66,7 @@ def test_a_check_of_memorising_is_asked_for_and_labelled(tiny_run, tiny_data, tm
 def test_unknown_training_data_is_said_to_be(evaluated_run, mixed, tmp_path, log):
     folder, settings = evaluated_run
     copy = shutil.copytree(folder / "draft", tmp_path / "published")
-    assert counts(evaluate(*settings, mixed, f"draft.path={copy}")) == (7, 0, 0, 2, False)
+    assert counts(evaluate(*settings, mixed, f"eval.draft={copy}")) == (7, 0, 0, 2, False)
     assert "training data is unknown" in log.text
     tuned = train(*settings, mixed, f"draft.path={copy}", f"output_dir={tmp_path / 'tuned'}")
     assert counts(tuned.evaluation) == (2, 5, 0, 2, False)

@@ -1,3 +1,0 @@
-# EAGLE-3.1
-fc_norm: true
-norm_output: true
