@@ -1,1 +1,1 @@
-"""Entry points. The only code that imports Hydra."""
+"""The command-line entry points. No other package imports Hydra."""

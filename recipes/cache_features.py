@@ -1,4 +1,4 @@
-"""Store the target's hidden states for data.train, so that training needs none of its layers."""
+"""Store the target's hidden states for data.train, so that training does not load its layers."""
 
 from megatron_ext.recipes.launch import launch
 

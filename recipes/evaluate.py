@@ -1,4 +1,4 @@
-"""Measure the acceptance length of draft.path by speculative decoding of the prompts in data.eval."""
+"""Measure the acceptance length of eval.draft, or of the draft in output_dir, on unseen prompts."""
 
 from megatron_ext.recipes.launch import launch
 

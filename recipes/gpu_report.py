@@ -16,10 +16,10 @@ from megatron_ext.gpu_report.runner import PARTS, choose_parts, write_report
 def main() -> None:
     parser = argparse.ArgumentParser(prog="megatron-eagle gpu_report", description=__doc__)
     parser.add_argument("--output", type=Path, default="outputs/gpu-report.json", help="default: %(default)s")
-    parser.add_argument("--minutes", type=float, default=8, help="the most that it may take; default: %(default)s")
+    parser.add_argument("--minutes", type=float, default=8, help="the time limit; default: %(default)s")
     parser.add_argument("--only", action="append", choices=[part.name for part in PARTS], help="may be repeated")
     arguments = parser.parse_args()
-    for number in (signal.SIGTERM, signal.SIGHUP):  # An exception, so that the running part is stopped too.
+    for number in (signal.SIGTERM, signal.SIGHUP):  # Raising SystemExit stops the running part too.
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     with logged_exit():
         require(1 <= arguments.minutes < math.inf, f"--minutes {arguments.minutes:g} must be 1 or more.")

@@ -1,21 +1,22 @@
-"""What all recipes share: the command line, the log's form, and the exit status."""
+"""The command line, log format and exit status that all recipes share."""
 
 import argparse
 import atexit
 import gc
-import json
 import logging
 import os
 import signal
 import sys
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from megatron_ext.recipes.overrides import CONF, load_config, settings
+from megatron_ext.recipes.key_help import WIDTH, describe_keys
+from megatron_ext.recipes.overrides import load_config
 
-from megatron_ext.config import DEVICE_KEYS, RULED_KEYS
 from megatron_ext.errors import Interrupted, UserError, one_line, printable, require
 from megatron_ext.slurm.script import REQUEUE_FILE
 from megatron_ext.stages import run
@@ -28,8 +29,8 @@ _NOT_PROMOTED = {"kept": 3, "paused": _UNFINISHED}
 
 
 def launch(name: str, description: str | None, stage: str | None = None) -> None:
-    """Runs the `stage`, or that of the recipe's `name`. torch is imported only once the config is known to be good."""
-    atexit.register(gc.freeze)  # Or the exit takes seconds to walk all that was imported.
+    """Runs `stage`, which defaults to the recipe's `name`. torch is imported only after the config is validated."""
+    atexit.register(gc.freeze)  # Otherwise the garbage collector spends seconds on imported objects at exit.
     # A signal during the exit must not change the status. srun sends SIGTERM once another rank has exited with 3.
     for number in (signal.SIGUSR1, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -46,19 +47,18 @@ def launch(name: str, description: str | None, stage: str | None = None) -> None
 
 
 def parse_arguments(name: str, description: str | None) -> argparse.Namespace:
-    groups = [f"  {path.name}={'|'.join(sorted(file.stem for file in path.glob('*.yaml')))}" for path in _groups()]
-    ruled = (*RULED_KEYS, *DEVICE_KEYS)
-    keys = [f"  {key}={'(by rule)' if key in ruled else json.dumps(value)}" for key, value in settings()]
     parser = _Parser(
         prog=f"megatron-eagle {name}",
-        description=description,
-        epilog="\n".join(["groups:", *groups, "", "keys and defaults (see docs/configuration.md):", *keys]),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        usage="%(prog)s [options] [key=value ...]",
+        description=textwrap.fill(description or "", WIDTH),
+        epilog=describe_keys(name),
+        formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=32, width=WIDTH),
     )
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
-    parser.add_argument("--config-dir", "-cd", help="a folder of your own config groups, such as experiment/")
-    parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and stop")
-    parser.add_argument("--multirun", "-m", action="store_true", help="submit a job for each value in key=a,b")
+    parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder of your own groups, such as experiment/")
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print every key with its value, and stop")
+    sweep = "submit a job for each value in key=a,b" if name == "submit" else argparse.SUPPRESS
+    parser.add_argument("--multirun", "-m", action="store_true", help=sweep)
     return parser.parse_intermixed_args()
 
 
@@ -67,13 +67,12 @@ class _Parser(argparse.ArgumentParser):
         super().error(printable(message))
 
 
-def _groups() -> list[Path]:
-    return sorted({file.parent for file in CONF.glob("*/*.yaml")})
-
-
 @contextmanager
 def logged_exit(unfinished: int = 0) -> Iterator[None]:
-    """`unfinished` is the status after a stop that no job script will follow with a requeue."""
+    """Sets up logging, and turns errors and stop requests into a message and an exit status.
+
+    `unfinished` is the exit status after a requested stop, if no job script will requeue the job.
+    """
     handler = logging.StreamHandler()
     handler.setFormatter(_Format("%(asctime)s %(message)s", "%H:%M:%S"))
     logger.addHandler(handler)
@@ -87,7 +86,7 @@ def logged_exit(unfinished: int = 0) -> Iterator[None]:
         sys.exit(128 + signal.SIGINT)
     except Interrupted as reason:
         logger.info("Stopped for %s. The same command resumes.", reason)
-        if str(reason) == TERMINATED:  # scancel, or a preemption that Slurm requeues by itself.
+        if str(reason) == TERMINATED:  # This is scancel, or a preemption that Slurm requeues by itself.
             sys.exit(128 + signal.SIGTERM)
         if REQUEUE_FILE in os.environ:
             Path(os.environ[REQUEUE_FILE]).touch()

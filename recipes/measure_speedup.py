@@ -1,4 +1,4 @@
-"""Time vLLM on data.eval with and without draft.path, and write speedup.json. It needs engine.python."""
+"""Time vLLM with and without a draft, and write speedup.json. This needs engine.python."""
 
 from megatron_ext.recipes.launch import launch
 

@@ -1,4 +1,4 @@
-"""Check the five guarantees, and a save and resume, with your layout, precision and launcher."""
+"""Check gradients, checkpoints and kernels on your devices, with your job's config and launcher."""
 
 from megatron_ext.recipes.launch import launch
 

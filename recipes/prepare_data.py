@@ -1,4 +1,4 @@
-"""Tokenise the data with no weights and no GPU, print its summary, and write a sample of rows to look at."""
+"""Tokenise the data, print a summary, and write a sample to inspect. This needs no weights or GPU."""
 
 from megatron_ext.recipes.launch import launch
 

@@ -1,4 +1,4 @@
-"""Point output_dir/current at the version that it came from."""
+"""Point output_dir/current back at the version that the served draft was trained from."""
 
 from megatron_ext.recipes.launch import launch
 

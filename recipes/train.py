@@ -1,4 +1,4 @@
-"""Train a draft of any draft.method for target.name, then export and evaluate it."""
+"""Train a draft model for target.name on data.train, then export and evaluate it."""
 
 from megatron_ext.recipes.launch import launch
 

@@ -1,4 +1,4 @@
-"""Train an EAGLE-3 draft for target.name on data.train, export it, and report its acceptance length."""
+"""Train an EAGLE-3 draft for target.name on data.train, then export and evaluate it."""
 
 from megatron_ext.recipes.launch import launch
 

@@ -1,4 +1,4 @@
-"""Reads the YAML files of `--config-dir` as their author meant them."""
+"""Reads the YAML files in `--config-dir`, and keeps the values of text keys exactly as they were typed."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -27,7 +27,7 @@ def text_keys(section: Any = Config, prefix: str = "") -> Iterator[str]:
 
 
 class UserConfigs(FileConfigSource):
-    """A folder of config groups, in which `time: 4:00:00` is text and `# @package` may follow a `---` or a comment."""
+    """A folder of config groups. `time: 4:00:00` is read as text, and `# @package` may follow `---` or a comment."""
 
     @staticmethod
     def scheme() -> str:
@@ -45,13 +45,13 @@ class UserConfigs(FileConfigSource):
 
 
 def _quote_text(node: yaml.Node, names: Collection[str], all_text: bool = False) -> None:
-    """YAML reads 4:00:00 as 14400, 0123 as 83 and 1.10 as 1.1, so a text's value is quoted before it is read."""
+    """Quotes the values of text keys, because YAML would read 4:00:00 as 14400, 0123 as 83 and 1.10 as 1.1."""
     if not isinstance(node, yaml.MappingNode):
         return
     for key, value in node.value:
         name = str(key.value)
         if isinstance(value, yaml.ScalarNode):
-            is_flag = all_text and value.tag == f"{_TAG}bool"  # As in `exclusive: true`.
+            is_flag = all_text and value.tag == f"{_TAG}bool"  # An example is `exclusive: true`.
             if (all_text or name in names) and value.tag != f"{_TAG}null" and not is_flag:
                 value.tag, value.style = f"{_TAG}str", '"'
         elif name != "template_args":

@@ -123,7 +123,7 @@ def test_help_and_refusals_come_before_torch_is_imported(arguments):
     said = [line for line in output.splitlines() if not line.startswith("import time:")]
     assert "hydra" in imported
     assert "torch" not in imported
-    assert "  train.epochs=(by rule)" in said if arguments == ["--help"] else [line[:6] for line in said] == ["error:"]
+    assert "epochs" in " ".join(said) if arguments == ["--help"] else [line[:6] for line in said] == ["error:"]
 
 
 @pytest.mark.slow
