@@ -1,4 +1,4 @@
-"""Runs what the README and the manual show, in a folder where the model's name is a tiny one's."""
+"""Runs the commands of the README and the manual, with a tiny model in place of the named one."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ TINY = ["eval.max_new_tokens=4", "generate.max_new_tokens=4", "precision=fp32", 
 
 
 def blocks(language):
-    pages = [page for page in PAGES if page.name != "tutorial.md"]  # test_tutorial.py runs that one.
+    pages = [page for page in PAGES if page.name != "guide.md"]  # test_guide.py runs that one.
     return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
 
 

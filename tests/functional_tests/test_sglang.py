@@ -138,7 +138,7 @@ def test_with_a_window_only_the_triton_back_ends_own_miscount_differs(sglang, ll
     config, draft = scrambled(tmp_path, *llama, "draft.window=12")
     theirs, ours = both_proposals(sglang, config, draft)
     assert [proposal[0] for proposal in theirs] == [proposal[0] for proposal in ours]
-    assert theirs != ours, "SGLang is mended. Take its miscount out of docs/serving.md, and out of this test."
+    assert theirs != ours, "SGLang is fixed. Remove its miscount from docs/{serving,testing}.md and this test."
     theirs, ours = both_proposals(sglang, config, draft, mend_window=True)
     assert theirs == ours
 

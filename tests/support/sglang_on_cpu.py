@@ -1,6 +1,6 @@
 """Lets SGLang's wheel, whose compiled CPU kernels are not published, speculate on a CPU. Import it before sglang.
 
-It changes which kernels run, and no model, loader, draft worker or attention metadata. docs/serving.md lists it all.
+It changes which kernels run, and no model, loader, draft worker or attention metadata. docs/testing.md lists it all.
 """
 
 import importlib
