@@ -23,7 +23,7 @@ def main() -> None:
     name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
     usage = f"usage: megatron-eagle {{{','.join(COMMANDS)}}} [--help] [key=value ...]"
     if name in ("-h", "--help"):
-        print("usage: megatron-eagle RECIPE [--help] [key=value ...]\n\nrecipes:", *COMMANDS, sep="\n  ")
+        print("\n  ".join(["usage: megatron-eagle RECIPE [--help] [key=value ...]\n\nrecipes:", *COMMANDS]))
     elif name in COMMANDS:
         runpy.run_module(f"megatron_ext.recipes.{name}", run_name="__main__")
     else:

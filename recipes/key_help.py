@@ -25,7 +25,7 @@ PATTERNS = {
     "prepare_data": "output_dir target.name target.revision target.trust_remote_code data.* generate.prompts "
     "generate.output draft.method draft.path draft.vocab_size "
     "eval.seen eval.baseline eval.max_prompts eval.max_new_tokens",
-    "evaluate": f"{_PROMPTS} {_REPORT} eval.draft train.seed",
+    "evaluate": f"{_PROMPTS} {_REPORT} eval.draft train.seed features.server features.api_key_env features.timeout_s",
     "measure_speedup": f"{_PROMPTS} {_EVALUATION} eval.draft speedup.* generate.timeout_s",
     "export": "output_dir target.name target.revision target.trust_remote_code checkpoint.path export.* "
     "draft.method eval.num_draft_tokens",
