@@ -1,1 +1,1 @@
-"""Keeps a served draft fresh from its logs: what is new, the replayed sample, the gate, and the versions."""
+"""Keeps a served draft up to date from its logs: finds new calls, replays old ones, and gates each new version."""

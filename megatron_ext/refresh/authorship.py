@@ -1,4 +1,4 @@
-"""Tells from some of each log's answers whether the target can have written them."""
+"""Checks a sample of each log's answers, to tell whether the target can have written them."""
 
 import math
 from collections import Counter, defaultdict
@@ -24,19 +24,22 @@ from megatron_ext.target.embedding_and_head import Head
 
 _CALLS, _TOKENS_A_ROW = 12, 128
 _MOST_GROUPS = 32
-"""Each log is judged by itself. Of more logs than this, neighbours by name are judged together."""
+"""The most groups of logs that are checked separately. With more logs than this, neighbours by name share a group."""
 _TAIL, _MOST_IN_TAIL = 0.02, 0.15
-"""Sampling lands in a tail as often as its probability says. Parsed tool calls and forced tokens add a little."""
+"""The probability mass of the tail, and the largest share of tokens that may fall in it.
+
+Sampled tokens land in the tail as often as its mass says. Parsed tool calls and forced tokens add a little.
+"""
 _FEWEST_IN_TAIL = 5
-"""Fewer such tokens may be chance, however short the sample is."""
-_COLDEST = 0.3
-"""Rounding and quantisation flip a near tie, which at this temperature is no surprise."""
+"""The fewest tail tokens that count as evidence. Fewer may be chance, however short the sample is."""
+_MIN_TEMPERATURE = 0.3
+"""The lowest temperature assumed. Rounding and quantisation can flip a near tie, which is still likely at this one."""
 
 
 def foreign_logs(session: Session, text: Path, origins: Sequence[int]) -> dict[int, float]:
-    """Gives the logs whose new answers are not the target's, each with its share of unlikely tokens.
+    """Returns the logs whose new answers are not the target's, each with its share of unlikely tokens.
 
-    `origins` has the log of each new answer in the attempt's folder `text`.
+    `origins` gives the log of each new answer in the attempt's folder, `text`.
     """
     logs = sorted(set(origins) - {CHECKED})
     if not logs:
@@ -64,7 +67,9 @@ def describe_foreign(share: float) -> str:
 
 
 def _unlikely_tokens(session: Session, text: Path, lines: list[int]) -> dict[int, tuple[int, int]]:
-    """For each of these lines of the new answers, counts the tokens in the target's tail, and all that it looked at."""
+    """Returns two counts for each of these lines of the new answers: the tokens in the target's tail, and all the
+    tokens checked.
+    """
     world, taps = session.world, provisional_spec(session).taps
     folder, temperatures = world.by_leader(lambda poll: _probe(session, text, set(lines), poll))
     corpus = Corpus(folder)
@@ -80,20 +85,27 @@ def _unlikely_tokens(session: Session, text: Path, lines: list[int]) -> dict[int
 
 
 def _probe(session: Session, text: Path, lines: set[int], poll: Poll) -> tuple[Path, list[float]]:
-    """Gives a corpus of those lines, and each one's temperature. One that is unknown may have been as high as 1."""
+    """Builds a corpus of those lines, and returns it with each line's temperature.
+
+    An unknown temperature is taken to be 1.
+    """
     folder = session.folder.cache / "probe"
     remove(folder)
     folder.mkdir(parents=True)
     path = folder / "calls.jsonl"
     with Sample("new", "answers").path(text).open("rb") as answers, path.open("wb") as chosen:
         chosen.writelines(line for number, line in enumerate(answers) if number in lines)
-    temperatures = [1.0 if call.temperature is None else max(call.temperature, _COLDEST) for call in read_calls(path)]
+    temperatures = [
+        1.0 if call.temperature is None else max(call.temperature, _MIN_TEMPERATURE) for call in read_calls(path)
+    ]
     data = replace(session.config.data, held_out=0.0, max_length=max(session.config.data.max_length, LONGEST_LIMIT))
     return prepare_corpus([Source(str(path))], session.chat, data, folder, poll), temperatures
 
 
 def _in_tail(head: Head, batch: Batch, temperature: float) -> Tensor:
-    """For some answer tokens, whether each is among the least likely ones that have `_TAIL` of the probability."""
+    """Marks which of the first answer tokens are in the tail: the least likely tokens, which together have `_TAIL` of
+    the probability.
+    """
     places = batch.inside_answers()[:_TOKENS_A_ROW]
     probabilities = (head.logits(batch.target_states.final[places]) / temperature).softmax(-1)
     chosen = probabilities.gather(1, batch.tokens[places + 1, None])

@@ -1,4 +1,4 @@
-"""What can be done in a home without torch, and so at once."""
+"""The refresh operations that need no torch, and so finish at once."""
 
 import logging
 from collections.abc import Iterator
@@ -18,7 +18,10 @@ logger = logging.getLogger(__name__)
 
 
 def outcome_without_training(config: Config) -> Outcome | None:
-    """None if there is work to do. Refuses if another refresh is live."""
+    """Returns the outcome if no training is needed, or None if there is work to do.
+
+    Refuses if another refresh is running.
+    """
     home = Home(config.folder)
     with locked(home.lock):
         ledger, outcome = home.open()
@@ -32,7 +35,10 @@ def outcome_without_training(config: Config) -> Outcome | None:
 
 @contextmanager
 def failure_in_history(config: Config) -> Iterator[None]:
-    """Enters any failure of a refresh in its home's history. An error's text may quote a record, so it is left out."""
+    """Records any failure of a refresh in its home's history.
+
+    The error's text is left out, since it may quote a record.
+    """
     try:
         yield
     except Interrupted:

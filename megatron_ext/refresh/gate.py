@@ -1,4 +1,4 @@
-"""Compares a candidate with the draft that is served, on held-out requests at their own temperatures."""
+"""The gate: compares a candidate draft with the served one, on held-out requests at their own temperatures."""
 
 import itertools
 from collections import Counter
@@ -26,9 +26,11 @@ from megatron_ext.run.corpus import tokenised
 from megatron_ext.run.session import Session
 
 _MOST_LOST = 0.02
-"""A candidate that loses more of the acceptance is worse, even if the requests are too few to be sure of that."""
+"""The largest fraction of acceptance length that a candidate may lose, even if the loss is not statistically
+significant.
+"""
 _LARGE_PART = 0.25
-"""If this much of the new traffic opens alike, the gate must have some of it."""
+"""If this fraction of the new traffic shares an opening, the held-out requests must include some of it."""
 
 type Comparison = dict[str, Any]
 
@@ -39,10 +41,10 @@ class Request:
 
     prompt: Prompt
     temperature: float
-    """To one decimal, so that requests share batches."""
+    """The temperature, rounded to one decimal so that requests can share batches."""
     chat_id: int
     opening: int | None
-    """The common opening that it has, if any."""
+    """The hash of the common opening that the request has, if any."""
 
 
 class Gate:
@@ -51,11 +53,11 @@ class Gate:
     def __init__(self, session: Session, text: Path, sides: Path, has_new_target: bool) -> None:
         self._session = session
         new, old, self.shortage = session.world.by_leader(lambda _: self._load(text, sides, has_new_target))
-        """`shortage` says why no candidate could pass, if that is so."""
+        """`shortage` says why the held-out requests are too few to judge any candidate, or is None."""
         self._held_out = {"new": new, "old": old}
 
     def _load(self, text: Path, sides: Path, has_new_target: bool) -> tuple[list[Request], list[Request], str | None]:
-        """Gives the new and the old requests that leave the target room for an answer, and any shortage of them."""
+        """Returns the new and the old requests that leave the target room for an answer, and any shortage of them."""
         chat, config = self._session.chat, self._session.config
         split, images = Sides.read(sides, config.data.held_out), images_folder(config.cache_folder)
 
@@ -71,7 +73,7 @@ class Gate:
         all_old = map(request_of, read_calls(Sample("old", "held_out").path(text)))
         new, old = ([one for one in requests if len(one.prompt.tokens) <= room] for requests in (all_new, all_old))
         too_long = len(all_new) - len(new)
-        if has_new_target and _chats(new) < FEWEST_PROMPTS:  # To this target, the old requests are new too.
+        if has_new_target and _chats(new) < FEWEST_PROMPTS:  # For a new target, the old requests are new too.
             new, old = [*new, *old], []
         traffic = beginnings_in(text, [Sample("new", kind) for kind in KINDS])
         openings = {call[-1]: _opening(split, call) for call in traffic if call}  # A repeated request counts once.
@@ -94,7 +96,7 @@ class Judge:
         self._session, self._requests = session, requests
 
     def rehearse(self, drafts: Sequence[Drafter]) -> float:
-        """Has the target answer now. Returns the seconds that `compare` will take for these drafts."""
+        """Generates the answers now. Returns the seconds that `compare` will take for these drafts."""
         groups = [group for requests in self._requests.values() for group in _by_temperature(requests)]
         return sum(
             rehearsal.evaluation_s(self._session, draft, prompts, [temperature])
@@ -103,9 +105,9 @@ class Judge:
         )
 
     def compare(self, candidate: Drafter, served: Drafter | None) -> tuple[dict[str, Comparison | None], Advice | None]:
-        """Gives the figures for `new` and `old` traffic, and the candidate's best number of draft tokens on the new.
+        """Returns the comparisons on `new` and `old` traffic, and the best number of draft tokens on the new.
 
-        With no draft served, every round gains one token.
+        If no draft is served, the acceptance length to beat is 1.
         """
         answers = {age: self._answers(candidate, requests) for age, requests in self._requests.items()}
         figures = {
@@ -115,7 +117,7 @@ class Judge:
         return figures, advice_for_traffic(candidate, self._session.files, answers["new"]) if answers["new"] else None
 
     def _compare(self, requests: list[Request], answers: list[Answer], served: Drafter | None) -> Comparison:
-        """The `answers` are the candidate's."""
+        """Compares the candidate, whose replayed `answers` are given, with the served draft and with n-gram lookup."""
         count = self._session.config.eval.guesses
         plain = [[0] * (len(answer.tokens) - 1) for answer in answers]
         rounds = {
@@ -136,11 +138,15 @@ class Judge:
 
     def _answers(self, draft: Drafter, requests: list[Request]) -> list[Answer]:
         groups = _by_temperature(requests)
-        return [answer for heat, prompts in groups for answer in replayed_answers(self._session, draft, prompts, heat)]
+        return [
+            answer
+            for temperature, prompts in groups
+            for answer in replayed_answers(self._session, draft, prompts, temperature)
+        ]
 
 
 def cause_to_keep(new: Comparison | None, old: Comparison | None) -> str | None:
-    """None for a candidate that is better on new traffic, and no worse on old."""
+    """Returns why the served draft is kept, or None if the candidate is better on new traffic and no worse on old."""
     if new is None:
         return "the served draft was trained on all the held-out requests, so they can't judge it"
     if new["verdict"] == "worse" or new["candidate"] < (1 - _MOST_LOST) * new["served"]:
@@ -158,7 +164,10 @@ def _opening(split: Split, call: Beginnings) -> int | None:
 
 
 def _shortage(requests: Sequence[Request], too_long: int, traffic: Counter[int | None]) -> str | None:
-    """Says why these held-out requests don't represent the `traffic`, which counts the new requests by opening."""
+    """Returns why these held-out requests don't represent the `traffic`, or None.
+
+    `traffic` counts the new requests by opening.
+    """
     waiting = "They wait for more. For little traffic, raise data.held_out"
     judged = {request.opening for request in requests}
     unjudged = max((count for opening, count in traffic.items() if opening not in judged), default=0)
@@ -190,7 +199,10 @@ def _by_temperature(requests: Sequence[Request]) -> Iterator[tuple[float, list[P
 
 
 def _joined(requests: Sequence[Request], rounds: Sequence[list[int]]) -> list[list[int]]:
-    """The calls of one conversation are not independent, so the interval resamples them as one."""
+    """Joins the rounds of each conversation's calls.
+
+    They are not independent, so the interval resamples them as a unit.
+    """
     chats: dict[int, list[int]] = {}
     for request, its_rounds in zip(requests, rounds, strict=True):
         chats.setdefault(request.chat_id, []).extend(its_rounds)

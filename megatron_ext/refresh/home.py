@@ -1,4 +1,4 @@
-"""The folder of a refresh: its numbered versions, the link to the one to serve, and the text that it keeps."""
+"""The home folder of `refresh`: its numbered draft versions, the link to the one to serve, and its samples of logs."""
 
 import logging
 from collections.abc import Iterator
@@ -16,13 +16,13 @@ from megatron_ext.run.folder import DATE, EVALUATION, SPEEDUP, RunFolder
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-"""That of a version's lineage."""
+"""The format version of `lineage.json`."""
 LINEAGE = "lineage.json"
-_OF_OTHER_RECIPES = ("slurm", "engines", "cache", "earlier", "others", EVALUATION, SPEEDUP, DATE)
+_OTHER_RECIPES_OUTPUTS = ("slurm", "engines", "cache", "earlier", "others", EVALUATION, SPEEDUP, DATE)
 
 
 class Home:
-    """`output_dir`. Only the holder of its lock may change it."""
+    """The `output_dir` of `refresh`. Only the holder of its lock may change it."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.lock, self.current = path, RunFolder(path).lock, RunFolder(path).current
@@ -30,10 +30,10 @@ class Home:
         self.ledger, self.page = path / "refresh.json", path / "refresh.html"
         self.sides = path / "sides.safetensors"
         self.withdrawn = path / "withdrawn"
-        """This link takes the place of `current` while the latest version is for an earlier target."""
+        """This link replaces `current` while the latest version is for an earlier target."""
         self._ours = [self.current, self.withdrawn, self.versions, self.text, self.ledger, self.page, self.sides]
-        self.no_logs = [*self._ours, self.lock, *(path / name for name in _OF_OTHER_RECIPES)]
-        """The home may lie in the logs' folder, or that in the home."""
+        self.no_logs = [*self._ours, self.lock, *(path / name for name in _OTHER_RECIPES_OUTPUTS)]
+        """The paths that are never read as logs. The home may be inside the logs' folder, or the other way round."""
 
     def version(self, number: int) -> RunFolder:
         return RunFolder(self.versions / f"{number:04d}")
@@ -46,27 +46,30 @@ class Home:
 
     @property
     def served(self) -> int | None:
-        """The version that a refresh starts from and has to beat. `current` leads to it, unless it is withdrawn."""
+        """The version that a refresh starts from and has to beat. `current` points to it, unless it is withdrawn."""
         link = next((link for link in (self.current, self.withdrawn) if link.is_symlink() or link.exists()), None)
         if link is None:
             return None
         number = next((n for n in self._numbers() if self.version(n).draft.resolve() == link.resolve()), None)
-        require(number, f"{link} is no link to a draft in {self.versions}. Remove it, and it is made again.")
+        require(number, f"{link} is not a link to a draft in {self.versions}. Remove it, and it is made again.")
         return number
 
     def open(self) -> tuple[Ledger, Outcome | None]:
-        """Mends what a kill left. Gives the outcome of an attempt that was decided, and not yet carried out."""
+        """Reads the ledger, and repairs what a kill left.
+
+        If an attempt was decided but not yet carried out, this finishes it and also returns its outcome.
+        """
         if not self.ledger.exists():
             for path in [*self._ours, RunFolder(self.path).checkpoints]:
                 require(not path.exists(), f"{path} was not written by a refresh. Choose another output_dir.")
             Ledger().write(self.ledger)
         ledger = Ledger.read(self.ledger)
-        if ledger.version < LEDGER_VERSION:  # Its causes may have quoted users' text.
+        if ledger.version < LEDGER_VERSION:  # The old format's causes may quote users' text.
             self._record(ledger)
         for folder in (self.versions, self.text):
             clear_leftovers(folder)
         for number in self._numbers():
-            if number > ledger.versions:  # It was never served.
+            if number > ledger.versions:  # This version was never served.
                 remove(self.version(number).path)
         if ledger.attempt and ledger.attempt.state == "decided":
             return ledger, self._carry_out(ledger, ledger.attempt)
@@ -79,7 +82,10 @@ class Home:
 
     @contextmanager
     def new_version(self, ledger: Ledger, outcome: Outcome) -> Iterator[RunFolder]:
-        """Yields the folder to fill. The version counts once `decide` has been given the same outcome."""
+        """Yields the folder of a new version to fill.
+
+        The version counts only once `decide` is called with the same outcome.
+        """
         with staging(self.version(ledger.versions + 1).path) as staged:
             staged.mkdir()
             yield RunFolder(staged)
@@ -95,7 +101,7 @@ class Home:
         self._serve(ledger.versions)
 
     def begin(self, ledger: Ledger, attempt: Attempt) -> None:
-        """Its text is whole by now, so that of the attempt before it can go."""
+        """Records a new attempt. Its samples are complete by now, so those of the previous attempt are removed."""
         last, ledger.attempt = ledger.attempt, attempt
         if last and last.state == "training":
             cause = "it was stopped or killed, and the next one started again"
@@ -106,9 +112,10 @@ class Home:
         self._clear_earlier_text(attempt)
 
     def note_failure(self, cause: str) -> None:
-        """The `cause` is shown to all, so it must hold none of the error's text."""
+        """Adds a failure to the history. Anyone may read the `cause`, so it must not contain the error's text."""
         ledger = Ledger.read(self.ledger)
-        if ledger.attempt and ledger.attempt.state == "decided":  # It has its entry, and the next call carries it out.
+        # It already has an entry, and the next call finishes it.
+        if ledger.attempt and ledger.attempt.state == "decided":
             return
         served = ledger.history[-1]["served"] if ledger.history else None
         ledger.history.append(new_outcome("failed", served, served, cause))
@@ -123,7 +130,10 @@ class Home:
             )
 
     def decide(self, ledger: Ledger, outcome: Outcome, keep: int) -> Outcome:
-        """`keep` is how many versions stay, `current` and those that it came from."""
+        """Records an attempt's outcome, and carries it out.
+
+        After a promotion, `keep` versions remain: `current` and its nearest ancestors.
+        """
         attempt = ledger.attempt
         assert attempt is not None
         attempt.state, attempt.is_promoted = "decided", outcome["outcome"] == "promoted"
@@ -137,11 +147,15 @@ class Home:
         return outcome
 
     def roll_back(self, ledger: Ledger) -> Outcome:
-        """The ledger is written last. If the link is one version behind it, a kill has left that to do."""
+        """Points `current` at the previous version.
+
+        The ledger is written last, so if the link is already one version behind it, this finishes a rollback that was
+        killed.
+        """
         require(self.served, f"{self.current} leads to no version yet, so there is none to go back to.")
         recorded = self._ancestry(ledger.history[-1]["served"])
-        is_begun = recorded[1:2] == [self.served]
-        served, *earlier = recorded if is_begun else self._ancestry(self.served)
+        is_interrupted = recorded[1:2] == [self.served]
+        served, *earlier = recorded if is_interrupted else self._ancestry(self.served)
         require(
             earlier,
             f"{self.versions} has no version before {served}. refresh.keep sets how many are kept from now on.",
@@ -165,7 +179,7 @@ class Home:
         ledger.write(self.ledger)
 
     def _carry_out(self, ledger: Ledger, attempt: Attempt) -> Outcome:
-        """Doing it again changes nothing."""
+        """Applies a decided attempt's outcome to the links and folders. Doing so again changes nothing."""
         if attempt.is_promoted:
             self._serve(ledger.versions)
         self._withdraw_if_stale(ledger)
@@ -177,7 +191,10 @@ class Home:
         return ledger.history[-1]
 
     def _serve(self, number: int) -> None:
-        """By one rename. The link is relative, so the home can be moved or mounted elsewhere."""
+        """Points `current` at a version, with one atomic rename.
+
+        The link is relative, so the home can be moved or mounted elsewhere.
+        """
         link = self.path / ".current"
         link.unlink(missing_ok=True)
         link.symlink_to(self.version(number).draft.relative_to(self.path))
@@ -186,7 +203,7 @@ class Home:
         flush(self.path)
 
     def _withdraw_if_stale(self, ledger: Ledger) -> None:
-        """Leaves `current` only if it is a draft for the present target. It comes back if its own target does."""
+        """Renames `current` to `withdrawn` if its draft is for an earlier target, and back if that target returns."""
         links = self.current, self.withdrawn
         wrong, right = links if ledger.is_for_an_earlier_target(self.served) else reversed(links)
         if self.current.is_symlink():  # A kill during a promotion leaves both links.
@@ -199,7 +216,7 @@ class Home:
         return sorted(int(path.name) for path in self.versions.glob("[0-9]*") if path.name.isdecimal())
 
     def _ancestry(self, number: int | None) -> list[int]:
-        """That version, and those that it came from, as far as they are still here."""
+        """Returns that version and its ancestors, as far as they still exist."""
         if number is None or not (path := self.version(number) / LINEAGE).exists():
             return []
         lineage = read_json(path)
@@ -207,7 +224,7 @@ class Home:
         return [number, *self._ancestry(lineage["served_before"])]
 
     def _discard(self, number: int) -> None:
-        """A version is there whole, or not at all."""
+        """Removes a version. It is renamed first, so that no half-deleted version is left under its name."""
         remove(self.version(number).path.rename(self.versions / f".{number}.old"))
 
     def _clear_work(self, attempt: Attempt) -> None:

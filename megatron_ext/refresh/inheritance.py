@@ -1,4 +1,4 @@
-"""Works out what a new attempt takes over from the one before it: its calls, and its place in the logs."""
+"""Works out what a new attempt inherits from the previous one: its calls, and its position in the logs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,33 +14,36 @@ from megatron_ext.refresh.steps import Step, answering_digest, meaning_digest, r
 
 
 class Inheritance:
-    """A home's first attempt inherits nothing."""
+    """The state that a new attempt inherits from the previous one. A home's first attempt inherits nothing."""
 
     def __init__(self, config: Config, home: Home, last: Attempt | None, step: Step, target_digest: str) -> None:
         self.before = Memory()
-        """What was known before any of the new attempt's new calls were read."""
+        """The state from before any of the new attempt's new calls were read."""
         self.so_far = Memory()
-        """What is known now. The attempt reads on from these marks."""
+        """The state now. The attempt continues reading from these marks."""
         self.is_stale = bool(last and last.after.target_digest != target_digest)
-        """Whether the calls were answered by an earlier target."""
+        """True if the calls were answered by an earlier target."""
         self.may_end_otherwise = False
-        """Whether an attempt on the inherited calls alone might get further than the last did."""
+        """True if an attempt on only the inherited calls might get further than the last one did."""
         self.is_checked = bool(last and (last.is_checked or last.obstacle == "too_few"))
-        """Whether the calls that are still new have been found to be the target's."""
+        """True if the calls that are still new have been verified as the target's."""
         self._config, self._home, self._last = config, home, last
         self._ages: dict[Age, Age] = {"old": "old"}
-        """For each age of the last attempt's samples that is taken over, the age that its calls have now."""
+        """Maps the age of each inherited sample in the last attempt to the age that its calls have now."""
         if last and step is Step.AGAIN:
             self._try_again(last)
         elif last:
             self.before = self.so_far = last.after
             if last.obstacle != "bad_logs":
                 self._ages["new"] = "old"
-            elif last.is_checked:  # These were waiting when the bad logs came.
+            elif last.is_checked:  # These calls were waiting when the bad logs arrived.
                 self._ages["new"] = "new"
 
     def calls(self) -> Iterator[tuple[Sample, Call]]:
-        """Gives each call under the age that it has now. A prompt that was answered since comes with its answer."""
+        """Yields each inherited call with its sample, by its age now.
+
+        A prompt that has since been answered comes with its answer.
+        """
         if not (last := self._last):
             return
         folder, answers = self._home.text_of(last.number), self._answers(last)
@@ -58,9 +61,12 @@ class Inheritance:
                 yield Sample(asked[questions], "answers"), call
 
     def _try_again(self, last: Attempt) -> None:
-        """The last attempt's calls are still new. The logs are read again only if its samples can't stand for them."""
+        """Keeps the last attempt's calls as new.
+
+        The logs are read again only if its samples can't be used in their place.
+        """
         self.before, self.so_far = last.before, last.after
-        # After bad logs, another target.name is the user's fix. Otherwise it names a successor.
+        # After bad logs, a different target.name is the user's correction. Otherwise it names a new target.
         if self.is_stale and last.obstacle != "bad_logs":
             self.before = replace(last.before, target_digest=last.after.target_digest, models=last.after.models)
         has_foreign_calls = last.obstacle == "bad_logs" and not last.is_checked  # Version 1 left them in its samples.
@@ -75,24 +81,25 @@ class Inheritance:
         self.may_end_otherwise = last.state != "closed" or self.is_stale or not has_same_settings
 
     def _is_misread(self, last: Attempt) -> bool:
-        """Tells whether the settings now give other calls for the records that the last attempt took."""
+        """Returns whether the current settings give different calls for the records that the last attempt read."""
         if last.reading == reading_digest(self._config):
             return False
         wanted = set(self._config.data.models())
         took_another_model = bool(wanted) and not set(last.after.models) <= wanted
-        return (took_another_model and not (self.is_stale or last.obstacle)) or last.meaning != meaning_digest(
-            self._config
-        )
+        has_other_meaning = last.meaning != meaning_digest(self._config)
+        return (took_another_model and not (self.is_stale or last.obstacle)) or has_other_meaning
 
     def _answers(self, last: Attempt) -> Path | None:
-        """Gives the file of the target's answers to the last attempt's prompts, unless they are to be made anew."""
+        """Returns the file of the target's answers to the last attempt's prompts, or None if they must be generated
+        again.
+        """
         if self.may_end_otherwise and last.answering != answering_digest(self._config):
             return None
-        of_its_run = self._home.run_of(last.number) / self._config.generated_file.name
-        files = [self._home.text_of(last.number) / GENERATED, of_its_run]
+        in_its_run = self._home.run_of(last.number) / self._config.generated_file.name
+        files = [self._home.text_of(last.number) / GENERATED, in_its_run]
         return next(filter(Path.exists, files), None)
 
 
 def _questions(call: Call) -> str:
-    """Names what a prompt has in common with the target's answer to it."""
+    """Returns a digest of the non-assistant messages, which a prompt keeps after it is answered."""
     return digest([message["content"] for message in call.conversation.messages if message["role"] != "assistant"])

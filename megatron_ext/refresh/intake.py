@@ -1,4 +1,4 @@
-"""Sorts the unread calls of the logs, and those that were kept, into a new attempt's samples."""
+"""Sorts the logs' unread calls, and the calls kept from earlier attempts, into a new attempt's samples."""
 
 import logging
 import sqlite3
@@ -38,18 +38,18 @@ _MOST_HELD_OUT = 1024
 
 
 class Intake:
-    """Starts an attempt. One rank does this."""
+    """Prepares a new attempt's samples. Only one rank does this."""
 
     def __init__(
         self, session: Session, home: Home, last: Attempt | None, step: steps.Step, seen: TrainedPrompts
     ) -> None:
-        """`seen` has the prompts that the served draft was trained on."""
+        """`seen` holds the prompts that the served draft was trained on."""
         self._session, self._config, self._home, self._last, self._seen = session, session.config, home, last, seen
         self._inherited = Inheritance(self._config, home, last, step, session.target_digest)
         self._sides = Sides.read(home.sides, self._config.data.held_out)
 
     def take(self, poll: Poll) -> Attempt:
-        """Writes the samples. The attempt counts once the home has begun it."""
+        """Writes the samples, and returns the attempt. It takes effect only once it is passed to `Home.begin`."""
         config, inherited, number = self._config, self._inherited, self._last.number + 1 if self._last else 1
         self._survey(poll)
         logs = self._logs()
@@ -68,7 +68,7 @@ class Intake:
         attempt.meaning, attempt.answering = steps.meaning_digest(config), steps.answering_digest(config)
         if (cause := sorter.fault()) and not (has_kept_new and inherited.may_end_otherwise):
             attempt.refuse("bad_logs", cause)
-            attempt.is_checked = True  # It has no calls but those that were waiting.
+            attempt.is_checked = True  # Its only calls are those that were already waiting.
         return attempt
 
     def _logs(self) -> Logs:
@@ -78,13 +78,13 @@ class Intake:
         return read_sources(log_sources(self._config), self._config.data.max_record_chars, poll, logs.unread)
 
     def _survey(self, poll: Poll) -> None:
-        """Reads the calls a first time, for the openings that many of them share."""
+        """Takes a first pass over the calls, to find the openings that many of them share."""
 
         def beginnings() -> Iterator[Beginnings]:
             for _, call in self._inherited.calls():
                 yield beginnings_of(call.conversation)
             for _, record in self._unread(self._logs(), poll):
-                with suppress(BadRecord):  # The second reading counts it.
+                with suppress(BadRecord):  # The second pass counts it.
                     yield beginnings_of(parse(record, set(), self._config.data.image_rules))
 
         self._sides.survey(beginnings())
@@ -105,7 +105,10 @@ class Intake:
         return self._config.refresh.max_old if sample.age == "old" else self._config.refresh.max_new
 
     def _add_kept(self, sampler: Sampler) -> bool:
-        """Adds the inherited calls, but for those that the target can't take now. Returns whether any is still new."""
+        """Adds the inherited calls, except any that the target can't take now.
+
+        Returns whether any of them is still new.
+        """
         refused, has_new = Counter[str](), False
         origin = CHECKED if self._inherited.is_checked else INHERITED
         for sample, call in self._inherited.calls():
@@ -122,7 +125,11 @@ class Intake:
         return has_new
 
     def _kind_of_kept(self, sample: Sample, call: Call) -> Kind:
-        """A call that has only waited has no side yet. One that leaves the held-out side may be any model's."""
+        """Returns the kind of an inherited call.
+
+        One that has only waited is not yet fixed as trained or held out, and one that stops being held out may have any
+        model's answer.
+        """
         if sample.age != "old":
             return self._kind(call, is_to_answer=sample.kind != "answers" or self._inherited.is_stale)
         if sample.kind == "held_out":
@@ -131,16 +138,22 @@ class Intake:
         return self._as_prompt(call) if self._inherited.is_stale else sample.kind
 
     def _kind(self, call: Call, is_to_answer: bool) -> Kind:
-        """Raises now what the gate or the generation would, where it would stop the refresh."""
+        """Returns the kind of a new call.
+
+        It raises `BadRecord` now for a call that would later fail in the gate or in generation, and so stop the
+        refresh.
+        """
         beginnings = beginnings_of(call.conversation)
         if self._sides.holds_out(beginnings) and not self._was_trained_on(call, self._sides.depth(beginnings)):
             return "held_out"
         return self._as_prompt(call) if is_to_answer else "answers"
 
     def _was_trained_on(self, call: Call, depth: int) -> bool:
-        """Tells whether the served draft has seen the call, or its conversation's first prompt after `depth` messages.
+        """Returns whether the served draft was trained on the call, or on its conversation's first prompt after `depth`
+        messages.
 
-        The sides don't know what a starting draft was trained on, or a home that an earlier release wrote.
+        `Sides` alone can't tell, since it doesn't know what a starting draft or an earlier release's home was trained
+        on.
         """
         chat, conversation = self._session.chat, call.conversation
         own_prompt, messages = prompt_of(chat, conversation, last=True), conversation.messages
@@ -148,7 +161,7 @@ class Intake:
             return own_prompt.key in self._seen
         own_turns = dialogue_places(conversation)[depth:]
         asked = next((place for place in own_turns if messages[place]["role"] != "assistant"), None)
-        if asked is None:  # Its prompt is no more than a common opening.
+        if asked is None:  # The prompt is only a common opening.
             return False
         answer = next((place for place in own_turns if place > asked and messages[place]["role"] == "assistant"), None)
         first_prompt = prompt_of(chat, replace(conversation, messages=messages[:answer]), last=True)
@@ -165,7 +178,7 @@ class Intake:
         return "prompts"
 
     def _write(self, sampler: Sampler, logs: Logs, folder: Path) -> tuple[dict[str, int], dict[str, int]]:
-        """Returns each sample's size, and the most new calls that any attempt has had."""
+        """Writes the samples. Returns each one's size, and the most new calls that any attempt has had."""
         counts = {str(new): sampler.keep(new, self._limit(new)) for new in (Sample("new", kind) for kind in KINDS)}
         now = {"trained": counts["new_answers"] + counts["new_prompts"], "held_out": counts["new_held_out"]}
         most = {use: max(count, self._inherited.before.most_new.get(use, 0)) for use, count in now.items()}

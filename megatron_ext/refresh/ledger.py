@@ -1,4 +1,4 @@
-"""`refresh.json`: what a home remembers. Writing it is what commits each step of a refresh."""
+"""The ledger, `refresh.json`, which holds a home's state. Writing it commits each step of a refresh."""
 
 import re
 from dataclasses import asdict, dataclass, field
@@ -21,17 +21,17 @@ type Outcome = dict[str, Any]
 
 @dataclass
 class Memory:
-    """What has been learned of the logs and the target."""
+    """The facts about the logs and the target that are carried from one attempt to the next."""
 
     marks: list[Mark] = field(default_factory=list)
     target_digest: str = ""
     models: list[str] = field(default_factory=list)
     """The target's names in the logs."""
     most_new: dict[str, int] = field(default_factory=dict)
-    """For each kind of call, the most that one attempt has had. No more old ones than that are kept."""
+    """The most new calls of each kind that one attempt has had. At most that many old calls are kept."""
 
     def is_of_another_target(self, target_digest: str) -> bool:
-        """A new home's is of none."""
+        """Returns whether this was recorded for a different target. That is never so in a new home."""
         return self.target_digest not in ("", target_digest)
 
     @classmethod
@@ -42,36 +42,36 @@ class Memory:
 
 @dataclass
 class Attempt:
-    """One try at a better draft."""
+    """One attempt to train a better draft."""
 
     number: int
     served: int | None
-    """The version that it starts from, and has to beat."""
+    """The version that the attempt starts from, and has to beat."""
     settings: str
     reading: str
     """The digest of those `settings` that decide how the logs are read."""
     target: str
-    """Changes when the target may have."""
+    """The `target_sign`, which changes when the target may have changed."""
     before: Memory
     after: Memory
     counts: dict[str, int] = field(default_factory=dict)
-    """The calls in each of its samples, and what was left out of the logs."""
+    """The number of calls in each sample, and the counts of what was left out of the logs."""
     state: Literal["training", "failed", "decided", "closed"] = "training"
     obstacle: Literal["bad_logs", "too_few"] | None = None
     cause: str | None = None
-    """The obstacle to training, in words."""
+    """A description of the `obstacle` to training."""
     is_promoted: bool = False
     scratch: list[str] = field(default_factory=list)
-    """Its folders outside the home."""
+    """The attempt's scratch folders outside the home."""
     meaning: str = ""
     """The digest of the settings that decide which call a record gives."""
     answering: str = ""
     """The digest of the settings by which the target answers its prompts."""
     is_checked: bool = False
-    """Whether its new answers were found to be the target's."""
+    """True if the attempt's new answers were verified as the target's."""
 
     def refuse(self, obstacle: Literal["bad_logs", "too_few"], cause: str) -> None:
-        """Bad logs count as read, and teach nothing else."""
+        """Records why the attempt can't train. Bad logs count as read, but nothing else is remembered from them."""
         self.obstacle, self.cause = obstacle, cause
         if obstacle == "bad_logs":
             self.after.models = [] if self.has_new_target else self.before.models
@@ -83,7 +83,10 @@ class Attempt:
 
     @property
     def present_target(self) -> str:
-        """Gives its target's digest. If the logs were not that target's, it may have been named by mistake."""
+        """The digest of the current target.
+
+        A new target that didn't write the logs may have been named by mistake, so the earlier one then counts.
+        """
         is_doubtful = self.has_new_target and self.obstacle == "bad_logs"
         return (self.before if is_doubtful else self.after).target_digest
 
@@ -93,13 +96,13 @@ class Ledger:
     """The history, and the latest attempt."""
 
     versions: int = 0
-    """How many there have been."""
+    """The number of versions made so far."""
     history: list[Outcome] = field(default_factory=list)
     attempt: Attempt | None = None
     start: list[str] = field(default_factory=list)
     """The digests of the `draft.path` that became version 1, as it was given and as an absolute path."""
     version: int = FORMAT_VERSION
-    """The format that it was read in."""
+    """The format version of the file that this was read from."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -116,19 +119,19 @@ class Ledger:
         write_sealed(path, asdict(self) | {"version": FORMAT_VERSION})
 
     def is_for_an_earlier_target(self, version: int | None) -> bool:
-        """Tells whether the target has changed since that version was made."""
+        """Returns whether the target has changed since that version was made."""
         made = (one for one in self.history if one["served"] == version and one["outcome"] in ("promoted", "adopted"))
         made_for = next((outcome["target_digest"] for outcome in made), None)
         return bool(made_for and self.attempt and made_for != self.attempt.present_target)
 
     def _upgrade(self) -> None:
-        """Version 1 quoted records in its causes, and didn't say which target a version was made for."""
+        """Upgrades from version 1, which quoted records in its causes, and didn't record each version's target."""
         for outcome in self.history:
             outcome |= {"cause": _without_quotes(outcome["cause"]), "target_digest": None}
         if not (attempt := self.attempt):
             return
         attempt.cause = _without_quotes(attempt.cause)
-        # The history shows a change of target only in that all the old calls were answered anew.
+        # The only trace of a change of target in the history is that all the old calls were answered again.
         changes = [n for n, one in enumerate(self.history) if one["calls"] and _answers_old_calls_anew(one["calls"])]
         if attempt.has_new_target and attempt.obstacle != "bad_logs":
             tried = [n for n, one in enumerate(self.history) if one["calls"]]

@@ -14,7 +14,7 @@ from megatron_ext.errors import require
 
 _FORMATS = (".jsonl", ".json", ".ndjson", ".log", ".parquet", ".arrow", ".csv", ".tsv")
 _NEVER_LOGS = "lost+found"
-"""Only root can list this folder, which every ext4 volume has."""
+"""A folder at the root of every ext4 volume, which only root can list."""
 
 
 @dataclass
@@ -22,11 +22,14 @@ class LogFiles(Listing):
     """The logs of one source."""
 
     unreadable: dict[Path, str] = field(default_factory=dict)
-    """The files and folders that the system would not show, each with its error."""
+    """The files and folders that couldn't be read, each with its error."""
 
 
 def log_files(source: Source, ours: Collection[Path]) -> LogFiles:
-    """Lists a folder's logs at any depth, or all that a glob matches. `ours`, and what is in them, are no logs."""
+    """Lists a folder's logs at any depth, or all that a glob matches.
+
+    The paths in `ours`, and their contents, are left out.
+    """
     path, places = Path(source.path).expanduser(), [place.resolve() for place in ours]
     if path.is_dir():
         found = _walk(path, places)
@@ -42,7 +45,7 @@ def log_files(source: Source, ours: Collection[Path]) -> LogFiles:
 
 
 def _walk(root: Path, ours: Collection[Path]) -> LogFiles:
-    """Follows links, and enters each folder once."""
+    """Lists the files under `root`. It follows links, and enters each folder only once."""
     found, entered, pending = LogFiles([]), set(), [root]
     while pending:
         path = pending.pop()

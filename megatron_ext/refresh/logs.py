@@ -1,6 +1,6 @@
-"""Finds the records of a set of logs that no refresh has read, and those that are to be read again.
+"""Finds the log records that no refresh has read yet, and those that are due to be read again.
 
-A log is known by its records, and not by its name, so it may grow, be renamed, be compressed or vanish.
+A log is identified by its records, and not by its name, so it may grow, be renamed, be compressed or vanish.
 """
 
 import logging
@@ -19,21 +19,21 @@ from megatron_ext.refresh.marks import Fate, Mark, marked
 logger = logging.getLogger(__name__)
 
 _MOST_GONE = 256
-"""The marks that are kept of files that are gone, in case they come back."""
+"""The most marks to keep for files that are gone, in case they come back."""
 _MOST_LISTINGS = 3
-"""A folder is listed again if a file was rotated while it was read."""
+"""The most times that a folder is listed. It is listed again if a file is rotated while it is being read."""
 _MOST_NAMED = 200
 
 
 @dataclass
 class _Reading:
-    """One file as it is read."""
+    """The state of one file while it is read."""
 
     path: Path
     known: Mark
-    """The furthest mark that it begins with."""
+    """The furthest earlier mark that matches the start of the file."""
     original: "_Reading | None"
-    """The reading that made that mark, if this is a copy of a file that was read just now."""
+    """The reading that made that mark, if this file is a copy of one that was just read."""
     earlier_fates: bytes
     fates: bytearray = field(default_factory=bytearray)
     marks: list[Mark] = field(default_factory=list)
@@ -45,7 +45,10 @@ class _Reading:
 
 
 class Logs:
-    """Reads what lies beyond some marks, and makes new ones. A record is done unless the caller puts it back."""
+    """Reads the records after the given marks, and makes new marks.
+
+    A record counts as done unless the caller puts it back.
+    """
 
     def __init__(self, marks: Sequence[Mark], ours: Collection[Path], rules: str = "") -> None:
         """`rules` is a digest of the settings by which the caller leaves records out."""
@@ -60,12 +63,12 @@ class Logs:
         self._met: set[str] = set()
         self._skipped: dict[Path, str] = {}
         self.unreadable: dict[Path, str] = {}
-        """The files and folders that the system failed to read, each with its error. They get no mark of their end."""
+        """The files and folders that couldn't be read, each with its error. They are not marked as read to the end."""
         self.plain_lines: dict[Path, int] = defaultdict(int)
 
     @property
     def marks(self) -> list[Mark]:
-        """Ask for these once all has been read and judged."""
+        """The new marks. They are complete only after every record has been read and sorted."""
         made = [mark.with_fates(one.final_fates(), self._rules) for one in self._readings for mark in one.marks]
         made += self._untouched
         places, files = {(mark.records, mark.chain) for mark in made}, {mark.file for mark in made} - {""}
@@ -79,7 +82,7 @@ class Logs:
             self._skipped |= {path: why for why, paths in found.skipped.items() for path in paths}
             for path in found.files:
                 try:
-                    yield from self._of_file(path, source, max_chars)
+                    yield from self._unread_in_file(path, source, max_chars)
                 except FileNotFoundError:
                     is_rotated = True
                 except OSError as error:
@@ -88,17 +91,19 @@ class Logs:
                 return
 
     def is_retry(self, record: Record) -> bool:
-        """Tells whether an earlier refresh has counted all of this record."""
+        """Returns whether an earlier refresh has already counted this whole record."""
         return all(place < self._readings[file].known.records for file, place in record.origins)
 
     def put_back(self, record: Record, fate: Fate | None = None) -> None:
-        """Has the record read again. Without a `fate`, it keeps the one that it had."""
+        """Marks the record to be read again. Without a `fate`, it keeps the one that it had."""
         for file, place in record.origins:
             reading = self._readings[file]
             reading.fates[place] = max(reading.fates[place], fate or reading.earlier_fates[place])
 
     def if_left_out(self) -> Iterator[tuple[Path, list[Mark]]]:
-        """Gives each file that was opened, with the marks that it would have if none of what was read now were used."""
+        """Yields each file that was opened, with the marks that it would have if everything just read from it were left
+        out.
+        """
         for reading in self._readings:
             due, fates = reading.known.due(self._rules), bytearray(reading.final_fates())
             for place, fate in enumerate(fates):
@@ -107,7 +112,7 @@ class Logs:
             yield reading.path, [mark.with_fates(bytes(fates), self._rules) for mark in reading.marks]
 
     def log_omissions(self) -> None:
-        """Names each file that was not read, or not as records."""
+        """Logs each file that was skipped, couldn't be read, or had lines of plain text."""
         for why in dict.fromkeys(self._skipped.values()):
             logger.warning("Skipped %s (%s).", _named([path for path, its in self._skipped.items() if its == why]), why)
         if self.plain_lines:
@@ -120,14 +125,14 @@ class Logs:
         failures = _named([f"{path} ({error})" for path, error in self.unreadable.items()])
         return f"Could not read {failures}. The same command tries again."
 
-    def _of_file(self, path: Path, source: Source, max_chars: int) -> Iterator[Record]:
-        """Raises `FileNotFoundError` if the file is rotated away under it."""
+    def _unread_in_file(self, path: Path, source: Source, max_chars: int) -> Iterator[Record]:
+        """Yields a file's unread records. Raises `FileNotFoundError` if the file is rotated away meanwhile."""
         stat = path.stat()
         file = digest([stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
         if file in self._met:
             return
         self._met.add(file)
-        if (marks := self._by_file[file]) and all(mark.is_settled(self._rules) for mark in marks):
+        if (marks := self._by_file[file]) and all(mark.is_up_to_date(self._rules) for mark in marks):
             self._untouched += marks
             return
         known = self._known(path, source, max_chars)
@@ -144,15 +149,18 @@ class Logs:
                 self._made_by[id(mark)] = reading
 
     def _beyond(self, reading: _Reading, records: Iterator[Record], max_chars: int) -> Iterator[Record]:
-        """Gives the records that follow the known ones or are due again, and marks as far as it comes."""
+        """Yields the records after the known ones, and those that are due again.
+
+        It updates the file's marks as it goes.
+        """
         number, known = len(self._readings) - 1, reading.known
         due = set() if reading.original else known.due(self._rules)
         usable = None
         for place, (record, mark) in enumerate(marked(records, max_chars)):
             if mark.records == known.records and known.max_chars in (0, max_chars) and mark.chain != known.chain:
                 raise FileNotFoundError  # Another file has taken its name.
-            # A broken last line may be half written, so the place before it is marked too. Broken lines all look
-            # alike, so a file of nothing else is not known again once it is touched.
+            # A broken last line may be half written, so the position before it is marked too. Broken lines all hash
+            # alike, so a file with nothing else is not recognised once it is touched.
             usable = usable if isinstance(record.value, BadRecord) else mark
             if usable and mark.records >= known.records:
                 reading.marks = [mark] if usable is mark else [usable, mark]
@@ -166,7 +174,7 @@ class Logs:
             raise FileNotFoundError
 
     def _known(self, path: Path, source: Source, max_chars: int) -> Mark:
-        """Gives the furthest mark that the file begins with. Of equal marks, the latest counts."""
+        """Returns the furthest mark that matches the start of the file. Among equal marks, the latest wins."""
         known = Mark("")
         for limit in [max_chars, *{mark.max_chars for mark in self._earlier} - {0, max_chars}]:
             candidates: dict[int, dict[str, Mark]] = defaultdict(dict)
@@ -182,7 +190,10 @@ class Logs:
 
 
 def _records(path: Path, source: Source, max_chars: int) -> Iterator[Record]:
-    """A damaged rest of a file is one broken record, so that the others still count. The system's errors are raised."""
+    """Yields a file's records. A damaged remainder becomes one broken record, so that the earlier ones still count.
+
+    Errors of the operating system are raised.
+    """
     try:
         yield from read_file(path, source.fields, max_chars)
     except UserError as error:

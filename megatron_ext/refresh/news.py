@@ -1,4 +1,4 @@
-"""Tells, without the target, whether the logs hold anything for a refresh to do."""
+"""Checks, without loading the target, whether the logs hold anything new for a refresh."""
 
 import logging
 from collections.abc import Collection
@@ -19,7 +19,10 @@ def log_sources(config: Config) -> list[Source]:
 
 
 def has_news(config: Config, logs: Logs, known_models: Collection[str] = ()) -> bool:
-    """If there is none, the `logs` have been read through, and what they left out has been named."""
+    """Returns whether the logs have a new call.
+
+    If they don't, they have been read to the end, and what was skipped has been logged.
+    """
     wanted, not_calls = set(config.data.models() or known_models), 0
     for _, record in read_sources(log_sources(config), config.data.max_record_chars, read=logs.unread):
         if logs.is_retry(record):
@@ -32,12 +35,12 @@ def has_news(config: Config, logs: Logs, known_models: Collection[str] = ()) -> 
             not_calls += 1
     logs.log_omissions()
     if not_calls:
-        logger.info("Passed over %d records, of which each is %s.", not_calls, NotACall.REASON)
+        logger.info("Passed over %d records, each of which is %s.", not_calls, NotACall.REASON)
     return False
 
 
 def _may_be_a_call(record: Record) -> bool:
-    """A broken record may be one."""
+    """Returns whether the record may be a call. A broken record may be one."""
     try:
         parse_without_reading(record, set())
     except BadRecord as error:

@@ -1,4 +1,4 @@
-"""Remembers which log each new call came from, so that a foreign log can be taken out and the others stay."""
+"""Records which log each new call came from, so that another model's log can be removed while the others stay."""
 
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
@@ -11,24 +11,26 @@ from megatron_ext.refresh.marks import Mark
 from megatron_ext.refresh.samples import Sample
 
 CHECKED, INHERITED = -1, -2
-"""These stand for the origins of calls that an earlier attempt read, and did or didn't find to be the target's."""
+"""The origins of calls that an earlier attempt read: `CHECKED` if it verified them as the target's, or else
+`INHERITED`.
+"""
 _FILE = "origins.json"
 _ANSWERED = (Sample("new", "answers"), Sample("new", "held_out"))
 
 
 @dataclass
 class Origins:
-    """Each origin is an index into `names` and `marks`, or else `CHECKED` or `INHERITED`."""
+    """The log that each new call came from, as an index into `names` and `marks`, or `CHECKED` or `INHERITED`."""
 
     lines: dict[str, list[int]]
-    """For each new sample, the origin of each of its lines."""
+    """The origin of each line in each new sample."""
     names: list[str] = field(default_factory=list)
     marks: list[list[Mark]] = field(default_factory=list)
-    """For each log, the marks that it gets if it is left out."""
+    """The marks that each log gets if it is left out."""
 
     @classmethod
     def read(cls, text: Path, attempt: Attempt) -> Self:
-        if not (text / _FILE).exists():  # An earlier release began the attempt.
+        if not (text / _FILE).exists():  # An earlier release started this attempt.
             return cls({str(sample): [INHERITED] * attempt.counts[str(sample)] for sample in _ANSWERED})
         stored = read_json(text / _FILE)
         return cls(stored["lines"], stored["names"], [[Mark(**mark) for mark in marks] for marks in stored["marks"]])

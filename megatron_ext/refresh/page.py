@@ -1,4 +1,4 @@
-"""`refresh.html`: acceptance from one refresh to the next."""
+"""Writes `refresh.html`, which charts the acceptance length from one refresh to the next."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +24,7 @@ def _lines(history: Sequence[Outcome], age: str) -> dict[str, Series]:
     judged = [(number, outcome) for number, outcome in enumerate(history, 1) if outcome[age]]
 
     def line(figure: str | None) -> Series:
-        """With None, that of whichever draft was then served."""
+        """Returns the series of one figure. With None, it is the figure of the draft that was served afterwards."""
         return [
             (number, one[age][figure or ("candidate" if one["outcome"] == "promoted" else "served")])
             for number, one in judged

@@ -21,17 +21,18 @@ from megatron_ext.files import digest
 logger = logging.getLogger(__name__)
 
 LONGEST_RECORD = 1 << 30
-"""In characters. The logs' own limit was applied when they were read."""
+"""The length limit for a sample's records, in characters. The user's limit was applied when the logs were read."""
 _ANY_IMAGE = ImageRules(max_bytes=sys.maxsize, max_pixels=sys.maxsize)
 
 type Age = Literal["new", "old"]
 type Kind = Literal["answers", "prompts", "held_out"]
-"""Trained on as they are; answered by the target first; or only ever judged on."""
+"""The use of a call: trained on as logged (`answers`), answered by the target first (`prompts`), or only evaluated on.
+"""
 KINDS: tuple[Kind, ...] = ("answers", "prompts", "held_out")
 
 
 class Sample(NamedTuple):
-    """One file of an attempt."""
+    """Identifies one of an attempt's sample files."""
 
     age: Age
     kind: Kind
@@ -45,11 +46,11 @@ class Sample(NamedTuple):
 
 SAMPLES = [Sample(age, kind) for age in ("new", "old") for kind in KINDS]
 GENERATED = "generated.jsonl"
-"""The target's answers to an attempt's prompts."""
+"""The file of the target's answers to an attempt's prompts."""
 
 
 def is_intact(folder: Path, counts: Mapping[str, int]) -> bool:
-    """Tells whether the samples have all their lines. They don't once the user has purged any."""
+    """Returns whether the samples have all their lines, which they don't if the user has purged any."""
     return all(_count_lines(sample.path(folder)) == counts[str(sample)] for sample in SAMPLES)
 
 
@@ -61,12 +62,12 @@ def _count_lines(path: Path) -> int | None:
 
 
 def read_calls(path: Path) -> Iterator[Call]:
-    """Gives none if the file has been purged."""
+    """Yields the calls in a sample file, or nothing if the file has been purged."""
     cut = 0
     for record in read_records(Source(str(path)), LONGEST_RECORD) if path.exists() else []:
         try:
             yield read_call(record, set(), _ANY_IMAGE, None)
-        except CutText:  # An earlier release took such calls.
+        except CutText:  # An earlier release accepted such calls.
             cut += 1
         except BadRecord as error:
             raise UserError(f"{record.where}: {error}. Delete that line.") from error
@@ -75,9 +76,9 @@ def read_calls(path: Path) -> Iterator[Call]:
 
 
 class Sampler:
-    """Keeps, of each sample's calls, those with the lowest hashes.
+    """Samples calls by keeping those with the lowest hashes.
 
-    That is a fair sample whatever the order, and a sample of samples is a fair one of all the weeks. The calls wait
+    This is a fair sample in any order, and a sample of such samples is a fair one of all the weeks. The calls are held
     in a temporary file, which SQLite removes even if the process is killed.
     """
 
@@ -87,9 +88,10 @@ class Sampler:
         self._table.execute("create table calls (sample text, rank text, line text, origin int, unique (sample, rank))")
 
     def add(self, sample: Sample, call: Call, origin: int = 0) -> None:
-        """A call that is there already counts once."""
+        """Adds a call to a sample. A duplicate is ignored."""
         line = json.dumps(record_of(call.conversation) | {"temperature": call.temperature})
-        # Whole conversations share the target's work. The gate gains more from a few calls each of many.
+        # Training samples keep whole conversations, whose calls share the target's work. The gate gains more from a few
+        # calls of each of many conversations.
         rank = digest(line)
         if sample.kind != "held_out":
             rank = digest(self._split.key(beginnings_of(call.conversation))) + rank
@@ -99,7 +101,7 @@ class Sampler:
             self.keep(sample, self._limits[sample])
 
     def keep(self, sample: Sample, most: int) -> int:
-        """Drops all but `most`, or the sample's limit, and returns how many are left."""
+        """Keeps at most `most` calls, and no more than the sample's limit. Returns how many are left."""
         ranked = "select rowid from calls where sample = ? order by rank limit -1 offset ?"
         self._table.execute(
             f"delete from calls where rowid in ({ranked})", [str(sample), min(most, self._limits[sample])]
@@ -112,7 +114,7 @@ class Sampler:
             file.writelines(f"{line}\n" for (line,) in lines)
 
     def origins(self, sample: Sample) -> list[int]:
-        """Gives the origin of each line that `write` writes."""
+        """Returns the origin of each line that `write` writes."""
         origins = self._table.execute("select origin from calls where sample = ? order by rank", [str(sample)])
         return [origin for (origin,) in origins]
 

@@ -1,4 +1,4 @@
-"""Remembers which conversations a home has trained on or held out, so that none changes sides in a later week."""
+"""Records which conversations a home has trained on or held out, so that none changes sides in a later week."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,11 +23,11 @@ def _no_hashes() -> np.ndarray:
 
 @dataclass
 class Sides(Split):
-    """A split in which a conversation keeps its side, even if the share changes or its opening becomes common."""
+    """A split in which a conversation keeps its side, even if `share` changes or its opening becomes common."""
 
     trained: np.ndarray = field(default_factory=_no_hashes)
     held_out: np.ndarray = field(default_factory=_no_hashes)
-    """Both are sorted. They have every hash of a call that may one day be its key."""
+    """Both arrays are sorted. They hold each of a call's hashes that may later become its key."""
 
     @classmethod
     def read(cls, path: Path, share: float) -> Self:
@@ -49,8 +49,8 @@ class Sides(Split):
         key = self.key(call)
         return not _has(self.trained, key) and (_has(self.held_out, key) or super().holds_out(call))
 
-    def settle(self, trained: Iterable[Beginnings], held_out: Iterable[Beginnings]) -> None:
-        """Fixes the sides of these calls' conversations for good."""
+    def pin(self, trained: Iterable[Beginnings], held_out: Iterable[Beginnings]) -> None:
+        """Pins these calls' conversations to their sides permanently."""
         self.trained, self.held_out = self._with(self.trained, trained), self._with(self.held_out, held_out)
 
     def _with(self, hashes: np.ndarray, calls: Iterable[Beginnings]) -> np.ndarray:
@@ -61,7 +61,7 @@ class Sides(Split):
 def settle_samples(sides: Sides, folder: Path, samples: Sequence[Sample]) -> None:
     held_out = [sample for sample in samples if sample.kind == "held_out"]
     trained = [sample for sample in samples if sample.kind != "held_out"]
-    sides.settle(beginnings_in(folder, trained), beginnings_in(folder, held_out))
+    sides.pin(beginnings_in(folder, trained), beginnings_in(folder, held_out))
 
 
 def beginnings_in(folder: Path, samples: Sequence[Sample]) -> Iterator[Beginnings]:

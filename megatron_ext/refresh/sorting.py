@@ -1,4 +1,4 @@
-"""Judges each unread record by itself: as a call of some kind, or as one to leave out or to wait for."""
+"""Classifies each unread record: as a call of some kind, as one to leave out, or as one to wait for."""
 
 import logging
 from collections import Counter
@@ -22,16 +22,18 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelNames:
-    """The names by which the logs' answers are told apart."""
+    """The model names that tell the target's answers from other models' in the logs."""
 
     wanted: set[str]
-    """The target's. If there are none, any name is."""
+    """The target's names. If there are none, any name counts as the target's."""
     predecessors: set[str] | None
-    """The earlier target's, if the target has just changed."""
+    """The earlier target's names, if the target has just changed."""
 
 
 class Sorter:
-    """Counts what it leaves out, and puts it back into the `logs`, to be read again when that may help."""
+    """Sorts records into calls. It counts those that it leaves out, and puts them back into the `logs`, to be read
+    again when that may help.
+    """
 
     def __init__(self, config: Config, logs: Logs, names: ModelNames, default_temperature: float | None) -> None:
         self._config, self._logs, self._names, self._default_temperature = config, logs, names, default_temperature
@@ -43,9 +45,9 @@ class Sorter:
     def calls(
         self, records: Iterable[tuple[int, Record]], kind_of: Callable[[Call, bool], Kind]
     ) -> Iterator[tuple[Kind, Call, int]]:
-        """Gives each call with its kind and its file's number.
+        """Yields each call with its kind and its file's number.
 
-        `kind_of` is told whether the target has to answer the call, and may raise `BadRecord`.
+        `kind_of` gets the call, and whether the target has to answer it. It may raise `BadRecord`.
         """
         answered_sources = len(self._config.data.train_sources())
         for source, record in records:
@@ -78,7 +80,7 @@ class Sorter:
         }
 
     def models(self, known: list[str]) -> list[str]:
-        """Gives the target's names from now on. If the logs give none, it keeps the `known` ones."""
+        """Returns the target's names from now on. If the logs give none, the `known` ones are kept."""
         found, wanted = self._models, self._config.data.models()
         require(
             wanted or len(found) <= 1 or set(found) <= set(known),
@@ -88,7 +90,7 @@ class Sorter:
         return sorted({*found, *wanted}) or known
 
     def fault(self) -> str | None:
-        """Says why the logs gave no call. It goes into the history, so it must quote nothing from a record."""
+        """Returns why the logs gave no call, or None. The text goes into the history, so it must not quote a record."""
         if self._taken:
             return None
         if self._other_models:
@@ -108,7 +110,7 @@ class Sorter:
     def _sorted(
         self, record: Record, is_prompt: bool, kind_of: Callable[[Call, bool], Kind]
     ) -> tuple[Kind, Call] | None:
-        """Gives None for a request that failed, or that another model answered."""
+        """Returns the record's kind and call, or None if the request failed or another model answered it."""
         notes: set[str] = set()
         call = read_call(record, notes, self._config.data.image_rules, self._default_temperature)
         omissions.tally(self._ignored, notes)
@@ -125,7 +127,7 @@ class Sorter:
         return kind, call
 
     def _lacks_an_image(self, record: Record) -> bool:
-        """Tells whether only the reading of its images fails, which may be for a passing reason."""
+        """Returns whether the record fails only in loading its images, which may be temporary."""
         try:
             parse_without_reading(record, set())
         except BadRecord:
@@ -141,7 +143,7 @@ class Sorter:
         self._logs.log_omissions()
         self._skipped.warn()
         if self._not_calls:
-            logger.info("Passed over %d records, of which each is %s.", self._not_calls, NotACall.REASON)
+            logger.info("Passed over %d records, each of which is %s.", self._not_calls, NotACall.REASON)
         if self._other_models:
             logger.warning("Left out the answers of other models: %s.", omissions.counted(self._other_models))
         for line in omissions.describe(self._ignored, []):

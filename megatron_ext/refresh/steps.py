@@ -1,4 +1,4 @@
-"""What a call of `refresh` has to do. It needs no torch, so that a call with nothing to do ends at once."""
+"""Decides what a run of `refresh` has to do. It needs no torch, so that a run with nothing to do ends at once."""
 
 import os
 import time
@@ -15,33 +15,30 @@ from megatron_ext.refresh.news import has_news, log_sources
 from megatron_ext.refresh.samples import is_intact
 
 _ABANDONED_AFTER_S = 24 * 3600
-"""A requeued job is back sooner. After that, newer logs are worth more than the steps that were taken."""
+"""The time after which an unfinished attempt is dropped for newer logs. A requeued job is back sooner than this."""
 _SHAPING = ("target", "data", "generate", "draft", "train", "optimizer", "precision", "eval")
 _NOT_SHAPING = ("train.exit_after_steps", "train.exit_margin_s", "data.workers", "data.cache_dir", "draft.path")
-_READING: tuple[str, ...] = (
-    "data.fields",
-    "data.model",
-    "data.max_record_chars",
-    "data.on_bad_record",
-)
+_READING: tuple[str, ...] = ("data.fields", "data.model", "data.max_record_chars", "data.on_bad_record")
 _READING += ("data.image_folders", "data.image_hosts", "data.max_image_bytes", "data.max_image_pixels")
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _PROMPTING = ("data.chat_template", "data.template_args", "data.processor_args", "data.max_length")
 
 
 class Step(Enum):
-    """What to do with the latest attempt."""
+    """The next step, given the latest attempt."""
 
     NOTHING = auto()
     RESUME = auto()
     AGAIN = auto()
-    """Its calls are still new."""
+    """Start a new attempt, in which the last one's calls are still new."""
     NEXT = auto()
-    """Its calls are now old."""
+    """Start a new attempt, in which the last one's calls are old."""
 
 
 def next_step(config: Config, home: Home, ledger: Ledger, target_digest: str | None = None) -> Step:
-    """Without the target's digest, a change of target shows only in its name and its files' dates."""
+    """Returns the next step. Without `target_digest`, a change of target is detected only by its name and its files'
+    dates.
+    """
     _require_same_start(config, home, ledger)
     last = ledger.attempt
     if last is None:
@@ -71,12 +68,15 @@ def nothing_new(home: Home) -> Outcome:
 
 
 def start_digests(path: str) -> list[str]:
-    """Names a `draft.path`, which may be gone by the time that it is given again."""
+    """Returns digests that identify a `draft.path`, which may no longer exist when it is given again."""
     return [digest(path), digest(os.path.abspath(Path(path).expanduser()))]  # noqa: PTH100
 
 
 def settings_digest(config: Config) -> str:
-    """Where the logs are is no part of it, since a script may name each week's."""
+    """Returns a digest of the settings that affect the draft.
+
+    It omits the logs' paths, since a script may name each week's.
+    """
     values = config.as_dict()
     flat = {f"{section}.{key}": value for section in _SHAPING for key, value in values[section].items()}
     flat |= {key: bool(flat[key]) for key in ("data.train", "generate.prompts")}
@@ -88,12 +88,12 @@ def reading_digest(config: Config) -> str:
 
 
 def meaning_digest(config: Config) -> str:
-    """Names the settings that decide which call a record gives."""
+    """Returns a digest of the settings that decide which call a record gives."""
     return digest([bool(config.data.train), bool(config.generate.prompts), config.data.fields])
 
 
 def rules_digest(config: Config) -> str:
-    """Names the settings by which a record may be left out."""
+    """Returns a digest of the settings that can cause a record to be left out."""
     keys = [*_READING, *_PROMPTING, "data.max_record_pixels"]
     fields = {digest(source.fields) for source in log_sources(config)}
     values = [config.get(key) for key in keys if key != "data.on_bad_record"]
@@ -101,7 +101,7 @@ def rules_digest(config: Config) -> str:
 
 
 def answering_digest(config: Config) -> str:
-    """Names the settings by which the target answers a prompt."""
+    """Returns a digest of the settings with which the target answers a prompt."""
     return digest([*map(config.get, _PROMPTING), *(getattr(config.generate, key) for key in _SAMPLING)])
 
 
@@ -112,7 +112,10 @@ def target_sign(config: Config) -> str:
 
 
 def _require_same_start(config: Config, home: Home, ledger: Ledger) -> None:
-    """A weekly command may keep the `draft.path` of its first week."""
+    """Refuses a `draft.path` other than the one that the home started from.
+
+    A weekly command may keep that of its first week.
+    """
     given = config.draft.path
     if not given or not ledger.versions or Path(given).expanduser().resolve() == home.current.resolve():
         return
@@ -130,7 +133,7 @@ def _has_news(config: Config, home: Home, ledger: Ledger, last: Attempt) -> bool
     if has_news(config, logs, last.after.models):
         return True
     require(not logs.unreadable or last.state != "closed", logs.describe_unreadable())
-    if logs.marks != last.after.marks:  # Files were rotated, and needn't be read again to tell that.
+    if logs.marks != last.after.marks:  # Files were rotated. Storing the new marks saves reading them again.
         last.after.marks = logs.marks
         ledger.write(home.ledger)
     return False

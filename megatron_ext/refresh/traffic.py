@@ -1,4 +1,4 @@
-"""Logged requests as they were served, for `measure_speedup` to send again."""
+"""Collects logged requests as they were served, for `measure_speedup` to send again."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,10 @@ _MOST_CONVERSATIONS = 512
 
 
 def logged_requests(session: Session, draft: str) -> tuple[Selection, list[float]]:
-    """Every call of some unseen conversations, with its temperature. A conversation's calls follow one another."""
+    """Returns every call of some unseen conversations, and their temperatures.
+
+    Each conversation's calls are consecutive.
+    """
     config, context = session.config, session.chat.context_length
     chats = session.world.by_leader(lambda poll: _latest_chats(session, poll))
     require(chats, "No conversation in the logs is held out. Give more logs as data.train, or other ones as data.eval.")
@@ -46,7 +49,9 @@ def _latest_chats(session: Session, poll: Poll) -> list[list[tuple[Prompt, float
 
 
 def _held_out_calls(session: Session, poll: Poll) -> Iterator[tuple[int, Prompt, float]]:
-    """Gives all of `data.eval`, or else those of `data.train` that are held out, each after its conversation's key."""
+    """Yields the conversation key, prompt and temperature of each call in `data.eval`, or else of each held-out call in
+    `data.train`.
+    """
     config, data = session.config, session.config.data
     sides = Sides.read(Home(config.folder).sides, HELD_OUT if config.is_open("data.held_out") else data.held_out)
     sides.survey(beginnings_of(call.conversation) for _, call in _calls(session, Skipped("skip"), poll))

@@ -1,4 +1,4 @@
-"""The run of `train` that makes an attempt's candidate."""
+"""Sets up the run of `train` that makes an attempt's candidate draft."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +14,10 @@ from megatron_ext.settings.overriding import overridden
 
 
 def scratch_folders(config: Config, home: Home, attempt: int) -> dict[str, Path]:
-    """In the user's folders for tokens and features, one of the attempt's own, which can go when it ends."""
+    """Returns the attempt's own subfolders in the user's folders for tokens and features.
+
+    They are removed when it ends.
+    """
     name = f"refresh-{digest(str(home.path.resolve()))}-{attempt}"
     places = {key: config.get(key) for key in ("data.cache_dir", "features.dir")}
     return {key: Path(place).expanduser().absolute() / name for key, place in places.items() if place}
@@ -33,7 +36,7 @@ def training_session(session: Session, home: Home, attempt: Attempt) -> Session:
 
 def with_samples(config: Config, text: Path, counts: Mapping[str, int]) -> Config:
     """Returns a config whose data is the samples in the folder `text`, which have these `counts`."""
-    # An epoch has no more old answers than new calls, so that a quiet week isn't drowned.
+    # An epoch has no more old answers than new calls, so that old traffic doesn't outweigh a quiet week.
     new, text = counts["new_answers"] + counts["new_prompts"], text.absolute()
     replayed = min(new / counts["old_answers"], 1) if new and counts["old_answers"] else 1
     weights = {Sample("new", "answers"): 1, Sample("old", "answers"): replayed}
@@ -48,7 +51,8 @@ def with_samples(config: Config, text: Path, counts: Mapping[str, int]) -> Confi
 
 
 def _attempt_config(config: Config, home: Home, attempt: Attempt) -> Config:
-    # The gate's conversations are not in these files. Early stopping gets others, or it would flatter the candidate.
+    # The gate's conversations are not in these files. Early stopping must use others, or it would bias the gate towards
+    # the candidate.
     stops_early = config.train.patience and not config.data.eval
     values = {
         "output_dir": str(home.run_of(attempt.number)),

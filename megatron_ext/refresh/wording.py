@@ -1,4 +1,4 @@
-"""Puts the outcomes of refreshes into words."""
+"""Describes the outcomes of refreshes, for the log, the page and the model card."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,7 +39,7 @@ def describe_calls(calls: dict[str, int]) -> str:
 
 
 def describe_lineage(history: Sequence[Outcome]) -> str:
-    """That of the last outcome's version: a line for it, and for each that it came from."""
+    """Describes the lineage of the last outcome's version, with a line for it and for each of its ancestors."""
     made = {one["served"]: one for one in history if one["outcome"] in ("promoted", "adopted")}
     lines, number = [], history[-1]["served"]
     while number:
