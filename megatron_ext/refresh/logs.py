@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from megatron_ext.data.config import Source
+from megatron_ext.data.reading.omissions import listed
 from megatron_ext.data.reading.records import BadRecord, PlainLine, Record, read_file
 from megatron_ext.errors import UserError
 from megatron_ext.files import digest
@@ -22,7 +23,6 @@ _MOST_GONE = 256
 """The most marks to keep for files that are gone, in case they come back."""
 _MOST_LISTINGS = 3
 """The most times that a folder is listed. It is listed again if a file is rotated while it is being read."""
-_MOST_NAMED = 200
 
 
 @dataclass
@@ -114,15 +114,15 @@ class Logs:
     def log_omissions(self) -> None:
         """Logs each file that was skipped, couldn't be read, or had lines of plain text."""
         for why in dict.fromkeys(self._skipped.values()):
-            logger.warning("Skipped %s (%s).", _named([path for path, its in self._skipped.items() if its == why]), why)
+            logger.warning("Skipped %s (%s).", listed([path for path, its in self._skipped.items() if its == why]), why)
         if self.plain_lines:
             counted = [f"{path} ({count:,})" for path, count in self.plain_lines.items()]
-            logger.info("Passed over lines of plain text in %s.", _named(counted))
+            logger.info("Passed over lines of plain text in %s.", listed(counted))
         if self.unreadable:
             logger.warning("%s", self.describe_unreadable())
 
     def describe_unreadable(self) -> str:
-        failures = _named([f"{path} ({error})" for path, error in self.unreadable.items()])
+        failures = listed([f"{path} ({error})" for path, error in self.unreadable.items()])
         return f"Could not read {failures}. The same command tries again."
 
     def _unread_in_file(self, path: Path, source: Source, max_chars: int) -> Iterator[Record]:
@@ -200,8 +200,3 @@ def _records(path: Path, source: Source, max_chars: int) -> Iterator[Record]:
         if isinstance(error.__cause__, OSError) and error.__cause__.errno:
             raise error.__cause__ from None
         yield Record(f"the rest of {path}", BadRecord(str(error).removesuffix(".")))
-
-
-def _named(names: Sequence[object]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(str, names[:_MOST_NAMED])) + more

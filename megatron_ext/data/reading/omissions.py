@@ -24,6 +24,12 @@ def counted(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} ({count:,} record{'s' * (count > 1)})" for name, count in counts.items())
 
 
+def listed(names: Sequence[object]) -> str:
+    """Joins the names with commas. In a very long list, a count stands for the rest."""
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(map(str, names[:_MOST_NAMED])) + more
+
+
 def describe(counts: Mapping[str, int], sources: Sequence[Source]) -> list[str]:
     lines = [line for source in sources for line in _skipped_files(source)]
     if counts:
@@ -38,6 +44,5 @@ def _skipped_files(source: Source) -> list[str]:
     if listing.only_split:
         lines.append(f"{source.path} has no split {source.split}, so its only one, {listing.only_split}, is read.")
     for reason, paths in listing.skipped.items():
-        more = f" and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else ""
-        lines.append(f"Skipped {', '.join(map(str, paths[:_MOST_NAMED]))}{more} ({reason}).")
+        lines.append(f"Skipped {listed(paths)} ({reason}).")
     return lines
