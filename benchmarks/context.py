@@ -32,7 +32,7 @@ def compare(overrides: list[str], seconds: float, seeds: int, tiny: bool) -> Non
 
 
 def answers(workload: Workload, document_tokens: int) -> tuple[list[Transcript], list[Transcript]]:
-    """The document is the start of Python's language reference, given as a system prompt."""
+    """Returns answers with and without a long system prompt, which is the start of Python's language reference."""
     session = workload.session
     chat, data = session.chat, session.config.data
     conversations = list(read_conversations(data.eval_sources(), data, lambda conversation: conversation))
@@ -51,7 +51,7 @@ def answers(workload: Workload, document_tokens: int) -> tuple[list[Transcript],
 
 
 def _after_one_reading(target: Target, prompts: Sequence[list[int]], sampling: Sampling) -> Iterator[Transcript]:
-    """Greedy answers to prompts that share their start, which the target reads once."""
+    """Yields greedy answers to prompts that share their start, which the target reads once."""
     shared = next(place for place, tokens in enumerate(zip(*prompts, strict=False)) if len(set(tokens)) > 1)
     decoder, row = TargetDecoder(target, 1), torch.zeros(1, dtype=torch.long, device=target.device)
     document = decoder.start([prompts[0][:shared]]).aux_hidden_states[0].cpu()

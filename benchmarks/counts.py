@@ -107,13 +107,13 @@ class MicroBatch:
         return counted
 
     def peak_bytes(self) -> int:
-        """Of the tensors that the target's pass and the draft's make."""
+        """The peak bytes of the tensors that the target's pass and the draft's make."""
         with tally.tallied(0), LiveBytes() as live:
             self.train(self.read())
         return live.peak
 
     def resident_bytes(self) -> int:
-        """On one GPU with nothing sharded: the weights, the teacher's head, and the draft's four fp32 copies."""
+        """The bytes on one GPU, unsharded: the weights, the teacher's head, and the draft's four fp32 copies."""
         heads = self.objective.draft.heads()
         weights = [
             *self.target.model.parameters(),

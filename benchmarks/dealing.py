@@ -27,16 +27,16 @@ from megatron_ext.slurm.environment import Placement
 
 RANKS, PROMPTS, SLOTS, BATCH = 4, 10_000, 16, 64
 LENGTHS = np.random.default_rng(0).lognormal(5.3, 0.8, PROMPTS).clip(1, 1024)
-"""Of the answers. The median is 200 tokens."""
+"""The lengths of the answers. The median is 200 tokens."""
 SECONDS_PER_TOKEN = 1e-3
-"""Some 20 times a GPU's speed, which magnifies every delay on the host. Run it on a quiet machine."""
+"""This is about 20 times a GPU's speed, which magnifies every delay on the host. Run it on a quiet machine."""
 SLOWNESS = (1.0, 1.0, 1.0, 1.1)
-"""Of each rank's device."""
+"""The relative slowness of each rank's device."""
 ANSWER = Reply({"role": "assistant", "content": "."}, cut_off=False)
 
 
 class Engine(RemoteModel):
-    """Has `SLOTS` sequences. It is busy by the share of them that is filled."""
+    """A simulated engine with `SLOTS` sequences. It counts as busy in proportion to how many are filled."""
 
     def __init__(self, config: Any, slowness: float) -> None:
         limits, config = Mock(request=lambda *_: []), replace(config, server="http://127.0.0.1")
@@ -51,7 +51,10 @@ class Engine(RemoteModel):
 
 
 class Decoder:
-    """Has `BATCH` slots, and fills each as it falls free. It is busy while any slot is filled."""
+    """A simulated decoder that fills each of its `BATCH` slots as it falls free.
+
+    It is busy while any slot is filled.
+    """
 
     def __init__(self, _: Any, slowness: float) -> None:
         self.busy_s, self._slowness = 0.0, slowness

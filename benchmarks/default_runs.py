@@ -35,7 +35,7 @@ class CountedStep:
     config: Config
     tokens: int
     targets: list[tally.Tally]
-    """One for each micro-batch, with its upload."""
+    """The target's work for each micro-batch, including the upload."""
     drafts: list[tally.Tally]
 
     @property
@@ -48,7 +48,7 @@ class CountedStep:
 
 
 def resolved(workload: Workload, method: str, folder: Path, *overrides: str) -> tuple[Config, Spec]:
-    """Returns what a dry run for one GPU settles. The kernel trial needs a GPU, where it chose Triton."""
+    """Returns what a dry run for one GPU resolves. The kernel trial needs a GPU, where it chose Triton."""
     workload.config().save_pretrained(folder / "target")
     workload.tokenizer().save_pretrained(folder / "target")
     write_text(folder / "train.jsonl", "".join(json.dumps(row) + "\n" for row in workload.rows()))
@@ -60,7 +60,7 @@ def resolved(workload: Workload, method: str, folder: Path, *overrides: str) -> 
 
 
 def count_step(workload: Workload, config: Config, spec: Spec, tokens: int) -> CountedStep:
-    """The step has the first conversations that hold that many tokens."""
+    """Counts one step, made of the first conversations that hold that many tokens."""
     target = random_target(workload.config(), META, torch.bfloat16, spec.taps, config.draft.kernels)
     source = LiveFeatures(target, Fp8Copy(target).in_use) if config.target.fp8 else LiveFeatures(target)
     method = METHODS[config.draft.method]()

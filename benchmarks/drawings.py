@@ -26,7 +26,7 @@ type _Drawing = Callable[[ImageDraw.ImageDraw, random.Random, int, int], list[st
 
 
 def write_prompts(path: Path, count: int, seed: int) -> Path:
-    """JSON Lines in LLaVA's shape, with the images in a folder beside it. A file that is there already is kept."""
+    """Writes JSON Lines in LLaVA's format, with the images in a folder beside it. An existing file is kept."""
     if path.exists():
         return path
     generator, records = random.Random(seed), []

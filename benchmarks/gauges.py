@@ -13,7 +13,10 @@ from torch.utils._pytree import tree_leaves
 
 
 def extra_peak_bytes(work: Callable[[], object], device: str) -> int:
-    """On a CPU this is resident memory, so call it before the allocator has anything to reuse."""
+    """Returns the extra memory that `work` takes.
+
+    On a CPU this is resident memory, so call it before the allocator has anything to reuse.
+    """
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -53,5 +56,5 @@ class LiveBytes(TorchDispatchMode):
 
 
 def spread(values: Collection[float], form: str = ".2f") -> str:
-    """The median, and the range."""
+    """Formats the median and the range."""
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"

@@ -27,7 +27,7 @@ _TEXTS_FOR_AN_IMAGE = 2
 
 
 class _Size(NamedTuple):
-    """Of some generated conversations."""
+    """The size of some generated conversations."""
 
     conversations: int = 0
     tokens: int = 0
@@ -84,7 +84,7 @@ def main() -> None:
 
 
 def _keep_as_many(generated: Path, wanted: _Size, kept: Path) -> _Size:
-    """The fewest first conversations that have as many tokens in all, and as many in their answers."""
+    """Keeps the fewest first conversations that have as many tokens as `wanted`, both in all and in their answers."""
     size, lines = _Size(), generated.read_text().splitlines(keepends=True)
     for line in lines:
         size = size.plus(line)

@@ -26,7 +26,7 @@ _SETTINGS = ["draft.taps=[1,2,3]", "draft.depth=3", "draft.vocab_size=1024", "dr
 
 
 def memory_by_length(scratch: Path, tiny: bool) -> None:
-    """Each length has a process of its own, whose allocator has nothing to reuse."""
+    """Measures memory at each length, in a fresh process whose allocator has nothing to reuse."""
     print("One conversation, all supervised, K = 3, fp32. MB beyond the weights, with the dry run's in brackets:")
     for family, changes in _FAMILIES.items():
         AutoConfig.for_model(family, **_SIZES, **_HEADS, **changes).save_pretrained(scratch / family)

@@ -28,7 +28,7 @@ _KINDS: dict[str, dict[str, Any]] = {
 
 
 def compare_speed(config: DraftConfig, device: str, scratch: Path, peer: str, rounds: int, tiny: bool) -> None:
-    """One conversation a step, about as long as the corpus's."""
+    """Times steps of one conversation each, about as long as the corpus's."""
     tokens = 16 if tiny else 256
     with contestant("ours") as ours, contestant(peer) as theirs:
         for title, case, depth in _cases(scratch, [tokens] * rounds, device, tiny):
@@ -45,7 +45,7 @@ def compare_speed(config: DraftConfig, device: str, scratch: Path, peer: str, ro
 
 
 def compare_memory(config: DraftConfig, device: str, scratch: Path, peer: str, tiny: bool) -> None:
-    """The first step of a fresh process."""
+    """Measures the memory of the first step of a fresh process."""
     tokens = 32 if tiny else 2048
     for title, case, depth in _cases(scratch, [tokens], device, tiny):
         peaks = []
@@ -64,7 +64,7 @@ def _kernels(config: DraftConfig, device: str) -> str:
 
 
 def _cases(scratch: Path, lengths: Sequence[int], device: str, tiny: bool) -> Iterator[tuple[str, Path, int]]:
-    """Random Qwen3.5 heads of SmolLM2-135M's width and vocabulary."""
+    """Yields random Qwen3.5 heads of SmolLM2-135M's width and vocabulary."""
     torch.manual_seed(0)
     for kind, settings in _KINDS.items():
         spec = spec_of(_LAYERS | (_TINY if tiny else _SMOLLM2) | settings, "The benchmark")

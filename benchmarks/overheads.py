@@ -53,7 +53,7 @@ def in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def memory_estimate(overrides: list[str], scratch: Path, tiny: bool) -> None:
-    """Two steps on full micro-batches, with live features and the paper's objective."""
+    """Checks the estimate against two steps on full micro-batches, with live features and the paper's objective."""
     length = 32 if tiny else 1024
     write_text(scratch / "full.jsonl", f'{{"input_ids": {list(range(length))}, "loss_mask": {[1] * length}}}\n' * 2)
     run = [*overrides, f"data.train={scratch / 'full.jsonl'}", "data.eval=null", f"data.max_length={length}"]

@@ -17,7 +17,10 @@ from megatron_ext.target.files import TargetFiles
 
 
 def measure(overrides: list[str], scratch: Path, tiny: bool) -> None:
-    """The training file, which must be JSON Lines of `messages`, over and over; then its exchanges, end to end."""
+    """Times tokenising many copies of the training file, and then its exchanges joined end to end.
+
+    The file must be JSON Lines of `messages`.
+    """
     lines = files_of(api.load_config(overrides).data.train_sources()[0])[0].read_bytes().splitlines(keepends=True)
     path = scratch / "data.jsonl"
     overrides = [*overrides, f"data.train={path}"]

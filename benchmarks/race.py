@@ -42,7 +42,7 @@ class Race:
         print(f"Time to the acceptance that {self.peer} has after {self.seconds:g} s: {spread(ratios)} times sooner")
 
     def _tuned(self, peer: Remote) -> tuple[float, Sequence[str]]:
-        """Its best rate with a narrow MLP, and then the better width."""
+        """Finds the peer's best learning rate with a narrow MLP, and then the better MLP width."""
         reached = {rate: self._train_peer(peer, rate, _NARROW) for rate in self.rates}
         rate = max(reached, key=reached.__getitem__)
         is_wider_better = self._train_peer(peer, rate, _THE_TARGETS_WIDTH) > reached[rate]
@@ -66,7 +66,10 @@ class Race:
         return reached
 
     def _time_to(self, goal: float, seed: int) -> float:
-        """Whole runs with the default settings for their budgets, the shortest first."""
+        """Returns our time to reach `goal`.
+
+        It tries whole runs with the defaults for their budgets, the shortest first.
+        """
         for seconds in (self.seconds / times for times in _TIMES_SOONER):
             with open_workload([*self.overrides, f"train.seed={seed}"], seconds) as workload:
                 point = workload.train(seconds)

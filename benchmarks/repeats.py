@@ -58,7 +58,7 @@ def compare(overrides: list[str], scratch: Path, chats: int, tiny: bool) -> None
 
 
 def _system_prompt(tokenizer: Any, tokens: int) -> str:
-    """The start of Python's language reference."""
+    """Returns the start of Python's language reference."""
     words = " ".join(" ".join(topics.values()).split()[:tokens])
     return tokenizer.decode(tokenizer.encode(words, add_special_tokens=False, verbose=False)[:tokens])
 
@@ -81,14 +81,14 @@ def _row_for_each_call(session: Session, calls: list[dict[str, Any]], folder: Pa
 
 
 def _read_live(session: Session, corpus: Corpus) -> None:
-    """An epoch, with a micro-batch for each row."""
+    """Reads one epoch of live features, with a micro-batch for each row."""
     source = session.backend.reader.features(corpus, provisional_spec(session).taps, beside_training=True)
     for row in range(len(corpus)):
         read(source, corpus, [row], session.world.device)
 
 
 def _cached(session: Session, corpus: Corpus) -> tuple[float, float]:
-    """The seconds that filling the cache takes, and its bytes on disk."""
+    """Returns the seconds that filling the cache takes, and its bytes on disk."""
     seconds, cache = _timed(session, lambda: filled_cache(session, corpus, provisional_spec(session)))
     return seconds, sum(path.stat().st_size for path in cache.folder.glob("shard-*"))
 

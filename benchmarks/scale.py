@@ -49,7 +49,10 @@ def measure(scratch: Path, tiny: bool) -> None:
 
 
 def _cache_in_batches(settings: list[str]) -> None:
-    """Not timed. A CPU reads one conversation a call, at 3 ms each. These are equally long, so they can be a batch."""
+    """Fills the cache, untimed.
+
+    A CPU reads one conversation a call, at 3 ms each. These are equally long, so they can be a batch.
+    """
     with open_session(api.load_config(settings)) as session:
         target = TransformersBackend(session).target([_TAP])
 
@@ -62,7 +65,7 @@ def _cache_in_batches(settings: list[str]) -> None:
 
 
 def _timed(settings: list[str]) -> tuple[float, int]:
-    """Training's seconds, and peak resident bytes."""
+    """Returns the seconds and the peak resident bytes of a training run."""
     started = time.perf_counter()
     peak = in_a_fresh_process(_peak_of, settings)
     return time.perf_counter() - started, peak

@@ -16,7 +16,7 @@ from megatron_ext.target.model import States
 
 ANSWERS, SHORTEST, LONGEST, PROMPT_TOKENS = 2000, 100, 3000, 100
 H100_CACHE_TOKENS = 360_000
-"""About what the rule gives beside Qwen3-8B."""
+"""About the size of KV cache that the decoder takes on an H100 beside Qwen3-8B."""
 _STEP_S, _ROW_S, _CACHED_TOKEN_S = 8.0e-3, 2.5e-6, 5.33e-8
 """A fit to the H100's graph timings in docs/performance.md."""
 _HOST_S, _PREFILL_S, _PROMPT_TOKEN_S = 1.5e-3, 40e-3, 24e-6

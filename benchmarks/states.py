@@ -33,7 +33,10 @@ class _Answered(StatesClient):
 
 
 def measure(scratch: Path, device: str, rounds: int, tiny: bool) -> None:
-    """At an 8B target's width, in bf16. Both sides allocate their result, which is pinned beside a GPU."""
+    """Times reading states at an 8B target's width, in bf16.
+
+    Both sides allocate their result, pinned if there is a GPU.
+    """
     tokens, width = (64, 32) if tiny else (8192, 4096)
     states = torch.randn(tokens, _TAPS + 1, width, dtype=torch.bfloat16)
     conversations = [[number] * (tokens // _CONVERSATIONS) for number in range(_CONVERSATIONS)]

@@ -65,7 +65,10 @@ def in_turn(workload: Workload, case: Path, peers: Sequence[str], steps: Sequenc
 
 
 def compare_dspark(workload: Workload, scratch: Path, peers: Sequence[str], rounds: int, tiny: bool) -> None:
-    """At the corpus's lengths, where every answer token is an anchor. Then the memory of one long conversation."""
+    """Times DSpark at the corpus's lengths, with every answer token an anchor.
+
+    Then measures one long conversation's memory.
+    """
     lengths, frozen = (
         [*workload.corpus.lengths[:rounds].tolist(), 64 if tiny else 2048],
         workload.session.embedding_and_head,
@@ -76,7 +79,7 @@ def compare_dspark(workload: Workload, scratch: Path, peers: Sequence[str], roun
 
 
 def _useful_flops(workload: Workload, indices: list[int]) -> float:
-    """Of the rows that the loss counts, and no others."""
+    """Returns the FLOPs of the rows that the loss counts, and of no others."""
     flops, total = Flops.of(cast(Eagle3Spec, workload.spec), frozen_head=False), 0.0
     for example in (workload.corpus[index] for index in indices):
         total += len(example.mask) * flops.per_token + example.mask.sum() * flops.per_label
@@ -109,7 +112,7 @@ def _compare_peaks(megabytes: Callable[[str], float], workload: Workload, peers:
 
 
 def _megabytes(workload: Workload, case: Path, name: str, index: int, depth: int = DEPTH) -> float:
-    """The first step of a fresh process."""
+    """Returns the memory of the first step of a fresh process."""
     session = workload.session
     with contestant(name) as one:
         one.load(case, session.world.device.type, depth, session.config.draft.chunk_rows, workload.kernels)

@@ -94,7 +94,7 @@ class Tally(TorchDispatchMode):
             self.add(name, read + outputs, len(inputs[0]) * TINY_MATRIX_S if name == "bmm" else 0)
 
     def add_kernel(self, launch: Launch) -> None:
-        """One of our own. Each tensor among its arguments counts once, whole."""
+        """Counts one of our Triton kernels. Each tensor among its arguments counts once, whole."""
         name, seconds = launch.kernel.__name__, 0.0
         if name in _ATTENTION_PRODUCTS:
             given = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False))
@@ -104,7 +104,7 @@ class Tally(TorchDispatchMode):
         self.add(name, _tensors(launch.arguments), seconds)
 
     def add(self, name: str, operands: Sequence[Tensor], least_seconds: float = 0, launches: int = 1) -> None:
-        """Work that is no matrix product."""
+        """Counts work other than a matrix product."""
         self.other_bytes += _bytes(operands)
         self._launch(name, max(_bytes(operands) / BYTES_PER_S, least_seconds), launches)
 
@@ -161,7 +161,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:
-    """A dimension that is only broadcast is read once."""
+    """Returns the bytes that are read. A dimension that is only broadcast is read once."""
     return sum(
         tensor.itemsize * math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
         for tensor in tensors

@@ -58,7 +58,7 @@ class Site:
         return api.refresh(api.load_config([*self.settings, *places]))["outcome"]
 
     def _call(self, row: Row) -> Row:
-        """A greedy request, and its answer as far as `max_tokens` lets it go."""
+        """Returns a greedy request, and its answer as far as `max_tokens` lets it go."""
         *asked, answer = row["messages"]
         choice = {"message": answer, "finish_reason": row.get("finish_reason", "stop")}
         if "token_ids" not in answer and len(ids := self._tokenizer.encode(answer["content"])) > self._answer_tokens:

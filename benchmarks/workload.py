@@ -40,7 +40,7 @@ PLAIN_DRAFT = [
     *("draft.fc_norm=false", "draft.norm_output=false", "draft.attention_init=random", "draft.chain_top_k=null"),
     *("draft.window=null", "draft.freeze_head=false", "draft.loss_vocab_size=null"),
 ]
-"""EAGLE-3 as the peers train it."""
+"""The settings with which the peers train EAGLE-3."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Workload:
     """
 
     def __init__(self, session: Session, fraction: float) -> None:
-        """It trains on that `fraction` of the other conversations."""
+        """Prepares to train on this `fraction` of the conversations that are not held out."""
         world, prompts = session.world, session.config.data.eval
         # A run with `data.eval` holds nothing out, and a benchmark needs both.
         session = resolve_inputs(session.with_config(overridden(session.config, {"data.eval": None})))
@@ -112,11 +112,14 @@ class Workload:
         return {chain: [one[chain] for one in replayed] for chain in chains}
 
     def acceptance(self, draft: Drafter, answers: Sequence[Transcript]) -> float:
-        """For a chain of 3."""
+        """Returns the acceptance length with 3 draft tokens."""
         return tally(itertools.chain(*self.rounds(draft, answers, [3])[3]), 3)["acceptance_length"]
 
     def train(self, seconds: float | None, clock: Callable[[], float] = time.perf_counter) -> Point:
-        """The real trainer, with its schedule spread over `seconds` or the config's steps. Set-up counts as time."""
+        """Runs the real trainer, with its schedule spread over `seconds` or the config's steps.
+
+        Set-up counts as time.
+        """
         config, world, draft, _ = self.session.config, self.session.world, self.new_draft(), self.cache
         left_out = np.isin(np.arange(len(self.corpus)), self.members, invert=True)
         order = Order(left_out.astype(int), [1, 0], config.train.global_batch_size, config.train.seed)
@@ -138,7 +141,7 @@ class Workload:
 
 @contextmanager
 def open_workload(overrides: Sequence[str], seconds: float | None = None, fraction: float = 1.0) -> Iterator[Workload]:
-    """The open settings are those of a run that has `seconds` for training."""
+    """Yields a workload whose open settings are those of a run that has `seconds` for training."""
     logging.getLogger("megatron_ext").setLevel(logging.ERROR)
     minutes = [f"train.minutes={seconds / 60 / budget.TRAINING}"] if seconds else []
     ours = ["output_dir=outputs/bench", "features.cache=always", "eval.max_prompts=null", *minutes]

@@ -31,7 +31,7 @@ METHOD_KEYS = (
     *(f"optimizer.{key}" for key in ("name", "schedule", "warmup_fraction", "min_lr_ratio")),
     "data.on_bad_record",
 )
-"""Their defaults depend on `draft.method` and the recipe at most, and are filled when the config is loaded."""
+"""These keys' defaults depend only on `draft.method` and the recipe, and are filled when the config is loaded."""
 RULED_KEYS = (
     *(f"data.{key}" for key in ("max_length", "held_out")),
     *(f"draft.{key}" for key in ("vocab_size", "loss_vocab_size", "freeze_head")),
@@ -40,11 +40,11 @@ RULED_KEYS = (
     *(f"optimizer.{key}" for key in ("lr", "head_lr", "muon_momentum", "muon_steps")),
     "eval.max_prompts",
 )
-"""These wait for a rule that looks at the target, the corpus and the budget."""
+"""These keys wait for a rule that looks at the target, the corpus and the budget."""
 DEVICE_KEYS = ("train.micro_batch_tokens", "draft.chunk_rows")
-"""These follow the device's memory. They change no gradient, so a resumed run chooses them anew."""
+"""These keys follow the device's memory. They change no gradient, so a resumed run chooses them again."""
 OPEN_KEYS = ("output_dir", *METHOD_KEYS, *RULED_KEYS, *DEVICE_KEYS)
-"""These are open until the user sets them, as is any other key that is null.
+"""These keys are open until the user sets them, as is any other key that is null.
 
 The dataclasses hold EAGLE-3's defaults for `METHOD_KEYS`. For the others they hold a placeholder until a rule runs.
 """
@@ -88,7 +88,7 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
     filled: dict[str, Filled] = field(default_factory=_placeholders, metadata={"omegaconf_ignore": True})
-    """No setting, but a record of those that the user left open."""
+    """This is not a setting. It records the value and the source of each key that the user left open."""
 
     def __post_init__(self) -> None:
         require(self.output_dir, "output_dir is empty. Name a folder for the run.")
@@ -100,7 +100,7 @@ class Config:
         return functools.reduce(getattr, key.split("."), self)
 
     def is_open(self, key: str) -> bool:
-        """A script that assigns to a filled key has set it."""
+        """Whether the user left this key to us. A key that a script has assigned to is no longer open."""
         section, name = self.place_of(key)
         if key not in self.filled:
             return key not in OPEN_KEYS and self.get(key) is None
@@ -108,15 +108,15 @@ class Config:
         return self.filled[key].value == self.get(key) and not was_assigned
 
     def pending(self) -> list[str]:
-        """The open keys that nothing has filled yet."""
+        """Returns the open keys that nothing has filled yet."""
         return [key for key, filled in self.filled.items() if filled.source == _PENDING and self.is_open(key)]
 
     def fill(self, values: dict[str, Any], source: str, overrule: bool = False) -> "Config":
-        """A copy in which those of these keys that are open have these values."""
+        """Returns a copy in which those of these keys that are open have these values."""
         return self.fill_each({key: Filled(value, source) for key, value in values.items()}, overrule)
 
     def fill_pending(self, values: dict[str, Filled]) -> "Config":
-        """As `fill_each`, for the pending keys alone."""
+        """Like `fill_each`, but changes only the keys that are still pending."""
         return self.fill_each({key: values[key] for key in self.pending() if key in values})
 
     def fill_each(self, values: dict[str, Filled], overrule: bool = False) -> "Config":
@@ -129,7 +129,7 @@ class Config:
         return config
 
     def sources(self) -> dict[str, str]:
-        """Where each value that isn't the user's came from."""
+        """Returns the source of each value that the user didn't set."""
         return {key: filled.source for key, filled in self.filled.items() if self.is_open(key)}
 
     def place_of(self, key: str) -> tuple[Any, str]:
@@ -140,7 +140,7 @@ class Config:
         return {key: value for key, value in asdict(self).items() if key != "filled"}
 
     def as_yaml(self) -> str:
-        """It ends with the source of each value that isn't the user's."""
+        """Returns the config as YAML, followed by comments with the source of each value that the user didn't set."""
         sources = [f"# {key} is from {source}.\n" for key, source in self.sources().items()]
         return "".join([yaml.safe_dump(self.as_dict(), sort_keys=False, allow_unicode=True), *sources])
 
@@ -173,11 +173,14 @@ class Config:
         return bool(self.generate.prompts) or not self.answered_sources()
 
     def answered_sources(self) -> list[Source]:
-        """What is trained on as it is."""
+        """Returns the sources that already have answers, and are trained on as they are."""
         return [] if self.data.train == self.generate.output else self.data.train_sources()
 
     def given_sources(self) -> list[Source]:
-        """What `generate` answers, or else what is trained on as it is. None, if the target writes its own prompts."""
+        """Returns the prompts for `generate`, or else the answered sources.
+
+        It is empty if the target writes its own prompts.
+        """
         return self.prompt_sources() or self.answered_sources()
 
     def training_sources(self) -> list[Source]:
@@ -231,7 +234,7 @@ class Config:
         )
 
     def inputs(self, recipe: str) -> list[tuple[str, Path]]:
-        """The files and data folders here that `recipe` reads, each after its key. Raises if data is missing."""
+        """Returns the local files and folders that `recipe` reads, as (key, path) pairs. Raises if data is missing."""
         sources = {}
         if recipe in ("train", "prepare_data", "generate", "cache_features"):
             sources["generate.prompts"] = self.prompt_sources()

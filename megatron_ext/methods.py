@@ -40,7 +40,7 @@ def _mtp() -> AnyMethod:
 METHODS: dict[str, Callable[[], AnyMethod]] = {"eagle3": _eagle3, "dspark": _dspark, "dflash": _dflash, "mtp": _mtp}
 SHIPPED_METHOD = "mtp"
 SHIPPED = f"target:{SHIPPED_METHOD}"
-"""Names the head that the target ships with, wherever a draft is named."""
+"""The name for the MTP head that the target ships with. It works wherever a draft is named."""
 _WITHOUT_EXTRA_NORMS = {"draft.fc_norm": False, "draft.norm_output": False}
 _FOR_BLOCK_DRAFTERS = {"draft.depth_decay": math.exp(-1 / 4), **_WITHOUT_EXTRA_NORMS}
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -58,12 +58,12 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def method_named(name: str) -> AnyMethod:
-    require(name in METHODS, f"The checkpoint is of a {name} draft, which this release lacks. Upgrade to open it.")
+    require(name in METHODS, f"The checkpoint holds a {name} draft, which this release lacks. Upgrade to open it.")
     return METHODS[name]()
 
 
 def method_of_folder(folder: Path) -> AnyMethod:
-    """That of an exported or published draft."""
+    """Returns the method of an exported or published draft."""
     from megatron_ext.publishing.folders import read_config
 
     config, methods = read_config(folder), [load() for load in METHODS.values()]

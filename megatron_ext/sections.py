@@ -1,10 +1,13 @@
-"""What the config's sections have in common."""
+"""The base class of the config's sections."""
 
 from typing import Any
 
 
 class Section:
-    """Notes the keys that a script assigns. Its value is then the user's, even if the key showed that value before."""
+    """Records the keys that a script assigns.
+
+    An assigned value is the user's, even if the key had that value before.
+    """
 
     __slots__ = ("_assigned",)
 

@@ -1,4 +1,4 @@
-"""From Hydra overrides to a typed `Config`, or to one line that says what is wrong."""
+"""Turns Hydra overrides into a typed `Config`, or into a one-line error that says what is wrong."""
 
 import difflib
 import itertools
@@ -55,7 +55,7 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = N
 
 
 def expand_sweep(overrides: Sequence[str]) -> tuple[list[str], list[list[str]]]:
-    """The overrides that all runs of a multirun share, as they were typed, and each run's own."""
+    """Returns the overrides that all runs of a multirun share, as they were typed, and each run's own."""
     parsed = _PARSER.parse_overrides([_parsable(override) for override in overrides])
     shared = [typed for typed, override in zip(overrides, parsed, strict=True) if not override.is_sweep_override()]
     sweeps = [override for override in parsed if override.is_sweep_override()]
@@ -64,7 +64,7 @@ def expand_sweep(overrides: Sequence[str]) -> tuple[list[str], list[list[str]]]:
 
 
 def settings(values: dict[str, Any] | None = None, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every key, with its default."""
+    """Yields every key, with its default."""
     for key, value in (with_method_defaults(Config()).as_dict() if values is None else values).items():
         if isinstance(value, dict) and value:
             yield from settings(value, f"{prefix}{key}.")
@@ -77,7 +77,7 @@ def key_of(override: str) -> str:
 
 
 def literal(key: str, value: str) -> str:
-    """An override that sets `key` to exactly this text."""
+    """Returns an override that sets `key` to exactly this text."""
     escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     return f"{key}={_quoted(escaped)}"
 
@@ -87,7 +87,10 @@ def _quoted(text: str) -> str:
 
 
 def _parsable(override: str) -> str:
-    """Hydra's grammar has no bare form for a path such as `données (1).jsonl`, so such a value is quoted for it."""
+    """Quotes a value for Hydra if it needs that.
+
+    Its grammar has no bare form for a path such as `données (1).jsonl`.
+    """
     key, equals, value = override.partition("=")
     require(equals or key.startswith("~"), f"{override!r} is not an override. Write key=value; --help lists the keys.")
     depths = itertools.accumulate((char in "[{") - (char in "]}") for char in value)

@@ -69,7 +69,7 @@ def _show(job: Job, after: str | None) -> str:
 
 
 def plan(shared: list[str], swept: list[str], config_dir: str | None) -> tuple[Config, Job | None, list[Job]]:
-    """One run's config, the job that generates for it and for other runs if there is one, and its own chain."""
+    """Returns one run's config, the job that generates a shared corpus, if any, and the run's own jobs."""
     overrides = [*shared, *swept]
     config = load_config(overrides, config_dir)
     recipes, common = _checked_recipes(replace(config, dry_run=False)), None
@@ -92,7 +92,7 @@ def plan(shared: list[str], swept: list[str], config_dir: str | None) -> tuple[C
 
 
 def _job(config: Config, recipe: str, overrides: Sequence[str], places: dict[str, Path], config_dir: str | None) -> Job:
-    """`places` replaces the overrides of its keys."""
+    """Builds the job for one recipe. The paths in `places` replace any overrides of the same keys."""
     words = [override for override in overrides if key_of(override) not in ("recipe", "dry_run", *places)]
     words += [literal(key, str(path.absolute())) for key, path in places.items()]
     words += [f"--config-dir={Path(config_dir).absolute()}"] if config_dir else []

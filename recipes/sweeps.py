@@ -21,10 +21,13 @@ class SharedCorpus:
     """Conversations that one job generates for several runs."""
 
     folder: Path
-    """That job's `output_dir`."""
+    """The `output_dir` of the job that generates them."""
     file: Path
     seeds: list[str]
-    """The run's swept seed if it doesn't shape the answers. That job goes without it, so that any run can queue it."""
+    """The run's swept seed, if it doesn't affect the answers.
+
+    The shared job omits it, so that any run can queue that job.
+    """
 
 
 def folder_name(swept: list[str]) -> str:
@@ -34,7 +37,10 @@ def folder_name(swept: list[str]) -> str:
 
 
 def shared_corpus(config: Config, recipes: list[str], swept: list[str]) -> SharedCorpus | None:
-    """None if the run has the user's answers, or has begun a corpus of its own, or no other run could use it."""
+    """Returns the corpus that this run shares with others.
+
+    It is None if the run trains on the user's answers, has started its own corpus, or differs from every other run.
+    """
     if config.answered_sources() or not {"train", "train_eagle3", "cache_features"} & set(recipes):
         return None
     samples = config.generate.temperature != 0 or not config.given_sources()
@@ -42,8 +48,8 @@ def shared_corpus(config: Config, recipes: list[str], swept: list[str]) -> Share
     shaping = [override for override in swept if not _TRAINING_ONLY.fullmatch(key_of(override))]
     shaping += seeds if samples else []
     own = replace(config, output_dir=str(config.folder / folder_name(swept))).generated_file
-    begun = not config.generate.output and any(own.parent.glob(f"{own.name}*"))  # The file, or its journal.
-    if begun or len(shaping) == len(swept):
+    has_own = not config.generate.output and any(own.parent.glob(f"{own.name}*"))  # The file, or its journal.
+    if has_own or len(shaping) == len(swept):
         return None
     folder = config.folder / folder_name(["generated", *shaping])
     file = replace(config, output_dir=str(folder)).generated_file

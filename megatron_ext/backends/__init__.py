@@ -1,1 +1,1 @@
-"""Who runs the target: transformers in this process, a vLLM that we start, or servers of the user's."""
+"""The back ends that run the target: transformers in this process, a vLLM that we start, or the user's servers."""

@@ -1,4 +1,4 @@
-"""What a back end does with the target: it reads its hidden states, and has it write answers."""
+"""The interface of a back end, which reads the target's hidden states and has it write answers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -27,7 +27,7 @@ from megatron_ext.target.files import TargetFiles
 
 
 class Host(Protocol):
-    """What a back end needs of its session."""
+    """The parts of a session that a back end needs."""
 
     @property
     def config(self) -> Config: ...
@@ -57,7 +57,7 @@ class Host(Protocol):
 
 
 Transcriber = Callable[[Sequence[Request], Poll], Generator[tuple[int, Transcript]]]
-"""Answers this rank's requests, and yields each one's index and transcript as it ends."""
+"""A function that answers this rank's requests, and yields each one's index and transcript as it ends."""
 
 
 class Answerer(Protocol):
@@ -73,22 +73,22 @@ class Generation:
     samplings: Samplings
     limits: Limits
     pending: int
-    """The prompts still to answer."""
+    """The number of prompts still to answer."""
     taps: list[int]
     captured: Captured | None
-    """Keeps those taps' states, if any are wanted."""
+    """The store for the hidden states of the layers in `taps`, if any are wanted."""
     has_images: bool = False
 
 
 class Part:
-    """What readers and writers have in common. Every rank makes the same calls."""
+    """The base class of readers and writers. Every rank makes the same calls."""
 
     loads_layers = False
     """Whether the ranks hold the target's layers."""
     is_sharded = False
-    """Whether they hold one copy between them, so that all must take part in each pass."""
+    """Whether the ranks hold one copy between them, so that all must take part in each pass."""
     flags = ""
-    """Those of `engine.args` that may change a result."""
+    """The flags in `engine.args` that may change a result."""
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -108,7 +108,7 @@ class Reader(Part, ABC):
 
     @abstractmethod
     def features(self, corpus: Corpus, taps: Sequence[int], beside_training: bool, fp8: bool = False) -> FeatureSource:
-        """Only a reader that `loads_layers` is asked for `fp8`."""
+        """Returns a source of live features. Only a reader that `loads_layers` is asked for `fp8`."""
 
     def fp8_comparison(self, corpus: Corpus, taps: Sequence[int]) -> Callable[[], Fidelity]:
         """Loads the target. Returns a function that compares its FP8 pass with the exact one, on this rank alone."""
@@ -123,25 +123,25 @@ class Writer(Part, ABC):
     """Answers the prompts of `generate`."""
 
     may_refuse = True
-    """Whether it may turn down a prompt, and answer it another time."""
+    """Whether the writer may turn down a prompt, and answer it another time."""
 
     @property
     def ranks_at_work(self) -> int:
-        """The first this many ranks each get answers of their own."""
+        """The number of ranks, from rank 0 up, that each get answers of their own."""
         return 1 if self.is_sharded else self.host.world.size
 
     def description(self) -> dict[str, Any]:
-        """What the answers depend on, besides their prompts and the sampling."""
+        """Returns what the answers depend on, besides their prompts and the sampling."""
         dtype = self.host.files.dtype_name(self.host.world.device.type)
         computation = {"target.dtype": dtype, "engine.args": self.flags}
         return {WRITER: "the run itself", **computation, WEIGHTS: self.host.target_digest}
 
     def can_capture(self, answers: Sampling, writes_prompts: bool) -> bool:
-        """Whether it can keep the states that it computes."""
+        """Whether the writer can keep the states that it computes."""
         return False
 
     def my_batches(self, pending: np.ndarray, lengths: np.ndarray) -> Iterable[np.ndarray]:
-        """Of the `pending` prompts. A rank takes its next one when it has room for it."""
+        """Yields this rank's batches of the `pending` prompts. A rank takes its next batch when it has room for it."""
         one_each: Any = pending[:, None]
         return self.host.world.deal(one_each)
 
@@ -151,7 +151,7 @@ class Writer(Part, ABC):
 
 @dataclass(frozen=True)
 class TargetBackend:
-    """Who reads the target and who writes its answers. Unless the user has servers, that is one object."""
+    """The reader and the writer of the target. Unless the user has servers, they are one object."""
 
     reader: Reader
     writer: Writer

@@ -1,4 +1,4 @@
-"""The one place that asks who runs the target."""
+"""Chooses the back end from the config. No other module asks what runs the target."""
 
 from megatron_ext.backends.base import Host, TargetBackend
 from megatron_ext.backends.transformers import TransformersBackend

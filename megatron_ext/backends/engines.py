@@ -31,7 +31,7 @@ _MOST_SEQUENCES = 512
 
 @dataclass
 class EngineState:
-    """What the sessions of a run know of their vLLM install, and of the engine that is running."""
+    """The abilities of a run's vLLM install, and the engine that is running. All the run's sessions share this."""
 
     abilities: Abilities | None = None
     running: ExitStack = field(default_factory=ExitStack)
@@ -47,7 +47,7 @@ class EngineState:
 
 @dataclass(frozen=True)
 class RankResources:
-    """What one rank has to give to an engine."""
+    """The GPU and the cores that one rank can give to an engine."""
 
     host: str
     gpu: str
@@ -110,18 +110,18 @@ class Engines:
             flags = [ONE_CACHE_GROUP, *flags]  # In a group of their own, the states take many times the KV cache.
         if device.type == "cuda":
             torch.cuda.empty_cache()
-        world.by_leader(lambda _: self._files.weight_files)  # One download, however long.
-        seats = world.gather(
+        world.by_leader(lambda _: self._files.weight_files)  # One rank downloads them, with no time limit.
+        ranks_resources = world.gather(
             RankResources(socket.gethostname(), _gpu_name(device), _free_fraction(device), os.sched_getaffinity(0))
         )
         with ExitStack() as stack:
             with world.together() as poll:
-                group = self._group([seat.host for seat in seats])
+                group = self._group([resources.host for resources in ranks_resources])
                 found: Any = None
                 if world.rank == group[0]:
-                    ours = [seats[rank] for rank in group]
+                    ours = [ranks_resources[rank] for rank in group]
                     flags = [*self._flags(ours, beside_training, self._longest_sequence(longest_prompt)), *flags]
-                    cores = set[int]().union(*(seat.cores for seat in ours))
+                    cores = set[int]().union(*(resources.cores for resources in ours))
                     found = self._start(Launch(flags, layers, speculation, self._gpus(ours), cores), stack, poll)
             url, room = world.gather(found)[group[0]]
             self.state.context, self.state.capacity = room.context, max(self._held_at_once(room) // len(group), 1)
@@ -151,20 +151,23 @@ class Engines:
         return engine.url, engine.room()
 
     def _longest_sequence(self, longest_prompt: int) -> int:
-        """vLLM doesn't start if it has no memory for one of these."""
+        """Returns the engine's `--max-model-len`. vLLM doesn't start if it lacks the memory for one such sequence."""
         config = self._host.config
         evaluated = config.eval.max_new_tokens + config.eval.chain_lengths[-1]
         in_training = config.data.max_length + max(config.generate.max_new_tokens, evaluated)
         return min(max(in_training, longest_prompt + evaluated), self._abilities.context)
 
     def _held_at_once(self, room: Room) -> int:
-        """With more requests than its cache holds, vLLM drops some of them halfway and computes those again."""
+        """Returns how many requests the KV cache holds. With more, vLLM preempts some and computes them again."""
         generate = self._host.config.generate
         length = min(generate.max_prompt_tokens + generate.max_new_tokens, room.context)
         return min(room.sequences, room.cached_tokens // length) if room.cached_tokens else room.sequences
 
     def _group(self, hosts: Sequence[str]) -> list[int]:
-        """The ranks that share this one's engine. A lone process gives its engine as many devices as it needs."""
+        """Returns the ranks that share this one's engine.
+
+        A lone process gives its engine as many devices as it needs.
+        """
         size, rank = self._host.config.engine.tensor_parallel, self._world.rank
         if len(hosts) == 1:
             return [rank]
@@ -176,10 +179,10 @@ class Engines:
         first = local.index(rank) // size * size
         return local[first : first + size]
 
-    def _gpus(self, seats: Sequence[RankResources]) -> list[str]:
+    def _gpus(self, ranks_resources: Sequence[RankResources]) -> list[str]:
         if self._world.size == 1 or self._world.device.type != "cuda":
             return []
-        gpus = [seat.gpu for seat in seats]
+        gpus = [resources.gpu for resources in ranks_resources]
         require(
             len(set(gpus)) == len(gpus),
             "The ranks that share an engine can't see one another's GPUs. Ask Slurm for --gpus-per-node, in place of "
@@ -192,7 +195,9 @@ class Engines:
         dtype = self._files.dtype_name(self._world.device.type)
         return [f"--dtype={dtype}", *(["--trust-remote-code"] if self._files.settings.trust_remote_code else [])]
 
-    def _flags(self, seats: Sequence[RankResources], beside_training: bool, longest_sequence: int) -> list[str]:
+    def _flags(
+        self, ranks_resources: Sequence[RankResources], beside_training: bool, longest_sequence: int
+    ) -> list[str]:
         flags = [str(self._files.folder.absolute()), *self._model_flags]
         flags += [f"--max-model-len={longest_sequence}", f"--max-num-seqs={self._sequences(beside_training)}"]
         flags += ["--no-enable-log-requests", "--disable-uvicorn-access-log"]
@@ -205,7 +210,7 @@ class Engines:
             flags.append(f"--chat-template={Path(template).expanduser().absolute()}")
         if self._world.device.type != "cuda":
             return [*flags, "--enforce-eager"]
-        memory = min(seat.free_fraction for seat in seats) * (0.5 if beside_training else 1.0)
+        memory = min(resources.free_fraction for resources in ranks_resources) * (0.5 if beside_training else 1.0)
         return [*flags, f"--gpu-memory-utilization={memory:.2f}"]
 
     def _sequences(self, beside_training: bool) -> int:
@@ -219,12 +224,12 @@ class Engines:
 
 
 def state_layers(files: TargetFiles, taps: Sequence[int]) -> tuple[int, ...]:
-    """The layers whose inputs an engine gives: the taps, and the last layer's output."""
+    """Returns the layers whose inputs an engine gives: the taps, and the last layer's output."""
     return tuple(dict.fromkeys([*taps, files.layer_count])) if taps else ()
 
 
 def _gpu_name(device: torch.device) -> str:
-    """As another process on this node must name it. A launcher may have shown each rank only some."""
+    """Returns the GPU's name for another process on this node. A launcher may have shown each rank only some GPUs."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible.split(",")[device.index] if device.type == "cuda" and visible else str(device.index)
 

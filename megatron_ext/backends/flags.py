@@ -1,4 +1,4 @@
-"""Tells the flags of vLLM that change its results from those that don't, for the names of stored answers and states."""
+"""Picks out the flags of vLLM that change its results, which become part of the names of stored answers and states."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _PLAIN_VALUE = re.compile(r"[\w.]{0,16}")
 
 
 def numerics_flags(words: Sequence[str]) -> str:
-    """The flags that may change a result, however they are spelt or ordered. A long value stands as its digest."""
+    """Returns the flags that may change a result, in one spelling and order. A long value is replaced by its digest."""
     values: dict[str, list[str]] = {}
     flag = ""
     for word in map(str, words):

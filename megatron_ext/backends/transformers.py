@@ -74,7 +74,10 @@ class TransformersBackend(Reader, Writer):
         return self._loaded.target
 
     def _wanted_kernels(self) -> str:
-        """Unless the user chose, a GPU tries the fused path on the target, even if no draft's trial has run."""
+        """Returns the target's kernels.
+
+        Unless the user chose, a GPU tries the fused path, even before any draft's trial.
+        """
         config, on_gpu = self.host.config, self.host.world.device.type == "cuda"
         if config.draft.kernels == "torch" or not (on_gpu or INTERPRETED):
             return "torch"

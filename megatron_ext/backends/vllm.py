@@ -57,7 +57,7 @@ class _RemoteReader(Reader):
     def transcriber(self, taps: Sequence[int], requests: Sequence[Request]) -> Transcriber:
         sampling = requests[0].sampling
         require(
-            sampling.temperature == 0 or self._samples_rightly,
+            sampling.temperature == 0 or self._samples_correctly,
             f"Answers are needed at temperature {sampling.temperature:g}, for eval.temperatures or a logged request. "
             "While it gives hidden states, vLLM's CPU build samples from the wrong distribution. Remove engine.python "
             "and features.server, to use transformers.",
@@ -72,8 +72,11 @@ class _RemoteReader(Reader):
         return answer
 
     @property
-    def _samples_rightly(self) -> bool:
-        """While it gives hidden states. vLLM's CPU build is taken to be the one beside a CPU's run."""
+    def _samples_correctly(self) -> bool:
+        """Whether vLLM samples correctly while it gives hidden states.
+
+        Its CPU build doesn't, and a run on a CPU is assumed to use that build.
+        """
         return self.host.world.device.type != "cpu"
 
     def _connect(self, urls: list[str], taps: Sequence[int], advice: str, key_env: str | None = None) -> RemoteTarget:
@@ -81,7 +84,7 @@ class _RemoteReader(Reader):
         files, world, frozen = self.host.files, self.host.world, self.host.embedding_and_head
         connection = self.host.shared(_Connection)
         if connection.target is None or connection.urls_and_taps != (urls, list(taps)):
-            require(frozen.final_norm, f"The final norm of {files.name} can't be told apart, so vLLM can't stand in.")
+            require(frozen.final_norm, f"The final norm of {files.name} was not found, so vLLM can't give its states.")
             shape = len(state_layers(files, taps)), frozen.embedding.shape[1]
             with world.together():
                 client = StatesClient(urls, *shape, self.host.config.features.timeout_s, advice, key_env)
@@ -129,7 +132,7 @@ class VllmBackend(_RemoteReader, Writer):
 
     def can_capture(self, answers: Sampling, writes_prompts: bool) -> bool:
         samples = answers.temperature > 0 or writes_prompts
-        if samples and (answers.min_p > 0 or not self._samples_rightly):
+        if samples and (answers.min_p > 0 or not self._samples_correctly):
             logger.info("No features are captured: vLLM would then ignore min_p, and on a CPU sample wrongly.")
             return False
         return True
@@ -142,7 +145,10 @@ class VllmBackend(_RemoteReader, Writer):
         target = self.target(generation.taps) if captured else None
 
         def capture(tokens: list[int], images: Images, earlier: list[int]) -> None:
-            """vLLM computes no state for an answer's last token. Asked again, it has the rest in its prefix cache."""
+            """Captures an answer's hidden states.
+
+            vLLM computes none for the last token, so it is asked again, and finds the rest in its prefix cache.
+            """
             if captured and target and captured.has_room:
                 captured.add(tokens, target.read(tokens[: config.data.max_length], images), earlier, images=images)
 
@@ -174,7 +180,7 @@ class UsersAnswers(Writer):
         return self.host.config.generate.model or self.host.files.name
 
     def description(self) -> dict[str, Any]:
-        """The weights are read only if they are here already."""
+        """Describes the server. The weights' digest is included only if they are on this machine already."""
         folder = Path(self.host.files.name).expanduser()
         has_weights = self.host.world.by_leader(lambda _: any(folder.glob("model*.safetensors")))
         weights = {WEIGHTS: self.host.target_digest} if has_weights else {}
@@ -189,7 +195,10 @@ class UsersAnswers(Writer):
 
 
 def _batches(requests: Sequence[Request], config: Config) -> Iterator[Sequence[Request]]:
-    """A batch's states pass through memory together, so a batch of very long prompts has fewer."""
+    """Splits the requests into batches.
+
+    A batch's states are in memory together, so very long prompts make it smaller.
+    """
     most = config.eval.batch_size or _EVALUATED_AT_ONCE
     while requests:
         fitting = most * config.data.max_length // max(len(request.prompt) for request in requests[:most])

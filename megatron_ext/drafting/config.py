@@ -79,7 +79,7 @@ class DraftConfig(Section):
 
     @property
     def guesses(self) -> int:
-        """`depth`, which is null until `resolve` knows the draft."""
+        """The number of draft tokens to train on: `depth`, or the usual number until that is resolved."""
         return self.depth or USUAL_DEPTH
 
 

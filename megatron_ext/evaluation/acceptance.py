@@ -15,7 +15,7 @@ from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 
 
 def tally(accepted: Iterable[int], num_draft_tokens: int) -> dict[str, Any]:
-    """`accepted` has the number of guesses that stood, for each round."""
+    """Sums up `accepted`, which has the number of accepted draft tokens in each round."""
     counts = np.fromiter(accepted, int)
     return {
         "acceptance_length": 1 + float(counts.mean()) if len(counts) else None,
@@ -26,18 +26,18 @@ def tally(accepted: Iterable[int], num_draft_tokens: int) -> dict[str, Any]:
 
 
 def tally_prompts(rounds: Rounds, num_draft_tokens: int) -> dict[str, Any]:
-    """`tally`, with the number of prompts and the interval that they give."""
+    """Returns the `tally` of these rounds, with the number of prompts and the confidence interval."""
     counted = tally((accepted for answer in rounds for accepted in answer), num_draft_tokens)
     return {**counted, "prompts": len(rounds), "interval": acceptance_interval(rounds, num_draft_tokens)}
 
 
 def compare(rounds: Rounds, baseline: Rounds, num_draft_tokens: int) -> dict[str, Any]:
-    """The baseline's own figures, and how far the draft with these `rounds` is above it."""
+    """Returns the baseline's own figures, and how far the draft with these `rounds` is above it."""
     return tally_prompts(baseline, num_draft_tokens) | paired_difference(rounds, baseline)
 
 
 def best_chains(by_chain_length: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For each temperature, the number of draft tokens to serve, or None if no chain is faster than no draft."""
+    """Returns the number of draft tokens to serve at each temperature, or None where a draft gains nothing."""
     best = []
     for temperature, rows in itertools.groupby(by_chain_length, lambda row: row["temperature"]):
         row = max(rows, key=lambda row: row["estimated_speed_up"])
@@ -50,7 +50,7 @@ def best_chains(by_chain_length: Sequence[dict[str, Any]]) -> list[dict[str, Any
 def replay(
     draft: Drafter, frozen: EmbeddingAndHead, transcript: Transcript, counts: Sequence[int]
 ) -> dict[int, list[int]]:
-    """For each number of draft tokens in `counts`, how many guesses would stand in each round.
+    """Returns the accepted draft tokens in each round, for each number of draft tokens in `counts`.
 
     The answer doesn't depend on the draft, so this needs no further pass of the target.
     """
@@ -58,25 +58,26 @@ def replay(
     anchors = np.arange(len(transcript.answer) - 1) + transcript.prompt_length - 1
     if not len(anchors):
         return {count: [] for count in counts}
-    taps = F.pad(torch.cat(transcript.aux_hidden_states), (0, 0, 0, 1)).to(frozen.embedding.device)
+    aux_hidden_states = F.pad(torch.cat(transcript.aux_hidden_states), (0, 0, 0, 1)).to(frozen.embedding.device)
     truth = np.pad(tokens, (0, max(counts)), constant_values=-1)[anchors[:, None] + 2 + np.arange(max(counts))]
+    proposals = draft.guess_at(frozen, tokens, aux_hidden_states, anchors, counts)
     return {
-        count: _rounds((guesses.cpu().numpy() == truth[:, :count]).cumprod(1).sum(1).tolist())
-        for count, guesses in zip(counts, draft.guess_at(frozen, tokens, taps, anchors, counts), strict=True)
+        count: _rounds((proposed.cpu().numpy() == truth[:, :count]).cumprod(1).sum(1).tolist())
+        for count, proposed in zip(counts, proposals, strict=True)
     }
 
 
-def _rounds(standing: Sequence[int]) -> list[int]:
-    """`standing[i]` guesses would stand in a round that began at token i. Gives those of the rounds that do begin."""
+def _rounds(accepted_at: Sequence[int]) -> list[int]:
+    """Returns the accepted draft tokens in each round. A round that began at token i would accept `accepted_at[i]`."""
     accepted, place = [], 0
-    while place < len(standing):
-        accepted.append(standing[place])
-        place += standing[place] + 1
+    while place < len(accepted_at):
+        accepted.append(accepted_at[place])
+        place += accepted_at[place] + 1
     return accepted
 
 
 def by_context(answers: Iterable[tuple[int, Sequence[int]]], num_draft_tokens: int) -> dict[str, dict[str, Any]]:
-    """Rounds by how many tokens came before them. Each answer is its prompt's length and its rounds."""
+    """Tallies the rounds by the length of their context. Each answer is given as its prompt's length and its rounds."""
     buckets: dict[int, list[int]] = {}
     for length, rounds in answers:
         for accepted in rounds:

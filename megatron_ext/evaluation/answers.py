@@ -15,21 +15,21 @@ from megatron_ext.target.decoding import Request, Sampling
 
 @dataclass(frozen=True)
 class Answer:
-    """The target's answer to one prompt, and the guesses that stood in each of its rounds."""
+    """The target's answer to one prompt, and the number of accepted draft tokens in each of its rounds."""
 
     prompt: Prompt
     tokens: list[int]
     accepted: list[int]
     replayed: dict[int, list[int]]
-    """What `accepted` would be, by the number of draft tokens."""
+    """The value that `accepted` would have for each number of draft tokens."""
 
 
 type Answering = Callable[[Session, Drafter, Sequence[Prompt], float], list[Answer]]
-"""At that temperature."""
+"""A function that returns the answers to some prompts at a temperature, counted for a draft."""
 
 
 def answer_prompts(session: Session, draft: Drafter, prompts: Sequence[Prompt], temperature: float) -> list[Answer]:
-    """Every prompt's answer, in order, on every rank."""
+    """Returns every prompt's answer, in order, on every rank."""
     config = session.config.eval
     sampling = Sampling(config.max_new_tokens, session.stop_ids, temperature)
     mine = {}
@@ -43,7 +43,10 @@ def answer_prompts(session: Session, draft: Drafter, prompts: Sequence[Prompt], 
 
 
 def requests_for(session: Session, prompts: Sequence[Prompt], sampling: Sampling, beyond: int) -> list[Request]:
-    """An engine verifies its last round even past the answer's end. So the target writes `beyond` more tokens."""
+    """Builds the requests.
+
+    An engine verifies its last round past the answer's end, so the target writes `beyond` more.
+    """
     first_seed = session.config.train.seed * len(prompts)
     return [
         Request(index, prompt.tokens, sampling, (first_seed + index) % 2**63, prompt.images, True, beyond)
@@ -80,13 +83,13 @@ def counted(session: Session, draft: Drafter, prompt: Prompt, transcript: Transc
 
 
 def from_all_ranks(session: Session, mine: dict[int, Answer]) -> list[Answer]:
-    """In the order of their indices."""
+    """Gathers the answers of all ranks, in the order of their indices."""
     everyone = {index: answer for share in session.world.gather(mine) for index, answer in share.items()}
     return [everyone[index] for index in range(len(everyone))]
 
 
 def by_images(answers: Sequence[Answer]) -> dict[str, list[list[int]]]:
-    """Empty if no prompt has an image."""
+    """Splits the rounds by whether the prompt has an image. The result is empty if no prompt has one."""
     with_images = [answer.accepted for answer in answers if answer.prompt.images]
     without = [answer.accepted for answer in answers if not answer.prompt.images]
     parts = {"with images": with_images, "without images": without}

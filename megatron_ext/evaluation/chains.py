@@ -14,13 +14,13 @@ _USUAL_CONCURRENCY = 8
 
 
 def draft_cost(draft: Drafter, target: TargetFiles) -> float:
-    """The weights that a draft's pass reads, as a share of those that the target reads for a token."""
+    """Returns the weights that a draft's pass reads, as a share of those that the target reads for a token."""
     size = measure(target)
     return draft.weights_read() / (size.active + size.head)
 
 
 def chain_table(draft: Drafter, target: TargetFiles, answers: Sequence[Answer]) -> list[dict[str, Any]]:
-    """A row for each chain length that the answers were replayed at."""
+    """Returns a row for each chain length that the answers were replayed at."""
     rows, cost = [], draft_cost(draft, target)
     for length in answers[0].replayed:
         counted = tally_prompts([answer.replayed[length] for answer in answers], length)
@@ -30,7 +30,7 @@ def chain_table(draft: Drafter, target: TargetFiles, answers: Sequence[Answer]) 
 
 
 def advice_for_traffic(draft: Drafter, target: TargetFiles, answers: Sequence[Answer]) -> Advice:
-    """The best chain for these answers to logged requests, whatever their temperatures."""
+    """Returns the best chain for these answers to logged requests, whatever their temperatures."""
     best = max(chain_table(draft, target, answers), key=lambda row: row["estimated_speed_up"])
     return Advice(
         best["num_draft_tokens"] if best["estimated_speed_up"] > 1 else None, "estimated", "on logged requests"
@@ -38,7 +38,10 @@ def advice_for_traffic(draft: Drafter, target: TargetFiles, answers: Sequence[An
 
 
 def advice_from(evaluation: dict[str, Any] | None, speedup: dict[str, Any] | None) -> Advice | None:
-    """The engine's own times come before our estimate. Of several loads, the one nearest to a usual server's counts."""
+    """Returns the number of draft tokens to recommend.
+
+    A measured speed-up wins over an estimate. Of several concurrencies, the one nearest to a usual server's counts.
+    """
     if speedup:
         gaining = [choice for choice in speedup["recommended"] if choice["num_draft_tokens"]]
         if not gaining:

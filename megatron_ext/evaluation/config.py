@@ -36,7 +36,7 @@ class EvalConfig(Section):
 
     @property
     def guesses(self) -> int:
-        """`num_draft_tokens`, which is null until `resolve` knows the draft."""
+        """The number of draft tokens to evaluate: `num_draft_tokens`, or the usual number until that is resolved."""
         return self.num_draft_tokens or USUAL_DRAFT_TOKENS
 
     @property
@@ -45,5 +45,5 @@ class EvalConfig(Section):
 
     @property
     def chain_lengths(self) -> range:
-        """The rows of the table."""
+        """The numbers of draft tokens that the evaluation's table has a row for."""
         return range(1, max(self.longest_chain or USUAL_DEPTH, self.guesses) + 1)

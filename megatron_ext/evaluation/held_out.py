@@ -1,7 +1,7 @@
 """Evaluation without the target's layers: during training, and at the end of a run that has to end in time.
 
-The target answers the evaluation prompts once, and its taps are kept. Its answers don't depend on the draft, so
-replaying them gives any draft's acceptance length.
+The target answers the evaluation prompts once, and its auxiliary hidden states are stored. Its answers don't
+depend on the draft, so replaying them gives any draft's acceptance length.
 """
 
 import logging
@@ -28,7 +28,7 @@ from megatron_ext.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-"""Part of the folder's name. Version 1 had no checksums, and such answers are made again."""
+"""The version is part of the folder's name. Version 1 had no checksums, so its answers are generated again."""
 
 
 def evaluation_in_training(session: Session, selection: Selection, draft: Drafter, steps: int) -> Evaluation | None:
@@ -49,7 +49,7 @@ def evaluation_in_training(session: Session, selection: Selection, draft: Drafte
 
 
 def replayed_answers(session: Session, draft: Drafter, prompts: Sequence[Prompt], temperature: float) -> list[Answer]:
-    """As `answer_prompts`, from the stored answers."""
+    """Like `answer_prompts`, but replays the stored answers."""
     held_out = HeldOut(session, prompts, draft.spec, temperature)
     share = zip(held_out.share, held_out.transcripts(), strict=True)
     with session.world.together():
@@ -66,7 +66,7 @@ class HeldOut:
         self.share = range(world.rank, len(prompts), world.size)
         self._sampling = Sampling(config.eval.max_new_tokens, session.stop_ids, temperature)
         self._beyond = config.eval.chain_lengths[-1] if config.train.minutes else 0
-        """A final figure counts an answer's last round as an engine does."""
+        """The tokens past each answer's end, with which a final figure counts the last round as an engine does."""
         dtype = str(session.embedding_and_head.embedding.dtype)
         model: list[Any] = [session.states_digest, spec.taps, dtype, sorted(session.stop_ids)]
         if self._beyond or temperature:
@@ -76,14 +76,14 @@ class HeldOut:
         key = digest([FORMAT_VERSION, model, [prompt.key for prompt in prompts], config.eval.max_new_tokens])
         self._folder = config.cache_folder / f"held-out-{key}"
         self.scored_by = digest([key, config.eval.guesses])
-        """Names all but the draft that a score depends on."""
+        """A digest of everything that a score depends on, except the draft."""
         lacking = [index for index in self.share if not self._is_whole(index)]
         missing = {index for share in world.gather(lacking) for index in share}
         if missing:
             self._answer(spec, missing)
 
     def measure(self, draft: Drafter) -> dict[str, Any]:
-        """On every rank, with the same draft."""
+        """Returns the draft's acceptance figures. Every rank calls this with the same draft."""
         session, world = self._session, self._session.world
         count, rounds = session.config.eval.guesses, []
         for transcript in self.transcripts():
@@ -92,7 +92,7 @@ class HeldOut:
         return {f"eval_{key}": value for key, value in figures.items()}
 
     def transcripts(self) -> Iterator[Transcript]:
-        """This rank's share."""
+        """Yields this rank's share of the stored answers."""
         for index in self.share:
             stored = load_checked(self._path(index))
             tokens, prompt = stored["tokens"].tolist(), len(self._prompts[index].tokens)

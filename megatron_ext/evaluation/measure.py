@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 def find_baseline(session: Session, draft: str) -> Path | None:
-    """The folder of `eval.baseline`, once its config is known to fit the target. `draft` need not exist yet."""
+    """Returns the folder of `eval.baseline`, after checking that it fits the target. `draft` need not exist yet."""
     name = session.config.eval.baseline
     if not name:
         return None
@@ -91,7 +91,7 @@ def _with_shareable_groups(session: Session, prompts: list[Prompt]) -> list[Prom
     names = public_group_names(sorted({prompt.group for prompt in prompts if prompt.group is not None}))
     for group, name in names.items():
         if name != group:
-            logger.info("The source %r is reported as %s, since it is no plain label.", group[:80], name)
+            logger.info("The source %r is reported as %s, since its name might be private.", group[:80], name)
     return [replace(prompt, group=None if prompt.group is None else names[prompt.group]) for prompt in prompts]
 
 
@@ -101,7 +101,7 @@ def _sample(tokenizer: Any, answer: Answer) -> dict[str, Any]:
 
 
 def _against(session: Session, baseline: Path, ours: Sequence[Answer], answer: Answering) -> dict[str, Any]:
-    """The baseline answers the same prompts itself, since it may read other taps."""
+    """Compares the draft with the baseline. The target answers again, since the baseline may read other layers."""
     config, count = session.config.eval, session.config.eval.guesses
     theirs = answer(session, load_to_evaluate(session, str(baseline)), [one.prompt for one in ours], 0.0)
     groups, kinds = by_group(theirs), by_images(theirs)

@@ -1,4 +1,4 @@
-"""`eval.json` and `speedup.json`. Each names the draft and the target that it was measured on, by their digests."""
+"""Stores and finds `eval.json` and `speedup.json`. Each names its draft and its target by their digests."""
 
 import logging
 from collections.abc import Sequence
@@ -23,13 +23,16 @@ type Measurement = dict[str, Any]
 
 @dataclass(frozen=True)
 class Subject:
-    """The draft and the target that a measurement is of."""
+    """The draft and the target that were measured."""
 
     draft_digest: str
     target_digest: str
 
     def is_measured_by(self, measurement: Measurement) -> bool:
-        """Version 1 knew its target only by name, which the card then gives beside the figure."""
+        """Whether the measurement is of this draft and target.
+
+        Version 1 knew its target only by name, which the card then gives beside the figure.
+        """
         same_target = measurement.get("target_digest", self.target_digest) == self.target_digest
         return same_target and measurement.get("draft_digest") == self.draft_digest
 
@@ -39,7 +42,7 @@ class Subject:
 
 
 def store(folder: RunFolder, name: str, measurement: Measurement) -> bool:
-    """Returns whether it is the folder's own. In a folder that has a draft, another draft's goes in `others`.
+    """Stores a measurement, and returns whether it is of the folder's own draft. Another draft's goes in `others`.
 
     The one that it replaces is kept in `earlier`, if that is of another draft or target.
     """
@@ -48,14 +51,17 @@ def store(folder: RunFolder, name: str, measurement: Measurement) -> bool:
     is_own = not has_draft or draft_digest(folder.own_draft) == subject.draft_digest
     if not is_own:
         name = f"others/{subject.draft_digest}/{name}"
-        logger.info("It is not the draft of %s, so its figures go in %s.", folder.path, folder / name)
+        logger.info("%s holds another draft, so these figures go in %s.", folder.path, folder / name)
     _set_aside_unless_of(subject, folder, name)
     folder.write(name, json_text(measurement))
     return is_own
 
 
 def measurements_of(subject: Subject, folder: RunFolder) -> dict[str, Measurement]:
-    """By file name. Afterwards those files hold no other subject's, and this one's even if they had been set aside."""
+    """Returns this subject's measurements, by file name.
+
+    It sets aside any other subject's, and restores this one's if they had been set aside.
+    """
     found = {}
     for name in (EVALUATION, SPEEDUP):
         _set_aside_unless_of(subject, folder, name)
@@ -69,7 +75,7 @@ def measurements_of(subject: Subject, folder: RunFolder) -> dict[str, Measuremen
 
 
 def write_report(folder: RunFolder, measured: dict[str, Measurement], serving: Sequence[str] = ()) -> None:
-    """`serving` has the launch lines on the draft's card."""
+    """Writes `report.html`. `serving` has the launch lines from the draft's card."""
     rows = list(read_metrics(folder / METRICS)) if (folder / METRICS).exists() else []
     evaluation, speedup = measured.get(EVALUATION), measured.get(SPEEDUP)
     page = render_report(folder.path.absolute().name, rows, evaluation, speedup, describe_prompts, serving)
@@ -79,11 +85,11 @@ def write_report(folder: RunFolder, measured: dict[str, Measurement], serving: S
 
 def _set_aside_unless_of(subject: Subject, folder: RunFolder, name: str) -> None:
     if (folder / name).exists() and not subject.is_measured_by(_read(folder / name)):
-        folder.set_aside(name, "is of another draft or target")
+        folder.set_aside(name, "was measured on another draft or target")
 
 
 def _read(path: Path) -> Measurement:
-    """A damaged file is of no subject."""
+    """Reads a measurement. A damaged file gives an empty one, which matches no draft."""
     try:
         measurement = dict(read_json(path))
     except (ValueError, TypeError):
@@ -94,7 +100,7 @@ def _read(path: Path) -> Measurement:
 
 
 def _shareable(measurement: Measurement) -> Measurement:
-    """Version 1 held paths and text from the data, and kept prompts that had been trained on."""
+    """Returns the measurement without the paths and the text from the data that version 1 held."""
     if measurement.get("version", 1) > 1:
         return measurement
     public = dict(measurement)

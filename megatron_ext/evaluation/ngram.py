@@ -1,4 +1,4 @@
-"""N-gram lookup, the drafter that needs no training: it guesses that the text goes on as it once did."""
+"""N-gram lookup, the drafter that needs no training: it proposes what followed the same tokens earlier in the text."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ SHORTEST, LONGEST = 2, 4
 
 
 def lookup_rounds(prompt: Sequence[int], answer: Sequence[int], count: int) -> list[int]:
-    """How many of `count` guesses stand in each pass of the target. A pass with no guesses is a round too."""
+    """Returns how many of `count` draft tokens are accepted in each round. A pass with no proposal is a round too."""
     tokens, rounds = [*prompt, *answer], []
     first_end: dict[tuple[int, ...], int] = {}
     known, indexed = len(prompt) + 1, 0

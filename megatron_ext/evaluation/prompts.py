@@ -32,12 +32,18 @@ class Prompt:
 
     @property
     def key(self) -> list[int]:
-        """What names it. For a prompt with no image, that is its tokens."""
+        """The tokens that identify the prompt.
+
+        Any image's placeholders are replaced by values that identify the image.
+        """
         return keyed(self.tokens, self.images).tolist() if self.images else self.tokens
 
 
 def prompt_of(chat: ChatFormat, conversation: Conversation, last: bool = False, folder: Path | None = None) -> Prompt:
-    """For the conversation's first or `last` answer. Its images are kept in the `folder`, or else in memory."""
+    """Returns the prompt of the conversation's first or `last` answer.
+
+    Its images are kept in `folder`, or in memory.
+    """
     tokens = chat.prompt(conversation, last)
     if not tokens:
         raise BadRecord("the prompt is empty")
@@ -53,7 +59,7 @@ class Selection:
     repeats_left_out: int
     seen_left_out: int
     seen_included: int
-    """Only with `eval.seen=true`."""
+    """How many of the prompts were trained on. It is above 0 only with `eval.seen=true`."""
     training_data_known: bool
 
     def facts(self) -> dict[str, Any]:
@@ -72,13 +78,13 @@ def images_folder(cache: Path) -> Path:
 
 
 def read_eval_prompts(chat: ChatFormat, config: DataConfig, cache: Path | None = None) -> list[Prompt]:
-    """Each conversation of `data.eval` up to an answer. Their images wait in the `cache` folder."""
+    """Reads each conversation of `data.eval` up to an answer. The images are kept in the `cache` folder."""
     folder = cache and images_folder(cache)
     return list(read_conversations(config.eval_sources(), config, partial(prompt_of, chat, folder=folder)))
 
 
 def answerable(prompts: Sequence[Prompt], context: int, config: EvalConfig) -> list[Prompt]:
-    """Those that leave the target room for an answer and a last chain. `data.max_length` limits training alone."""
+    """Returns the prompts that leave room for an answer and a last chain. `data.max_length` limits only training."""
     room = config.max_new_tokens + config.chain_lengths[-1]
     fitting = [prompt for prompt in prompts if len(prompt.tokens) + room <= context]
     require(
@@ -107,7 +113,10 @@ def select(prompts: Sequence[Prompt], trained: TrainedPrompts, chat_digest: str,
 
 
 def _sample(prompts: list[Prompt], size: int) -> list[Prompt]:
-    """Even steps through the groups, each shuffled by a hash, keep each one's proportion to within one prompt."""
+    """Returns a stratified sample, which keeps each group's proportion to within one prompt.
+
+    It takes even steps through the groups, each shuffled by a hash.
+    """
     if len(prompts) <= size:
         return prompts
     logger.info("Evaluating on a sample of %d of %d prompts (eval.max_prompts).", size, len(prompts))
@@ -117,7 +126,10 @@ def _sample(prompts: list[Prompt], size: int) -> list[Prompt]:
 
 
 def public_group_names(groups: Sequence[str]) -> dict[str, str]:
-    """A label such as `gsm8k` stays. Anything that could be a path, an address, a key or a sentence gets a number."""
+    """Returns a shareable name for each group.
+
+    A label such as `gsm8k` stays. Anything that could be a path, an address, a key or a sentence gets a number.
+    """
 
     def is_label(group: str) -> bool:
         return bool(re.fullmatch(r"[A-Za-z][\w-]{0,23}", group, re.ASCII)) and sum(map(str.isdigit, group)) <= 3

@@ -21,7 +21,7 @@ _MARGIN = 1.5
 
 
 def export_s(session: Session, draft: Drafter) -> float:
-    """For the last save and the export. `draft` is on the host."""
+    """Returns the seconds that the last save and the export will take. `draft` is on the host."""
 
     def export(_: object) -> float:
         started = time.monotonic()

@@ -1,4 +1,4 @@
-"""What a measured speed-up says: which setting to serve, and the table in words."""
+"""Recommends a setting from a measured speed-up, and formats the table."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from megatron_ext.evaluation.wording import describe_subject
 
 
 def recommend(rows: Sequence[dict[str, Any]]) -> list[dict[str, int | None]]:
-    """For each concurrency, the fastest chain whose slowest repeat beat the target's fastest, or None."""
+    """Returns each concurrency's fastest chain whose slowest repeat beat the target's fastest, or None."""
     recommended = []
     for plain in (row for row in rows if not row["num_draft_tokens"]):
         gains = [

@@ -1,4 +1,4 @@
-"""Which draft a command measures, and which it is compared with."""
+"""Chooses the draft that a command measures, and the baseline that it is compared with."""
 
 import logging
 from pathlib import Path
@@ -29,7 +29,10 @@ def draft_to_measure(session: Session) -> str:
 
 
 def resolve_baseline(session: Session, draft: str) -> Session:
-    """By default it is what the user would serve otherwise: the target's own head, or the run's starting draft."""
+    """Returns a session with `eval.baseline` resolved.
+
+    The default is what the user would serve otherwise: the target's own MTP head, or the run's starting draft.
+    """
     config, folder = session.config, session.folder
     if draft == SHIPPED or not config.is_open("eval.baseline"):
         return session
@@ -43,7 +46,7 @@ def resolve_baseline(session: Session, draft: str) -> Session:
 
 
 def comparable_start(session: Session) -> str | None:
-    """`draft.path`, unless it is the run's own draft, or one that only an earlier release took."""
+    """Returns `draft.path`, unless it is the run's own draft, or one that only an earlier release accepted."""
     start = session.config.draft.path
     if not start or Path(start).expanduser().resolve() == session.folder.draft.resolve():
         return None

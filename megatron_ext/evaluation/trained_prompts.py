@@ -27,7 +27,7 @@ class TrainedPrompts:
     hashes: np.ndarray
     """Sorted 64-bit integers."""
     chat_digest: str
-    """Names the chat format that gave the tokens. It is empty if some of the training data isn't known."""
+    """A digest of the chat format that gave the tokens. It is empty if some of the training data isn't known."""
 
     @classmethod
     def unknown(cls) -> Self:
@@ -43,7 +43,10 @@ class TrainedPrompts:
         return TrainedPrompts(np.union1d(self.hashes, other.hashes), chat_digest)
 
     def __contains__(self, prompt: Sequence[int]) -> bool:
-        """Of a prompt's `key`. The token at which a prompt meets its answer may have been another in training."""
+        """Whether the prompt with this `key` was trained on.
+
+        Its last token may have been tokenised differently in training, where the answer followed it.
+        """
         prefixes = _mixed(np.array(prompt), np.arange(len(prompt))).cumsum().view(np.int64)
         lengths = [len(prompt), max(len(prompt) - 1, 1), *_openings(len(prompt))[-1:]]
         sought = prefixes[np.array(lengths) - 1]
@@ -57,7 +60,7 @@ class TrainedPrompts:
 
     @classmethod
     def in_checkpoint(cls, checkpoint: Checkpoint) -> Self | None:
-        """Version 1 of a checkpoint has none."""
+        """Returns the prompts that a checkpoint holds, or None for version 1, which has none."""
         return cls._from_tensor(checkpoint.read(_KEY), checkpoint.folder) if checkpoint.has(_KEY) else None
 
     def save(self, path: Path, draft_digest: str) -> None:
@@ -65,12 +68,12 @@ class TrainedPrompts:
 
     @classmethod
     def load(cls, path: Path, draft_digest: str) -> Self | None:
-        """None unless the file is there, and is that draft's."""
+        """Returns the stored prompts, or None if the file is missing or belongs to another draft."""
         stored = load_checked(path) if path.exists() else {}
         return cls._from_tensor(stored[draft_digest], path) if draft_digest in stored else None
 
     def _tensor(self) -> torch.Tensor:
-        """The format's version, the chat format's digest, and then the hashes."""
+        """Packs the format's version, the chat format's digest, and then the hashes."""
         chat = np.frombuffer(bytes.fromhex(self.chat_digest or "00" * 8), np.int64)
         return torch.from_numpy(np.concatenate([[FORMAT_VERSION], chat, self.hashes]))
 
@@ -82,7 +85,10 @@ class TrainedPrompts:
 
 
 def _of_rows(starts: np.ndarray, tokens: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """A prefix's hash is the sum of its tokens', so one running sum gives those of all rows."""
+    """Returns the hashes of these rows' prompts.
+
+    A prefix's hash is the sum of its tokens' hashes, so one running sum serves all rows.
+    """
     starts = starts - starts[0]
     lengths = np.diff(starts, append=len(tokens))
     row_start = np.repeat(starts, lengths)
@@ -102,7 +108,7 @@ def _openings(length: int) -> list[int]:
 
 
 def _mixed(tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser, of each token with its position."""
+    """Hashes each token with its position, by SplitMix64's finaliser."""
     value = (positions.astype(np.uint64) + 1 << 32) + tokens.astype(np.uint64)
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9
     value = (value ^ value >> 27) * 0x94D049BB133111EB

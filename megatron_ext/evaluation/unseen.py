@@ -17,11 +17,11 @@ from megatron_ext.run.record import newest_record
 from megatron_ext.run.session import Session
 
 _DRAWN_FROM = 16
-"""Times `eval.max_prompts`: enough for the sample to keep each group's proportion."""
+"""The sample is drawn from this many times `eval.max_prompts`, which is enough to keep each group's proportion."""
 
 
 def eval_prompts(session: Session) -> list[Prompt]:
-    """All that `data.eval` has."""
+    """Returns every prompt of `data.eval` that the target has room to answer."""
     config, chat = session.config, session.chat
     if not config.data.eval:
         return []
@@ -31,14 +31,14 @@ def eval_prompts(session: Session) -> list[Prompt]:
 
 
 def held_out_prompts(session: Session, corpus: Path) -> list[Prompt]:
-    """Those of the conversations that the corpus in this folder holds out. Of very many, a fair part."""
+    """Returns the prompts of the corpus's held-out conversations, or a fair sample of them if they are very many."""
     most = session.config.eval.max_prompts
     stored = session.world.by_leader(lambda _: list(read_held_out(corpus, most and _DRAWN_FROM * most)))
     return _answerable(session, [Prompt(*prompt) for prompt in stored]) if stored else []
 
 
 def unseen_prompts(session: Session, draft: str) -> Selection:
-    """Of `data.eval`, or else of the held-out conversations."""
+    """Selects prompts that the draft was not trained on, from `data.eval` or else from the held-out conversations."""
     prompts = eval_prompts(session)
     if not prompts and (corpus := corpus_to_evaluate_on(session)):
         prompts = held_out_prompts(session, corpus)
@@ -57,26 +57,26 @@ def _answerable(session: Session, prompts: Sequence[Prompt]) -> list[Prompt]:
 
 
 def header(session: Session, draft: str, selection: Selection) -> Measurement:
-    """What every measurement begins with: its draft, its target and its prompts."""
+    """Returns the fields that every measurement begins with: its draft, its target and its prompts."""
     folder = draft_folder(session, draft)
     subject = Subject(session.world.by_leader(lambda _: draft_digest(folder)), session.target_digest)
     return subject.header(draft, session.files.name) | selection.facts()
 
 
 def trained_in_run(session: Session, corpus: Corpus) -> TrainedPrompts:
-    """The corpus's prompts, and those of the draft that the run starts from."""
+    """Returns the corpus's prompts, and those of the draft that the run starts from."""
     trained, start = TrainedPrompts.of(corpus, _chat_digest(session), session.world), session.config.draft.path
     return trained | trained_before(session, start) if start else trained
 
 
 def trained_before(session: Session, draft: str) -> TrainedPrompts:
-    """Those of an exported draft, which its run's folder has."""
+    """Returns the prompts that an exported draft was trained on, which are stored in its run's folder."""
     folder = draft_folder(session, draft)
     return session.world.by_leader(lambda _: _beside(folder))
 
 
 def choose_prompts(session: Session, prompts: Sequence[Prompt], trained: TrainedPrompts) -> Selection:
-    """A comparison leaves out what either draft was trained on."""
+    """Selects the prompts to measure on. A comparison leaves out those that either draft was trained on."""
     config = session.config.eval
     if config.baseline:
         trained = trained.with_hashes_of(trained_before(session, config.baseline))
@@ -84,7 +84,10 @@ def choose_prompts(session: Session, prompts: Sequence[Prompt], trained: Trained
 
 
 def _beside(draft: Path) -> TrainedPrompts:
-    """An earlier release stored no prompts. Its corpus has them, though not those of a draft that it started from."""
+    """Reads the prompts that are stored beside a draft.
+
+    An earlier release stored none. Its corpus has them, though not those of a draft that it started from.
+    """
     exported = draft_digest(draft)
     runs = [RunFolder(place.parent) for place in (draft.absolute(), draft.resolve())]  # Either may be a link.
     for run in runs:
@@ -98,5 +101,8 @@ def _beside(draft: Path) -> TrainedPrompts:
 
 
 def _chat_digest(session: Session) -> str:
-    """Another template, or another day in a dated one, gives the same prompt other tokens."""
+    """Returns a digest of the chat format.
+
+    Another template, or another day in a dated one, gives a prompt other tokens.
+    """
     return digest([session.chat.fingerprint, session.chat.circumstances])

@@ -19,7 +19,7 @@ _VERDICTS = {
 
 
 def describe(evaluation: dict[str, Any], with_groups: bool = True) -> str:
-    """The groups' names come from the data, so a card goes without them."""
+    """Describes an evaluation. The groups' names come from the data, so a model card leaves them out."""
     memorised = ", on prompts that it was trained on" if evaluation.get("seen_included") else ""
     lines = [f"Acceptance length {_figure(evaluation)}, greedy{memorised}", describe_subject(evaluation)]
     rates = " ".join(f"{count / max(evaluation['rounds'], 1):.1%}" for count in evaluation["accepted_per_position"])
@@ -52,7 +52,7 @@ def describe_subject(measurement: dict[str, Any]) -> str:
 
 
 def describe_prompts(facts: dict[str, Any]) -> str:
-    """Whether the prompts were unseen. A measurement of version 1 doesn't say."""
+    """Says whether the prompts were unseen. A measurement of version 1 doesn't record that."""
     sentences = []
     if count := facts.get("seen_included"):
         sentences.append(f"A check of memorising (eval.seen=true): {count} prompts are also in the training data.")
@@ -94,7 +94,7 @@ def _interval(ends: Sequence[float] | None, style: str) -> str:
 
 
 def sample_pieces(tokenizer: Any, answer: Sequence[int], accepted: Sequence[int]) -> list[dict[str, Any]]:
-    """An answer's text, in stretches that the draft guessed and stretches that it didn't."""
+    """Splits an answer's text into stretches of accepted draft tokens and stretches of the target's own tokens."""
     guessed = [False, *(flag for count in accepted for flag in [True] * count + [False])]
     pieces, shown, end = [], "", 0
     for flag, run in itertools.groupby(guessed[: len(answer)]):

@@ -54,7 +54,10 @@ def place_draft(source: Path, checkpoint: Checkpoint, record: RunRecord, folder:
 def write_card_and_report(
     config: Config, checkpoint: Checkpoint, record: RunRecord, subject: Subject, start: Spec | None = None
 ) -> ModelCard:
-    """Both quote what was measured on this draft and target. `start` is given if the draft is the one it began with."""
+    """Writes the card and the report, which quote what was measured on this draft and target.
+
+    `start` is the starting draft's spec, if that draft was exported in place of the trained one.
+    """
     folder = RunFolder(config.folder)
     measured = measurements_of(subject, folder)
     card = model_card(config, record, measured, _describe_training(record, checkpoint.step, bool(start)), start)

@@ -44,7 +44,7 @@ logger = logging.getLogger(__name__)
 
 
 type Rehearsal = Callable[[Session, Drafter], float]
-"""Gives the seconds that a caller will need after training, for a draft like this one."""
+"""A function that returns the seconds that the caller will need after training, for a draft like this one."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,11 @@ class Exported:
     selection: Selection
     evaluation: dict[str, Any] | None
     start: Spec | None = None
-    """If the draft is the one that the run began with."""
+    """The starting draft's spec, if that draft was exported in place of the trained one."""
 
 
 def train_and_export(session: Session, rehearse: Rehearsal = lambda *_: 0.0) -> Exported | None:
-    """None after `train.exit_after_steps`."""
+    """Trains, exports and evaluates. Returns None if the run stopped at `train.exit_after_steps`."""
     world, folder = session.world, session.folder
     session.lock(folder.lock)
     world.by_leader(lambda _: folder.claim_export([CONFIG, VERSIONS, METRICS], session.config.inputs("train")))
@@ -75,7 +75,7 @@ def train_and_export(session: Session, rehearse: Rehearsal = lambda *_: 0.0) -> 
     if plan.is_over:
         logger.info("All %d steps are already done.", plan.done)
     elif not _take_steps(session, plan, checkpoints, selection, trained, rehearse):
-        logger.info("Stopped at train.exit_after_steps. The same command goes on.")
+        logger.info("Stopped at train.exit_after_steps. The same command resumes the run.")
         world.by_leader(lambda _: write_report(folder, {}))
         return None
     del plan  # Its draft takes memory that the evaluation needs.
@@ -90,7 +90,7 @@ def train_and_export(session: Session, rehearse: Rehearsal = lambda *_: 0.0) -> 
 
 
 def card_of(exported: Exported) -> ModelCard:
-    """Writes it, and the report. For one rank."""
+    """Writes the model card and the report, and returns the card. Only one rank calls this."""
     config = exported.session.config
     return write_card_and_report(config, exported.checkpoint, exported.record, exported.subject, exported.start)
 
@@ -120,7 +120,7 @@ def _prepare(session: Session, checkpoints: Checkpoints) -> tuple[Plan, Selectio
     corpus = training_corpus(session, cached_next, budget.time_at(session, GENERATING))
     plan = plan_training(session, origin, corpus, checkpoints)
     session = session.with_config(plan.config)
-    warn_of_missing_lines(session, plan.draft.spec, SGLANG)  # Its line depends on the head, which the rules settle.
+    warn_of_missing_lines(session, plan.draft.spec, SGLANG)  # Its line depends on the head, which the rules choose.
     trained = (plan.resumed and TrainedPrompts.in_checkpoint(plan.resumed)) or trained_in_run(session, corpus)
     selection = choose_prompts(session, prompts or held_out_prompts(session, corpus.folder), trained)
     if selection.prompts or selection.seen_left_out:
@@ -174,7 +174,7 @@ def _take_steps(
 
 
 def _rehearse_ending(session: Session, plan: Plan, selection: Selection, rehearse: Rehearsal) -> float:
-    """The seconds that the last save, the export and the evaluation will take."""
+    """Returns the seconds that the last save, the export and the evaluation will take."""
     config, seconds = session.config, rehearsal.export_s(session, plan.draft)
     draft = deepcopy(plan.draft).to(session.world.device, session.embedding_and_head.embedding.dtype)
     if selection.prompts:

@@ -1,1 +1,1 @@
-"""What the commands share: the session, the run's folder, and the record of what was trained."""
+"""The parts that all commands share: the session, the run's folder, and the record of what was trained."""

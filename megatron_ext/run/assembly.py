@@ -30,7 +30,7 @@ def build_trainer(
     reuses_features: bool,
     resumed: Checkpoint | None = None,
 ) -> Trainer:
-    """After `resolve_kernels`."""
+    """Builds the trainer, and loads the `resumed` checkpoint into it. The session's kernels must be resolved."""
     config, world, method = session.config, session.world, training_method(session)
     if resumed and draft.lm_head and config.draft.freeze_head:  # No optimizer holds it, and its source may change.
         draft.lm_head.weight.data.view(-1).copy_(resumed.read("weight/draft.lm_head.weight"))

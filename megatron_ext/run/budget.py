@@ -15,12 +15,12 @@ _SPARE, _EXIT_S = 0.02, 3.0
 
 
 def time_at(session: Session, fraction: float) -> float:
-    """When that much of the budget is gone, by `time.monotonic()`."""
+    """Returns the `time.monotonic()` at which this fraction of the budget is spent."""
     return session.started + fraction * seconds_in(session.config)
 
 
 def pace(session: Session, resumed: Checkpoint | None, steps_per_epoch: int, ending_s: float) -> Pace:
-    """Gives the steps all of the budget but what earlier calls have spent, and the `ending_s` that follow them."""
+    """Gives training the whole budget, less what earlier calls spent and the `ending_s` that follow it."""
     config, whole = session.config.train, seconds_in(session.config)
     spent = Spent.of(resumed, whole) if resumed else Spent(0, config.most_steps(steps_per_epoch))
     # A little is kept for what can't be timed beforehand, such as leaving Python.

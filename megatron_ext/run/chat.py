@@ -25,7 +25,7 @@ def chat_format(config: Config, files: TargetFiles) -> ChatFormat:
 
 
 def _first_day(config: Config) -> date:
-    """The day on which the run began. A later one would change every prompt, and so end the run's resuming."""
+    """Returns the day on which the run began. A later date would change every prompt, and the run couldn't resume."""
     path = RunFolder(config.folder) / DATE
     if not path.exists():
         if config.dry_run:

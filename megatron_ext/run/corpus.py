@@ -29,7 +29,7 @@ _SHAPE_ANSWERS = ("num_prompts", "max_new_tokens", "max_prompt_tokens", "tempera
 
 
 def training_corpus(session: Session, cached_next: bool, deadline: float = math.inf) -> Corpus:
-    """The target first answers `generate.prompts`, or with no data at all, prompts of its own.
+    """Returns the corpus. The target first answers `generate.prompts` or, with no data at all, prompts of its own.
 
     The session's data settings must be resolved. `generate_conversations` explains the other arguments.
     """
@@ -52,14 +52,14 @@ def tokenised(session: Session) -> Corpus:
 
 @contextmanager
 def answered_corpus(session: Session, poll: Poll) -> Iterator[Corpus]:
-    """`data.train` alone, for one rank to look at. It is not stored."""
+    """Yields a temporary corpus of `data.train` alone, for one rank to inspect."""
     config = session.config
     with TemporaryDirectory() as scratch:
         yield Corpus(prepare_corpus(config.answered_sources(), session.chat, config.data, Path(scratch), poll))
 
 
 def corpus_to_evaluate_on(session: Session) -> Path | None:
-    """The folder of the run's own corpus, or else of `data.train`'s."""
+    """Returns the folder of the run's own corpus, or else of `data.train`'s."""
     resumed_run, cache = session.resumed_run, session.config.cache_folder
     if resumed_run and (folder := session.world.by_leader(lambda _: stored_corpus(cache, resumed_run))):
         return folder
@@ -67,14 +67,17 @@ def corpus_to_evaluate_on(session: Session) -> Path | None:
 
 
 def _tokenised(session: Session) -> Corpus:
-    """A run that has begun goes on with the tokens that it was trained on, even if this release would make others."""
+    """Returns the corpus.
+
+    A resumed run keeps the tokens that it was trained on, even if this release would make others.
+    """
     config, chat, world, resumed_run = session.config, session.chat, session.world, session.resumed_run
     sources, cache = config.training_sources(), config.cache_folder
     folder, *by_older_rules = world.by_leader(lambda _: corpus_folders(sources, chat, config.data, cache))
     if resumed_run and (kept := _kept(session, by_older_rules, resumed_run, "An earlier release made them")):
         return kept
     if world.by_leader(lambda _: _fingerprint(folder)):  # Then no lock is taken, so the cache may be read-only.
-        with suppress(DamagedFile):  # Preparing it names the damage, and mends it.
+        with suppress(DamagedFile):  # Preparing it reports the damage, and repairs it.
             return Corpus(folder, world)
 
     def prepare(poll: Poll) -> Path:
@@ -91,7 +94,7 @@ def _tokenised(session: Session) -> Corpus:
 
 
 def generation_digest(session: Session) -> str | None:
-    """Names the prompts and the settings from which the run's tokens are generated, if they are."""
+    """Returns a digest of the prompts and settings that the corpus is generated from, or None if it isn't generated."""
     config = session.config
     if not config.trains_on_generated:
         return None
@@ -105,7 +108,7 @@ def stored_corpus(cache: Path, record: RunRecord) -> Path | None:
 
 
 def _corpus_without_its_file(session: Session) -> Corpus | None:
-    """A run whose generated file was deleted goes on from its tokens, if it would generate the same again."""
+    """Returns the stored tokens of a run whose generated file was deleted, if it would generate the same file again."""
     config, world, resumed_run, _ = session.config, session.world, session.resumed_run, session.chat
     if not resumed_run or config.answered_sources() or world.by_leader(lambda _: config.generated_file.exists()):
         return None
@@ -124,7 +127,7 @@ def _corpus_without_its_file(session: Session) -> Corpus | None:
 
 
 def _kept(session: Session, folders: list[Path], resumed_run: RunRecord, why: str) -> Corpus | None:
-    """The one of these corpora that the run was trained on, if it is whole."""
+    """Returns the corpus in `folders` that the run was trained on, if it is intact."""
 
     def is_it(folder: Path) -> bool:
         return _is_corpus_of(resumed_run, folder) and read_checked(folder).fingerprint is not None
@@ -142,7 +145,10 @@ def _is_corpus_of(record: RunRecord, folder: Path) -> bool:
 
 
 def _fingerprint(folder: Path) -> str | None:
-    """None if the corpus isn't finished. Preparing a damaged one names the damage."""
+    """Returns the corpus's fingerprint, or None if it is unfinished or damaged.
+
+    Preparing it again reports any damage.
+    """
     with suppress(ValueError, LookupError, TypeError):
         return Manifest.read(folder).fingerprint
     return None

@@ -27,7 +27,7 @@ def training_method(session: Session) -> AnyMethod:
 
 
 def shipped_head(session: Session) -> str | None:
-    """`SHIPPED`, if the target has a head that can be read. If it has one that can't, this says why."""
+    """Returns `SHIPPED` if the target has a readable MTP head. If it has an unreadable one, this logs why."""
     files = session.files
     try:
         if not session.world.by_leader(lambda _: METHODS[SHIPPED_METHOD]().is_in(files)):
@@ -40,7 +40,7 @@ def shipped_head(session: Session) -> str | None:
 
 
 def published_spec(session: Session, name: str) -> Spec:
-    """That of an exported or published draft, once all its config is accounted for and it fits the target."""
+    """Returns the spec of an exported or published draft, if its keys are all known and it fits the target."""
     folder = draft_folder(session, name, with_weights=False)
     method = method_of_folder(folder)
     spec = method.read_spec(folder, session.files.layer_count)
@@ -51,7 +51,7 @@ def published_spec(session: Session, name: str) -> Spec:
 
 
 def warn_of_missing_lines(session: Session, spec: Spec, *engines: str) -> None:
-    """Says now what the card will: which of the `engines` can't serve this draft, and why."""
+    """Warns before training if any of the `engines` can't serve this draft, with the reason that the card will give."""
     target, count = ServedTarget.of(session.files), session.config.eval.guesses
     for line in training_method(session).serve_commands(spec, target, "draft", count):
         if any(line.startswith(no_line(engine, "")) for engine in engines):
@@ -64,12 +64,12 @@ def require_chains_fit(session: Session, spec: Spec) -> None:
 
 
 def load_draft(session: Session, name: str) -> Drafter:
-    """An exported or published draft, of whichever method it is, as vLLM would serve it."""
+    """Loads an exported or published draft of any method, as vLLM would serve it."""
     spec = published_spec(session, name)
     method, draft = _read(session, name)
     draft = method.draft_beside(draft, spec, session.files)
     if copies := _copies_in(draft):
-        logger.info("%s brings another %s than the target's. It is used, as in vLLM and unlike SGLang.", name, copies)
+        logger.info("%s has its own %s, unlike the target's. That is used, as in vLLM but not in SGLang.", name, copies)
     return draft
 
 
@@ -85,7 +85,7 @@ def _copies_in(draft: Drafter) -> str:
 
 
 def initial_draft(session: Session, spec: Spec, counts: TokenCounts) -> Drafter:
-    """The same on every rank."""
+    """Returns the draft with its initial weights, which are the same on every rank."""
     config = session.config.draft
     torch.manual_seed(session.config.train.seed)
     if config.path is None:
@@ -94,7 +94,7 @@ def initial_draft(session: Session, spec: Spec, counts: TokenCounts) -> Drafter:
         logger.info("Starting from %s, and keeping its shape, flags and taps.", config.path)
         method, draft = _read(session, config.path)
         if copies := _copies_in(draft):
-            logger.info("It brings another %s than the target's, and goes on with the target's.", copies)
+            logger.info("The starting draft has its own %s, but training uses the target's.", copies)
         draft = with_vocabulary(session, draft, spec, counts.supervised)
         draft = method.draft_beside(draft, spec, session.files)
         draft.brought_embedding = draft.brought_head = None
@@ -115,18 +115,21 @@ def _new_draft(session: Session, spec: Spec, counts: TokenCounts) -> Drafter:
 
 
 def draft_from(method: AnyMethod, spec: Spec, vocabulary: torch.Tensor, weights: dict[str, torch.Tensor]) -> Drafter:
-    """`weights` has the names that they have in the `Objective`, and so in a checkpoint."""
+    """Builds a draft from `weights`, which are named as in the `Objective` and so as in a checkpoint."""
     own = {name.removeprefix("draft."): weight for name, weight in weights.items() if name.startswith("draft.")}
     return method.draft_type.from_weights(spec, vocabulary, own)
 
 
 def draft_digest(folder: Path) -> str:
-    """A short name for an exported draft's tensors."""
+    """Returns a digest of an exported draft's weight files."""
     return digest([file_digest(path) for path in weights_in(folder)])
 
 
 def draft_folder(session: Session, name: str, with_weights: bool = True) -> Path:
-    """Without the weights, it may be the folder of a whole model that holds the draft."""
+    """Returns the folder of a named draft.
+
+    Without `with_weights`, it may be that of a whole model that holds the draft.
+    """
     files = session.files if name == SHIPPED else None
     key = next((key for key in ("draft.path", "eval.baseline") if session.config.get(key) == name), "eval.draft")
     source = files.source if files else Source(key, name)

@@ -73,7 +73,10 @@ def dry_run(session: Session) -> tuple[Config, Spec]:
 
 
 def _devices(session: Session) -> Devices:
-    """Alone, it plans for the job that the `slurm` keys describe, unless `parallel.device=cpu`."""
+    """Returns the devices to plan for.
+
+    A single process plans for the job that the `slurm` keys describe, unless `parallel.device=cpu`.
+    """
     config, world = session.config, session.world
     if world.size > 1 or config.parallel.device == "cpu":
         return Devices.here(world.device.type, world.size)
@@ -82,7 +85,7 @@ def _devices(session: Session) -> Devices:
 
 
 def _unwritten(session: Session) -> CorpusSize:
-    """The conversations that the target has yet to write. A prompt of its own is half as long as it may be."""
+    """Estimates the conversations that the target has yet to write. A self-written prompt counts as half its limit."""
     config, chat = session.config, session.chat
 
     def measure(poll: Poll) -> np.ndarray:
@@ -98,7 +101,10 @@ def _unwritten(session: Session) -> CorpusSize:
 
 
 def _corpus(session: Session, unwritten: CorpusSize | None) -> tuple[Manifest | None, CorpusSize]:
-    """There is no manifest if the target has yet to write some of the answers."""
+    """Returns the corpus's manifest and size.
+
+    There is no manifest if the target has yet to write some of the answers.
+    """
     weights = [source.weight for source in session.config.answered_sources()]
     if unwritten and not weights:
         return None, unwritten
@@ -112,7 +118,7 @@ def _corpus(session: Session, unwritten: CorpusSize | None) -> tuple[Manifest | 
 
 
 def _steps(session: Session, scale: Scale) -> tuple[int, int]:
-    """In all, and in an epoch."""
+    """Returns the number of steps in the whole run, and in one epoch."""
     config = session.config
     per_epoch = max(math.ceil(round(scale.corpus.rows_an_epoch) / config.train.global_batch_size), 1)
     steps = schedule_steps(config, scale, per_epoch, stored_steps(session))
@@ -181,12 +187,12 @@ def _memory(session: Session, found: Estimate, target: TargetMemory) -> list[str
 
 
 def _shown(value: object) -> str:
-    """As it is typed in an override."""
+    """Formats a value as it is typed in an override."""
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 def _decoding(memory: TargetMemory) -> str:
-    """The decoder takes its KV cache from the memory that is free, so only the size of a token is known."""
+    """Describes the KV cache. The decoder takes it from the free memory, so only the size of a token is known."""
     return (
         f"KV cache in generation and evaluation: {gigabytes(1000 * memory.cached_token())} for each 1,000 tokens. "
         f"The decoder runs up to {MOST_SLOTS[memory.device_type]} answers at once, as the free memory allows"

@@ -25,11 +25,14 @@ logger = logging.getLogger(__name__)
 
 
 def feature_source(session: Session, corpus: Corpus, spec: Spec, reused: bool, reserve: int) -> FeatureSource:
-    """`reserve` is the bytes of disk that the rest of the run needs."""
+    """Returns the cache, filled, or else live features.
+
+    `reserve` is the disk space in bytes that the rest of the run needs.
+    """
     reason = _reason_to_stay_live(session, corpus, spec, reused, reserve)
     if reason:
         logger.info("Computing features live: %s.", reason)
-        if session.config.features.cache == "auto" and session.config.features.dir is None:  # Nothing will want them.
+        if session.config.features.cache == "auto" and session.config.features.dir is None:  # Nothing will read them.
             captured = captured_for(session, spec.taps)
             session.world.by_leader(lambda _: captured.clear())
         return session.backend.reader.features(corpus, spec.taps, beside_training=True, fp8=_in_fp8(session))
@@ -44,7 +47,7 @@ def is_cached(session: Session, corpus: Corpus, spec: Spec, fp8: bool) -> bool:
 
 
 def has_captured(session: Session, spec: Spec) -> bool:
-    """Whether generation has left states for the cache. Those are the exact target's."""
+    """Whether generation captured hidden states for the cache. Those are never in FP8."""
     captured = captured_for(session, spec.taps)
     return session.config.features.cache != "never" and session.world.by_leader(lambda _: captured.size() > 0)
 
@@ -62,7 +65,7 @@ def captured_for(session: Session, taps: Sequence[int]) -> Captured:
 
 
 def taps_to_capture(session: Session, answers: Sampling, cached_next: bool) -> list[int]:
-    """The draft's, if generation can keep the states that the cache would otherwise have computed again."""
+    """Returns the draft's auxiliary layers if generation can capture their states for the cache, and else none."""
     config, backend = session.config, session.backend
     is_wanted = config.features.capture and (cached_next or config.features.cache == "always")
     if not is_wanted or _in_fp8(session) or backend.writer is not backend.reader:
@@ -83,7 +86,7 @@ def _reason_to_stay_live(session: Session, corpus: Corpus, spec: Spec, reused: b
 
 
 def reason_not_to_cache(session: Session, reused: bool) -> str | None:
-    """As far as that is known before there is data."""
+    """Returns why features won't be cached, as far as that is known before there is a corpus, or None."""
     features = session.config.features
     if features.cache != "auto":
         return "features.cache=never" if features.cache == "never" else None
@@ -103,7 +106,7 @@ def _cache(session: Session, corpus: Corpus, spec: Spec, fp8: bool) -> FeatureCa
 
 
 def _survey(world: World, cache: FeatureCache, captured: Captured) -> tuple[list[int], int, int]:
-    """The missing shards, the bytes that they need, and the bytes that are free or will be freed."""
+    """Returns the missing shards, the bytes that they need, and the bytes that are free or will be freed."""
     missing, folder = cache.missing(world), cache.folder.absolute()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     free = world.by_leader(lambda _: shutil.disk_usage(existing).free + captured.size())

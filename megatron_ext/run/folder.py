@@ -22,13 +22,16 @@ CARD, DRAFT_CONFIG, WEIGHTS = "draft/README.md", "draft/config.json", "draft/mod
 _EXPORT_OUTPUTS = (CARD, DRAFT_CONFIG, WEIGHTS, TRAINED_PROMPTS, EVALUATION, SPEEDUP, REPORT)
 
 _RECEIPTS = ".written-v1"
-"""Holds an empty file, NAME.SHA256, for each file that we wrote."""
+"""This folder holds a receipt for each file that we wrote: an empty file named NAME.SHA256."""
 _SIGNS = {EVALUATION: b'"by_context"', SPEEDUP: b'"same_text"', REPORT: b"megatron-eagle", DATA_SAMPLE: b"\n\n--- "}
-"""By these we know our files in a folder that has neither receipts nor checkpoints."""
+"""These bytes identify our files in a folder that has neither receipts nor checkpoints."""
 
 
 class RunFolder:
-    """`output_dir`. A command claims its outputs before its work, and writes them through `writing`."""
+    """The folder `output_dir`.
+
+    A command claims its outputs before it starts work, and writes them through `writing`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -37,7 +40,7 @@ class RunFolder:
         self.cache = path / "cache"
         self.earlier = path / "earlier"
         self.current = path / "current"
-        """In the home of a refresh, the link to the draft to serve."""
+        """The link to the draft to serve, if this folder is the home of a refresh."""
         self.traces = path / "traces"
         self.engine_logs = path / "engines"
         self.lock = path / ".lock"
@@ -50,7 +53,7 @@ class RunFolder:
         return self.current if self.current.is_symlink() else self.draft
 
     def claim(self, names: Iterable[str], inputs: Iterable[tuple[str, Path]] = ()) -> None:
-        """Refuses if one of these outputs is somebody else's file, or is one of the `inputs`, each after its key."""
+        """Refuses if one of these outputs is somebody else's file, or is among the (key, path) `inputs`."""
         keys = {path.resolve(): key for key, path in inputs}
         key = keys.get(self.path.resolve())
         require(not key, f"output_dir={self.path} is the folder that {key} reads. Choose another output_dir.")
@@ -58,17 +61,17 @@ class RunFolder:
             path = self / name
             key = keys.get(path.resolve())
             require(not key, f"{path} is read as {key}, and would be replaced. Name a copy, or another output_dir.")
-            require(not path.is_dir(), f"{path} is a folder, and a file is due there. Move it.")
+            require(not path.is_dir(), f"{path} is a folder, and this command writes a file there. Move it.")
             if not path.exists():
                 continue
-            mend = "and this command would replace it. Move it away, or choose another output_dir."
+            advice = "and this command would replace it. Move it away, or choose another output_dir."
             if not self._receipts(name):
-                require(self._predates_receipts(name), f"{path} was not written by this run, {mend}")
+                require(self._predates_receipts(name), f"{path} was not written by this run, {advice}")
             elif name != METRICS:  # It grows after it is written.
-                require(self.wrote(name), f"{path} has been changed since it was written, {mend}")
+                require(self.wrote(name), f"{path} has been changed since it was written, {advice}")
 
     def claim_export(self, more: Iterable[str] = (), inputs: Iterable[tuple[str, Path]] = ()) -> None:
-        """As `claim`, for what an export writes and for `more`."""
+        """Claims the files that an export writes, and those in `more`."""
         self.claim([*_EXPORT_OUTPUTS, *more], inputs)
         require(self.draft.is_dir() or not self.draft.exists(), f"{self.draft} is a file. Move it away.")
         for other in set(self.draft.glob("*.safetensors")) - {self / WEIGHTS}:
@@ -80,7 +83,10 @@ class RunFolder:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        """Yields a path to write the file at. What has taken its place since the claim is kept in `earlier`."""
+        """Yields a path to write the file at.
+
+        If another file has taken its place since the claim, that moves to `earlier`.
+        """
         (self / name).parent.resolve().mkdir(parents=True, exist_ok=True)  # A link may lead to no folder yet.
         with staging(self / name) as staged:
             yield staged
@@ -88,7 +94,7 @@ class RunFolder:
             if (self / name).exists():
                 present = self._receipt(name, self / name)
                 if present != receipt and not present.exists():
-                    self.set_aside(name, "is not as we wrote it")
+                    self.set_aside(name, "was changed after we wrote it")
             receipt.parent.mkdir(exist_ok=True)
             receipt.touch()
         for outdated in set(self._receipts(name)) - {receipt}:
@@ -104,10 +110,10 @@ class RunFolder:
         if self.wrote(name):
             (self / name).resolve().unlink()
         elif (self / name).exists():
-            self.set_aside(name, "is not as we wrote it")
+            self.set_aside(name, "was changed after we wrote it")
 
     def set_aside(self, name: str, reason: str) -> None:
-        """Under a name from its content, so that none replaces another."""
+        """Moves a file to `earlier`, under a name made from its content, so that no file there replaces another."""
         path = self / name
         aside = self.earlier / f"{path.stem}-{file_digest(path)[:16]}{path.suffix}"
         with staging(aside) as staged:

@@ -1,4 +1,4 @@
-"""Settles `target.fp8`: whether training reads the target's states in FP8."""
+"""Resolves `target.fp8`, which says whether training reads the target's hidden states in FP8."""
 
 import logging
 
@@ -16,9 +16,9 @@ from megatron_ext.settings.scale import Scale
 logger = logging.getLogger(__name__)
 
 LEAST_AGREEMENT, MOST_ERROR = 0.9, 0.15
-"""docs/features.md has the trials behind the second."""
+"""The limits for `target.fp8=auto` on equal top tokens and on relative error. docs/performance.md has the trials."""
 _BROKEN_ERROR = 0.7
-"""States that have nothing to do with the exact ones are at least 1 away from them."""
+"""Hidden states that are unrelated to the exact ones have a relative error of at least 1."""
 
 
 def adopt_stored_fp8(session: Session, corpus: Corpus, spec: Spec) -> Session:

@@ -25,10 +25,10 @@ logger = logging.getLogger(__name__)
 
 
 def generate_conversations(session: Session, cached_next: bool = False, deadline: float = math.inf) -> Path:
-    """Returns the file of conversations. Does only what earlier calls with the same settings left undone.
+    """Returns the file of conversations. It does only the work that earlier calls with the same settings left undone.
 
-    `cached_next` says that the caller will cache their features, which are then captured. No prompt is begun after the
-    `deadline`, which is by `time.monotonic()`.
+    `cached_next` says that the caller will cache their features, which are then captured. No prompt is started after
+    the `deadline`, which is by `time.monotonic()`.
     """
     config, world, writer = session.config, session.world, session.backend.writer
     journal = Journal(config.generated_file, config.digests_folder)
@@ -78,7 +78,10 @@ def generate_conversations(session: Session, cached_next: bool = False, deadline
 
 
 def _until(session: Session, deadline: float, pending: np.ndarray) -> Iterable[np.ndarray]:
-    """Prompts in a random order, so that those which there is time for are a fair sample."""
+    """Yields batches until the deadline.
+
+    The order is random, so that the prompts that get answered are a fair sample.
+    """
     world, writer = session.world, session.backend.writer
     shuffled = np.random.default_rng(session.config.train.seed).permutation(pending)
     batches = writer.my_batches(shuffled, np.zeros(pending.max() + 1))
@@ -98,7 +101,7 @@ def _answer(
     total: int,
     optional: bool,
 ) -> None:
-    """Journals the answers. If they are `optional`, the server may be gone."""
+    """Writes the answers to the journal. If they are `optional`, a server that doesn't answer is no error."""
     world, writer, sampling = session.world, session.backend.writer, generation.samplings.answers
     values = (f"{key} {getattr(sampling, key):g}" for key in ("temperature", "top_p", *FROM_THE_MODEL))
     logger.info("Answers are sampled with %s.", ", ".join(values))

@@ -46,7 +46,10 @@ def estimate(
     loads_layers: bool = True,
     kept_tokens: int = 0,
 ) -> Estimate:
-    """`kept_tokens` are those of shared prefixes that the target keeps."""
+    """Estimates the memory of training.
+
+    `kept_tokens` counts the tokens of shared prefixes that the target keeps cached.
+    """
     method = METHODS[config.draft.method]()
     size, target_item = measure(files), files.dtype(device_type).itemsize
     item = getattr(torch, config.precision.dtype_name(device_type)).itemsize
@@ -85,7 +88,10 @@ def estimate(
 
 
 def _state_bytes(config: Config, item: int, ranks: int) -> float:
-    """For each parameter. At most, a layout holds a whole weight and two whole fp32 gradients during a micro-batch."""
+    """Returns the bytes of training state for each parameter.
+
+    At its peak, a layout holds a whole weight and two whole fp32 gradients during a micro-batch.
+    """
     precision = config.precision
     moments = sum(4 if dtype == "fp32" else 2 for dtype in (precision.exp_avg_dtype, precision.exp_avg_sq_dtype))
     master = 4 if item < 4 or config.parallel.name == "fsdp" else 0

@@ -1,4 +1,4 @@
-"""What a call of `train` has to do: its draft, its steps, and the checkpoint that it goes on from."""
+"""The plan for a call of `train`: its resolved config, its draft, its steps, and the checkpoint to resume from."""
 
 import logging
 from dataclasses import dataclass
@@ -37,12 +37,12 @@ class Plan:
     """The config with every setting resolved."""
     corpus: Corpus
     summary: str
-    """Of the corpus, for the log."""
+    """A summary of the corpus, for the log."""
     draft: Drafter
-    """With its first weights."""
+    """The draft, with its initial weights."""
     order: Order
     steps: int
-    """Of the schedule. A run that has to end in time spreads it over more or fewer."""
+    """The length of the schedule. A run with a time limit spreads the schedule over more or fewer steps."""
     reuses_features: bool
     record: RunRecord
     resumed: Checkpoint | None
@@ -79,7 +79,7 @@ def _resolve_training(session: Session, corpus: Corpus) -> tuple[Session, Spec, 
 
 
 def plan_training(session: Session, origin: Origin, corpus: Corpus, checkpoints: Checkpoints) -> Plan:
-    """Refuses if the checkpoints are another run's."""
+    """Resolves the remaining settings and returns the plan. Refuses if the checkpoints belong to another run."""
     session, spec, scale = _resolve_training(session, corpus)
     config, world, sources = session.config, session.world, session.config.training_sources()
     counts = corpus.token_counts(spec.target_vocab_size, world)
@@ -99,7 +99,7 @@ def plan_training(session: Session, origin: Origin, corpus: Corpus, checkpoints:
 
 
 def begin(session: Session, plan: Plan, checkpoints: Checkpoints) -> None:
-    """Makes the run's folder ready for the steps to come. For one rank."""
+    """Makes the run's folder ready for the steps to come. Only one rank calls this."""
     folder, changes = session.folder, plan.record.changes
     checkpoints.tidy(plan.done)
     write_settings(session, plan.record)
@@ -108,10 +108,10 @@ def begin(session: Session, plan: Plan, checkpoints: Checkpoints) -> None:
     elif changes and changes[-1].last_step == plan.done:
         before = changes[-1].settings
         now = {key: plan.record.settings[key] for key in before}
-        logger.warning("The run goes on with other settings: %s.", differences(before, now))
+        logger.warning("The run resumes with changed settings: %s.", differences(before, now))
     for name in (EVALUATION, SPEEDUP):
         if (folder / name).exists():
-            folder.set_aside(name, "is of an earlier draft")
+            folder.set_aside(name, "was measured on an earlier draft")
 
 
 def _has_stalled(checkpoint: Checkpoint, patience: int | None) -> bool:

@@ -80,7 +80,7 @@ def prompt_lengths(session: Session, prompts: Spool, poll: Poll) -> np.ndarray:
 
 
 def name_too_long(prompts: Spool, lengths: np.ndarray, limits: Limits) -> None:
-    """They are left out, as a conversation is in training. It is an error if they are most."""
+    """Warns of prompts that are too long, which are left out. Raises if more than half of the prompts are."""
     too_long = np.flatnonzero(lengths >= limits.prompt)
     named = [
         f"{dialogue.where or f'prompt {dialogue.index + 1}'} ({lengths[dialogue.index]:,} tokens)"
@@ -89,7 +89,7 @@ def name_too_long(prompts: Spool, lengths: np.ndarray, limits: Limits) -> None:
     more = ", and more" if len(too_long) > len(named) else ""
     found = f"{len(too_long):,} of {prompts.count:,} prompts leave no room for an answer in {limits}: "
     found += f"{'; '.join(named)}{more}."
-    mend = "Shorten them" if limits.prompt == limits.context else "Raise data.max_length, shorten them"
-    require(2 * len(too_long) <= prompts.count, f"{found} {mend} or remove them.")
+    advice = "Shorten them" if limits.prompt == limits.context else "Raise data.max_length, shorten them"
+    require(2 * len(too_long) <= prompts.count, f"{found} {advice} or remove them.")
     if named:
         logger.warning("%s They are left out.", found)

@@ -1,4 +1,4 @@
-"""What a checkpoint records of its run, and what a resume may change of that."""
+"""The record of its run that each checkpoint holds, and the checks on what a resume may change."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -31,14 +31,14 @@ class DataRecord:
     """The corpus that a run trains on."""
 
     names: list[str]
-    """Of its sources, without their folders."""
+    """The names of the sources, without their folders."""
     weights: list[float]
     conversations: int
     tokens: int
     digest: str
     """The corpus's fingerprint."""
     max_length: int | None = None
-    """Version 1 of the format lacks it."""
+    """Version 1 of the checkpoint format lacks this field."""
     held_out: float = 0.0
 
     def __str__(self) -> str:
@@ -47,13 +47,13 @@ class DataRecord:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a run's first weights and its answers come from."""
+    """The origin of a run's first weights and of its answers."""
 
     draft: str | None
     """`draft.path`, made absolute if it is a folder."""
     draft_digest: str | None
     generation_digest: str | None
-    """Names the prompts and settings, if the target wrote the data."""
+    """A digest of the prompts and the generation settings, if the target wrote the data."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Change:
 
     last_step: int
     settings: dict[str, Any]
-    """Their values up to that step."""
+    """The values that those settings had up to `last_step`."""
 
 
 @dataclass(frozen=True)
@@ -72,15 +72,15 @@ class RunRecord:
     method: str
     spec: dict[str, Any]
     dtype: str
-    """That the run computes in."""
+    """The dtype that the run computes in."""
     vocabulary_digest: str
     served: ServedTarget
     target_digest: str
     data: DataRecord
     settings: dict[str, Any]
-    """By config key. `train.max_steps` is the run's length, whichever key set it."""
+    """The settings, by config key. `train.max_steps` is the run's length, whichever key set it."""
     origin: Origin | None
-    """Version 1 of the format lacks it."""
+    """Version 1 of the checkpoint format lacks this field."""
     changes: list[Change] = field(default_factory=list)
 
     @classmethod
@@ -101,7 +101,7 @@ class RunRecord:
 
     @property
     def draft_spec(self) -> Any:
-        """A field that is newer than the record has its default."""
+        """The draft's spec. A field that is newer than the record gets its default."""
         return self.drafting_method.stored_spec(self.spec)
 
     def seems_of(self, method: str, files: TargetFiles) -> bool:
@@ -125,7 +125,7 @@ class RunRecord:
             )
 
     def continued_as(self, now: "RunRecord", step: int, is_over: bool, folder: RunFolder) -> "RunRecord":
-        """The record for the steps after `step`. If training `is_over`, no setting can have any effect."""
+        """Returns the record for the steps after `step`. If training `is_over`, a changed setting is refused."""
         retokenised = (
             " If the data and its settings are as they were, an earlier release tokenised it otherwise, and the run "
             "can't resume because its stored tokens are gone."
@@ -148,7 +148,7 @@ class RunRecord:
         return replace(now, origin=self.origin or now.origin, changes=changes)
 
     def _identity(self) -> dict[str, Any]:
-        """In words for a message."""
+        """Returns what a resume can't change, under labels that an error can quote."""
         return {
             "the data (data.train, tokenised)": str(self.data),
             "the weights in data.train": self.data.weights,
@@ -161,7 +161,7 @@ class RunRecord:
 
 def newest_record(folder: RunFolder) -> RunRecord | None:
     for checkpoint in reversed(Checkpoints(folder.checkpoints).all()):
-        with suppress(Damaged):  # Resuming names it, and passes it by.
+        with suppress(Damaged):  # Resuming reports a damaged checkpoint, and skips it.
             return RunRecord.of(checkpoint)
     return None
 

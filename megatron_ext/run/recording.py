@@ -30,11 +30,11 @@ _OBJECTIVE_KEYS = (
     "precision.exp_avg_sq_dtype",
 )
 _SECTIONS_OF_CHOICES = ("draft", "optimizer", "parallel", "precision")
-"""Whose texts, but for `draft.path`, are one of a few words of ours."""
+"""The text values in these sections come from fixed lists of choices, except for `draft.path`."""
 
 
 def _shaping_settings(session: Session) -> dict[str, Any]:
-    """Those that the weights depend on, besides the draft's spec and the run's length."""
+    """Returns the settings that the weights depend on, besides the draft's spec and the run's length."""
     config = session.config
     keys = [*FIXED_KEYS, *_OBJECTIVE_KEYS, *(f"optimizer.{key}" for key in vars(config.optimizer))]
     return {
@@ -48,7 +48,10 @@ def _shaping_settings(session: Session) -> dict[str, Any]:
 
 
 def checked_origin(session: Session) -> Origin:
-    """Refuses a folder that holds another run, as far as that is known before there is a corpus."""
+    """Returns the run's origin.
+
+    Refuses a folder that holds another run, as far as that can be told without a corpus.
+    """
     origin = _origin(session)
     if session.resumed_run:
         session.resumed_run.require_same_start(_shaping_settings(session), origin, session.folder)
@@ -90,7 +93,10 @@ def describe_run(session: Session, origin: Origin, corpus: Corpus, draft: Drafte
 
 
 def write_settings(session: Session, record: RunRecord) -> None:
-    """`config.yaml` opens with what earlier steps did otherwise. If it may hold a secret, it is kept private."""
+    """Writes `config.yaml` and `versions.json`.
+
+    The first starts with the settings that a resume changed, and is private if it may hold a secret.
+    """
     config, folder = session.config, session.folder
     history = [
         f"# Up to step {change.last_step}, {key} was {value!r}.\n"
@@ -104,7 +110,10 @@ def write_settings(session: Session, record: RunRecord) -> None:
 
 
 def tracked_settings(config: Config) -> dict[str, Any]:
-    """What a tracker is told: numbers, flags and choices, and no text of the user's but the target's public name."""
+    """Returns the settings that are sent to a tracker: numbers, flags and choices.
+
+    The only text of the user's among them is the target's public name.
+    """
 
     def is_public(key: str, value: Any) -> bool:
         if isinstance(value, str):

@@ -38,7 +38,9 @@ def resolve_inputs(session: Session) -> Session:
     """Returns a session with every setting resolved that can be known before the data is tokenised."""
     session, method = resolve_data(session), training_method(session)
     if unsupported := unsupported_values(session.config, method):
-        logger.warning("A %s draft does without %s.", method.title, " and ".join(unsupported))
+        logger.warning(
+            "A %s draft has no use for %s, so the run ignores that.", method.title, " and ".join(unsupported)
+        )
     return session.with_config(with_method_limits(session.config, method))
 
 
@@ -87,8 +89,8 @@ def _warm_spec(session: Session, name: str) -> Spec:
     config, method = session.config.draft, training_method(session)
     folder = draft_folder(session, name, with_weights=False)
     kind = method_of_folder(folder).name
-    require(kind == method.name, f"{name} is no {method.title} draft. Set draft.method={kind}, or draft={kind}.")
-    if session.resumed_run:  # An earlier release may have read this draft otherwise, and a run goes on as it began.
+    require(kind == method.name, f"{name} is not a {method.title} draft. Set draft.method={kind}, or draft={kind}.")
+    if session.resumed_run:  # An earlier release may have read this draft otherwise, and a resumed run keeps that.
         spec, resumed_run = method.read_spec(folder, session.files.layer_count), session.resumed_run.spec
         spec = method.spec_beside(spec, session.files)
         spec = replace(

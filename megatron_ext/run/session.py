@@ -1,4 +1,4 @@
-"""What every stage starts from: the ranks, the log, and the target's parts, each loaded when first needed."""
+"""The session that every stage starts from: a config, the ranks, and the target's parts, each loaded on first use."""
 
 import logging
 import os
@@ -65,7 +65,7 @@ class Session:
     started: float = field(default_factory=time.monotonic)
     """The time from which `train.minutes` counts."""
     resources: dict[Any, Any] = field(default_factory=dict, repr=False)
-    """What has been loaded so far. None of it depends on a setting that is resolved later."""
+    """The resources that are loaded so far. None of them depends on a setting that is resolved later."""
 
     def with_config(self, resolved: Config) -> "Session":
         """Returns a session for the same run, with more of its settings resolved."""
@@ -111,14 +111,17 @@ class Session:
 
     @_Resource
     def states_digest(self) -> str:
-        """Names what the hidden states depend on, besides the tokens and the dtype. Your server may be quantised."""
+        """A digest of what the hidden states depend on, besides the tokens and the dtype.
+
+        A user's server may be quantised.
+        """
         reader = self.backend.reader
         how = "features.server" if reader.is_users else reader.flags
         return digest([self.target_digest, how]) if how else self.target_digest
 
     @_Resource
     def resumed_run(self) -> RunRecord | None:
-        """The record of the run in the folder, if it has a checkpoint. A dry run passes over another run's."""
+        """The latest checkpoint's RunRecord, or None. A dry run ignores the record of another method or target."""
         record = self.world.by_leader(lambda _: newest_record(self.folder))
         if record and self.config.dry_run and not record.seems_of(self.config.draft.method, self.files):
             logger.warning(
@@ -134,7 +137,7 @@ class Session:
     @_Resource
     def embedding_and_head(self) -> EmbeddingAndHead:
         files = self.files
-        self.world.by_leader(lambda _: files.weight_files)  # One download, however long.
+        self.world.by_leader(lambda _: files.weight_files)  # One rank downloads them, with no time limit.
         with self.world.together():
             return load_embedding_and_head(files, self.world.device)
 
@@ -145,7 +148,10 @@ class Session:
 
 @contextmanager
 def open_session(config: Config, stop: StopRequest | None = None, started: float | None = None) -> Iterator[Session]:
-    """`stop` and `started` are for a caller that began to listen for signals, or to count time, earlier."""
+    """Joins the other ranks and yields a session.
+
+    `stop` and `started` are for a caller that is already listening for signals, or already counting time.
+    """
     with ExitStack() as stack:
         stop = stop or stack.enter_context(StopRequest().listening())
         if config.train.deterministic:
@@ -158,7 +164,7 @@ def open_session(config: Config, stop: StopRequest | None = None, started: float
             torch.backends.cuda.enable_cudnn_sdp(False)
         if deadline := world.by_leader(lambda _: job_deadline()):
             stop.stop_at = deadline - exit_margin(config.train.exit_margin_s, deadline - time.time())
-        if not world.leads:  # They would all say the same.
+        if not world.leads:  # The other ranks would log the same lines.
             package = logging.getLogger("megatron_ext")
             stack.callback(package.setLevel, package.level)
             package.setLevel(logging.ERROR)

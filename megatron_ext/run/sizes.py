@@ -1,4 +1,4 @@
-"""The rule that sizes a micro-batch and a chunk of the draft's rows for the device. Neither changes a gradient."""
+"""Finds the largest micro-batch and chunk of draft rows that fit the device. Neither size changes a gradient."""
 
 from megatron_ext.config import Config
 from megatron_ext.drafting.spec import Spec
@@ -12,9 +12,9 @@ from megatron_ext.target.model import packing_limit
 
 _ESTIMATE_ERROR = 1.15
 _RUNTIME_BYTES = {"cpu": 10**9, "cuda": 3 * 10**9}
-"""What no estimate of tensors holds: the libraries' workspaces and NCCL's buffers."""
+"""The memory that the estimate of tensors leaves out: the libraries' workspaces and NCCL's buffers."""
 _H100_BYTES = 83 * 10**9
-"""What an 80 GB card has free at start-up. A dry run assumes it where there is no GPU to ask."""
+"""The memory that an 80 GB card has free at start-up. A dry run assumes this where there is no GPU to ask."""
 
 
 def resolve_sizes(session: Session, spec: Spec, scale: Scale) -> Session:
@@ -50,7 +50,10 @@ def _has_room(peak: int, scale: Scale, memory: int) -> bool:
 
 
 def _memory_to_train_in(session: Session, scale: Scale) -> int:
-    """An engine beside training takes half of each GPU. It may be running now, so the free memory says nothing."""
+    """Returns the bytes that training may use on each device.
+
+    An engine beside training takes half of each GPU. It may be running now, so the free memory is no guide.
+    """
     world, has_engine = session.world, session.config.engine.python and not session.backend.reader.is_users
     if scale.devices.type != world.device.type:
         return _H100_BYTES // 2 if has_engine else _H100_BYTES

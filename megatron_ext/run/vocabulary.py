@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def with_vocabulary_size[S: Spec](session: Session, spec: S) -> S:
-    """`spec` is the starting draft's. A run that has begun keeps its size."""
+    """Returns the starting draft's `spec` with this run's vocabulary size. A resumed run keeps its size."""
     config, whole = session.config, spec.target_vocab_size
     if session.resumed_run:
         return replace(spec, vocab_size=session.resumed_run.spec["vocab_size"])
@@ -31,7 +31,10 @@ def with_vocabulary_size[S: Spec](session: Session, spec: S) -> S:
 
 
 def with_vocabulary(session: Session, start: Drafter, spec: Spec, counts: np.ndarray) -> Drafter:
-    """`counts` are of the corpus's supervised tokens. The same on every rank."""
+    """Returns the starting draft with this run's vocabulary, the same on every rank.
+
+    `counts` says how often each token is supervised in the corpus.
+    """
     if session.resumed_run:
         is_kept = session.resumed_run.vocabulary_digest == digest(start.vocabulary.tolist())
     else:

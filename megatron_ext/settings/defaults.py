@@ -25,6 +25,6 @@ def with_method_defaults(config: Config) -> Config:
 
 
 def with_refresh_defaults(config: Config) -> Config:
-    """Nobody watches a refresh, and a week of logs has a broken line or two."""
+    """Fills a refresh's defaults. Nobody watches a refresh, and a week of logs has a broken line or two."""
     values = {"output_dir": "outputs/refresh", "data.held_out": 0.1, "data.on_bad_record": "skip"}
     return config.fill(values, "the default for refresh")

@@ -11,7 +11,10 @@ _SMALLER = [_PLAIN, (4096, 8192), (2048, 4096), (1024, 2048)]
 _LARGER = [(32_768, 262_144), (32_768, 131_072), (16_384, 131_072), (16_384, 65_536), (8192, 65_536), (8192, 32_768)]
 _CHOICES = {"cpu": _SMALLER, "cuda": [*_LARGER, *_SMALLER]}
 _FOR_BLOCKS = [(8192, 131_072), (8192, 65_536), (8192, 32_768), *_SMALLER]
-"""A block drafter never waits for the host. It gains only from a chunk so large that no layer is recomputed."""
+"""The choices for a block drafter, which never waits for the host.
+
+It gains only from a chunk so large that no layer is recomputed.
+"""
 
 
 def with_kernels(config: Config, kernels: str) -> Config:

@@ -45,7 +45,7 @@ def with_shape(config: Config, method: AnyMethod, spec: Spec) -> Config:
 
 
 def with_chain_lengths(config: Config, spec: Spec) -> Config:
-    """A block drafter goes as far as its block."""
+    """Fills the numbers of draft tokens to train and to evaluate. For a block drafter, they default to its block."""
     block = block_of(spec)
     lengths = {
         "draft.depth": block or USUAL_DEPTH,

@@ -1,6 +1,6 @@
 """The rule for each setting that follows from the target, the corpus and the budget.
 
-Most look at T, the answer tokens that the run will train on. docs/defaults.md has the trials behind them.
+Most rules look at T, the answer tokens that the run will train on. docs/defaults.md explains each rule.
 """
 
 import math
@@ -19,7 +19,7 @@ _LEAST_WINDOW = 128
 
 
 def with_rules(config: Config, scale: Scale, spec: Spec) -> Config:
-    """`spec` is the draft's shape before the rules. A later rule reads all the values so far."""
+    """Applies every rule. `spec` is the draft's provisional shape. Each rule sees the values of the rules before it."""
     config = config.fill_pending(_length(config, scale))
     tokens = planned_tokens(config, scale)
     if config.draft.path is None:
@@ -34,7 +34,7 @@ def with_rules(config: Config, scale: Scale, spec: Spec) -> Config:
 
 
 def planned_tokens(config: Config, scale: Scale) -> float:
-    """T. With no limit of any kind, a run is one epoch."""
+    """Returns T, the answer tokens that the run will train on. With no limit of any kind, a run is one epoch."""
     train, corpus = config.train, scale.corpus
     limits = [budget.tokens_in_time(config, scale)]
     if train.epochs:
@@ -83,12 +83,15 @@ def _shape(config: Config, scale: Scale, tokens: float, spec: Spec) -> Rules:
     rows = min(max(rows, 1024), spec.target_vocab_size)
     return rules | {
         "draft.vocab_size": _rule(rows, "a head that costs the engine 2% of the target's pass"),
-        "draft.layers": _rule(1, "one, since the engine runs it for every guess"),
+        "draft.layers": _rule(1, "one, since the engine runs it for every draft token"),
     }
 
 
 def _window(config: Config, scale: Scale) -> Filled:
-    """Training then meets every distance that the draft will, and rows whose start is out of sight."""
+    """Sets the window to the median row's length.
+
+    Training then meets every distance that the served draft will, and also rows whose start is outside the window.
+    """
     if not scale.has_only_full_attention:
         return _rule(None, "none, since beside this target's kinds of layer a window may double vLLM's KV cache")
     chain = max(config.draft.guesses, config.eval.chain_lengths[-1])
@@ -121,7 +124,10 @@ def _batch(scale: Scale, tokens: float) -> Rules:
 
 
 def _least_step_tokens(scale: Scale) -> float:
-    """Muon's own work grows with the width, and would be most of a smaller step."""
+    """Returns the fewest answer tokens for a step.
+
+    Muon's own work grows with the width, and would dominate a smaller step.
+    """
     return max(800, 0.8 * scale.width)
 
 
@@ -162,7 +168,7 @@ def _within[N: float](least: N, value: N, most: N) -> N:
 
 
 def _power_of_two(value: float) -> int:
-    """The nearest, by ratio."""
+    """Returns the power of two that is nearest by ratio."""
     return 1 << max(round(math.log2(value)), 0)
 
 

@@ -1,4 +1,4 @@
-"""How large a job is: its target, its corpus and its devices, and about how long each part of its work takes.
+"""The size of a job: its target, its corpus and its devices, and about how long each part of its work takes.
 
 The speeds are fixed figures and not measured ones, so that a command gives the same settings each time it is run.
 """
@@ -20,26 +20,26 @@ _GPU_FLOPS = 250e12
 """A quarter of an H100's peak in bf16."""
 _CPU_THREAD_FLOPS = 55e9
 _GPU_DECODING_STEP_S = 0.02
-"""A replayed step of an 8B target, with 256 rows of 1,000 tokens."""
+"""The time of one decoding step of an 8B target in a CUDA graph, with 256 rows of 1,000 tokens."""
 _CPU_DECODING_COST = 5.0
-"""Against reading as many tokens."""
+"""How many times slower a CPU decodes tokens than it reads them."""
 _CHAIN_FLOPS, _BLOCK_FLOPS = 300, 1000
-"""For an answer token, in units of the width squared."""
+"""The FLOPs of training on one answer token, in units of the target's width squared."""
 
 
 @dataclass(frozen=True)
 class CorpusSize:
-    """The rows that are trained on."""
+    """The sizes of the rows that are trained on."""
 
     lengths: np.ndarray
     answers: np.ndarray
     """Each row's supervised tokens."""
     repeats: np.ndarray
-    """How often an epoch has each row."""
+    """The number of times that an epoch has each row."""
     common_tokens: int = 0
-    """Of prefixes that many rows share, which the target reads once."""
+    """The tokens in prefixes that many rows share, which the target reads only once."""
     borrowed: Sequence[int] = ()
-    """How many of those each row has from another."""
+    """How many of those common tokens each row takes from another row."""
 
     @classmethod
     def of(cls, corpus: Corpus, weights: Sequence[float]) -> Self:
@@ -50,7 +50,7 @@ class CorpusSize:
 
     @classmethod
     def guessed(cls, prompt_lengths: np.ndarray, max_new_tokens: int) -> Self:
-        """Of answers that are still to be written: one for each prompt, half as long as it may be."""
+        """Estimates a corpus that is still to be generated: one answer for each prompt, of half the greatest length."""
         rows, answer = np.ones(len(prompt_lengths)), max_new_tokens // 2 + 1
         return cls(prompt_lengths + answer, rows * answer, rows)
 
@@ -81,12 +81,12 @@ class CorpusSize:
 
 @dataclass(frozen=True)
 class Devices:
-    """Those of all ranks."""
+    """The devices of all ranks together."""
 
     type: str
     ranks: int
     flops: float
-    """Of them all, in a second."""
+    """The total FLOP/s of the devices."""
 
     @classmethod
     def here(cls, device_type: str, ranks: int) -> Self:
@@ -117,19 +117,19 @@ class Scale:
 
     @property
     def usual_draft_s(self) -> float:
-        """For training on one answer token, before the draft's shape is settled."""
+        """The seconds of training on one answer token, estimated before the draft's shape is known."""
         return (_BLOCK_FLOPS if self.guesses_in_blocks else _CHAIN_FLOPS) * self.width**2 / self.devices.flops
 
     @cached_property
     def reading_s(self) -> float:
-        """For the target to read the corpus once."""
+        """The seconds that the target needs to read the corpus once."""
         if self.is_cached:
             return 0.0
         whole = self.target.flops(self.corpus.lengths.tolist(), int(self.corpus.answers.sum()))
         return (whole - self.target.flops(list(self.corpus.borrowed), 0)) / self.devices.flops
 
     def answering_s(self, prompts: int, new_tokens: int, batch_size: int | None) -> float:
-        """For the target to answer that many prompts like the corpus's."""
+        """Returns the seconds that the target needs to answer that many prompts like the corpus's."""
         prompt = round(self.corpus.mean_length - self.corpus.mean_answer)
         reading = prompts * self.target.flops([prompt], 1) / self.devices.flops
         if self.devices.type == "cuda":

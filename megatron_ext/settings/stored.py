@@ -5,7 +5,7 @@ from typing import Any
 from megatron_ext.config import DEVICE_KEYS, OPEN_KEYS, Config
 
 _LENGTH = ("train.epochs", "train.max_steps")
-_OF_THE_SPEC = ("layers", "window", "intermediate_size", "fc_norm", "norm_output")
+_SPEC_KEYS = ("layers", "window", "intermediate_size", "fc_norm", "norm_output")
 STORED_KEYS = [key for key in OPEN_KEYS if key not in ("output_dir", *_LENGTH, *DEVICE_KEYS)]
 _FORMER_DEFAULTS: dict[str, Any] = {
     **{"data.max_length": 4096, "data.held_out": 0.0, "data.on_bad_record": "stop"},
@@ -24,7 +24,7 @@ _FORMER_DEFAULTS: dict[str, Any] = {
 def with_stored_values(config: Config, settings: dict[str, Any], spec: dict[str, Any]) -> Config:
     """Fills the open keys from a resumed run's recorded `settings` and from its draft's `spec`."""
     values = {key: settings.get(key, _FORMER_DEFAULTS[key]) for key in STORED_KEYS}
-    values |= {f"draft.{key}": spec[key] for key in _OF_THE_SPEC if key in spec}
+    values |= {f"draft.{key}": spec[key] for key in _SPEC_KEYS if key in spec}
     values["draft.vocab_size"] = None if spec["vocab_size"] == spec["target_vocab_size"] else spec["vocab_size"]
     if config.draft.head_init == "random":  # If the user changed that, the run is refused for it, and not for these.
         values |= {"draft.freeze_head": False, "draft.loss_vocab_size": None}

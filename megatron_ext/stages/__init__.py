@@ -1,4 +1,4 @@
-"""What the recipes do. A recipe runs the function of its name in the module of its name."""
+"""The stages, one for each recipe. A recipe runs the function of its name in the module of its name."""
 
 import importlib
 import os
@@ -19,12 +19,12 @@ from megatron_ext.training.preemption import StopRequest
 
 @dataclass(frozen=True)
 class Result:
-    """What `train` leaves."""
+    """The result of `train`."""
 
     draft: Path | None
     """The exported folder, or None after `train.exit_after_steps` or a dry run."""
     evaluation: dict[str, Any] | None
-    """As in `eval.json`."""
+    """The contents of `eval.json`, or None if nothing was evaluated."""
 
 
 def run(recipe: str, config: Config, stop: StopRequest | None = None) -> Any:
@@ -63,7 +63,10 @@ def _run(recipe: str, config: Config, stop: StopRequest | None, started: float) 
 
 
 def _clear_after_kills(config: Config) -> None:
-    """Checkpoints and features are cleared by whoever holds their lock."""
+    """Removes the temporary files of killed processes.
+
+    Checkpoints and features are cleared by whoever holds their lock.
+    """
     output, own, cache = config.generated_file, RunFolder(config.folder), config.cache_folder
     generated = [output.parent, output.with_name(f"{output.name}.parts")]
     for folder in {own.path, own.draft, own.earlier, *generated, cache, *cache.glob("*/")}:

@@ -43,7 +43,9 @@ def export(session: Session) -> Path:
 def _choose(checkpoints: Checkpoints, path: str | None) -> Checkpoint:
     if path not in (None, "best"):
         folder = Path(str(path)).expanduser()
-        require((folder / "manifest.json").exists(), f"checkpoint.path={path} is no checkpoint. Name a step-N folder.")
+        require(
+            (folder / "manifest.json").exists(), f"checkpoint.path={path} is not a checkpoint. Name its step-N folder."
+        )
         return Checkpoint(folder).verified()
     checkpoint = checkpoints.best() if path else checkpoints.newest()
     if checkpoint is None:
@@ -53,7 +55,7 @@ def _choose(checkpoints: Checkpoints, path: str | None) -> Checkpoint:
 
 
 def _with_target(record: RunRecord, settings: TargetConfig) -> RunRecord:
-    """An earlier release's checkpoints say less of their target. `target.name` fills that in, if it is given."""
+    """Completes the record from `target.name`, if that is given. Older checkpoints say less about their target."""
     if record.served.has_only_full_attention is not None or not settings.name:
         return record
     files = TargetFiles(settings)

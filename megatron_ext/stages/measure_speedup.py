@@ -84,7 +84,7 @@ def measure_speedup(session: Session) -> dict[str, Any]:
 
 
 def _publish(config: Config, speedup: dict[str, Any], draft: Path) -> None:
-    """Another run's draft keeps its card, and so does one whose card has been edited."""
+    """Stores the figures, and updates the report and the card. An edited card, or another run's, is left as it is."""
     folder = RunFolder(config.folder)
     if not store(folder, SPEEDUP, speedup):
         return
@@ -123,7 +123,10 @@ def _requests(session: Session, draft: str) -> tuple[Selection, list[Request]]:
 
 
 def _time_engine(session: Session, url: str, requests: Sequence[Request], poll: Poll) -> dict[int, list[Timing]]:
-    """Each concurrency's repeats. They alternate, so that a drift in the machine's speed shows as spread."""
+    """Returns each concurrency's timings.
+
+    The repeats alternate, so that a drift in the machine's speed shows as spread.
+    """
     config, timeout_s = session.config.speedup, session.config.generate.timeout_s
     runs: dict[int, list[Timing]] = {concurrency: [] for concurrency in config.concurrencies}
     for concurrency in runs:  # Kernels are compiled for each size of batch.
@@ -142,7 +145,7 @@ def _time_engine(session: Session, url: str, requests: Sequence[Request], poll: 
 
 
 def _in_a_fresh_cache(requests: Sequence[Request], count: int, salt: str) -> tuple[list[Request], list[Request]]:
-    """Some that warm the prefix cache, as earlier traffic does with a system prompt, and `count` that are timed.
+    """Returns requests that warm the prefix cache, as earlier traffic does with a system prompt, and `count` to time.
 
     vLLM shares a prefix only under one salt. So no request finds there what an earlier sending of it left.
     """

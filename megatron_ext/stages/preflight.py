@@ -20,8 +20,8 @@ from megatron_ext.target.modes import pass_error
 logger = logging.getLogger(__name__)
 
 _KERNELS, _PACKED_PASS = "fused kernels", "target's packed pass"
-_MENDS = {_KERNELS: "Set draft.kernels=torch.", _PACKED_PASS: "Set draft.kernels=torch, or target.attention=sdpa."}
-_LAYOUT_MEND = "Don't train with this layout and precision; try another."
+_FIXES = {_KERNELS: "Set draft.kernels=torch.", _PACKED_PASS: "Set draft.kernels=torch, or target.attention=sdpa."}
+_LAYOUT_FIX = "Don't train with this layout and precision; try another."
 
 
 def preflight(session: Session) -> list[Finding]:
@@ -34,9 +34,9 @@ def preflight(session: Session) -> list[Finding]:
         findings.append(max(world.gather(finding), key=lambda one: (not one.passed, one.error)))
         logger.info("%s", findings[-1])
     failed = [finding.name for finding in findings if not finding.passed]
-    mends = " ".join(dict.fromkeys(_MENDS.get(name, _LAYOUT_MEND) for name in failed))
+    fixes = " ".join(dict.fromkeys(_FIXES.get(name, _LAYOUT_FIX) for name in failed))
     with world.together():
-        require(not failed, f"Preflight failed: {', '.join(failed)}. {mends}")
+        require(not failed, f"Preflight failed: {', '.join(failed)}. {fixes}")
     return findings
 
 
@@ -60,7 +60,10 @@ def _check_layout(session: Session, layout: Layout) -> Iterator[Finding]:
 
 
 def _check_kernels_and_target(session: Session, layout: Layout) -> Iterator[Finding]:
-    """As training would choose and load them. With no target, the kernels get the tiny run's sizes."""
+    """Checks the kernels and the target as training would load them.
+
+    With no target, the kernels get the tiny run's sizes.
+    """
     world, has_target = session.world, _finds_target(session)
     session = resolve_inputs(session) if has_target else session
     spec, dtype = provisional_spec(session) if has_target else SPEC, layout.dtype(world.device)
@@ -78,7 +81,7 @@ def _check_kernels_and_target(session: Session, layout: Layout) -> Iterator[Find
 
 
 def _finds_target(session: Session) -> bool:
-    """A cluster can be checked before its users have the model."""
+    """Whether there is a target to check. A cluster can be checked before its users have the model."""
     if not session.config.target.name:
         logger.info("With no target.name, the %s is not checked.", _PACKED_PASS)
         return False

@@ -66,7 +66,7 @@ def _of_corpus(session: Session, corpus: Corpus) -> tuple[str, str]:
 
 
 def _of_prompts(session: Session, poll: Poll) -> tuple[str, str]:
-    """Answering them takes the weights, so they are only read, as `generate` will read them."""
+    """Returns a summary and a sample of the prompts. Answering them needs the weights, so they are only read."""
     config, chat = session.config, session.chat
     require(config.given_sources(), "There is no data to prepare. Set data.train or generate.prompts.")
     count, tokens, longest, rows = 0, 0, 0, []

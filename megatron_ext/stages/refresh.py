@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 
 def refresh(session: Session) -> Outcome:
-    """Returns its entry in the history. Only rank 0 writes in the home."""
+    """Returns the refresh's entry in the history. Only rank 0 writes in the home."""
     world, home = session.world, Home(session.config.folder)
     session.lock(home.lock)
     ledger, outcome = world.by_leader(lambda _: home.open())
@@ -59,7 +59,7 @@ def refresh(session: Session) -> Outcome:
 
 
 def _adopt_start(session: Session, home: Home, ledger: Ledger) -> Ledger:
-    """A copy of `draft.path` is the first version, so that there is one to keep, and one to go back to."""
+    """Stores a copy of `draft.path` as the first version, so that there is a version to keep or to roll back to."""
     name = str(session.config.draft.path)
     spec, source, trained = published_spec(session, name), draft_folder(session, name), trained_before(session, name)
     load_draft(session, name)  # It is never served unless it loads.
@@ -82,7 +82,7 @@ def _adopt_start(session: Session, home: Home, ledger: Ledger) -> Ledger:
 
 
 def _with_attempt(session: Session, home: Home, ledger: Ledger, seen: TrainedPrompts, poll: Poll) -> Ledger:
-    """Its attempt is left closed if there is nothing to do."""
+    """Returns the ledger with a new or resumed attempt. The attempt stays closed if there is nothing to do."""
     config, last = session.config, ledger.attempt
     step = next_step(config, home, ledger, session.target_digest)
     if last and step is Step.NOTHING:
@@ -91,7 +91,7 @@ def _with_attempt(session: Session, home: Home, ledger: Ledger, seen: TrainedPro
     elif last and step is Step.RESUME:
         last.state = "training"
         ledger.write(home.ledger)
-        logger.info("Finishing the refresh that was begun. Newer logs wait for the next.")
+        logger.info("Resuming the unfinished refresh. Newer logs wait for the next.")
     else:
         attempt = Intake(session, home, last, step, seen).take(poll)
         attempt.scratch = list(map(str, scratch_folders(config, home, attempt.number).values()))
@@ -102,7 +102,7 @@ def _with_attempt(session: Session, home: Home, ledger: Ledger, seen: TrainedPro
 
 
 def _try(session: Session, home: Home, ledger: Ledger) -> Outcome:
-    """A failure is noted, so that the next call adds newer logs, and isn't stuck on these."""
+    """Runs the attempt. A failure is recorded, so that the next call adds newer logs and isn't stuck on these."""
     attempt = ledger.attempt
     assert attempt is not None
     try:
@@ -134,7 +134,7 @@ def _train_and_judge(session: Session, home: Home, ledger: Ledger, attempt: Atte
     served = session.config.draft.path or shipped_head(session)
 
     def rival(resolved: Session) -> Drafter | None:
-        """It is loaded twice, so that it takes no memory in training."""
+        """Loads the served draft. It is loaded before and after training, so that it takes no memory in between."""
         return load_to_evaluate(resolved, served) if served else None
 
     def rehearse(resolved: Session, draft: Drafter) -> float:

@@ -1,4 +1,4 @@
-"""From a model name and a data file to an exported, evaluated draft."""
+"""Goes from a model name and a data file to an exported, evaluated draft."""
 
 import logging
 from dataclasses import replace
@@ -32,7 +32,7 @@ def train(session: Session) -> Result:
 
 
 def _or_the_start(exported: Exported) -> Exported:
-    """The starting draft is a candidate too. It takes the trained one's place if it accepts more."""
+    """Replaces the trained draft with the starting draft, if that has the higher acceptance length."""
     session, evaluation = exported.session, exported.evaluation
     start, folder = comparable_start(session), session.folder
     if not (start and evaluation and evaluation["rounds"]):
@@ -45,7 +45,7 @@ def _or_the_start(exported: Exported) -> Exported:
         return exported
     logger.warning(
         "Training made the draft worse: it accepts %.3f, and the starting draft %.3f. So %s is the starting draft. "
-        "Lower optimizer.lr, or give more data. `export` writes the trained one all the same.",
+        "Lower optimizer.lr, or give more data. `export` still writes the trained one.",
         *(evaluation["acceptance_length"], before, folder.draft),
     )
     source = draft_folder(session, start)

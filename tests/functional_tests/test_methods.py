@@ -125,7 +125,7 @@ def test_a_release_with_a_new_field_and_new_versions_resumes_version_1(tmp_path,
     assert column(folder / "run", "loss") == pytest.approx(stored["losses"], rel=1e-4)
     assert "Resumed from" in log.text
     assert "Using the cached features" in log.text
-    assert "other settings" not in log.text
+    assert "changed settings" not in log.text
     assert train(*settings, f"output_dir={tmp_path / 'warm'}", f"draft.path={old_draft}").draft.is_dir()
 
     monkeypatch.setattr(Eagle3, "spec_type", Eagle3Spec)

@@ -46,7 +46,7 @@ def test_it_starts_from_the_shipped_head_and_exports_only_that(family, settings,
     assert all(name.startswith(("mtp.", "model.layers.2.")) for name in tensors_in(result.draft))
     assert contents(target) == untouched
     assert result.evaluation["baseline"]["draft"] == SHIPPED
-    assert "does without" not in log.text
+    assert "has no use for" not in log.text
     card = (result.draft / "README.md").read_text()
     assert """vllm serve /path/to/target --speculative-config '{"method": "mtp", "model": "/path/to/draft",""" in card
     assert "python -m sglang.launch_server" in card
