@@ -78,9 +78,8 @@ class HeldOut:
         self.scored_by = digest([key, config.eval.guesses])
         """A digest of everything that a score depends on, except the draft."""
         lacking = [index for index in self.share if not self._is_whole(index)]
-        missing = {index for share in world.gather(lacking) for index in share}
-        if missing:
-            self._answer(spec, missing)
+        if any(world.gather(lacking)):  # The batch decides an answer's rounding, so all are made again together.
+            self._answer(spec)
 
     def measure(self, draft: Drafter) -> dict[str, Any]:
         """Returns the draft's acceptance figures. Every rank calls this with the same draft."""
@@ -98,10 +97,9 @@ class HeldOut:
             tokens, prompt = stored["tokens"].tolist(), len(self._prompts[index].tokens)
             yield Transcript(prompt, tokens, [stored["taps"]], len(tokens) - prompt - self._beyond)
 
-    def _answer(self, spec: Spec, missing: set[int]) -> None:
+    def _answer(self, spec: Spec) -> None:
         requests = requests_for(self._session, self._prompts, self._sampling, self._beyond)
-        wanted = [request for request in requests if request.index in missing]
-        transcribe(self._session, wanted, spec.taps, self._store, "answering evaluation prompt")
+        transcribe(self._session, requests, spec.taps, self._store, "answering evaluation prompt")
 
     def _store(self, index: int, transcript: Transcript) -> None:
         if self._session.world.leads or not self._session.backend.reader.is_sharded:
