@@ -56,7 +56,7 @@ def _cache_in_batches(settings: list[str]) -> None:
     with open_session(api.load_config(settings)) as session:
         target = TransformersBackend(session).target([_TAP])
 
-        def read(tokens: Tensor, lengths: Sequence[int]) -> States:
+        def read(tokens: Tensor, lengths: Sequence[int], _images: object = ()) -> States:
             states = target.run(tokens.view(len(lengths), -1), position_ids=torch.arange(lengths[0])[None])
             return States(states.aux_hidden_states.flatten(0, 1), states.final.flatten(0, 1))
 

@@ -31,7 +31,7 @@ def with_shape(config: Config, method: AnyMethod, spec: Spec) -> Config:
     """Writes the draft's final shape into the keys that are still null, so that `config.yaml` shows it."""
 
     def values_of(keys: tuple[str, ...]) -> dict[str, Any]:
-        return {f"draft.{key}": getattr(spec, key) for key in keys if key not in method.lacks}
+        return {f"draft.{key}": getattr(spec, key) for key in keys if key not in method.lacks and hasattr(spec, key)}
 
     start, shape = config.draft.path, values_of(SHAPE_KEYS)
     unset = {key: value for key, value in shape.items() if config.get(key) is None and (start or value is not None)}
