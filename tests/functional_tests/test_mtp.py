@@ -173,7 +173,7 @@ def test_another_kind_is_refused_by_name_with_no_weights(family, changes, messag
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("draft.freeze_head=false", "through the target's own head"), ("draft.vocab_size=99", "the target's whole head")],
+    [("draft.freeze_head=false", r"Remove draft\.freeze_head"), ("draft.vocab_size=99", "the target's whole head")],
 )
 def test_its_head_can_be_neither_trained_nor_pruned(override, message, settings, tmp_path):
     save_target_with_head(tmp_path / "target", "glm4_moe")
