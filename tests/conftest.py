@@ -65,9 +65,10 @@ def tiny_data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_settings(tiny_target, tiny_data):
-    """Five steps an epoch, the last of three conversations. test_defaults.py leaves the rest to the rules."""
+    """Five steps an epoch, the last of three conversations. The optimizer, the start and the loss are the defaults."""
     return [
-        *PLAIN,
+        "train.epochs=null",
+        "data.held_out=0",
         f"target.name={tiny_target}",
         f"data.train={tiny_data[0]}",
         "draft.vocab_size=200",
@@ -86,6 +87,17 @@ def tiny_settings(tiny_target, tiny_data):
 @pytest.fixture
 def tiny_run(tiny_settings, tmp_path):
     return [*tiny_settings, f"output_dir={tmp_path / 'run'}"]
+
+
+@pytest.fixture(scope="session")
+def plain_settings(tiny_settings):
+    """For tests that compare runs whose rounding differs, or that go on from a stored run of an old release."""
+    return [*PLAIN, *tiny_settings]
+
+
+@pytest.fixture
+def plain_run(plain_settings, tmp_path):
+    return [*plain_settings, f"output_dir={tmp_path / 'run'}"]
 
 
 @pytest.fixture(scope="session")

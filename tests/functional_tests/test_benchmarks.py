@@ -38,10 +38,10 @@ LAST_LINES = {
 
 
 @pytest.fixture(scope="module")
-def settings(tiny_settings, tmp_path_factory):
+def settings(plain_settings, tmp_path_factory):
     small = ["draft.intermediate_size=48", "draft.attention_init=random", "data.eval=null", "train.epochs=1"]
     small += ["generate.max_new_tokens=4", "data.held_out=0.2"]
-    return [*tiny_settings, *small, f"output_dir={tmp_path_factory.mktemp('benchmarks')}"]
+    return [*plain_settings, *small, f"output_dir={tmp_path_factory.mktemp('benchmarks')}"]
 
 
 @pytest.mark.parametrize("name", benchmarks.NAMES)

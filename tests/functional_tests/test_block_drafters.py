@@ -22,8 +22,8 @@ STORED = ROOT / "tests" / "stored"
 
 
 @pytest.fixture
-def block(tiny_run):
-    return [*tiny_run, "draft=dspark", "draft.vocab_size=null", "draft.layers=2", "draft.block.markov_rank=8"]
+def block(plain_run):
+    return [*plain_run, "draft=dspark", "draft.vocab_size=null", "draft.layers=2", "draft.block.markov_rank=8"]
 
 
 def config_of(draft):

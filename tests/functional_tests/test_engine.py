@@ -38,8 +38,8 @@ def target(tmp_path_factory):
 
 
 @pytest.fixture
-def settings(tiny_run, target):
-    return [*tiny_run, f"target.name={target}", "target.dtype=float32", "precision=fp32"]
+def settings(plain_run, target):
+    return [*plain_run, f"target.name={target}", "target.dtype=float32", "precision=fp32"]
 
 
 @pytest.fixture(scope="module")

@@ -74,10 +74,10 @@ class Scenario:
 
 
 @pytest.fixture(scope="module")
-def scenario_for(tiny_settings, tiny_target, tiny_data, tmp_path_factory):
+def scenario_for(plain_settings, tiny_target, tiny_data, tmp_path_factory):
     folder, made = tmp_path_factory.mktemp("faults"), {}
     data = write_lines(folder / "train.jsonl", conversations(9))
-    common = [*tiny_settings, f"data.train={data}", f"data.eval={tiny_data[1]}", "train.global_batch_size=3"]
+    common = [*plain_settings, f"data.train={data}", f"data.eval={tiny_data[1]}", "train.global_batch_size=3"]
     common += ["train.max_steps=5", "checkpoint.every=1", "eval.every=3", "eval.max_new_tokens=4", "eval.max_prompts=2"]
     common += ["draft.taps=[2,3,4]", "draft.layers=1", "draft.block.markov_rank=8", "features.shard_tokens=200"]
     with failing_server(tiny_target, folder / "states", None, after=0) as url:

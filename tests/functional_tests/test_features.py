@@ -30,8 +30,8 @@ def cache_on_rank(_, overrides):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "granite"])
-def test_training_from_the_cache_loads_no_layers_and_gives_the_live_result(tiny_run, tmp_path, log, family):
-    settings = [*tiny_run, f"target.name={save_target(tmp_path / 'target', family)}", "draft.chain_top_k=50"]
+def test_training_from_the_cache_loads_no_layers_and_gives_the_live_result(plain_run, tmp_path, log, family):
+    settings = [*plain_run, f"target.name={save_target(tmp_path / 'target', family)}", "draft.chain_top_k=50"]
     train(*settings, f"output_dir={tmp_path / 'live'}")
     assert "Computing features live: each is used once" in log.text
     cache(*settings)
@@ -43,13 +43,13 @@ def test_training_from_the_cache_loads_no_layers_and_gives_the_live_result(tiny_
     assert draft_difference(tmp_path / "run", tmp_path / "live") == 0
 
 
-def test_a_stale_cache_is_never_used(tiny_run, tiny_target, tmp_path):
+def test_a_stale_cache_is_never_used(plain_run, tiny_target, tmp_path):
     data, target = (
         write_lines(tmp_path / "data.jsonl", conversations(4)),
         shutil.copytree(tiny_target, tmp_path / "target"),
     )
     (tmp_path / "own.jinja").write_text(templates.LLAMA3)
-    settings = [*tiny_run, f"data.train={data}", f"target.name={target}"]
+    settings = [*plain_run, f"data.train={data}", f"target.name={target}"]
     changes = [
         "data.max_length=40",
         "draft.taps=[1,2,3]",
@@ -67,18 +67,18 @@ def test_a_stale_cache_is_never_used(tiny_run, tiny_target, tmp_path):
     assert len(set(folders)) == 7
 
 
-def test_a_cache_that_does_not_fit_is_refused_or_done_without(tiny_run, monkeypatch, log):
+def test_a_cache_that_does_not_fit_is_refused_or_done_without(plain_run, monkeypatch, log):
     usage = shutil.disk_usage("/")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
     with pytest.raises(api.UserError, match=r"need 0\.79 MB.*features\.dir"):
-        cache(*tiny_run)
-    train(*tiny_run, "train.epochs=2", "train.exit_after_steps=1")
+        cache(*plain_run)
+    train(*plain_run, "train.epochs=2", "train.exit_after_steps=1")
     assert "Computing features live: a cache needs 0.79 MB" in log.text
 
 
-def test_a_preempted_cache_keeps_its_shards_and_other_ranks_finish_it(tiny_run, tmp_path):
+def test_a_preempted_cache_keeps_its_shards_and_other_ranks_finish_it(plain_run, tmp_path):
     data = write_lines(tmp_path / "data.jsonl", conversations(301))
-    settings = [*tiny_run, f"data.train={data}", "features.shard_tokens=200"]
+    settings = [*plain_run, f"data.train={data}", "features.shard_tokens=200"]
     with started("cache_features", settings, tmp_path) as (process,):
         wait_until(lambda: list(tmp_path.glob("run/features/*/shard-000002*")))
         process.send_signal(signal.SIGUSR1)
@@ -120,7 +120,7 @@ def test_no_rank_holds_all_of_a_sharded_target(tiny_target, tmp_path):
 
 
 @pytest.fixture
-def poisoned(tiny_run, tiny_target, tmp_path):
+def poisoned(plain_run, tiny_target, tmp_path):
     """Settings with a target that gives NaN after a Z, and a maker of data with a Z on chosen lines."""
     target = shutil.copytree(tiny_target, tmp_path / "target")
     weights = {name: weight.clone() for name, weight in load_file(target / "model.safetensors").items()}
@@ -131,7 +131,7 @@ def poisoned(tiny_run, tiny_target, tmp_path):
 
     def settings(lines):
         data = [{"prompt": "Z" if line in lines else "a", "completion": "b" * line} for line in range(1, 13)]
-        return [*tiny_run, f"target.name={target}", f"data.train={write_lines(tmp_path / 'data.jsonl', data)}"]
+        return [*plain_run, f"target.name={target}", f"data.train={write_lines(tmp_path / 'data.jsonl', data)}"]
 
     return settings
 
@@ -159,8 +159,8 @@ def refusal_on_rank(_, overrides):
     return str(refusal.value)
 
 
-def test_a_sharded_target_whose_states_depend_on_the_packing_is_refused(tiny_run, tmp_path):
+def test_a_sharded_target_whose_states_depend_on_the_packing_is_refused(plain_run, tmp_path):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     target = save_target(tmp_path / "target", rope_parameters=rope)
-    settings = [*tiny_run, f"target.name={target}", "target.shard=true", "train.micro_batch_tokens=513"]
+    settings = [*plain_run, f"target.name={target}", "target.shard=true", "train.micro_batch_tokens=513"]
     assert all("Set train.micro_batch_tokens=512" in said for said in on_ranks(2, refusal_on_rank, settings))

@@ -42,8 +42,8 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def settings(tiny_run, target, data):
-    return [*tiny_run, *SHORT, f"target.name={target}", f"data.train={data}"]
+def settings(plain_run, target, data):
+    return [*plain_run, *SHORT, f"target.name={target}", f"data.train={data}"]
 
 
 def states_of(settings, rows):

@@ -14,9 +14,9 @@ FROZEN = ["draft.freeze_head=true", "train.max_steps=4"]
 NARROW_LOSS = [*FROZEN, "draft.vocab_size=null", "draft.loss_vocab_size=16"]
 
 
-def test_it_trains_as_a_pruned_draft_does_and_exports_the_targets_whole_head(tiny_run, tiny_target, tmp_path):
-    pruned = train(*tiny_run, *FROZEN, "draft.vocab_size=16", f"output_dir={tmp_path / 'pruned'}").draft
-    whole = train(*tiny_run, *NARROW_LOSS).draft
+def test_it_trains_as_a_pruned_draft_does_and_exports_the_targets_whole_head(plain_run, tiny_target, tmp_path):
+    pruned = train(*plain_run, *FROZEN, "draft.vocab_size=16", f"output_dir={tmp_path / 'pruned'}").draft
+    whole = train(*plain_run, *NARROW_LOSS).draft
     assert column(tmp_path / "run", "loss") == column(tmp_path / "pruned", "loss")
     ours, theirs, target = (load_file(f"{folder}/model.safetensors") for folder in (whole, pruned, tiny_target))
     assert torch.equal(ours.pop("lm_head.weight"), target["lm_head.weight"])
@@ -24,8 +24,8 @@ def test_it_trains_as_a_pruned_draft_does_and_exports_the_targets_whole_head(tin
     assert all(torch.equal(weight, theirs[name]) for name, weight in ours.items())
 
 
-def test_it_resumes_exactly_and_is_the_same_on_two_ranks(tiny_run, tmp_path):
-    settings = [*tiny_run, *NARROW_LOSS]
+def test_it_resumes_exactly_and_is_the_same_on_two_ranks(plain_run, tmp_path):
+    settings = [*plain_run, *NARROW_LOSS]
     train(*settings, f"output_dir={tmp_path / 'unbroken'}")
     train(*settings, "train.exit_after_steps=2")
     train(*settings)
@@ -34,8 +34,8 @@ def test_it_resumes_exactly_and_is_the_same_on_two_ranks(tiny_run, tmp_path):
     assert column(tmp_path / "sharded", "loss") == pytest.approx(column(tmp_path / "unbroken", "loss"), rel=1e-5)
 
 
-def test_a_block_drafter_too_trains_as_a_pruned_one_does(tiny_run, tmp_path):
-    dflash = [*tiny_run, "draft=dflash", "draft.layers=1"]
+def test_a_block_drafter_too_trains_as_a_pruned_one_does(plain_run, tmp_path):
+    dflash = [*plain_run, "draft=dflash", "draft.layers=1"]
     train(*dflash, *FROZEN, "draft.vocab_size=16", f"output_dir={tmp_path / 'pruned'}")
     assert "lm_head.weight" not in load_file(train(*dflash, *NARROW_LOSS).draft / "model.safetensors")
     assert column(tmp_path / "run", "loss") == pytest.approx(column(tmp_path / "pruned", "loss"), rel=1e-6)

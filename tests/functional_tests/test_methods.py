@@ -26,9 +26,9 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def toy(tiny_run, monkeypatch):
+def toy(plain_run, monkeypatch):
     monkeypatch.setitem(METHODS, "toy", Toy)
-    return [*tiny_run, "draft.method=toy"]
+    return [*plain_run, "draft.method=toy"]
 
 
 def test_plain_autograd_gets_its_true_gradient_in_fp16(toy, tmp_path):
@@ -92,8 +92,8 @@ def test_its_dry_run_counts_five_taps(toy, log):
     assert f"features: {4096 * (6 * 32 * 4 + 8) / 1e6:.2f} MB" in log.text
 
 
-def test_evaluation_gives_the_rounds_of_real_speculative_decoding(tiny_run, tiny_data):
-    settings = [*tiny_run, f"data.eval={tiny_data[1]}", "train.epochs=3"]
+def test_evaluation_gives_the_rounds_of_real_speculative_decoding(plain_run, tiny_data):
+    settings = [*plain_run, f"data.eval={tiny_data[1]}", "train.epochs=3"]
     result = train(*settings)
     with open_session(api.load_config(settings)) as session:
         draft = load_draft(session, str(result.draft))

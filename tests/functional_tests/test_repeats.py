@@ -39,8 +39,8 @@ LONGROPE |= {"original_max_position_embeddings": 256, "factor": 2.0}
 
 
 @pytest.fixture
-def settings(tiny_run, tmp_path):
-    return [*tiny_run, f"data.train={write_lines(tmp_path / 'log.jsonl', CALLS)}", "data.workers=1"]
+def settings(plain_run, tmp_path):
+    return [*plain_run, f"data.train={write_lines(tmp_path / 'log.jsonl', CALLS)}", "data.workers=1"]
 
 
 @pytest.fixture

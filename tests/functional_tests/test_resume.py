@@ -30,16 +30,16 @@ def saved_steps(folder):
 
 
 @pytest.fixture(scope="module")
-def unbroken(tiny_settings, tmp_path_factory):
+def unbroken(plain_settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    train(*tiny_settings, f"output_dir={folder}", "train.epochs=2")
+    train(*plain_settings, f"output_dir={folder}", "train.epochs=2")
     return folder
 
 
 @pytest.fixture(scope="module")
-def stopped_once(tiny_settings, tmp_path_factory):
+def stopped_once(plain_settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stopped")
-    settings = [*tiny_settings, f"output_dir={folder / 'run'}", "train.epochs=2", "checkpoint.every=3"]
+    settings = [*plain_settings, f"output_dir={folder / 'run'}", "train.epochs=2", "checkpoint.every=3"]
     assert train(*settings, "train.exit_after_steps=7").draft is None
     assert saved_steps(folder / "run") == [6, 7]
     (folder / "run").rename(folder / "kept")
@@ -124,8 +124,8 @@ def test_a_full_disk_costs_no_checkpoint(stopped, unbroken):
 
 
 @pytest.mark.slow
-def test_kills_during_saves_and_a_second_live_run(tiny_run, tmp_path):
-    folder, settings = tmp_path / "run", [*tiny_run, "train.epochs=8", "checkpoint.every=1", "checkpoint.keep=1"]
+def test_kills_during_saves_and_a_second_live_run(plain_run, tmp_path):
+    folder, settings = tmp_path / "run", [*plain_run, "train.epochs=8", "checkpoint.every=1", "checkpoint.keep=1"]
     for step, moment in ((3, "rank-*"), (12, "manifest.json")):
         with started("train_eagle3", settings, tmp_path) as (process,):
             wait_until(lambda step=step: len(rows(folder)) >= step)
@@ -145,9 +145,9 @@ def test_kills_during_saves_and_a_second_live_run(tiny_run, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_warning_to_one_rank_makes_all_save_at_one_step(tiny_run, tmp_path):
+def test_a_warning_to_one_rank_makes_all_save_at_one_step(plain_run, tmp_path):
     folder, marker = tmp_path / "run", {"MEGATRON_EAGLE_REQUEUE_FILE": str(tmp_path / "requeue")}
-    with started("train_eagle3", [*tiny_run, "train.epochs=9999"], tmp_path, ranks=2, env=marker) as processes:
+    with started("train_eagle3", [*plain_run, "train.epochs=9999"], tmp_path, ranks=2, env=marker) as processes:
         wait_until(lambda: rows(folder))
         processes[1].send_signal(signal.SIGUSR1)
         assert [process.wait(300) for process in processes] == [0, 0]
@@ -156,8 +156,8 @@ def test_a_warning_to_one_rank_makes_all_save_at_one_step(tiny_run, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_hung_rank_ends_the_job_and_the_log_shows_where(tiny_run, tmp_path):
-    settings = [*tiny_run, "train.epochs=9999", "parallel.timeout_s=15"]
+def test_a_hung_rank_ends_the_job_and_the_log_shows_where(plain_run, tmp_path):
+    settings = [*plain_run, "train.epochs=9999", "parallel.timeout_s=15"]
     with started("train_eagle3", settings, tmp_path, ranks=2) as processes:
         wait_until(lambda: rows(tmp_path / "run"))
         processes[1].send_signal(signal.SIGSTOP)
@@ -167,22 +167,22 @@ def test_a_hung_rank_ends_the_job_and_the_log_shows_where(tiny_run, tmp_path):
     assert "loop.py" in log
 
 
-def test_the_best_checkpoint_is_kept_beside_the_last(tiny_run, tiny_data, tmp_path, monkeypatch):
+def test_the_best_checkpoint_is_kept_beside_the_last(plain_run, tiny_data, tmp_path, monkeypatch):
     scores = iter([1.1, 1.9, 1.2, 1.3, 1.4])
     monkeypatch.setattr(
         "megatron_ext.evaluation.held_out.HeldOut.measure", lambda *_: {"eval_acceptance_length": next(scores)}
     )
-    train(*tiny_run, f"data.eval={tiny_data[1]}", "eval.every=1")
+    train(*plain_run, f"data.eval={tiny_data[1]}", "eval.every=1")
     assert saved_steps(tmp_path / "run") == [2, 4, 5]
-    exported = load_file(api.export(api.load_config([*tiny_run, "checkpoint.path=best"])) / "model.safetensors")
+    exported = load_file(api.export(api.load_config([*plain_run, "checkpoint.path=best"])) / "model.safetensors")
     assert torch.equal(
         exported["fc.weight"], Checkpoint(tmp_path / "run/checkpoints/step-00000002").weights()["draft.fc.weight"]
     )
 
 
 @pytest.mark.slow
-def test_fp16_finds_its_loss_scale_and_resumes_with_it(tiny_run, tmp_path):
-    settings = [*tiny_run, "precision=fp16", "precision.initial_loss_scale=67108864", "train.max_steps=16"]
+def test_fp16_finds_its_loss_scale_and_resumes_with_it(plain_run, tmp_path):
+    settings = [*plain_run, "precision=fp16", "precision.initial_loss_scale=67108864", "train.max_steps=16"]
     train(*settings, f"output_dir={tmp_path / 'unbroken'}")
     train(*settings, "train.exit_after_steps=3")
     train(*settings)
@@ -211,12 +211,12 @@ def test_version_1_of_each_stored_format_still_opens(tmp_path):
     ).draft
 
 
-def test_patience_ends_a_run_across_a_resume_and_the_best_is_exported(tiny_run, tiny_data, tmp_path, monkeypatch):
+def test_patience_ends_a_run_across_a_resume_and_the_best_is_exported(plain_run, tiny_data, tmp_path, monkeypatch):
     scores = iter([1.1, 1.0, 1.9, 1.2, 1.8, 2.5])
     monkeypatch.setattr(
         "megatron_ext.evaluation.held_out.HeldOut.measure", lambda *_: {"eval_acceptance_length": next(scores)}
     )
-    settings = [*tiny_run, f"data.eval={tiny_data[1]}", "eval.every=1", "train.patience=2", "train.epochs=4"]
+    settings = [*plain_run, f"data.eval={tiny_data[1]}", "eval.every=1", "train.patience=2", "train.epochs=4"]
     assert train(*settings, "train.exit_after_steps=4").draft is None
     for _ in range(2):  # Again, it has nothing to do.
         card = (train(*settings).draft / "README.md").read_text()

@@ -49,10 +49,10 @@ def job_for(config, draft):
 
 
 @pytest.mark.parametrize("runner", DRAFTS)
-def test_vllms_proposals_and_acceptance_are_ours(runner, tiny_settings, tmp_path):
+def test_vllms_proposals_and_acceptance_are_ours(runner, plain_settings, tmp_path):
     target = save_target(tmp_path / "target", hidden_size=128, vocab_size=268, initializer_range=0.1)
     data = write_lines(tmp_path / "answers.jsonl", greedy_rows(target, WORDS, 20))
-    settings = [*tiny_settings, f"target.name={target}", f"data.train={data}", f"data.eval={data}", "eval.every=null"]
+    settings = [*plain_settings, f"target.name={target}", f"data.train={data}", f"data.eval={data}", "eval.every=null"]
     settings += ["target.dtype=float32", "precision=fp32", "optimizer.lr=3e-3", "train.global_batch_size=6"]
     settings += ["eval.seen=true"]
     configs, folders, trained = [], [], {}

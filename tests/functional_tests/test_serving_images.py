@@ -67,11 +67,11 @@ def ours(config, folder, served):
 
 
 @pytest.mark.parametrize("runner", SERVED)
-def test_vllms_prompt_ids_and_proposals_are_ours(runner, python, tiny_settings, answered, tmp_path):
+def test_vllms_prompt_ids_and_proposals_are_ours(runner, python, plain_settings, answered, tmp_path):
     configs, jobs = [], []
     for number, (family, draft) in enumerate(SERVED[runner]):
         target = save_vision_target(tmp_path / f"target{number}", family)
-        overrides = [*tiny_settings, *FP32, *draft, f"target.name={target}", f"data.train={answered}"]
+        overrides = [*plain_settings, *FP32, *draft, f"target.name={target}", f"data.train={answered}"]
         overrides += ["train.max_steps=1", f"output_dir={tmp_path / str(number)}"]
         train(*overrides)
         configs.append(api.load_config(overrides))
@@ -94,10 +94,10 @@ def test_vllms_prompt_ids_and_proposals_are_ours(runner, python, tiny_settings, 
         assert proposals == expected, family
 
 
-def test_vllm_as_the_target_gives_what_transformers_does(python, tiny_settings, answered, tmp_path):
+def test_vllm_as_the_target_gives_what_transformers_does(python, plain_settings, answered, tmp_path):
     """The processor's limit is not its default, so the engine must have been told."""
     target = save_vision_target(tmp_path / "target", "qwen3_vl")
-    settings = [*tiny_settings, *FP32, *EAGLE3, f"target.name={target}", "data.train=null", "train.max_steps=3"]
+    settings = [*plain_settings, *FP32, *EAGLE3, f"target.name={target}", "data.train=null", "train.max_steps=3"]
     settings += [f"generate.prompts={answered}", "generate.max_new_tokens=6", "features.cache=always"]
     settings += [f"data.eval={answered}", "eval.seen=true", "eval.max_new_tokens=6", "eval.every=null"]
     settings += ["+data.processor_args.size={shortest_edge:256,longest_edge:1024}", "data.max_length=400"]

@@ -49,9 +49,9 @@ def submit(cluster, *overrides, env=None, **options):
     return [(job, Path(log)) for job, log in re.findall(r"Submitted job (\d+) .*?Log: (.*)", output)]
 
 
-def test_a_preempted_two_node_fsdp_run_ends_as_an_unbroken_one(cluster, tiny_settings, tmp_path):
+def test_a_preempted_two_node_fsdp_run_ends_as_an_unbroken_one(cluster, plain_settings, tmp_path):
     folder = tmp_path / "it's a $(touch made) `touch made` [run] 100%j #1"
-    settings = [*tiny_settings, "parallel=fsdp", "target.shard=true", "train.global_batch_size=2", "train.epochs=8"]
+    settings = [*plain_settings, "parallel=fsdp", "target.shard=true", "train.global_batch_size=2", "train.epochs=8"]
     ((job, log),) = submit(cluster, *settings, "slurm.nodes=2", f"output_dir={folder}", cwd=tmp_path)
     wait_until(lambda: len(rows(folder)) >= 2)
     cluster.run("scancel", "--signal=USR1", job)
@@ -65,38 +65,38 @@ def test_a_preempted_two_node_fsdp_run_ends_as_an_unbroken_one(cluster, tiny_set
     assert draft_difference(folder, tmp_path / "unbroken") == 0
 
 
-def test_a_chain_from_prompts_to_a_draft(cluster, tiny_run, tmp_path):
+def test_a_chain_from_prompts_to_a_draft(cluster, plain_run, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": word} for word in "abcdef"])
     chain = [
         "recipe=[generate,prepare_data,cache_features,train]",
         f"generate.prompts={prompts}",
         "generate.max_new_tokens=8",
     ]
-    jobs = submit(cluster, *tiny_run, "data.train=null", *chain)
+    jobs = submit(cluster, *plain_run, "data.train=null", *chain)
     assert [cluster.outcome(job) for job, _ in jobs] == [("COMPLETED", 0)] * 4
     assert "6 conversations" in jobs[1][1].read_text()
     assert "Loading the layers" not in jobs[3][1].read_text()
     assert (tmp_path / "run" / "draft" / "model.safetensors").exists()
 
 
-def test_a_sweeps_runs_train_on_one_generated_corpus(cluster, tiny_run, tmp_path):
+def test_a_sweeps_runs_train_on_one_generated_corpus(cluster, plain_run, tmp_path):
     sweep = ["data.train=null", "generate.num_prompts=6", "generate.max_new_tokens=8", "generate.max_prompt_tokens=8"]
-    jobs = submit(cluster, "-m", *tiny_run, *sweep, "optimizer.lr=0.01,0.02")
+    jobs = submit(cluster, "-m", *plain_run, *sweep, "optimizer.lr=0.01,0.02")
     assert [cluster.outcome(job) for job, _ in jobs] == [("COMPLETED", 0)] * 3, [log.read_text() for _, log in jobs]
     assert len(list(tmp_path.rglob("conversations.jsonl"))) == len(list(tmp_path.rglob("corpus-*"))) == 1
     assert len(list(tmp_path.glob("run/*/draft/model.safetensors"))) == 2
 
 
-def test_the_time_limit_requeues_a_bounded_number_of_times(cluster, tiny_run, tmp_path):
+def test_the_time_limit_requeues_a_bounded_number_of_times(cluster, plain_run, tmp_path):
     limits = ["slurm.time=1", "slurm.max_requeues=1", "log.every=20"]
-    ((job, log),) = submit(cluster, *tiny_run, ENDLESS, *limits)
+    ((job, log),) = submit(cluster, *plain_run, ENDLESS, *limits)
     assert cluster.outcome(job) == ("FAILED", 1), log.read_text()
     assert log.read_text().count("Stopped for ") == 2
     assert "slurm.max_requeues=1 is used up" in log.read_text()
 
 
-def test_a_sweep_whose_jobs_are_cancelled_or_fail_is_not_requeued(cluster, tiny_run, tmp_path):
-    (cancelled, _), (failed, log) = submit(cluster, "-m", *tiny_run, ENDLESS, "data.max_length=4096,2")
+def test_a_sweep_whose_jobs_are_cancelled_or_fail_is_not_requeued(cluster, plain_run, tmp_path):
+    (cancelled, _), (failed, log) = submit(cluster, "-m", *plain_run, ENDLESS, "data.max_length=4096,2")
     wait_until(lambda: rows(tmp_path / "run" / "data.max_length=4096"))
     cluster.run("scancel", cancelled)
     assert cluster.outcome(cancelled) == ("CANCELLED", 0)
@@ -105,8 +105,8 @@ def test_a_sweep_whose_jobs_are_cancelled_or_fail_is_not_requeued(cluster, tiny_
     assert "error: No supervised tokens" in log.read_text()
 
 
-def test_a_rank_that_dies_ends_the_job(cluster, tiny_run, tmp_path):
-    ((job, log),) = submit(cluster, *tiny_run, ENDLESS, "slurm.nodes=2")
+def test_a_rank_that_dies_ends_the_job(cluster, plain_run, tmp_path):
+    ((job, log),) = submit(cluster, *plain_run, ENDLESS, "slurm.nodes=2")
     wait_until(lambda: rows(tmp_path / "run"))
     psutil.Process(int((tmp_path / "run" / ".lock").read_text().split()[1])).kill()
     assert cluster.outcome(job) == ("FAILED", 0)
@@ -121,9 +121,9 @@ def test_a_users_own_srun_and_a_lone_process_in_an_allocation(cluster, tmp_path)
     assert re.findall(r"Checking (\d) x", (tmp_path / "log").read_text()) == ["1", "2"]
 
 
-def test_a_job_that_exports_nothing_is_requeued_after_a_warning_and_after_a_preemption(cluster, tiny_run, probe):
+def test_a_job_that_exports_nothing_is_requeued_after_a_warning_and_after_a_preemption(cluster, plain_run, probe):
     env = {"SBATCH_EXPORT": "NONE"}
-    ((job, log),) = submit(cluster, *tiny_run, f"slurm.python={probe}", "slurm.job_name=stops-twice", env=env)
+    ((job, log),) = submit(cluster, *plain_run, f"slurm.python={probe}", "slurm.job_name=stops-twice", env=env)
     wait_until(lambda: log.exists() and probed(log.read_text()), pause=0.1)
     cluster.run("scancel", "--signal=USR1", job)
     wait_until(lambda: len(probed(log.read_text())) == 2 or cluster.field(job, "JobState") == "COMPLETED", pause=0.2)
@@ -133,8 +133,8 @@ def test_a_job_that_exports_nothing_is_requeued_after_a_warning_and_after_a_pree
     assert re.findall(r"Stopped for (.*?)\. ", log.read_text()) == ["a warning signal (USR1)", "SIGTERM"]
 
 
-def test_a_job_inherits_nothing_of_the_interactive_step_that_submits_it(cluster, tiny_run, probe):
-    submitting = command("submit", *tiny_run, "slurm.nodes=2", "slurm.gpus_per_node=2", f"slurm.python={probe}")
+def test_a_job_inherits_nothing_of_the_interactive_step_that_submits_it(cluster, plain_run, probe):
+    submitting = command("submit", *plain_run, "slurm.nodes=2", "slurm.gpus_per_node=2", f"slurm.python={probe}")
     shell = f"export RANK=0 WORLD_SIZE=1 MINE=kept; {probe}; {shlex.join(submitting)}"
     step = shlex.join(["salloc", "--mem=1", "--gpus=1", "srun", "--pty", "--cpu-bind=none", "sh", "-c", shell])
     output = cluster.run("script", "--quiet", "--return", "--command", step, "/dev/null")  # It gives srun a terminal.
@@ -147,9 +147,9 @@ def test_a_job_inherits_nothing_of_the_interactive_step_that_submits_it(cluster,
     assert "warning" not in Path(log).read_text()
 
 
-def test_a_sweeps_jobs_wait_for_one_that_generates_and_preparing_holds_no_gpu(cluster, tiny_run, probe):
+def test_a_sweeps_jobs_wait_for_one_that_generates_and_preparing_holds_no_gpu(cluster, plain_run, probe):
     chain = ["recipe=[prepare_data,train]", "data.train=null", "optimizer.lr=0.1,0.2", "slurm.gpus_per_node=1"]
-    jobs = submit(cluster, "-m", *tiny_run, *chain, f"slurm.python={probe}", env={"SBATCH_GRES": "gpu:1"})
+    jobs = submit(cluster, "-m", *plain_run, *chain, f"slurm.python={probe}", env={"SBATCH_GRES": "gpu:1"})
     assert [cluster.outcome(job) for job, _ in jobs] == [("COMPLETED", 0)] * 5
     found = [probed(log.read_text())[0] for _, log in jobs]
     assert [(log.name.split("-")[0], bool(job["gpus"])) for (_, log), job in zip(jobs, found, strict=True)] == [
@@ -175,9 +175,9 @@ def binding_cluster():
 
 
 @pytest.mark.parametrize(("gpus", "shares"), [(0, [2]), (1, [1]), (2, [1, 1])])
-def test_each_rank_has_its_share_of_the_nodes_cores(binding_cluster, tiny_run, probe, gpus, shares):
+def test_each_rank_has_its_share_of_the_nodes_cores(binding_cluster, plain_run, probe, gpus, shares):
     settings = [f"slurm.python={probe}", f"slurm.gpus_per_node={gpus}", "slurm.setup=['unset OMP_NUM_THREADS']"]
-    ((job, log),) = submit(binding_cluster, *tiny_run, *settings)
+    ((job, log),) = submit(binding_cluster, *plain_run, *settings)
     assert binding_cluster.outcome(job) == ("COMPLETED", 0), log.read_text()
     ranks = probed(log.read_text())
     assert [len(rank["cores"]) for rank in ranks] == [int(rank["threads"]) for rank in ranks] == shares
@@ -185,10 +185,10 @@ def test_each_rank_has_its_share_of_the_nodes_cores(binding_cluster, tiny_run, p
     assert next(log.parent.glob("*.sbatch")).stat().st_mode & 0o777 == 0o600
 
 
-def test_an_engine_has_the_cores_of_all_its_ranks(binding_cluster, tiny_run, tmp_path):
+def test_an_engine_has_the_cores_of_all_its_ranks(binding_cluster, plain_run, tmp_path):
     layout = ["slurm.gpus_per_node=2", "engine.tensor_parallel=2"]
     python = stand_in_python(tmp_path, "env -u OMP_NUM_THREADS nproc")
-    ((job, log),) = submit(binding_cluster, *tiny_run, "recipe=cache_features", f"engine.python={python}", *layout)
+    ((job, log),) = submit(binding_cluster, *plain_run, "recipe=cache_features", f"engine.python={python}", *layout)
     binding_cluster.outcome(job)
     assert "startup: 2 See" in log.read_text()
 

@@ -39,16 +39,16 @@ def failure_on_rank(_, overrides):
 
 
 @pytest.fixture(scope="module")
-def unbroken(tiny_settings, tmp_path_factory):
+def unbroken(plain_settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    train(*tiny_settings, f"output_dir={folder}")
+    train(*plain_settings, f"output_dir={folder}")
     return folder
 
 
-def test_a_server_that_dies_costs_no_finished_step(tiny_run, tiny_target, unbroken, tmp_path):
+def test_a_server_that_dies_costs_no_finished_step(plain_run, tiny_target, unbroken, tmp_path):
     # The checks take 2 requests, each rank's sample 23, and a step 5.
     with failing_server(tiny_target, tmp_path / "states", "dies", after=2 + 46 + 18) as url:
-        errors = on_ranks(2, failure_on_rank, [*tiny_run, f"features.server={url}"])
+        errors = on_ranks(2, failure_on_rank, [*plain_run, f"features.server={url}"])
     assert all(f"{url} gave no hidden states" in error for error in errors)
     assert (
         0
@@ -56,17 +56,17 @@ def test_a_server_that_dies_costs_no_finished_step(tiny_run, tiny_target, unbrok
         == column(tmp_path / "run", "step")[-1]
         < 5
     )
-    train(*tiny_run)
+    train(*plain_run)
     assert draft_difference(tmp_path / "run", unbroken) < 1e-3
     assert not list((tmp_path / "states").iterdir())
 
 
-def test_one_that_hangs_is_left_to_the_others(tiny_run, tiny_target, unbroken, tmp_path, log):
+def test_one_that_hangs_is_left_to_the_others(plain_run, tiny_target, unbroken, tmp_path, log):
     with (
         failing_server(tiny_target, tmp_path / "states", "hangs", after=15) as first,
         failing_server(tiny_target, tmp_path / "states", None, after=0) as second,
     ):
-        train(*tiny_run, f"features.server=['{first}','{second}']", "features.timeout_s=8")
+        train(*plain_run, f"features.server=['{first}','{second}']", "features.timeout_s=8")
     assert f"{first} gave no hidden states: it never finished writing" in log.text
     assert column(tmp_path / "run", "loss") == pytest.approx(column(unbroken, "loss"), rel=1e-5)
     assert not list((tmp_path / "states").iterdir())
@@ -75,10 +75,10 @@ def test_one_that_hangs_is_left_to_the_others(tiny_run, tiny_target, unbroken, t
 @pytest.mark.parametrize(
     ("fault", "cause"), [("other tokens", "tokens than it was sent"), ("other file", "not this request's")]
 )
-def test_a_server_that_answers_amiss_is_refused(tiny_run, tiny_target, tmp_path, fault, cause):
+def test_a_server_that_answers_amiss_is_refused(plain_run, tiny_target, tmp_path, fault, cause):
     (tmp_path / "notes.txt").touch()
     with failing_server(tiny_target, tmp_path, fault, after=0) as url, pytest.raises(UserError, match=cause):
-        train(*tiny_run, f"features.server={url}")
+        train(*plain_run, f"features.server={url}")
     assert (tmp_path / "notes.txt").exists()
 
 
@@ -91,9 +91,9 @@ def test_a_server_that_answers_amiss_is_refused(tiny_run, tiny_target, tmp_path,
     ],
     ids=["no vLLM", "no Python", "another host"],
 )
-def test_an_engine_that_cannot_start_is_named(tiny_run, setting, cause):
+def test_an_engine_that_cannot_start_is_named(plain_run, setting, cause):
     with pytest.raises(UserError, match=cause):
-        train(*tiny_run, setting)
+        train(*plain_run, setting)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_an_engine_that_cannot_start_is_named(tiny_run, setting, cause):
     [("0.31.2+cu130", r"vLLM 0\.31\.2\+cu130, and 0\.32 or later"), ("0.99", r"vLLM 0\.99 lacks what the connector")],
 )
 def test_a_version_that_the_connector_cannot_work_with_is_refused_before_any_weights_are_read(
-    tiny_run, tmp_path, monkeypatch, version, cause
+    plain_run, tmp_path, monkeypatch, version, cause
 ):
     (package := tmp_path / "vllm-0.dist-info").mkdir()
     (package / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
@@ -110,20 +110,20 @@ def test_a_version_that_the_connector_cannot_work_with_is_refused_before_any_wei
     target = save_target(tmp_path / "target")
     (target / "model.safetensors").unlink()
     with pytest.raises(UserError, match=cause) as refusal:
-        train(*tiny_run, f"target.name={target}", f"engine.python={sys.executable}")
+        train(*plain_run, f"target.name={target}", f"engine.python={sys.executable}")
     assert "\n" not in str(refusal.value)
 
 
-def test_an_engines_warning_is_not_taken_for_the_cause_of_its_end(tiny_run, tmp_path):
+def test_an_engines_warning_is_not_taken_for_the_cause_of_its_end(plain_run, tmp_path):
     python = stand_in_python(tmp_path, 'echo "(pid=1) WARNING it may cause OSError: this"; echo "ValueError: that"')
     with pytest.raises(UserError, match="startup: ValueError: that"):
-        train(*tiny_run, f"engine.python={python}")
+        train(*plain_run, f"engine.python={python}")
 
 
-def test_an_engine_is_started_with_limits_that_follow_the_run_and_finds_its_own_tools(tiny_run, tmp_path):
+def test_an_engine_is_started_with_limits_that_follow_the_run_and_finds_its_own_tools(plain_run, tmp_path):
     python = stand_in_python(tmp_path, 'echo "${PATH%%:*} $*"')
     with pytest.raises(UserError, match=r"vLLM .* startup"):
-        train(*tiny_run, f"engine.python={python}", "data.max_length=200", "generate.max_new_tokens=50")
+        train(*plain_run, f"engine.python={python}", "data.max_length=200", "generate.max_new_tokens=50")
     log = tmp_path / "run" / "engines" / "rank-0.log"
     tools, _, command, *flags = log.read_text().split()
     assert (tools, command) == (str(tmp_path), "serve")
@@ -165,10 +165,10 @@ def test_the_host_copies_a_servers_states_once(tiny_target, tmp_path):
 
 @pytest.mark.parametrize("lost", [0, 2])
 @pytest.mark.parametrize("sampling", ["temperature=0", "temperature=1", "repetition_penalty=3"])
-def test_captured_features_are_those_of_a_second_pass(tiny_run, tmp_path, log, lost, sampling):
+def test_captured_features_are_those_of_a_second_pass(plain_run, tmp_path, log, lost, sampling):
     turns = [["red"], ["red"], ["one", "two"], ["sea " * 12], ["blue fish"]]
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"turns": one} for one in turns])
-    settings = [*tiny_run, "data.train=null", f"generate.prompts={prompts}", "generate.max_new_tokens=20"]
+    settings = [*plain_run, "data.train=null", f"generate.prompts={prompts}", "generate.max_new_tokens=20"]
     settings += ["data.max_length=80", "features.cache=always", "features.shard_tokens=100", f"generate.{sampling}"]
     api.generate(api.load_config(settings))
     for path in sorted(tmp_path.glob("run/features/captured-*/*"))[:lost]:
@@ -195,10 +195,10 @@ def test_only_a_gain_beyond_the_spread_is_recommended():
     assert "at 8 at a time: no chain gains beyond the spread; serve no draft" in text
 
 
-def test_a_stored_speed_up_is_still_quoted_and_plotted(tiny_run, tmp_path):
-    draft = train(*tiny_run, "train.max_steps=1").draft
+def test_a_stored_speed_up_is_still_quoted_and_plotted(plain_run, tmp_path):
+    draft = train(*plain_run, "train.max_steps=1").draft
     stored = json.loads((ROOT / "tests" / "stored" / "speedup-v1.json").read_text())
     (tmp_path / "run" / "speedup.json").write_text(json.dumps(stored | {"draft_digest": draft_digest(draft)}))
-    train(*tiny_run, "train.max_steps=1")
+    train(*plain_run, "train.max_steps=1")
     assert f"{stored['rows'][1]['ratio']:.2f}" in (draft / "README.md").read_text()
     assert "vLLM" in (tmp_path / "run" / "report.html").read_text()

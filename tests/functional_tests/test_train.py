@@ -22,9 +22,9 @@ GOLDEN = json.loads((ROOT / "tests" / "functional_tests" / "golden_losses.json")
 
 
 @pytest.fixture(scope="module")
-def finished(tiny_settings, tiny_data, tmp_path_factory):
+def finished(plain_settings, tiny_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "a run's $folder"
-    settings = [*tiny_settings, f"output_dir={folder}", f"data.eval={tiny_data[1]}", "train.epochs=2"]
+    settings = [*plain_settings, f"output_dir={folder}", f"data.eval={tiny_data[1]}", "train.epochs=2"]
     settings += ["draft.fc_norm=false", "draft.norm_output=false", "draft.freeze_head=false"]
     extras = [
         "eval.every=4",
@@ -105,11 +105,11 @@ def test_torchrun_with_fsdp_and_a_sharded_target_gives_the_same_run(finished, tm
 
 
 @pytest.mark.slow
-def test_a_terminal_gets_a_bar_with_an_eta(tiny_run):
+def test_a_terminal_gets_a_bar_with_an_eta(plain_run):
     reader, terminal = pty.openpty()
     os.set_blocking(reader, False)
     subprocess.run(["stty", "cols", "100", "rows", "30"], stdin=terminal, check=True)
-    short = command("train_eagle3", *tiny_run, "train.max_steps=2")
+    short = command("train_eagle3", *plain_run, "train.max_steps=2")
     subprocess.run(short, stdout=subprocess.DEVNULL, stderr=terminal, env=ENVIRONMENT, check=True, timeout=900)
     shown = os.read(reader, 1 << 16).decode()
     assert "\rstep:  50%|" in shown
@@ -127,7 +127,7 @@ def test_help_and_refusals_come_before_torch_is_imported(arguments):
 
 
 @pytest.mark.slow
-def test_memorised_answers_are_accepted_nearly_whole_from_the_export_alone(tiny_run, tmp_path):
+def test_memorised_answers_are_accepted_nearly_whole_from_the_export_alone(plain_run, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": word} for word in ("red", "fish", "sea")])
     draft = [
         "draft.taps=[1,4,6]",
@@ -139,7 +139,7 @@ def test_memorised_answers_are_accepted_nearly_whole_from_the_export_alone(tiny_
     target = save_target(tmp_path / "target", "granite", logits_scaling=0.02)  # Sure of each token.
     data = write_lines(tmp_path / "answers.jsonl", greedy_rows(target, ["red", "fish", "sea"], 24))
     result = train(
-        *tiny_run,
+        *plain_run,
         *draft,
         f"target.name={target}",
         f"data.train={data}",
@@ -151,9 +151,9 @@ def test_memorised_answers_are_accepted_nearly_whole_from_the_export_alone(tiny_
     assert result.evaluation["acceptance_length"] > 3.8
 
 
-def test_a_warm_start_on_other_text_keeps_the_vocabulary_and_taps(tiny_run, tmp_path):
+def test_a_warm_start_on_other_text_keeps_the_vocabulary_and_taps(plain_run, tmp_path):
     first = train(
-        *tiny_run,
+        *plain_run,
         "train.max_steps=2",
         "draft.vocab_size=16",
         "draft.taps=[1,2,5]",
@@ -162,25 +162,25 @@ def test_a_warm_start_on_other_text_keeps_the_vocabulary_and_taps(tiny_run, tmp_
     ).draft
     other = write_lines(tmp_path / "other.jsonl", [{"prompt": "?", "completion": "XYZ 0123456789"}])
     again = [f"output_dir={tmp_path / 'second'}", f"data.train={other}", f"draft.path={first}", "optimizer.lr=1e-6"]
-    second = train(*(key for key in tiny_run if not key.startswith("draft.vocab_size")), *again).draft
+    second = train(*(key for key in plain_run if not key.startswith("draft.vocab_size")), *again).draft
     assert torch.equal(*(load_file(folder / "model.safetensors")["d2t"] for folder in (first, second)))
     assert (first / "config.json").read_text() == (second / "config.json").read_text()
     assert 0 < draft_difference(first.parent, second.parent) < 1e-4
 
 
-def test_foreign_answers_are_warned_of(tiny_run, log):
-    train(*tiny_run, "train.exit_after_steps=1")
+def test_foreign_answers_are_warned_of(plain_run, log):
+    train(*plain_run, "train.exit_after_steps=1")
     assert "far from what the target would say" in log.text
 
 
-def test_a_failing_tracker_does_not_end_the_run(tiny_run, tmp_path, log):
+def test_a_failing_tracker_does_not_end_the_run(plain_run, tmp_path, log):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "tensorboard").touch()
-    assert train(*tiny_run, "log.tensorboard=true").draft.is_dir()
+    assert train(*plain_run, "log.tensorboard=true").draft.is_dir()
     assert "TensorBoard failed" in log.text
 
 
-def test_running_out_of_memory_names_the_keys_to_change(tiny_run, monkeypatch):
+def test_running_out_of_memory_names_the_keys_to_change(plain_run, monkeypatch):
     monkeypatch.setattr("megatron_ext.eagle3.ttt.Chains.advance", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     with pytest.raises(api.UserError, match=r"Out of memory.*train\.micro_batch_tokens.*draft\.chunk_rows"):
-        train(*tiny_run)
+        train(*plain_run)

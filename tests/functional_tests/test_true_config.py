@@ -20,7 +20,7 @@ from tests.support.targets import write_lines
         ("draft.loss=lk_alpha", "no effect: draft.loss was cross_entropy"),
         ("train.max_steps=1", "no effect: train.max_steps was 2"),
         ("target.dtype=float16", "no effect: target.dtype was"),
-        ("draft.attention_init=copying", "another run: draft.attention_init was random"),
+        ("draft.attention_init=random", "another run: draft.attention_init was copying"),
         ("draft.head_init=random", "another run: draft.head_init was target"),
     ],
 )

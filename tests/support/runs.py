@@ -27,7 +27,7 @@ PLAIN = [
     "optimizer.warmup_fraction=0.015",
     "optimizer.min_lr_ratio=0.1",
 ]
-PLAIN += ["optimizer.head_lr=null", "train.epochs=null", "data.held_out=0", "draft.attention_init=random"]
+PLAIN += ["optimizer.head_lr=null", "draft.attention_init=random"]
 PLAIN += [f"draft.{key}=null" for key in ("chain_top_k", "window", "intermediate_size", "layers")]
 
 

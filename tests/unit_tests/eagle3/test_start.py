@@ -94,7 +94,7 @@ def test_its_scratch_grows_with_neither_the_sample_nor_the_vocabulary(monkeypatc
     torch.testing.assert_close(whole.state_dict(), chunked.state_dict(), atol=1e-4, rtol=1e-3)
 
 
-def test_it_is_the_same_from_live_and_cached_features(tiny_run, tmp_path):
+def test_it_is_the_same_from_live_and_cached_features(plain_run, tmp_path):
     for mode in ("always", "never"):
-        train(*tiny_run, "draft.attention_init=copying", f"features.cache={mode}", f"output_dir={tmp_path / mode}")
+        train(*plain_run, "draft.attention_init=copying", f"features.cache={mode}", f"output_dir={tmp_path / mode}")
     assert column(tmp_path / "always", "loss") == column(tmp_path / "never", "loss")

@@ -10,7 +10,7 @@ from tests.support.runs import train
 @pytest.mark.parametrize(
     "error", ["ImportError('undefined symbol: _ZN3c10')", "OSError('libcudnn.so.9: no such file')"]
 )
-def test_one_that_is_installed_but_broken_is_named(tmp_path, monkeypatch, log, tiny_run, error):
+def test_one_that_is_installed_but_broken_is_named(tmp_path, monkeypatch, log, plain_run, error):
     assert mcore._transformer_engine_fault() is None
     (tmp_path / "transformer_engine").mkdir()
     (tmp_path / "transformer_engine" / "pytorch.py").write_text(f"raise {error}")
@@ -21,6 +21,6 @@ def test_one_that_is_installed_but_broken_is_named(tmp_path, monkeypatch, log, t
             import transformer_engine  # noqa: F401
     finally:
         del sys.modules["transformer_engine"]
-    train(*tiny_run, "train.max_steps=1", "eval.max_prompts=1")
+    train(*plain_run, "train.max_steps=1", "eval.max_prompts=1")
     kind, message, _ = error.replace("(", "").split("'")
     assert f"Transformer Engine is installed but can't be imported ({kind}: {message})" in log.text

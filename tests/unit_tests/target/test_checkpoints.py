@@ -119,9 +119,9 @@ def test_an_adapter_shares_no_cached_features_with_its_base_or_another(base, tmp
     )
 
 
-def test_an_adapter_trains(tiny_run, tmp_path):
+def test_an_adapter_trains(plain_run, tmp_path):
     adapter = save_adapter(save_target(tmp_path / "base"))
-    assert train(*tiny_run, f"target.name={adapter}", "train.max_steps=1").draft.is_dir()
+    assert train(*plain_run, f"target.name={adapter}", "train.max_steps=1").draft.is_dir()
 
 
 @pytest.mark.parametrize(

@@ -84,8 +84,8 @@ def test_batched_and_speculative_decoding_give_the_models_own_text(target, plain
 
 
 @pytest.mark.slow
-def test_it_trains_and_exports(folder, tiny_run, tmp_path):
-    assert train(*tiny_run, f"target.name={folder}", "train.max_steps=3", "draft.vocab_size=16").draft.is_dir()
+def test_it_trains_and_exports(folder, plain_run, tmp_path):
+    assert train(*plain_run, f"target.name={folder}", "train.max_steps=3", "draft.vocab_size=16").draft.is_dir()
     losses = column(tmp_path / "run", "loss")
     assert losses[-1] < losses[0]
 

@@ -111,10 +111,10 @@ def test_reading_and_batched_decoding_give_the_models_own_results(saved):
     assert choose_decoding(target, 0).paged == bool(target.mode.attention)
 
 
-def test_it_generates_trains_and_evaluates(saved, tiny_run, tiny_data, tmp_path):
+def test_it_generates_trains_and_evaluates(saved, plain_run, tiny_data, tmp_path):
     generation = ["data.train=null", f"generate.prompts={tiny_data[1]}", "generate.max_new_tokens=6"]
     short = ["train.epochs=3", "draft.taps=[1,2,3]", "eval.max_new_tokens=4", "eval.max_prompts=2", "eval.seen=true"]
-    result = train(*tiny_run, f"target.name={saved[0]}", *generation, f"data.eval={tiny_data[1]}", *short)
+    result = train(*plain_run, f"target.name={saved[0]}", *generation, f"data.eval={tiny_data[1]}", *short)
     losses = column(tmp_path / "run", "loss")
     assert losses[-1] < losses[0]
     assert result.evaluation["rounds"] > 0

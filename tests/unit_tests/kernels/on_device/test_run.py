@@ -7,10 +7,10 @@ from tests.support.runs import column, draft_difference, train
 from tests.support.targets import conversations, write_lines
 
 
-def test_a_whole_run_on_the_fused_path_trains_exports_and_evaluates_as_the_torch_path(tiny_settings, device, tmp_path):
+def test_a_whole_run_on_the_fused_path_trains_exports_and_evaluates_as_the_torch_path(plain_settings, device, tmp_path):
     data = write_lines(tmp_path / "train.jsonl", conversations(3))
     held_out = write_lines(tmp_path / "eval.jsonl", conversations(1, 5))
-    settings = [*tiny_settings, f"data.train={data}", f"data.eval={held_out}", f"parallel.device={device.type}"]
+    settings = [*plain_settings, f"data.train={data}", f"data.eval={held_out}", f"parallel.device={device.type}"]
     settings += ["precision=fp32", "target.dtype=float32", "train.global_batch_size=2", "draft.depth=2"]
     launched = {"torch": set(), "triton": set()}
     for kernels, names in launched.items():
