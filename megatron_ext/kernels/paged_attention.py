@@ -20,7 +20,7 @@ _TILE_BYTES = 16_384
 @triton.jit(do_not_specialize=["table_stride"])
 def paged_attention(
     query: tensor, keys: tensor, values: tensor, sinks: tensor, output: tensor,
-    table: tensor, firsts: tensor, lasts: tensor, table_stride: tensor, cache_tokens: tensor, scale: tensor,
+    table: tensor, firsts: tensor, lasts: tensor, table_stride: tensor, scale: tensor,
     Q_STRIDE: constexpr, KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDTH: constexpr,
     SOFT_CAP: constexpr, PAGE: constexpr, HEADS_TILE: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
@@ -34,9 +34,9 @@ def paged_attention(
     mixed = tl.full([HEADS_TILE, WIDTH], 0, tl.float32)
 
     first, last = tl.load(firsts + row).to(tl.int32), tl.load(lasts + row).to(tl.int32)
-    origin = kv_head.to(tl.int64) * cache_tokens
     for start in loop(first // KEYS * KEYS, last + 1, KEYS):
-        place = origin + tl.load(table + row * table_stride + start // PAGE) * PAGE + start % PAGE
+        page = tl.load(table + row * table_stride + start // PAGE)
+        place = (page * KV_HEADS + kv_head) * PAGE + start % PAGE
         k, v = key_tile(keys, values, place, last + 1 - start, DIM, DIM, DIM, WIDTH, KEYS)
         index = start + tl.arange(0, KEYS)[None, :]
         scores = tl.where((index >= first) & (index <= last), score_tile(q, k, scale, SOFT_CAP), float("-inf"))
@@ -57,16 +57,16 @@ def attend_paged(
 ) -> Tensor:
     """Attends from queries of [rows, heads, head_dim]. Row r sees its tokens `first[r]` to `last[r]`, both included.
 
-    `keys` and `values` are [kv_heads, cached tokens, head_dim], and contiguous. `table[r]` lists the pages of row r.
+    `keys` and `values` are [pages, kv_heads, PAGE, head_dim], and contiguous. `table[r]` lists the pages of row r.
     """
-    (rows, heads, dim), (kv_heads, cache_tokens, _) = query.shape, keys.shape
+    (rows, heads, dim), kv_heads = query.shape, keys.shape[1]
     query, output = with_dense_rows(query), query.new_empty(query.shape)
     width, group = max(triton.next_power_of_2(dim), 16), heads // kv_heads
     # Without tensor cores, fp32 operands fill the registers.
     tile_keys = 16 if query.dtype == torch.float32 else min(_TILE_BYTES // (width * query.itemsize), PAGE)
     sizes = {"Q_STRIDE": query.stride(0), "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "WIDTH": width}
     tile = {"PAGE": PAGE, "HEADS_TILE": max(triton.next_power_of_2(group), 16), "KEYS": tile_keys}
-    arguments = (query, keys, values, sinks, output, table, first, last, table.stride(0), cache_tokens, float(scale))
+    arguments = (query, keys, values, sinks, output, table, first, last, table.stride(0), float(scale))
     compiling = {"num_warps": 4, "num_stages": 3, "maxnreg": 255}
     launch(paged_attention, (rows, kv_heads), *arguments, SOFT_CAP=soft_cap, **sizes, **tile, **compiling)
     return output

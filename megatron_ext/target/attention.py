@@ -238,13 +238,13 @@ def _attend_in_torch(
         own = slice(first - before, stop - before)
         block = query[:, :, own], key[:, :, start:stop], value[:, :, start:stop], (back >= 0) & (back < window)
         if needs_scores:
-            output[own] = through_scores(*block, scale, soft_cap, sinks).movedim(2, 0)
+            output[own] = _through_scores(*block, scale, soft_cap, sinks).movedim(2, 0)
         else:
             output[own] = F.scaled_dot_product_attention(*block, scale=scale).movedim(2, 0)
     return output.flatten(1, 2)
 
 
-def through_scores(
+def _through_scores(
     query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float, soft_cap: float | None, sinks: Tensor | None
 ) -> Tensor:
     """Attends through explicit scores, for what SDPA can't do, such as soft caps and sinks.

@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron_ext.errors import require
 from megatron_ext.kernels.paged_attention import PAGE
 from megatron_ext.target.decoding.graphs import Graphs, graph_rows
-from megatron_ext.target.decoding.pages import Pages, Step, paged_attention, places_of
+from megatron_ext.target.decoding.pages import Pages, Places, Step, paged_attention
 from megatron_ext.target.decoding.prefill import pad_left, prefill_padded
 from megatron_ext.target.decoding.recurrent import RecurrentCache, RecurrentSlots
 from megatron_ext.target.decoding.requests import Capacity, Runner, Stream
@@ -82,7 +82,7 @@ class PagedRunner(Runner):
         return [found[stream] for stream in streams]
 
     def _prefill_batch(self, streams: list[Stream]) -> States:
-        target, places = self.target, []
+        target, places = self.target, list[Places]()
         for stream in streams:
             length = len(stream.tokens)
             require(
@@ -91,10 +91,11 @@ class PagedRunner(Runner):
                 "Lower data.max_length, or set engine.python to use several GPUs.",
             )
             held = self._held[stream] = _Held(self.pages.take(pages_for(length)))
-            places.append(places_of(torch.tensor([held.pages]), torch.arange(length)[None])[0])
+            places.append(Places.of(torch.tensor([held.pages]), torch.arange(length)[None]))
         cache = None if target.can_rewind else RecurrentCache(config=target.decoder.config)
         prompts, images = [stream.tokens for stream in streams], [stream.request.images for stream in streams]
-        with self.pages.recording(target.decoder, pad_left(places).flatten().to(target.device)):
+        padded = (pad_left([row[0] for row in rows]).to(target.device) for rows in zip(*places, strict=True))
+        with self.pages.recording(target.decoder, Places(*padded)):
             states, offsets = prefill_padded(target, prompts, images, cache)
         for row, stream in enumerate(streams):
             self._held[stream].position_offset = offsets[row]
@@ -150,7 +151,8 @@ class PagedRunner(Runner):
         target, inputs = self.target, self._inputs[:rows]
         tokens, positions = inputs[:, _TOKEN, None].contiguous(), inputs[:, _POSITION, None].contiguous()
         last, fused = inputs[:, _LAST].contiguous(), target.mode.attention == "triton"
-        step = Step(self.pages, inputs[:, _TABLE:], last, self._on_host[:rows, _LAST], fused)
+        on_host = self._on_host[:rows, _TABLE:], self._on_host[:rows, _LAST]
+        step = Step(self.pages, inputs[:, _TABLE:], last, on_host, fused)
         cache = self.recurrent.first(rows) if self.recurrent else None
         real = torch.ones_like(tokens, dtype=torch.bool)  # With no mask, transformers would wait for the device.
         with paged_attention(target.decoder.config, step):

@@ -3,13 +3,14 @@
 The cache keeps what each attention call is given. So it needs no knowledge of a family's own cache format.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,16 +19,27 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from megatron_ext.kernels.paged_attention import PAGE, attend_paged
-from megatron_ext.target.attention import attention_named, has_kernel, is_chunked, scoring_of, through_scores
+from megatron_ext.kernels.torch_paged_attention import PagePlan, attend_by_page, plan_pages
+from megatron_ext.target.attention import attention_named, has_kernel, is_chunked, scoring_of
 from megatron_ext.target.fusion import Fusion, applied
 
 _NAME = "megatron_eagle_paged"
-_GATHERED_TOKENS = {"cpu": 1 << 12, "cuda": 1 << 16}
-"""The torch path copies this many keys at a time. A CPU is fastest if they stay in its cache."""
+
+
+class Places(NamedTuple):
+    """Where the cache has some tokens. Both are [batch, length]."""
+
+    pages: Tensor
+    offsets: Tensor
+
+    @classmethod
+    def of(cls, table: Tensor, indices: Tensor) -> Self:
+        """Finds the tokens `indices` of streams whose pages are the rows of `table`."""
+        return cls(table.gather(1, indices // PAGE), indices % PAGE)
 
 
 class Pages:
-    """Every attention layer's keys and values, each [kv_heads, pages x PAGE, head_dim].
+    """Every attention layer's keys and values, each [pages, kv_heads, PAGE, head_dim].
 
     Page 0 belongs to no stream. Padding and idle rows write there.
     """
@@ -42,7 +54,7 @@ class Pages:
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(part[:, 0].nbytes for layer in self.layers for part in layer)
+        return sum(part[0, :, 0].nbytes for layer in self.layers for part in layer)
 
     def take(self, count: int) -> list[int]:
         return [self._free.pop() for _ in range(count)]
@@ -50,17 +62,16 @@ class Pages:
     def give_back(self, pages: list[int]) -> None:
         self._free += pages
 
-    def write(self, layer: int, places: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Stores [batch, kv_heads, length, head_dim] at `places` [batch x length]. Returns all of the layer's cache."""
+    def write(self, layer: int, places: Places, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores [batch, kv_heads, length, head_dim] at `places`. Returns all of the layer's cache."""
         if layer == len(self.layers):
-            size = (self.count + 1) * PAGE
-            self.layers.append((_empty_cache(keys, size), _empty_cache(values, size)))
+            self.layers.append((_zeroed_cache(keys, self.count + 1), _zeroed_cache(values, self.count + 1)))
         for cache, new in zip(self.layers[layer], (keys, values), strict=True):
-            cache.index_copy_(1, places, new.transpose(0, 1).flatten(1, 2))
+            cache[places.pages, :, places.offsets] = new.transpose(1, 2)
         return self.layers[layer]
 
     @contextmanager
-    def recording(self, decoder: nn.Module, places: Tensor) -> Iterator[None]:
+    def recording(self, decoder: nn.Module, places: Places) -> Iterator[None]:
         """Stores the keys and values of the one decoder pass within the block, whichever attention it runs."""
         layers, text_modules, get_attention = count(), set(decoder.modules()), ALL_ATTENTION_FUNCTIONS.get_interface
 
@@ -76,14 +87,13 @@ class Pages:
             yield
 
 
-def _empty_cache(like: Tensor, size: int) -> Tensor:
-    """Returns an unzeroed cache, since no step reads a place before writing it. A CPU commits only what is used."""
-    return like.new_empty(like.shape[1], size, like.shape[3])
-
-
-def places_of(table: Tensor, indices: Tensor) -> Tensor:
-    """Returns where the cache has the tokens `indices` [rows, n] of streams whose pages are `table` [rows, pages]."""
-    return table.gather(1, indices // PAGE) * PAGE + indices % PAGE
+def _zeroed_cache(like: Tensor, pages: int) -> Tensor:
+    """The torch path multiplies a page's unwritten values by zero, so they must not be NaN."""
+    shape = pages, like.shape[1], PAGE, like.shape[3]
+    if like.device.type != "cpu":
+        return like.new_zeros(shape)
+    # numpy's zeros take no memory until they are written, and torch's do.
+    return torch.from_numpy(np.zeros(math.prod(shape) * like.itemsize, np.uint8)).view(like.dtype).view(shape)
 
 
 @dataclass
@@ -95,16 +105,16 @@ class Step:
     """[rows, most pages]: each row's pages, in order."""
     last: Tensor
     """[rows]: the index of each row's new token in its stream."""
-    last_on_host: np.ndarray
-    """A host copy of `last` for the torch path. A CUDA graph would freeze it, so the fused path never reads it."""
+    on_host: tuple[np.ndarray, np.ndarray]
+    """The same two, for the torch path. A CUDA graph would freeze them, so the fused path never reads them."""
     fused: bool
     layers: Iterator[int] = field(default_factory=count)
     is_all_fused: bool = True
     """True if every layer so far has run the fused kernel."""
 
     @cached_property
-    def places(self) -> Tensor:
-        return places_of(self.table, self.last[:, None])[:, 0]
+    def places(self) -> Places:
+        return Places.of(self.table, self.last[:, None])
 
 
 class _Visible:
@@ -123,19 +133,9 @@ class _Visible:
         return last - last % self._local_size if self._in_chunks else (last - self._local_size + 1).clip(min=0)
 
     @cached_property
-    def groups(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Groups of similar length for the torch path: their rows, their keys' places [rows, n], and the real keys."""
-        step, device, groups = self.step, self.step.last.device, []
-        sizes = step.last_on_host - self._first_before(step.last_on_host) + 1
-        order = np.argsort(-sizes, kind="stable")
-        while len(order):
-            longest = int(sizes[order[0]])
-            chosen, order = np.split(order, [max(_GATHERED_TOKENS[device.type] // longest, 1)])
-            rows = torch.from_numpy(chosen).to(device)
-            indices, last = self.first[rows, None] + torch.arange(longest, device=device), step.last[rows, None]
-            # Padding repeats the row's last key, since a place that was never written may hold NaN.
-            groups.append((rows, places_of(step.table[rows], indices.minimum(last)), indices <= last))
-        return groups
+    def plan(self) -> PagePlan:
+        table, last = self.step.on_host
+        return plan_pages(table, self._first_before(last), last, self.step.last.device)
 
 
 _step: ContextVar[Step] = ContextVar("step")
@@ -162,26 +162,11 @@ def _attend(
     """Attends in transformers' layout: [rows, heads, 1, head_dim] -> [rows, 1, heads, head_dim]."""
     visible, step, query = attention_mask, attention_mask.step, query[:, :, 0]
     keys, values = step.pages.write(next(step.layers), step.places, key, value)
-    scale, soft_cap, sinks = scoring_of(query, options)
+    scoring = scoring_of(query, options)
     if step.fused and has_kernel(key, value):
-        output = attend_paged(query, keys, values, step.table, visible.first, step.last, scale, soft_cap, sinks)
-        return output[:, None], None
+        return attend_paged(query, keys, values, step.table, visible.first, step.last, *scoring)[:, None], None
     step.is_all_fused = False
-    kv_heads, output = len(keys), query.new_empty(*query.shape[:2], values.shape[2])
-    for rows, places, real in visible.groups:
-        # Each pair of a key-value head and a row acts as one head.
-        own_keys, own_values = (_gathered(cache, places) for cache in (keys, values))
-        grouped = query[rows].unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(0, 1)[:, :, None]
-        own_sinks = None if sinks is None else sinks.view(kv_heads, 1, -1).expand(-1, len(rows), -1).flatten()
-        seen = real.repeat(kv_heads, 1)[:, None, None]
-        mixed = through_scores(grouped, own_keys, own_values, seen, scale, soft_cap, own_sinks)
-        output[rows] = mixed[:, :, 0].unflatten(0, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
-    return output[:, None], None
-
-
-def _gathered(cache: Tensor, places: Tensor) -> Tensor:
-    """Returns the cache's entries at `places` [rows, n], as [kv_heads x rows, 1, n, head_dim]."""
-    return cache.index_select(1, places.flatten()).view(-1, 1, places.shape[1], cache.shape[2])
+    return attend_by_page(query, keys, values, visible.plan, *scoring)[:, None], None
 
 
 AttentionInterface.register(_NAME, _attend)

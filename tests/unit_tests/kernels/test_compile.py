@@ -44,7 +44,7 @@ def soft_capped_attention():
 def decoding_attention(dtype=torch.bfloat16):
     indices = torch.empty(3, 9, dtype=torch.long, device=META)
     for heads, dim, extras in [(32, 128, False), (64, 64, True), (16, 256, False)]:
-        query, keys = (torch.empty(*shape, dim, dtype=dtype, device=META) for shape in [(3, heads), (8, 640)])
+        query, keys = (torch.empty(*shape, dim, dtype=dtype, device=META) for shape in [(3, heads), (10, 8, 64)])
         more = (50.0, torch.empty(heads, dtype=dtype, device=META)) if extras else ()
         attend_paged(query, keys, keys, indices, indices[0], indices[0], 0.1, *more)
 

@@ -86,8 +86,8 @@ def test_a_wrong_attention_is_noticed_and_the_models_own_is_kept(tmp_path, monke
     right = load_target(save_target(tmp_path, "gemma2", **SHALLOW), [])
     error, tolerance = pass_error(right)
     assert error < tolerance
-    through_scores = attention.through_scores
-    monkeypatch.setattr(attention, "through_scores", lambda *args: through_scores(*args[:5], None, None))
+    through_scores = attention._through_scores
+    monkeypatch.setattr(attention, "_through_scores", lambda *args: through_scores(*args[:5], None, None))
     assert pass_error(right)[0] > tolerance
     assert load_target(tmp_path, []).mode.attention is None
     assert "keeps its own attention (ours is" in log.text

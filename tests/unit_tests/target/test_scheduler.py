@@ -55,10 +55,6 @@ def alone(target, request):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_answer_depends_on_the_slots_the_cache_or_the_decoder(tmp_path, monkeypatch, family):
     monkeypatch.setattr(paged, "_HEADROOM", 0)  # So that a small cache must preempt.
-    monkeypatch.setattr(pages, "_GATHERED_TOKENS", {"cpu": 100})
-    monkeypatch.setattr(
-        pages, "_empty_cache", lambda like, size: torch.full((like.shape[1], size, like.shape[3]), torch.nan)
-    )
     target = load_target(save_target(tmp_path, family, **FAMILIES[family]), [1])
     requests = random_requests(random.Random(0), 14)
     expected = [alone(target, request) for request in requests]

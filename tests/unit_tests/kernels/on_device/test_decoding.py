@@ -1,9 +1,12 @@
 """The decoding step's kernel against dense attention, and a replayed step against the plain pass."""
 
+import numpy as np
 import pytest
 import torch
 
+from megatron_ext.kernels import torch_paged_attention
 from megatron_ext.kernels.paged_attention import PAGE, attend_paged
+from megatron_ext.kernels.torch_paged_attention import attend_by_page, plan_pages
 from megatron_ext.target.decoding import Capacity, Request, Sampling, Scheduler, graphs
 from megatron_ext.target.decoding.paged import PagedRunner
 from tests.support.drafts import relative_error
@@ -16,21 +19,26 @@ from tests.support.targets import LINEAR_ATTENTION, load_target, save_target
     ("dtype", "heads", "dim", "soft_cap", "has_sinks"),
     [(torch.float32, 6, 24, 2.0, True), (torch.bfloat16, 2, 128, None, False), (torch.float16, 40, 16, None, True)],
 )
-def test_paged_attention_is_dense_attention(device, dtype, heads, dim, soft_cap, has_sinks):
+def test_paged_attention_is_dense_attention(device, monkeypatch, dtype, heads, dim, soft_cap, has_sinks):
     first, last = [0, 0, 70, 5], [0, PAGE - 1, 2 * PAGE, PAGE]
     query, sinks = torch.randn(4, heads, dim).to(dtype), torch.randn(heads).to(dtype)
-    table, caches = torch.randperm(12).view(4, 3), torch.full((2, 2, 12 * PAGE, dim), torch.nan, dtype=dtype)
+    table, caches = torch.randperm(12).view(4, 3), torch.randn(2, 12, 2, PAGE, dim).to(dtype)
     expected = []
     for row in range(4):
         tokens = torch.arange(last[row] + 1)
         keys, values = both = torch.randn(2, len(tokens), 2, dim).to(dtype)
-        caches[:, :, table[row, tokens // PAGE] * PAGE + tokens % PAGE] = both.transpose(1, 2)
+        caches[:, table[row, tokens // PAGE], :, tokens % PAGE] = both.transpose(0, 1)
         visible = visible_keys([first[row]], [last[row]], len(tokens))
         output, lse = dense_attention(query[row, None].double(), keys.double(), values.double(), visible, 0.2, soft_cap)
         expected.append(output * torch.sigmoid(lse - sinks)[..., None] if has_sinks else output)
     inputs = [part.to(device) for part in (query, *caches, table, torch.tensor(first), torch.tensor(last))]
     found = attend_paged(*inputs, 0.2, soft_cap, sinks.to(device) if has_sinks else None)
     assert_close(found, torch.cat(expected), dtype)
+    for density in (0, 2):  # The torch path scores all the first pages, or only a copy of those that it needs.
+        monkeypatch.setattr(torch_paged_attention, "_LEAST_DENSITY", density)
+        plan = plan_pages(table.numpy(), np.array(first), np.array(last), device)
+        found = attend_by_page(*inputs[:3], plan, 0.2, soft_cap, sinks.to(device) if has_sinks else None)
+        assert_close(found, torch.cat(expected), dtype)
 
 
 @pytest.mark.parametrize(
