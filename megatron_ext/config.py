@@ -100,7 +100,7 @@ class Config:
         return functools.reduce(getattr, key.split("."), self)
 
     def is_open(self, key: str) -> bool:
-        """Whether the user left this key to us. A key that a script has assigned to is no longer open."""
+        """Returns True if the user left this key to us. A key that a script has assigned to is no longer open."""
         section, name = self.place_of(key)
         if key not in self.filled:
             return key not in OPEN_KEYS and self.get(key) is None
@@ -169,7 +169,7 @@ class Config:
 
     @property
     def trains_on_generated(self) -> bool:
-        """Whether the target writes some of the corpus, or all of it."""
+        """Returns True if the target writes some of the corpus, or all of it."""
         return bool(self.generate.prompts) or not self.answered_sources()
 
     def answered_sources(self) -> list[Source]:

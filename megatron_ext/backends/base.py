@@ -84,9 +84,9 @@ class Part:
     """The base class of readers and writers. Every rank makes the same calls."""
 
     loads_layers = False
-    """Whether the ranks hold the target's layers."""
+    """True if the ranks hold the target's layers."""
     is_sharded = False
-    """Whether the ranks hold one copy between them, so that all must take part in each pass."""
+    """True if the ranks hold one copy between them, so that all must take part in each pass."""
     flags = ""
     """The flags in `engine.args` that may change a result."""
 
@@ -101,7 +101,7 @@ class Reader(Part, ABC):
     """Gives hidden states, for training and for evaluation."""
 
     is_users = False
-    """Whether the states come from servers that we didn't start, whose settings we can't know."""
+    """True if the states come from servers that we didn't start, whose settings we can't know."""
 
     def check(self) -> None:
         """Refuses what can't work, before any weights are read."""
@@ -123,7 +123,7 @@ class Writer(Part, ABC):
     """Answers the prompts of `generate`."""
 
     may_refuse = True
-    """Whether the writer may turn down a prompt, and answer it another time."""
+    """True if the writer may turn down a prompt, and answer it another time."""
 
     @property
     def ranks_at_work(self) -> int:
@@ -137,7 +137,7 @@ class Writer(Part, ABC):
         return {WRITER: "the run itself", **computation, WEIGHTS: self.host.target_digest}
 
     def can_capture(self, answers: Sampling, writes_prompts: bool) -> bool:
-        """Whether the writer can keep the states that it computes."""
+        """Returns True if the writer can keep the states that it computes."""
         return False
 
     def my_batches(self, pending: np.ndarray, lengths: np.ndarray) -> Iterable[np.ndarray]:

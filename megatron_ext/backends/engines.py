@@ -40,7 +40,7 @@ class EngineState:
     longest_sequence: int = 0
     url: str = ""
     capacity: int = 0
-    """How many sequences the engine holds at once. If ranks share the engine, this is one rank's part."""
+    """The number of sequences that the engine holds at once. If ranks share the engine, this is one rank's part."""
     context: int = 0
     """The most tokens that one sequence may have."""
 

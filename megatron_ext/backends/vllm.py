@@ -73,7 +73,7 @@ class _RemoteReader(Reader):
 
     @property
     def _samples_correctly(self) -> bool:
-        """Whether vLLM samples correctly while it gives hidden states.
+        """Returns True if vLLM samples correctly while it gives hidden states.
 
         Its CPU build doesn't, and a run on a CPU is assumed to use that build.
         """

@@ -29,7 +29,7 @@ class Subject:
     target_digest: str
 
     def is_measured_by(self, measurement: Measurement) -> bool:
-        """Whether the measurement is of this draft and target.
+        """Returns True if the measurement is of this draft and target.
 
         Version 1 knew its target only by name, which the card then gives beside the figure.
         """

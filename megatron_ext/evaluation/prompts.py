@@ -59,7 +59,7 @@ class Selection:
     repeats_left_out: int
     seen_left_out: int
     seen_included: int
-    """How many of the prompts were trained on. It is above 0 only with `eval.seen=true`."""
+    """The number of prompts that were trained on. It is above 0 only with `eval.seen=true`."""
     training_data_known: bool
 
     def facts(self) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class TrainedPrompts:
         return TrainedPrompts(np.union1d(self.hashes, other.hashes), chat_digest)
 
     def __contains__(self, prompt: Sequence[int]) -> bool:
-        """Whether the prompt with this `key` was trained on.
+        """Returns True if the prompt with this `key` was trained on.
 
         Its last token may have been tokenised differently in training, where the answer followed it.
         """

@@ -131,7 +131,7 @@ def _prepare(session: Session, checkpoints: Checkpoints) -> tuple[Plan, Selectio
 
 
 def _may_repeat(config: Config) -> bool:
-    """Whether there may be a second epoch, as far as that is known before there is a corpus."""
+    """Returns True if there may be a second epoch, as far as that is known before there is a corpus."""
     if "train.epochs" in config.pending():
         return not config.train.max_steps
     return (config.train.epochs or 1) > 1

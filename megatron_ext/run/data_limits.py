@@ -34,7 +34,7 @@ def resolve_data(session: Session) -> Session:
 
 
 def is_too_small_to_split(session: Session, manifest: Manifest) -> bool:
-    """Whether the corpus can't spare its held-out conversations, and must be tokenised again. Warns if so."""
+    """Returns True if the corpus can't spare its held-out conversations, and must be tokenised again. Warns if so."""
     kept = manifest.records - sum(manifest.dropped.values())
     if not session.config.data.held_out or session.resumed_run or can_hold_out(session.config, manifest.held_out, kept):
         return False

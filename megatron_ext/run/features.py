@@ -47,7 +47,7 @@ def is_cached(session: Session, corpus: Corpus, spec: Spec, fp8: bool) -> bool:
 
 
 def has_captured(session: Session, spec: Spec) -> bool:
-    """Whether generation captured hidden states for the cache. Those are never in FP8."""
+    """Returns True if generation captured hidden states for the cache. Those are never in FP8."""
     captured = captured_for(session, spec.taps)
     return session.config.features.cache != "never" and session.world.by_leader(lambda _: captured.size() > 0)
 

@@ -78,7 +78,7 @@ class RunFolder:
             raise UserError(f"An engine would load {other} with the exported weights. Move it away.")
 
     def wrote(self, name: str) -> bool:
-        """Whether the file is there, and as we wrote it."""
+        """Returns True if the file is there, and as we wrote it."""
         return (self / name).is_file() and self._receipt(name, self / name).exists()
 
     @contextmanager
@@ -127,7 +127,7 @@ class RunFolder:
         return f"To go on from its draft, run {export}, and train with {draft} and a new output_dir."
 
     def _predates_receipts(self, name: str) -> bool:
-        """Whether an earlier release may have written the file. It can't be checked, so `writing` will keep it."""
+        """Returns True if an earlier release may have written the file. It can't be checked, so `writing` keeps it."""
         looks_ours = name in _SIGNS and _SIGNS[name] in (self / name).read_bytes()
         return looks_ours or any(self.checkpoints.glob("step-*"))
 

@@ -49,6 +49,8 @@ def assume_fp8(session: Session, spec: Spec, scale: Scale) -> Session:
     """Like `resolve_fp8`, for a dry run, which has no weights to try."""
     if session.config.target.fp8 != "auto":
         return session
+    if session.resumed_run:
+        return _decided(session, session.resumed_run.settings["target.fp8"], "the stored run")
     reason = _reason_not_to_try(session, spec, scale)
     return _decided(session, not reason, f"the rule: {reason or 'FP8, if a sample of the rows agrees at start-up'}")
 

@@ -105,7 +105,7 @@ class RunRecord:
         return self.drafting_method.stored_spec(self.spec)
 
     def seems_of(self, method: str, files: TargetFiles) -> bool:
-        """Whether the run is of that method and target, as far as that can be told without reading weights."""
+        """Returns True if the run is of that method and target, as far as that can be told without reading weights."""
         then, now = self.served, ServedTarget.of(files)
         known = [key for key in _TELL_TARGETS_APART if getattr(then, key) is not None]  # Version 1 has only the name.
         sizes = self.spec["hidden_size"], self.spec["target_vocab_size"]

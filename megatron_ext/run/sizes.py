@@ -28,7 +28,7 @@ def resolve_sizes(session: Session, spec: Spec, scale: Scale) -> Session:
 
 
 def fits_with_fp8(session: Session, spec: Spec, scale: Scale) -> bool:
-    """Whether an FP8 copy of the weights fits without forcing sizes below the plain ones."""
+    """Returns True if an FP8 copy of the weights fits without forcing sizes below the plain ones."""
     config = with_plain_sizes(with_fp8(session.config, True, "a trial"))
     memory = _memory_to_train_in(session, scale)
     return _has_room(estimate_for(session, config, spec, scale).peak, scale, memory)

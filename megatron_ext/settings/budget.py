@@ -20,7 +20,7 @@ def has_time_to_cache(config: Config, scale: Scale) -> bool:
 
 
 def would_cache(config: Config, scale: Scale) -> bool:
-    """Whether a run of several epochs would cache its features, if the disk has room."""
+    """Returns True if a run of several epochs would cache its features, if the disk has room."""
     if config.features.cache != "auto":
         return config.features.cache == "always"
     return scale.devices.type == "cpu" and has_time_to_cache(config, scale)

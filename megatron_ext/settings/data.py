@@ -24,7 +24,7 @@ def with_max_length(config: Config, usual_length: int) -> Config:
 
 
 def can_hold_out(config: Config, held_out: int, conversations: int) -> bool:
-    """Whether a split leaves enough conversations both to evaluate on and to train on."""
+    """Returns True if a split leaves enough conversations both to evaluate on and to train on."""
     fewest = _FEWEST_HELD_OUT if config.is_open("data.held_out") else 1
     return fewest <= held_out <= _MOST_HELD_OUT * conversations
 

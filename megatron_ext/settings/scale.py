@@ -22,7 +22,7 @@ _CPU_THREAD_FLOPS = 55e9
 _GPU_DECODING_STEP_S = 0.02
 """The time of one decoding step of an 8B target in a CUDA graph, with 256 rows of 1,000 tokens."""
 _CPU_DECODING_COST = 5.0
-"""How many times slower a CPU decodes tokens than it reads them."""
+"""A CPU's time to decode a token, over its time to read one."""
 _CHAIN_FLOPS, _BLOCK_FLOPS = 300, 1000
 """The FLOPs of training on one answer token, in units of the target's width squared."""
 
@@ -39,7 +39,7 @@ class CorpusSize:
     common_tokens: int = 0
     """The tokens in prefixes that many rows share, which the target reads only once."""
     borrowed: Sequence[int] = ()
-    """How many of those common tokens each row takes from another row."""
+    """The number of those common tokens that each row takes from another row."""
 
     @classmethod
     def of(cls, corpus: Corpus, weights: Sequence[float]) -> Self:
@@ -110,10 +110,10 @@ class Scale:
     corpus: CorpusSize
     devices: Devices
     is_cached: bool
-    """Whether the corpus's features are on disk already."""
+    """True if the corpus's features are on disk already."""
     guesses_in_blocks: bool
     has_only_full_attention: bool = True
-    """Whether the target has no windows and no recurrent layers."""
+    """True if the target has no windows and no recurrent layers."""
 
     @property
     def usual_draft_s(self) -> float:

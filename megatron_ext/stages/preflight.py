@@ -81,7 +81,7 @@ def _check_kernels_and_target(session: Session, layout: Layout) -> Iterator[Find
 
 
 def _finds_target(session: Session) -> bool:
-    """Whether there is a target to check. A cluster can be checked before its users have the model."""
+    """Returns True if there is a target to check. A cluster can be checked before its users have the model."""
     if not session.config.target.name:
         logger.info("With no target.name, the %s is not checked.", _PACKED_PASS)
         return False

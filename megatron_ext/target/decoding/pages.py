@@ -27,7 +27,7 @@ _NAME = "megatron_eagle_paged"
 
 
 class Places(NamedTuple):
-    """Where the cache has some tokens. Both are [batch, length]."""
+    """The places of some tokens in the cache. Both are [batch, length]."""
 
     pages: Tensor
     offsets: Tensor
