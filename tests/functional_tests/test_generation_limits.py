@@ -23,12 +23,12 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The width of each pass of the target that has a KV cache."""
+    """The width of each pass that a decoder makes. Only those are given a mask."""
     widths, run = [], Target.run
 
-    def counted(self, tokens, cache=None, *args, **inputs):
-        states = run(self, tokens, cache, *args, **inputs)
-        widths.extend([] if cache is None else [tokens.shape[1]])
+    def counted(self, tokens, *args, **inputs):
+        states = run(self, tokens, *args, **inputs)
+        widths.extend([tokens.shape[1]] if "attention_mask" in inputs else [])
         return states
 
     monkeypatch.setattr(Target, "run", counted)

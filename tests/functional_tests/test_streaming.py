@@ -159,7 +159,7 @@ def test_the_host_copies_a_servers_states_once(tiny_target, tmp_path):
     assert live.peak == expected.nbytes
     assert torch.equal(torch.cat([found.aux_hidden_states, found.final], 1), expected.flatten(1))
     last_is_a_tap = RemoteTarget(SimpleNamespace(read=lambda _: parts), frozen, 4).read_packed(conversations)
-    assert torch.equal(last_is_a_tap.taps, expected.flatten(1))
+    assert torch.equal(last_is_a_tap.aux_hidden_states, expected.flatten(1))
     assert torch.equal(last_is_a_tap.final, found.final)
 
 
