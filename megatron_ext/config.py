@@ -21,7 +21,7 @@ from megatron_ext.parallel.config import OptimizerConfig, ParallelConfig, Precis
 from megatron_ext.publishing.config import ExportConfig
 from megatron_ext.refresh.config import RefreshConfig
 from megatron_ext.sections import Section
-from megatron_ext.serving.config import EngineConfig, SpeedupConfig
+from megatron_ext.serving.config import EngineConfig, ServeConfig, SpeedupConfig
 from megatron_ext.slurm.config import SlurmConfig
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.training.config import CheckpointConfig, TrainConfig
@@ -84,6 +84,7 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     refresh: RefreshConfig = field(default_factory=RefreshConfig)
+    serve: ServeConfig = field(default_factory=ServeConfig)
     speedup: SpeedupConfig = field(default_factory=SpeedupConfig)
     log: LogConfig = field(default_factory=LogConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
@@ -197,8 +198,13 @@ class Config:
             "target.name is not set. Give a hub id or a folder, as in target.name=Qwen/Qwen3-8B.",
         )
         require(
-            not self.dry_run or recipe == "train",
-            f"{recipe} has no dry run. Remove dry_run=true, which is for train and submit.",
+            not self.dry_run or recipe in ("train", "serve"),
+            f"{recipe} has no dry run. Remove dry_run=true, which is for train, serve and submit.",
+        )
+        self.engine.require_no_reserved_flag(recipe)
+        require(
+            recipe != "serve" or self.engine.python or self.dry_run,
+            "engine.python is not set. Name the Python of an install of vLLM, or print its command with dry_run=true.",
         )
         has_prompts = self.data.eval or self.data.held_out or "data.held_out" in self.pending()
         require(

@@ -16,7 +16,7 @@ RECIPES = (
     "preflight",
     "submit",
 )
-COMMANDS = (*RECIPES, "rollback", "gpu_report")
+COMMANDS = (*RECIPES, "serve", "rollback", "gpu_report")
 
 
 def main() -> None:

@@ -30,6 +30,8 @@ PATTERNS = {
     "export": "output_dir target.name target.revision target.trust_remote_code checkpoint.path export.* "
     "draft.method eval.num_draft_tokens",
     "preflight": "output_dir target.* draft.* optimizer.* parallel.* precision.* train.deterministic",
+    "serve": "output_dir dry_run target.name target.revision target.trust_remote_code engine.python "
+    "engine.tensor_parallel engine.args serve.*",
     "rollback": "output_dir",
     "submit": "output_dir dry_run recipe slurm.*",
 }

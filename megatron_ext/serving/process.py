@@ -16,19 +16,22 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.errors import UserError, require
-from megatron_ext.serving.config import EngineConfig
+from megatron_ext.serving.config import EngineConfig, has_flag
 from megatron_ext.serving.http import RequestFailed, Server
 
 MODEL_NAME = "target"
 """The name under which our engines serve their model."""
 _HERE = Path(__file__).parent
-_VLLM = _HERE / "plugin" / "megatron_eagle_vllm.py"
+PLUGIN_FOLDER = _HERE / "plugin"
+_VLLM = PLUGIN_FOLDER / "megatron_eagle_vllm.py"
 # Environment variables that vLLM must not inherit. They would make it join our ranks' rendezvous, be refused by its
 # connectors, or lock us out of its server.
 _WITHHELD = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*|PYTORCH_(CUDA_)?ALLOC_CONF|VLLM_API_KEY"
 )
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+# With any of these flags, vLLM's processes may have to reach those on other hosts.
+_BEYOND_ONE_HOST = ("--host", "--nnodes", "--data-parallel-address", "--distributed-executor-backend")
 _DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": "4", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
@@ -169,6 +172,13 @@ class EngineProcess:
             return _first_error(log.read())
 
 
+def serving_command(config: EngineConfig, flags: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Returns the command and the environment for the user's own server, which keeps all the user's variables."""
+    python = _python(config)
+    loopback = {} if has_flag(config.args, *_BEYOND_ONE_HOST) else _LOOPBACK
+    return [python, str(_VLLM), "serve", *flags], _DEFAULTS | loopback | dict(os.environ) | _paths(python)
+
+
 def states_flags(layers: Sequence[int], folder: str, connector: Mapping[str, str] | None = None) -> list[str]:
     """Returns the flags that make vLLM write the input hidden states of `layers` into `folder`."""
     extraction = {
@@ -211,8 +221,11 @@ def _python(config: EngineConfig) -> str:
 
 def _environment(python: str, gpus: Sequence[str] = ()) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)}
-    # vLLM compiles with tools that were installed beside it, such as ninja.
-    firsts = {"PYTHONPATH": str(_VLLM.parent), "PATH": str(Path(python).parent)}
-    paths = {name: os.pathsep.join(filter(None, [first, os.environ.get(name)])) for name, first in firsts.items()}
     devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
-    return _DEFAULTS | inherited | _LOOPBACK | devices | paths
+    return _DEFAULTS | inherited | _LOOPBACK | devices | _paths(python)
+
+
+def _paths(python: str) -> dict[str, str]:
+    # vLLM compiles with tools that were installed beside it, such as ninja.
+    firsts = {"PYTHONPATH": str(PLUGIN_FOLDER), "PATH": str(Path(python).parent)}
+    return {name: os.pathsep.join(filter(None, [first, os.environ.get(name)])) for name, first in firsts.items()}

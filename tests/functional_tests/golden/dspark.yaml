@@ -82,6 +82,7 @@ config:
     sample: false
   export: {push_to: null, private: true}
   refresh: {max_new: 100000, max_old: 50000, keep: 2}
+  serve: {sample: 1.0, max_gb: 20.0}
   speedup:
     concurrencies: [1, 8, 32]
     chain_lengths: [1, 3, 5]
