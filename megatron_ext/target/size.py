@@ -11,6 +11,7 @@ from megatron_ext.target.embedding_and_head import decoder_of
 from megatron_ext.target.files import TargetFiles, attention_layers, head_dim_of, is_indexed, layer_count
 
 _ROUTERS = ("gate", "router")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _LEAST_SHAPE_RATIO = 16
 """A projection this many times narrower than the hidden state stays exact: it is cheap, and a gate's errors matter."""
 
@@ -32,6 +33,10 @@ class TargetSize:
     has_sinks: bool
     quantisable: int = 0
     """The parameters that `target.fp8` keeps a second copy of."""
+    experts: int = 0
+    """The parameters of all routed experts."""
+    active_experts: int = 0
+    """The part of `active` that is in routed experts."""
 
     def flops(self, lengths: list[int], labelled: int) -> float:
         """Returns the FLOPs of reading conversations of these lengths, and of the head at `labelled` positions."""
@@ -68,7 +73,7 @@ def size_of(model: Any) -> TargetSize:
     total = sum(parameter.numel() for parameter in model.parameters())
     text = {name: weight.numel() for name, weight in decoder_of(model).named_parameters() if weight is not embedding}
     experts = sum(size for name, size in text.items() if ".experts." in name)
-    count = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
+    count = next(filter(None, (getattr(config, key, None) for key in _EXPERT_COUNTS)), None)
     idle = round(experts * (1 - experts_per_token(config) / count)) if experts and count else 0
     width = sum(layer.num_attention_heads * head_dim_of(layer) for layer in attention_layers(config).values())
     return TargetSize(
@@ -81,4 +86,6 @@ def size_of(model: Any) -> TargetSize:
         takes_our_attention=model._can_set_attn_implementation() and not is_indexed(config),
         has_sinks=any(name.endswith(".sinks") for name in text),
         quantisable=sum(layer.weight.numel() for layer in worth_quantising(decoder_of(model))),
+        experts=experts,
+        active_experts=experts - idle,
     )
