@@ -41,7 +41,7 @@ class Flops:
         hidden, head, slots = spec.hidden_size, spec.hidden_size * spec.vocab_size, spec.slots_for(config.guesses)
         query, key_value = (hidden * heads * spec.head_dim for heads in (spec.heads, 2 * spec.kv_heads))
         layer = 6 * (2 * query + key_value + 3 * hidden * spec.intermediate_size)
-        soft = bool(spec.confidence_inputs) or config.loss != "hard_cross_entropy"
+        soft = bool(spec.confidence_inputs) or config.token_loss != "hard_cross_entropy"
         return cls(
             per_token=4 * len(spec.taps) * hidden**2 + 6 * spec.layers * key_value,
             per_block=slots * spec.layers * layer,

@@ -18,6 +18,7 @@ from torch.nn import functional as F
 
 from megatron_ext.block.plan import BlockBatch, HeadChunk
 from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.prefix_weights import prefix_weights, smoothed_chances
 from megatron_ext.drafting.uploads import upload
 from megatron_ext.drafting.wgrad import Matrix, hand_over
 from megatron_ext.kernels.paths import Kernels
@@ -78,12 +79,15 @@ class HeadLoss:
         rows, weights = states.value[chunk.predictions].to(head.value.dtype), batch.weights.view(-1)[chunk.predictions]
         teacher = self.teacher and self.teacher.logits(batch.target_states.final[chunk.labelled]).softmax(-1)
         logits = _bias(markov, chunk).to(rows.dtype).addmm_(rows, head.value.T) if markov else rows @ head.value.T
-        rates = torch.empty_like(weights)
-        labels = teacher, wanted[chunk.labelled], chunk.places
+        config, rates, tokens = self.config, torch.empty_like(weights), wanted[chunk.labelled]
+        filled = rates if self.gives_rates or config.loss == "dpal" else None
         losses, hits, near = self.kernels.score(
-            self.config.loss, logits, *labels, self.config.chain_top_k or 1, rates if self.gives_rates else None
+            config.token_loss, logits, teacher, tokens, chunk.places, config.chain_top_k or 1, filled
         )
-        del teacher, labels
+        del teacher
+        if config.weighs_prefixes:
+            chances = smoothed_chances(config.loss, losses, rates, tokens[chunk.places] >= 0)
+            weights = weights * _prefix_weights(batch, chunk.predictions, chances)
 
         assert states.grad is not None
         states.grad.index_copy_(0, chunk.predictions, head.backward(rows, logits, weights).to(states.grad.dtype))
@@ -111,6 +115,13 @@ def _until_each_miss(batch: BlockBatch, score: Callable[[HeadChunk], _Scored]) -
         if not going.any():
             return
         blocks = blocks[upload(going.nonzero()[:, 0], device)]
+
+
+def _prefix_weights(batch: BlockBatch, predictions: Tensor, chances: Tensor) -> Tensor:
+    """Returns the prefix weights of these predictions, which are whole blocks."""
+    in_blocks = torch.ones_like(batch.weights, dtype=chances.dtype)
+    in_blocks.view(-1).index_copy_(0, predictions, chances)
+    return prefix_weights(in_blocks, batch.weights > 0).take(predictions)
 
 
 def _bias(markov: Sequence[Matrix], chunk: HeadChunk) -> Tensor:

@@ -41,7 +41,7 @@ class BlockObjective(Objective):
         ids = self._in_loss(ids)
         self.flops, rated = Flops.of(as_in_loss(spec, config), config), bool(spec.confidence_inputs)
         teacher = frozen.head.restricted(ids) if len(ids) < spec.target_vocab_size else frozen.head
-        soft = rated or config.loss != "hard_cross_entropy"
+        soft = rated or config.token_loss != "hard_cross_entropy"
         self._head_loss = HeadLoss(config, self.kernels, teacher if soft else None, draft_ids(ids, spec), rated)
 
     def cost(self, length: int, supervised: int) -> float:

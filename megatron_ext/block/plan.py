@@ -108,7 +108,7 @@ def make_batch(pack: Sequence[Seeded], divisor: float, spec: BlockSpec, config: 
         divisor=divisor,
         visibilities=visibilities,
         head_rows=rows,
-        chunks=[] if config.chain_top_k else _plan_chunks(labelled.ravel(), counted.ravel(), rows),
+        chunks=[] if config.chain_top_k else _plan_chunks(labelled, counted, rows),
         blocks=sum(counts),
         labels=len(np.unique(labelled[counted])),
         seen=float(np.mean([keys[spec.window_of(layer)] for layer in range(spec.layers)])),
@@ -130,9 +130,11 @@ def plan_visibility(spec: BlockSpec, starts: np.ndarray, anchors: np.ndarray, de
 
 
 def _plan_chunks(labelled: np.ndarray, counted: np.ndarray, most: int) -> list[HeadChunk]:
-    predictions = np.flatnonzero(counted) if counted.any() else np.zeros(1, np.int64)
-    predictions, chunks = predictions[labelled[predictions].argsort(kind="stable")], []
-    for part in np.array_split(predictions, math.ceil(len(predictions) / most)):
-        tokens, firsts, places = np.unique(labelled[part], return_index=True, return_inverse=True)
+    """Splits the predictions, [anchors, depth], into chunks of whole blocks, whose weights depend on one another."""
+    (blocks, depth), chunks = labelled.shape, []
+    for members in np.array_split(np.arange(blocks), math.ceil(blocks / max(most // depth, 1))):
+        part = members[0] * depth + (np.flatnonzero(counted[members]) if counted.any() else np.zeros(1, np.int64))
+        part = part[labelled.flat[part].argsort(kind="stable")]
+        tokens, firsts, places = np.unique(labelled.flat[part], return_index=True, return_inverse=True)
         chunks.append(HeadChunk(*map(torch.from_numpy, (part, tokens, places, firsts))))
     return chunks

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_ext.drafting.chain_plan import ChainBatch, Chunk, counted, plan_chunks
 from megatron_ext.drafting.config import DraftConfig
+from megatron_ext.drafting.prefix_weights import prefix_weights, smoothed_chances
 from megatron_ext.drafting.protocols import Drafter, Objective, Outline, Seeded
 from megatron_ext.drafting.ttt import Unroll
 from megatron_ext.drafting.vocabulary import draft_ids
@@ -120,11 +121,12 @@ class ChainObjective(Objective):
     ) -> float:
         """Adds each depth's loss, hits and counted rows to `totals`. Returns the FLOPs."""
         settings, features = self.settings, unroll.batch.target_states
-        soft = settings.loss != "hard_cross_entropy"
+        soft = settings.token_loss != "hard_cross_entropy"
         teacher = self.teacher.logits(features.final[chunk.labelled]).softmax(-1) if soft else None
         wanted = self._draft_id[features.top[chunk.labelled]]
         chains = unroll.chains(chunk)
         outputs, grads, scored, flops = [], [], [], len(chunk.labelled) * self.flops.per_label
+        waiting, chances = [], []
         for depth in range(settings.guesses):
             (output, places), loss_weights = chains.advance(), chains.chunk.loss_weights[depth]
             scores = sum(s.rows * (s.stop - s.start - (s.rows - 1) / 2) for s in chains.chunk.segments)
@@ -132,16 +134,29 @@ class ChainObjective(Objective):
             ends_early = settings.chain_top_k is not None and depth + 1 < settings.guesses
             with torch.no_grad():
                 logits, top_k = output @ head.value.T, settings.chain_top_k or 1
-                losses, hit, near = self.kernels.score(settings.loss, logits, teacher, wanted, places, top_k)
+                rates = torch.empty_like(loss_weights) if settings.loss == "dpal" else None
+                losses, hit, near = self.kernels.score(
+                    settings.token_loss, logits, teacher, wanted, places, top_k, rates
+                )
                 # The host sync comes before the head's backward pass, which keeps the device busy while the host ends
                 # chains.
                 going = (near & (chains.chunk.loss_weights[depth + 1] > 0)).cpu() if ends_early else None
-                grads.append(head.backward(output, logits, loss_weights * loss_scale))
+                if settings.weighs_prefixes:
+                    waiting.append(logits)
+                    chances.append(smoothed_chances(settings.loss, losses, rates, wanted[places] >= 0))
+                else:
+                    grads.append(head.backward(output, logits, loss_weights * loss_scale))
                 del logits
             outputs.append(output)
             scored.append((losses, hit, loss_weights))
             if going is not None and not chains.keep(going):
                 break
+        if waiting:
+            weights = chunk.loss_weights * prefix_weights(torch.stack(chances, 1), chunk.loss_weights.T > 0).T
+            scored = [(losses, hit, own) for (losses, hit, _), own in zip(scored, weights, strict=True)]
+            with torch.no_grad():
+                grads = list(map(head.backward, outputs, waiting, weights * loss_scale))
+            waiting.clear()
         totals[:, : len(scored)].add_(_sums_by_depth(scored))
         chains.backward(outputs, grads)
         return flops

@@ -8,6 +8,8 @@ from megatron_ext.sections import Section
 
 LONGEST_CHAIN, _MOST_LAYERS, _HIGHEST_RANK = 1024, 128, 16_384
 USUAL_DEPTH = 7
+_PREFIX_WEIGHTED = {"dpace": "hard_cross_entropy", "dpal": "cross_entropy"}
+"""The losses that weight each draft token by its prefixes, each with the loss of one token."""
 
 
 @dataclass
@@ -60,7 +62,7 @@ class DraftConfig(Section):
         require_choice("draft.head_init", self.head_init, ["target", "random"])
         require_choice("draft.attention_init", self.attention_init, ["random", "copying"])
         require_choice("draft.kernels", self.kernels, ["auto", "triton", "torch"])
-        losses = ["cross_entropy", "hard_cross_entropy", "lk_alpha", "lk_lambda", "dspark"]
+        losses = ["cross_entropy", "hard_cross_entropy", "lk_alpha", "lk_lambda", "dspark", *_PREFIX_WEIGHTED]
         require_choice("draft.loss", self.loss, losses)
         require(
             not (self.freeze_head and self.head_init == "random"),
@@ -81,6 +83,16 @@ class DraftConfig(Section):
     def guesses(self) -> int:
         """The number of draft tokens to train on: `depth`, or the usual number until that is resolved."""
         return self.depth or USUAL_DEPTH
+
+    @property
+    def weighs_prefixes(self) -> bool:
+        """True if the loss has D-PACE's or D-PAL's weights, which need a whole chain before any gradient."""
+        return self.loss in _PREFIX_WEIGHTED
+
+    @property
+    def token_loss(self) -> str:
+        """The loss of one draft token, before any weight."""
+        return _PREFIX_WEIGHTED.get(self.loss, self.loss)
 
 
 def _rising_from_one(taps: list[int]) -> bool:

@@ -70,13 +70,14 @@ def activation_bytes(spec: Eagle3Spec, config: DraftConfig, tokens: int, itemsiz
     per_token += 0 if fused or not lower else min(tokens // 2, spec.window or tokens) * itemsize  # The causal mask.
     per_chain = depth * per_row + (depth - 1) * lower * (per_row - norm) + norm
     per_chain += (3 * hidden + 2 * query + 4 * key) * itemsize + 4 * spec.vocab_size
+    per_chain += config.weighs_prefixes * (depth - 1) * spec.vocab_size * itemsize  # Every depth's logits are kept.
     # These tensors are temporary: the target's logits, one depth's logits, or the gradients in its MLP or attention.
     brief = [chains * spec.vocab_size * itemsize, chains * (3 * spec.intermediate_size + hidden) * itemsize]
     if not fused:
         # This sizes the mask as if all tokens were one conversation. With a window, each depth has its own mask.
         seen = tokens - chains // 2
         per_chain += (depth * min(seen, spec.window + 256) if spec.window else seen) * itemsize
-        copies = 3 if config.loss == "cross_entropy" else 6
+        copies = 3 if config.token_loss == "cross_entropy" else 6
         brief[0] += copies * 4 * spec.vocab_size * min(chains, block_rows(spec.vocab_size, device_type))
         brief.append(tokens * (4 * query * itemsize + 4 * key))
     in_chunk = max(chains * per_chain + max(brief), chains * 8 * spec.vocab_size)

@@ -16,7 +16,8 @@ class Eagle3Objective(ChainObjective):
     draft: Eagle3Draft
 
     def __init__(self, draft: Eagle3Draft, frozen: EmbeddingAndHead, config: DraftConfig) -> None:
-        flops = Flops.of(as_in_loss(draft.spec, config), config.freeze_head, config.loss != "hard_cross_entropy")
+        has_teacher = config.token_loss != "hard_cross_entropy"
+        flops = Flops.of(as_in_loss(draft.spec, config), config.freeze_head, has_teacher)
         super().__init__(draft, frozen, config, flops)
         draft.lm_head.requires_grad_(not config.freeze_head)
 

@@ -33,7 +33,7 @@ class Flops:
         attention = draft.layer.self_attn.named_parameters()
         key_value = sum(weight.numel() for name, weight in attention if name.startswith(("k", "v")))
         half_of_fc, head = spec.hidden_size**2, spec.hidden_size * spec.vocab_size
-        teacher = 0 if config.loss == "hard_cross_entropy" else 2 * head
+        teacher = 0 if config.token_loss == "hard_cross_entropy" else 2 * head
         return cls(
             per_token=6 * (2 * half_of_fc + key_value),
             per_label=teacher + 6 * half_of_fc * (config.guesses > 1),
@@ -76,6 +76,7 @@ def activation_bytes(spec: MtpSpec, config: DraftConfig, tokens: int, itemsize: 
         "its rows": depth * sum(for_a_row.values()) * itemsize,
         "the embedding's half": (norm + 1) * hidden * itemsize,
         "the mask": (tokens - chains // 2) * itemsize,
+        "logits that wait for their weights": config.weighs_prefixes * (depth - 1) * vocabulary * itemsize,
         "the target's distribution": 4 * vocabulary,
     }
     in_turn = {

@@ -81,7 +81,7 @@ def resolve_kernels(session: Session, spec: Spec, gather: Callable[[Trial], list
     gather = gather or world.gather
     asked = "auto" if "draft.kernels" in config.filled else config.draft.kernels  # An earlier trial was provisional.
     with world.watchdog():
-        kernels = choose_kernels(asked, sizes, config.draft.loss, dtype, world.device, gather)
+        kernels = choose_kernels(asked, sizes, config.draft.token_loss, dtype, world.device, gather)
     return session.with_config(with_kernels(config, kernels))
 
 

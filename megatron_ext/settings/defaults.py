@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from megatron_ext.config import METHOD_KEYS, Config, Filled
+from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.methods import DEFAULTS
 
 _REASONS = {
@@ -19,6 +20,9 @@ _REASONS = {
 def with_method_defaults(config: Config) -> Config:
     method, bare = config.draft.method, Config()
     own = DEFAULTS.get(method, {}) | {"output_dir": str(Path(bare.output_dir).with_name(method))}
+    loss = own.get("draft.loss", bare.draft.loss) if config.is_open("draft.loss") else config.draft.loss
+    if DraftConfig(loss=loss).weighs_prefixes:  # Its weights take the place of both.
+        own |= {"draft.depth_decay": 1.0, "draft.chain_top_k": None}
     config = config.fill({key: bare.get(key) for key in METHOD_KEYS} | own, f"the default for {method}")
     common = {key: Filled(bare.get(key), f"the rule: {reason}") for key, reason in _REASONS.items() if key not in own}
     return config.fill_each(common)

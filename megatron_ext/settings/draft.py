@@ -5,6 +5,7 @@ from typing import Any
 from megatron_ext.config import Config
 from megatron_ext.drafting.config import USUAL_DEPTH
 from megatron_ext.drafting.spec import Spec, block_of
+from megatron_ext.errors import require
 from megatron_ext.evaluation.config import USUAL_DRAFT_TOKENS
 from megatron_ext.methods import SHIPPED, SHIPPED_METHOD, AnyMethod
 
@@ -22,6 +23,10 @@ def unsupported_values(config: Config, method: AnyMethod) -> dict[str, Any]:
 
 def with_method_limits(config: Config, method: AnyMethod) -> Config:
     """Switches off what the method lacks. An MTP run starts from the target's own head, unless it names another."""
+    require(
+        not (config.draft.weighs_prefixes and config.draft.chain_top_k),
+        f"draft.loss={config.draft.loss} weights whole chains, so none can end early. Set draft.chain_top_k=null.",
+    )
     if method.name == SHIPPED_METHOD:
         config = config.fill({"draft.path": SHIPPED}, "the target's own head")
     return config.fill(unsupported_values(config, method), f"{method.name}, which lacks it", overrule=True)

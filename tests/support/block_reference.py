@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional as F
 
-from tests.support.reference import after_mlp, attended, place_in, rms, roped, row_loss
+from tests.support.reference import after_mlp, attended, chance, place_in, rms, roped, row_loss, token_weights
 
 
 def block_states(spec, w, embedding, tokens, taps, anchor, count):
@@ -50,7 +50,7 @@ def block_loss(spec, w, vocabulary, embedding, head, conversations, config):
     total = divisor = 0.0
     for tokens, mask, taps, target_logits in conversations:
         for anchor in (a for a in range(1, len(tokens) - 1) if mask[a] and mask[a + 1]):
-            alive = True
+            alive, losses, chances = True, [], []
             for j, state in enumerate(block_states(spec, w, embedding, tokens, taps, anchor, config.guesses)):
                 before = anchor + j
                 if before + 1 == len(tokens) or not mask[before + 1]:
@@ -63,6 +63,9 @@ def block_loss(spec, w, vocabulary, embedding, head, conversations, config):
                     sure = w["confidence_head.proj.weight"][0] @ inputs + w["confidence_head.proj.bias"][0]
                     label = 1 - (p - logits.detach().softmax(-1)).abs().sum() / 2
                     loss = loss + F.binary_cross_entropy(sure.sigmoid(), label)
-                total, divisor = total + alive * config.depth_decay**j * loss, divisor + config.depth_decay**j
+                losses.append(alive * config.depth_decay**j * loss)
+                chances.append(chance(config.loss, logits, p, wanted))
+                divisor += config.depth_decay**j
                 alive &= config.chain_top_k is None or wanted in logits.topk(config.chain_top_k).indices
+            total += sum(map(torch.mul, losses, token_weights(config.loss, chances)))
     return total / divisor

@@ -1,5 +1,7 @@
 """The EAGLE-3 loss, slowly and densely, from its definition. Shares no logic with the package."""
 
+import math
+
 import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, rotate_half
@@ -76,8 +78,22 @@ def row_loss(kind, logits, p, wanted=-1):
         "lk_alpha": -rate.log(),
         "lk_lambda": blend * entropy + (1 - blend) * (1 - rate),
         "hard_cross_entropy": hard,
+        "dpace": hard,
+        "dpal": entropy,
         "dspark": 0.1 * hard + 0.9 * (p - q).abs().sum(),
     }[kind]
+
+
+def chance(kind, logits, p, wanted):
+    """The smoothed chance that this draft token is accepted."""
+    q = logits.detach().softmax(-1)
+    return 0.5 + 0.5 * q[wanted] * (wanted >= 0) if kind == "dpace" else 0.3 + 0.7 * torch.minimum(p, q).sum()
+
+
+def token_weights(kind, chances):
+    """Each token's weight in one chain: 1, or the summed chances of the prefixes that include it."""
+    prefixes = [math.prod(chances[: last + 1]) for last in range(len(chances))]
+    return [sum(prefixes[token:]) if kind in ("dpace", "dpal") else 1 for token in range(len(chances))]
 
 
 def place_in(vocabulary, token):
@@ -90,7 +106,7 @@ def dense_loss(spec, weights, vocabulary, embedding, conversations, config):
     for tokens, mask, taps, target_logits in conversations:
         logits = dense_logits(spec, weights, embedding, tokens, taps, config.guesses)
         for t in range(len(tokens)):
-            alive = True
+            alive, losses, chances = True, {}, []
             for k in range(config.guesses):
                 supervised = t + k + 1 < len(tokens) and bool(mask[t + k + 1])
                 counts[k] += supervised
@@ -98,7 +114,11 @@ def dense_loss(spec, weights, vocabulary, embedding, conversations, config):
                 if alive:
                     label = target_logits[t + k + 1]
                     p = label[vocabulary].softmax(-1)
-                    sums[k] = sums[k] + row_loss(config.loss, logits[k, t], p, place_in(vocabulary, label.argmax()))
+                    row = config.loss, logits[k, t], p, place_in(vocabulary, label.argmax())
+                    losses[k] = row_loss(*row)
+                    chances.append(chance(*row))
                     alive = label.argmax() in vocabulary[logits[k, t].topk(config.chain_top_k or 1).indices]
+            for (k, loss), weight in zip(losses.items(), token_weights(config.loss, chances), strict=True):
+                sums[k] = sums[k] + weight * loss
     decays = [config.depth_decay**k for k in range(config.guesses)]
     return sum(d / sum(decays) * total / max(n, 1) for d, total, n in zip(decays, sums, counts, strict=True))

@@ -32,6 +32,12 @@ def test_loss_and_gradients_match_the_dense_reference(seed):
     assert_blocks_match_reference(*random_block_step(seed))
 
 
+@pytest.mark.parametrize("loss", ["dpace", "dpal"])
+@pytest.mark.parametrize("seed", range(6))
+def test_prefix_weights_match_the_dense_reference(seed, loss):
+    assert_blocks_match_reference(*random_block_step(seed, depth=[3, 7][seed // 3], loss=loss, chain_top_k=None))
+
+
 @pytest.mark.parametrize("top_k", [None, 1, 4])
 @pytest.mark.parametrize("seed", range(4))
 def test_only_the_guesses_that_count_go_through_the_head(seed, top_k, monkeypatch):

@@ -6,10 +6,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.gauges import LiveBytes
+from megatron_ext.api import load_config
 from megatron_ext.drafting.wgrad import Weights
 from megatron_ext.eagle3.cost import activation_bytes
+from megatron_ext.eagle3.method import Eagle3
 from megatron_ext.eagle3.objective import Eagle3Objective
+from megatron_ext.errors import UserError
 from megatron_ext.kernels.paths import TORCH
+from megatron_ext.settings.draft import with_method_limits
 from tests.support.drafts import (
     SPEC,
     Watch,
@@ -34,6 +38,12 @@ def test_loss_and_gradients_match_the_dense_reference(seed, top_k, monkeypatch):
     if seed % 2:  # So that the loss takes a depth's rows in several blocks.
         monkeypatch.setattr("megatron_ext.kernels.torch_losses._CPU_BLOCK", 3 * SPEC.vocab_size)
     assert_matches_reference(*random_step(seed, chain_top_k=top_k))
+
+
+@pytest.mark.parametrize("loss", ["dpace", "dpal"])
+@pytest.mark.parametrize("seed", range(4))
+def test_prefix_weights_match_the_dense_reference(seed, loss):
+    assert_matches_reference(*random_step(seed, loss=loss, chain_top_k=None, freeze_head=bool(seed % 2)))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -161,3 +171,10 @@ def test_reported_flops_are_those_that_torch_counts(options):
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         reported = Eagle3Objective(random_draft(spec), frozen, config)(batch).flops
     assert reported == pytest.approx(counter.get_total_flops(), rel=0.01)
+
+
+def test_a_prefix_weighted_loss_replaces_the_decay_and_the_ended_chains():
+    draft = load_config(["draft.loss=dpal"]).draft
+    assert (draft.depth_decay, draft.chain_top_k) == (1, None)
+    with pytest.raises(UserError, match=r"Set draft\.chain_top_k=null"):
+        with_method_limits(load_config(["draft.loss=dpal", "draft.chain_top_k=1"]), Eagle3())
