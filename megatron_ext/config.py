@@ -38,7 +38,7 @@ RULED_KEYS = (
     *(f"draft.{key}" for key in ("intermediate_size", "layers", "depth", "window")),
     *(f"train.{key}" for key in ("epochs", "global_batch_size")),
     *(f"optimizer.{key}" for key in ("lr", "head_lr", "muon_momentum", "muon_steps")),
-    "eval.max_prompts",
+    *(f"eval.{key}" for key in ("max_prompts", "max_new_tokens")),
 )
 """These keys wait for a rule that looks at the target, the corpus and the budget."""
 DEVICE_KEYS = ("train.micro_batch_tokens", "draft.chunk_rows")

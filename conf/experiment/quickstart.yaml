@@ -6,3 +6,5 @@ defaults:
 
 train:
   epochs: 1
+eval:
+  max_new_tokens: 128  # Whole answers would take longer.

@@ -1,6 +1,7 @@
 """Counts acceptance as vLLM does, by replaying an answer."""
 
 import itertools
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -26,9 +27,17 @@ def tally(accepted: Iterable[int], num_draft_tokens: int) -> dict[str, Any]:
 
 
 def tally_prompts(rounds: Rounds, num_draft_tokens: int) -> dict[str, Any]:
-    """Returns the `tally` of these rounds, with the number of prompts and the confidence interval."""
+    """Returns the `tally` of these rounds, with the number of prompts and the confidence interval.
+
+    The acceptance length is pooled over all rounds, as in an engine. Many papers give the mean by prompt.
+    """
     counted = tally((accepted for answer in rounds for accepted in answer), num_draft_tokens)
-    return {**counted, "prompts": len(rounds), "interval": acceptance_interval(rounds, num_draft_tokens)}
+    lengths = [1 + statistics.fmean(answer) for answer in rounds if answer]
+    return counted | {
+        "mean_by_prompt": statistics.fmean(lengths) if lengths else None,
+        "prompts": len(rounds),
+        "interval": acceptance_interval(rounds, num_draft_tokens),
+    }
 
 
 def compare(rounds: Rounds, baseline: Rounds, num_draft_tokens: int) -> dict[str, Any]:

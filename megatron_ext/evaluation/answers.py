@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.speculation import Transcript
@@ -47,11 +47,17 @@ def requests_for(session: Session, prompts: Sequence[Prompt], sampling: Sampling
 
     An engine verifies its last round past the answer's end, so the target writes `beyond` more.
     """
-    first_seed = session.config.train.seed * len(prompts)
-    return [
-        Request(index, prompt.tokens, sampling, (first_seed + index) % 2**63, prompt.images, True, beyond)
-        for index, prompt in enumerate(prompts)
-    ]
+    first_seed, requests = session.config.train.seed * len(prompts), []
+    for index, prompt in enumerate(prompts):
+        fitted, seed = within_context(session, prompt, sampling), (first_seed + index) % 2**63
+        requests.append(Request(index, prompt.tokens, fitted, seed, prompt.images, True, beyond))
+    return requests
+
+
+def within_context(session: Session, prompt: Prompt, sampling: Sampling) -> Sampling:
+    """Returns the sampling, with a lower limit if the answer and a last chain could pass the target's context."""
+    room = session.chat.context_length - len(prompt.tokens) - session.config.eval.chain_lengths[-1]
+    return sampling if room >= sampling.max_new_tokens else replace(sampling, max_new_tokens=room)
 
 
 def transcribe(

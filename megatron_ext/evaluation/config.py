@@ -7,6 +7,8 @@ from megatron_ext.errors import require, require_at_least, require_at_most, requ
 from megatron_ext.sections import Section
 
 USUAL_DRAFT_TOKENS = 3
+SHORT_ANSWER = 128
+"""The rule allows every answer this many tokens, and a prompt that leaves room for fewer is not evaluated."""
 
 
 @dataclass
@@ -14,7 +16,7 @@ class EvalConfig(Section):
     """The `eval` keys."""
 
     num_draft_tokens: int | None = None
-    max_new_tokens: int = 128
+    max_new_tokens: int = SHORT_ANSWER
     max_prompts: int | None = 256
     batch_size: int | None = None
     every: int | None = 1000
@@ -22,6 +24,7 @@ class EvalConfig(Section):
     longest_chain: int | None = None
     draft: str | None = None
     baseline: str | None = None
+    by_file: bool = False
     seen: bool = False
     sample: bool = False
 

@@ -60,12 +60,14 @@ def evaluate_draft(
         for temperature, found in answers.items()
         for row in chain_table(draft, session.files, found)
     ]
+    by_temperature = [{"temperature": t, **_with_groups(found, count)} for t, found in answers.items()]
     evaluation = {
         **tally_prompts([one.accepted for one in greedy], count),
         **about,
         "confidence": CONFIDENCE,
         "max_new_tokens": config.max_new_tokens,
-        "by_group": {group: tally_prompts(rounds, count) for group, rounds in by_group(greedy).items()},
+        "by_group": by_temperature[0]["by_group"],
+        "by_temperature": by_temperature,
         "by_images": {name: tally_prompts(rounds, count) for name, rounds in by_images(greedy).items()},
         "by_context": by_context(((len(one.prompt.tokens), one.accepted) for one in greedy), count),
         "draft_cost": draft_cost(draft, session.files),
@@ -83,6 +85,11 @@ def evaluate_draft(
 def greedy_acceptance(session: Session, name: str, prompts: Sequence[Prompt], answer: Answering) -> float:
     answers = answer(session, load_to_evaluate(session, name), prompts, 0.0)
     return tally_prompts([one.accepted for one in answers], session.config.eval.guesses)["acceptance_length"] or 1.0
+
+
+def _with_groups(answers: Sequence[Answer], count: int) -> dict[str, Any]:
+    groups = {group: tally_prompts(rounds, count) for group, rounds in by_group(answers).items()}
+    return tally_prompts([one.accepted for one in answers], count) | {"by_group": groups}
 
 
 def _with_shareable_groups(session: Session, prompts: list[Prompt]) -> list[Prompt]:

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ from megatron_ext.data.chat.images import Images, keyed
 from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.data.config import DataConfig
 from megatron_ext.data.reading.messages import Conversation
-from megatron_ext.data.reading.prompts import read_conversations
+from megatron_ext.data.reading.prompts import read_located
 from megatron_ext.data.reading.records import BadRecord
 from megatron_ext.errors import require
-from megatron_ext.evaluation.config import EvalConfig
+from megatron_ext.evaluation.config import SHORT_ANSWER, EvalConfig
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.files import digest
 
@@ -77,20 +77,28 @@ def images_folder(cache: Path) -> Path:
     return cache / "eval-prompts" / "images"
 
 
-def read_eval_prompts(chat: ChatFormat, config: DataConfig, cache: Path | None = None) -> list[Prompt]:
+def read_eval_prompts(
+    chat: ChatFormat, config: DataConfig, cache: Path | None = None, by_file: bool = False
+) -> list[Prompt]:
     """Reads each conversation of `data.eval` up to an answer. The images are kept in the `cache` folder."""
-    folder = cache and images_folder(cache)
-    return list(read_conversations(config.eval_sources(), config, partial(prompt_of, chat, folder=folder)))
+    convert = partial(prompt_of, chat, folder=cache and images_folder(cache))
+    located = read_located(config.eval_sources(), config, convert, lambda: None)
+    return [replace(prompt, group=_file_name(where)) if by_file else prompt for where, prompt in located]
+
+
+def _file_name(where: str) -> str:
+    """Returns the name of the file or the hub dataset that a record is from, such as `gsm8k`."""
+    return Path(where.rpartition(", ")[0]).name.partition(".")[0]
 
 
 def answerable(prompts: Sequence[Prompt], context: int, config: EvalConfig) -> list[Prompt]:
-    """Returns the prompts that leave room for an answer and a last chain. `data.max_length` limits only training."""
-    room = config.max_new_tokens + config.chain_lengths[-1]
+    """Returns the prompts that leave room for a short answer and a last chain, whatever `data.max_length` is."""
+    room = min(config.max_new_tokens, SHORT_ANSWER) + config.chain_lengths[-1]
     fitting = [prompt for prompt in prompts if len(prompt.tokens) + room <= context]
     require(
         fitting,
         f"None of the {len(prompts)} evaluation prompts leaves room for {room} tokens in the target's context of "
-        f"{context}. Give shorter prompts, or lower eval.max_new_tokens.",
+        f"{context}. Give shorter prompts, or set eval.max_new_tokens below {SHORT_ANSWER}.",
     )
     if len(fitting) < len(prompts):
         logger.warning("Left out %d evaluation prompts that fill the target's context.", len(prompts) - len(fitting))

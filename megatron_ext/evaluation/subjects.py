@@ -1,12 +1,21 @@
-"""Chooses the draft that a command measures, and the baseline that it is compared with."""
+"""Chooses the draft that a command measures, the baseline that it is compared with, and the answers' length."""
 
 import logging
 from pathlib import Path
 
 from megatron_ext.errors import UserError, require
 from megatron_ext.methods import SHIPPED, SHIPPED_METHOD
-from megatron_ext.run.drafts import published_spec, shipped_head
+from megatron_ext.run.corpus import tokenised
+from megatron_ext.run.data_limits import in_config_yaml
+from megatron_ext.run.drafts import draft_folder, published_spec, shipped_head
+from megatron_ext.run.folder import METRICS, TRAINED_PROMPTS, RunFolder
 from megatron_ext.run.session import Session
+from megatron_ext.settings.answers import (
+    ANSWER_LENGTH,
+    with_answer_length,
+    with_generations_answer_length,
+    with_stored_answer_length,
+)
 from megatron_ext.settings.draft import with_baseline
 
 logger = logging.getLogger(__name__)
@@ -26,6 +35,28 @@ def draft_to_measure(session: Session) -> str:
         )
         logger.info("draft.path only says where training starts, so %s is measured. eval.draft names another.", own)
     return SHIPPED if config.draft.method == SHIPPED_METHOD and is_untrained else str(own)
+
+
+def resolve_answer_length(session: Session, draft: str) -> Session:
+    """Returns a session with `eval.max_new_tokens` resolved, for a command that doesn't train.
+
+    The limit is that of the run that made the draft, or else follows from `data.train`, or else is generation's own.
+    """
+    config = session.config
+    if ANSWER_LENGTH not in config.pending():
+        return session
+    run = RunFolder(draft_folder(session, draft).resolve().parent)
+    if stored := session.world.by_leader(lambda _: in_config_yaml(run, [ANSWER_LENGTH]) if _is_a_run(run) else {}):
+        return session.with_config(with_stored_answer_length(config, stored[ANSWER_LENGTH]))
+    if config.data.train and not (config.data.eval or config.speedup.as_logged):
+        corpus = tokenised(session)
+        return session.with_config(with_answer_length(config, corpus.supervised[corpus.trained]))
+    return session.with_config(with_generations_answer_length(config))
+
+
+def _is_a_run(folder: RunFolder) -> bool:
+    """Returns True if we wrote the folder. Another folder's `config.yaml` may be anything."""
+    return (folder / METRICS).exists() and (folder / TRAINED_PROMPTS).exists()
 
 
 def resolve_baseline(session: Session, draft: str) -> Session:

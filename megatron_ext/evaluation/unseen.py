@@ -25,9 +25,8 @@ def eval_prompts(session: Session) -> list[Prompt]:
     config, chat = session.config, session.chat
     if not config.data.eval:
         return []
-    return _answerable(
-        session, session.world.by_leader(lambda _: read_eval_prompts(chat, config.data, config.cache_folder))
-    )
+    by_leader, by_file = session.world.by_leader, config.eval.by_file
+    return _answerable(session, by_leader(lambda _: read_eval_prompts(chat, config.data, config.cache_folder, by_file)))
 
 
 def held_out_prompts(session: Session, corpus: Path) -> list[Prompt]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from megatron_ext.evaluation.intervals import CONFIDENCE
@@ -24,9 +25,12 @@ def describe(evaluation: dict[str, Any], with_groups: bool = True) -> str:
     lines = [f"Acceptance length {_figure(evaluation)}, greedy{memorised}", describe_subject(evaluation)]
     rates = " ".join(f"{count / max(evaluation['rounds'], 1):.1%}" for count in evaluation["accepted_per_position"])
     lines.append(f"accepted by position: {rates}")
-    lines += [f"{_quoted(name)}: {_figure(part)}" for name, part in evaluation["by_group"].items() if with_groups]
+    lines += _groups(evaluation["by_group"]) if with_groups else []
     lines += [f"{name}: {_figure(part)}" for name, part in evaluation.get("by_images", {}).items()]
     lines += [f"after {span} tokens of context: {_figure(part)}" for span, part in evaluation["by_context"].items()]
+    for sampled in evaluation.get("by_temperature", [])[1:]:
+        lines.append(f"at temperature {sampled['temperature']:g}: {_figure(sampled)}")
+        lines += [f"  {line}" for line in _groups(sampled["by_group"]) if with_groups]
     if baseline := evaluation["baseline"]:
         lines += [
             f"the baseline {_quoted(baseline['draft'])}: {_figure(baseline)}",
@@ -67,6 +71,16 @@ def describe_prompts(facts: dict[str, Any]) -> str:
     return " ".join(sentences)
 
 
+def _groups(groups: dict[str, dict[str, Any]]) -> list[str]:
+    """Returns a line for each group, and one for their mean, in which a small group counts as much as a large one."""
+    lines = [f"{_quoted(name)}: {_figure(part)}" for name, part in groups.items()]
+    counted = [part for part in groups.values() if part.get("mean_by_prompt")]
+    if len(counted) > 1:
+        pooled, by_prompt = (fmean(part[key] for part in counted) for key in ("acceptance_length", "mean_by_prompt"))
+        lines.append(f"the mean of these {len(counted)}: {pooled:.3f} ({by_prompt:.3f} by prompt)")
+    return lines
+
+
 def _quoted(name: str) -> str:
     return json.dumps(name, ensure_ascii=False)
 
@@ -77,6 +91,8 @@ def _figure(counted: dict[str, Any]) -> str:
     basis = f"{counted['rounds']} rounds"
     if "prompts" in counted:
         basis = f"{_interval(counted['interval'], '.3f')}; {counted['prompts']} prompts, {basis}"
+    if "mean_by_prompt" in counted:
+        basis += f"; {counted['mean_by_prompt']:.3f} by prompt"
     return f"{counted['acceptance_length']:.3f} with {counted['num_draft_tokens']} draft tokens ({basis})"
 
 

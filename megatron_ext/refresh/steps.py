@@ -17,7 +17,10 @@ from megatron_ext.refresh.samples import is_intact
 _ABANDONED_AFTER_S = 24 * 3600
 """The time after which an unfinished attempt is dropped for newer logs. A requeued job is back sooner than this."""
 _SHAPING = ("target", "data", "generate", "draft", "train", "optimizer", "precision", "eval")
-_NOT_SHAPING = ("train.exit_after_steps", "train.exit_margin_s", "data.workers", "data.cache_dir", "draft.path")
+_NOT_SHAPING: tuple[str, ...] = ("train.exit_after_steps", "train.exit_margin_s", "data.workers", "data.cache_dir")
+_NOT_SHAPING += ("draft.path", "eval.by_file")
+_COUNTED_IF_OPEN = ("eval.max_new_tokens",)
+"""Stored digests have these keys, whose placeholders were once their defaults."""
 _READING: tuple[str, ...] = ("data.fields", "data.model", "data.max_record_chars", "data.on_bad_record")
 _READING += ("data.image_folders", "data.image_hosts", "data.max_image_bytes", "data.max_image_pixels")
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -80,7 +83,8 @@ def settings_digest(config: Config) -> str:
     values = config.as_dict()
     flat = {f"{section}.{key}": value for section in _SHAPING for key, value in values[section].items()}
     flat |= {key: bool(flat[key]) for key in ("data.train", "generate.prompts")}
-    return digest([(key, value) for key, value in flat.items() if key not in _NOT_SHAPING and not config.is_open(key)])
+    counted = [key for key in flat if key not in _NOT_SHAPING and (key in _COUNTED_IF_OPEN or not config.is_open(key))]
+    return digest([(key, flat[key]) for key in counted])
 
 
 def reading_digest(config: Config) -> str:

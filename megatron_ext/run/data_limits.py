@@ -45,11 +45,12 @@ def is_too_small_to_split(session: Session, manifest: Manifest) -> bool:
 
 def _stored_settings(record: RunRecord, folder: RunFolder) -> dict[str, Any]:
     """Returns the checkpoint's settings. Those that a checkpoint doesn't record come from `config.yaml`."""
-    stored = _in_config_yaml(folder, STORED_KEYS) | record.settings | {"data.held_out": record.data.held_out}
+    stored = in_config_yaml(folder, STORED_KEYS) | record.settings | {"data.held_out": record.data.held_out}
     return stored | ({"data.max_length": record.data.max_length} if record.data.max_length else {})
 
 
-def _in_config_yaml(folder: RunFolder, keys: list[str]) -> dict[str, Any]:
+def in_config_yaml(folder: RunFolder, keys: list[str]) -> dict[str, Any]:
+    """Returns the values that the run's `config.yaml` has for these keys, if it has that file."""
     path, missing = folder / CONFIG, object()
     if not path.exists():
         return {}

@@ -24,6 +24,7 @@ from megatron_ext.run.drafts import (
 )
 from megatron_ext.run.session import Session
 from megatron_ext.run.vocabulary import with_vocabulary_size
+from megatron_ext.settings.answers import with_answer_length
 from megatron_ext.settings.device import with_kernels
 from megatron_ext.settings.draft import SHAPE_KEYS, unsupported_values, with_method_limits, with_shape
 from megatron_ext.settings.rules import with_rules
@@ -65,6 +66,7 @@ def scale_of(session: Session, spec: Spec, corpus: CorpusSize, devices: Devices,
 
 def resolve_draft(session: Session, scale: Scale) -> tuple[Session, Spec]:
     """Returns a session in which the rules have been applied, and the final shape of the draft to train."""
+    session = session.with_config(with_answer_length(session.config, scale.corpus.answers))
     session = session.with_config(with_rules(session.config, scale, provisional_spec(session)))
     spec = provisional_spec(session)
     session = session.with_config(with_shape(session.config, training_method(session), spec))

@@ -13,10 +13,11 @@ import torch
 from megatron_ext.backends.engines import Engines
 from megatron_ext.config import Config
 from megatron_ext.errors import require
+from megatron_ext.evaluation.answers import within_context
 from megatron_ext.evaluation.measurements import Subject, measurements_of, store, write_report
 from megatron_ext.evaluation.prompts import Selection
 from megatron_ext.evaluation.speedup import describe_speedup, recommend
-from megatron_ext.evaluation.subjects import draft_to_measure
+from megatron_ext.evaluation.subjects import draft_to_measure, resolve_answer_length
 from megatron_ext.evaluation.unseen import header, unseen_prompts
 from megatron_ext.generation.sampling import request_fields
 from megatron_ext.methods import method_of_folder
@@ -44,9 +45,10 @@ def measure_speedup(session: Session) -> dict[str, Any]:
         f"measure_speedup times one engine, and {world.size} ranks would start several. Run it as one process.",
     )
     session.claim("measure_speedup", SPEEDUP, REPORT)
-    engines = Engines(session)
-    engines.check(needs_states=False)
+    Engines(session).check(needs_states=False)
     name = draft_to_measure(session)
+    session = resolve_answer_length(session, name)
+    config, engines = session.config, Engines(session)
     selection, requests = _requests(session, name)
     folder, about = draft_folder(session, name), header(session, name, selection)
     method = method_of_folder(folder)
@@ -116,7 +118,7 @@ def _requests(session: Session, draft: str) -> tuple[Selection, list[Request]]:
     return selection, [
         Request(
             EnginePrompt.of(prompt.tokens, prompt.images, session.chat.images),
-            request_fields(sampling) | {"seed": seed},
+            request_fields(within_context(session, prompt, sampling)) | {"seed": seed},
         )
         for seed, (prompt, sampling) in enumerate(zip(selection.prompts, samplings, strict=True))
     ]

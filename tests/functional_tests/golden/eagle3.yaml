@@ -78,6 +78,7 @@ config:
     longest_chain: 7
     draft: null
     baseline: null
+    by_file: false
     seen: false
     sample: false
   export: {push_to: null, private: true}
