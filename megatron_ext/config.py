@@ -15,6 +15,7 @@ from megatron_ext.errors import require, require_choice
 from megatron_ext.evaluation.config import EvalConfig
 from megatron_ext.features.config import FeaturesConfig
 from megatron_ext.generation.config import GenerateConfig
+from megatron_ext.hardware.config import PlanConfig
 from megatron_ext.methods import METHODS
 from megatron_ext.monitoring.config import LogConfig
 from megatron_ext.parallel.config import OptimizerConfig, ParallelConfig, PrecisionConfig, require_compatible
@@ -86,6 +87,7 @@ class Config:
     refresh: RefreshConfig = field(default_factory=RefreshConfig)
     serve: ServeConfig = field(default_factory=ServeConfig)
     speedup: SpeedupConfig = field(default_factory=SpeedupConfig)
+    plan: PlanConfig = field(default_factory=PlanConfig)
     log: LogConfig = field(default_factory=LogConfig)
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
     filled: dict[str, Filled] = field(default_factory=_placeholders, metadata={"omegaconf_ignore": True})

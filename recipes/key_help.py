@@ -13,7 +13,7 @@ _CORPUS = f"{_TARGET} data.* generate.* features.* draft.method draft.path draft
 _PROMPTS = f"{_TARGET} data.* draft.method draft.path precision.name"
 _TRAINING = f"{_CORPUS} draft.* train.* optimizer.* parallel.* precision.* checkpoint.every checkpoint.keep log.*"
 _EVALUATION = "eval.seen eval.num_draft_tokens eval.max_new_tokens eval.max_prompts eval.batch_size"
-_REPORT = f"{_EVALUATION} eval.sample eval.by_file eval.baseline eval.temperatures eval.longest_chain"
+_REPORT = f"{_EVALUATION} eval.sample eval.by_file eval.baseline eval.temperatures eval.longest_chain plan.*"
 _TRAIN = f"{_TRAINING} {_REPORT} eval.every dry_run slurm.nodes slurm.gpus_per_node"
 
 PATTERNS = {

@@ -121,7 +121,7 @@ def _explain(error: BaseException) -> str:
     unknown = re.match(r"Could not override '(.*?)'", one_line(error))
     if unknown or re.match(r"Key '.*' (is )?not in", text):
         key = unknown[1] if unknown else key
-        if str(key).startswith(("slurm.options.", "data.template_args.", "data.fields.")):
+        if str(key).startswith(("slurm.options.", "data.template_args.", "data.fields.", "plan.cards.")):
             return f"{key} is a new entry, so write it with a plus: +{key}=..."
         near = difflib.get_close_matches(str(key), [name for name, _ in settings()], n=1)
         return f"{key} is not a setting. " + (f"Did you mean {near[0]}?" if near else "--help lists them.")

@@ -90,6 +90,10 @@ config:
     waves: 4
     repeats: 3
     as_logged: false
+  plan:
+    gpu: null
+    concurrency: 8
+    cards: {}
   log:
     every: 1
     tensorboard: true
