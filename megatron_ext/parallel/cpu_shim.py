@@ -12,8 +12,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.distributed import _coalescing_manager
 from torch.distributed.device_mesh import DeviceMesh
 
+_FSDP_BUFFERS = "megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer"
 _patches = contextlib.ExitStack()
 
 
@@ -63,6 +65,15 @@ def _type_name(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, *
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
+def _gather_at_once(group: Any, async_ops: bool = False) -> Any:
+    """Makes FSDP's gathers synchronous.
+
+    FSDP never waits for some of them, and relies on CUDA's streams to order them before it changes their memory.
+    Gloo's threads have no such order.
+    """
+    return _coalescing_manager(group)
+
+
 def install() -> None:
     """Patches the megatron modules that have been imported so far."""
     idle = dict.fromkeys(["Stream", "Event", "current_stream", "default_stream", "synchronize"], _Idle)
@@ -72,6 +83,7 @@ def install() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             _patches.enter_context(patch.object(module, "torch", overlay))
+    _patches.enter_context(patch(f"{_FSDP_BUFFERS}._coalescing_manager", _gather_at_once))
     _when_megatron_calls(torch.Tensor, "cuda", lambda _, tensor, *args, **kwargs: tensor)
     _when_megatron_calls(torch.Tensor, "record_stream", lambda *args: None)
     _when_megatron_calls(torch.Tensor, "type", _type_name)

@@ -1,5 +1,6 @@
 """Runs a function on several real ranks. They are forked from a server that has done the slow imports once."""
 
+import faulthandler
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -9,6 +10,7 @@ import traceback
 from contextlib import chdir, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from unittest.mock import patch
 
 import torch
@@ -49,8 +51,10 @@ def rank_environments(size):
     return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
 
 
-def _main(environment, pipe, device, function, arguments):
+def _main(environment, pipe, errors, device, function, arguments):
     os.environ.update(environment)
+    os.dup2(os.open(errors, os.O_WRONLY | os.O_APPEND), 2)
+    faulthandler.enable(2)
     torch.set_num_threads(1)
     try:
         with join_world(find_placement(), ParallelConfig(device=device, timeout_s=240)) as world:
@@ -64,8 +68,9 @@ def _main(environment, pipe, device, function, arguments):
 def on_ranks(size, function, *arguments, device="cpu"):
     """Gives each rank's `function(world, *arguments)`, which must not hold tensors."""
     pipes = [FORKS.Pipe(duplex=False) for _ in range(size)]
+    errors = NamedTemporaryFile()  # noqa: SIM115
     processes = [
-        fork(_main, environment, sender, device, function, arguments)
+        fork(_main, environment, sender, errors.name, device, function, arguments)
         for environment, (_, sender) in zip(rank_environments(size), pipes, strict=True)
     ]
     for _, sender in pipes:
@@ -76,10 +81,24 @@ def on_ranks(size, function, *arguments, device="cpu"):
             ready = wait(pending, timeout=900)
             assert ready, "The ranks hung."
             for receiver in ready:
-                succeeded, results[receiver] = receiver.recv()
+                try:
+                    succeeded, results[receiver] = receiver.recv()
+                except EOFError:
+                    raise AssertionError(_last_words(processes[receivers.index(receiver)], errors.name)) from None
                 assert succeeded, results[receiver]
     finally:
         for process in processes:
             process.kill()
             process.join()
+        errors.close()
     return [results[receiver] for receiver in receivers]
+
+
+def _last_words(process, errors):
+    """Describes a crash or a watchdog's exit in one line, since pytest's summary shows only an error's first."""
+    process.join()
+    lines = [line.strip() for line in Path(errors).read_text(errors="replace").splitlines()]
+    ours = [line.rpartition("/")[2] for line in lines if "_pytest" not in line and not line.startswith("WARNING")]
+    start = next((at for at, line in enumerate(ours) if line.startswith(("Fatal", "Timeout", "terminate"))), -20)
+    cpu = torch.backends.cpu.get_cpu_capability()
+    return f"A rank died with exit code {process.exitcode} on {cpu}: {' | '.join(ours[start:])[:3000]}"
