@@ -31,13 +31,25 @@ def _dflash() -> AnyMethod:
     return DFlash()
 
 
+def _dflash2() -> AnyMethod:
+    from megatron_ext.block.method import DFlash2
+
+    return DFlash2()
+
+
 def _mtp() -> AnyMethod:
     from megatron_ext.mtp.method import Mtp
 
     return Mtp()
 
 
-METHODS: dict[str, Callable[[], AnyMethod]] = {"eagle3": _eagle3, "dspark": _dspark, "dflash": _dflash, "mtp": _mtp}
+METHODS: dict[str, Callable[[], AnyMethod]] = {
+    "eagle3": _eagle3,
+    "dspark": _dspark,
+    "dflash": _dflash,
+    "dflash2": _dflash2,
+    "mtp": _mtp,
+}
 SHIPPED_METHOD = "mtp"
 SHIPPED = f"target:{SHIPPED_METHOD}"
 """The name for the MTP head that the target ships with. It works wherever a draft is named."""
@@ -46,6 +58,7 @@ _FOR_BLOCK_DRAFTERS = {"draft.depth_decay": math.exp(-1 / 4), **_WITHOUT_EXTRA_N
 DEFAULTS: dict[str, dict[str, Any]] = {
     "dspark": {"draft.loss": "dspark", **_FOR_BLOCK_DRAFTERS},
     "dflash": {"draft.loss": "hard_cross_entropy", **_FOR_BLOCK_DRAFTERS},
+    "dflash2": {"draft.vocab_size": None, **_FOR_BLOCK_DRAFTERS},
     "mtp": {
         **_WITHOUT_EXTRA_NORMS,
         "draft.attention_init": "random",

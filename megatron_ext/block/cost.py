@@ -19,6 +19,11 @@ def recomputed_layers(spec: BlockSpec, config: DraftConfig, blocks: int) -> int:
     return max(spec.layers - kept, 0)
 
 
+def _conv_deltas(spec: BlockSpec) -> int:
+    """Returns how many kernel weights one layer's four convolutions project from a slot."""
+    return spec.conv_kernel_size and 4 * spec.conv_kernel_size * spec.hidden_size // spec.conv_group_size
+
+
 @dataclass(frozen=True)
 class Flops:
     """The FLOPs of the matrix products, grouped by the quantity that they grow with. Recomputation isn't counted."""
@@ -40,11 +45,11 @@ class Flops:
         """Counts 2 FLOPs a weight for each product, and one more product for each gradient that is needed."""
         hidden, head, slots = spec.hidden_size, spec.hidden_size * spec.vocab_size, spec.slots_for(config.guesses)
         query, key_value = (hidden * heads * spec.head_dim for heads in (spec.heads, 2 * spec.kv_heads))
-        layer = 6 * (2 * query + key_value + 3 * hidden * spec.intermediate_size)
+        layer = 6 * (2 * query + key_value + 3 * hidden * spec.intermediate_size + hidden * _conv_deltas(spec))
         soft = bool(spec.confidence_inputs) or config.token_loss != "hard_cross_entropy"
         return cls(
             per_token=4 * len(spec.taps) * hidden**2 + 6 * spec.layers * key_value,
-            per_block=slots * spec.layers * layer,
+            per_block=slots * spec.layers * layer + 6 * config.guesses * hidden * spec.selector_rank,
             per_prediction=(6 if spec.own_head and not config.freeze_head else 4) * head,
             per_label=2 * head * soft + 6 * spec.markov_rank * spec.vocab_size,
             per_score=12 * slots * spec.layers * spec.heads * spec.head_dim,
@@ -77,6 +82,8 @@ def _peak_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, blocks: int, 
     # A norm stores its input and its output. On a CPU, torch's norm is several operations and stores more.
     more = 0 if fused or device_type != "cpu" else 4 if itemsize == 4 else 8 - itemsize
     per_row = (4 * hidden + 3 * query + 3 * key + (3 if fused else 4) * spec.intermediate_size) * itemsize
+    if spec.conv_kernel_size:  # Each of the four convolutions stores one more state.
+        per_row += (4 * hidden + _conv_deltas(spec)) * itemsize
     layer = rows * (per_row + (2 * hidden + query + key) * more) + tokens * key * (3 * itemsize + more)
     in_backward = rows * (2 * spec.intermediate_size + 2 * hidden) * itemsize
     recomputed = recomputed_layers(spec, config, blocks)
@@ -91,5 +98,7 @@ def _peak_bytes(spec: BlockSpec, config: DraftConfig, tokens: int, blocks: int, 
     # The target's logits and probabilities are both in fp32. Only the probabilities are kept beside the draft's logits.
     logits = spec.vocab_size * max(8 * labels, labels * (4 + shares_labels * itemsize) + chunk * itemsize)
     logits += 0 if fused else 5 * 4 * spec.vocab_size * min(chunk, block_rows(spec.vocab_size, device_type))
-    in_head = predictions * hidden * (2 * itemsize + more + 4) + logits
+    # The selector has each query with its two factors and its gradient, and each candidate's code with its gradient.
+    selector = spec.selector_rank * (predictions * (3 * itemsize + 4) + chunk * spec.selector_top_k * (itemsize + 4))
+    in_head = predictions * hidden * (2 * itemsize + more + 4) + logits + selector
     return shared + kept_inputs + max(kept_layers + in_head, max(kept_layers, layer) + in_backward)

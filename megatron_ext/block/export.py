@@ -9,7 +9,7 @@ import torch
 from megatron_ext.block.model import BlockDraft
 from megatron_ext.block.objective import attention_within
 from megatron_ext.block.plan import plan_visibility
-from megatron_ext.block.published import ARCHITECTURES, OWN_HEAD, read_draft
+from megatron_ext.block.published import ARCHITECTURES, DFLASH2_KEYS, OWN_HEAD, read_draft
 from megatron_ext.block.spec import BlockSpec
 from megatron_ext.kernels.paths import TORCH
 from megatron_ext.publishing.folders import as_exported, exporting, require_same_draft
@@ -28,6 +28,8 @@ def engine_config(spec: BlockSpec, method: str, dtype: torch.dtype, target: Serv
     """Returns the `config.json`. It has no `eagle_config`, which would override the taps in vLLM's V1 runner."""
     # `target_layer_ids` numbers layer outputs.
     inputs = {"mask_token_id": spec.mask_token_id, "target_layer_ids": [tap - 1 for tap in spec.taps]}
+    if method == "dflash2":
+        inputs |= {key: getattr(spec, key) for key in DFLASH2_KEYS}
     config = {
         "architectures": [ARCHITECTURES[method][0]],
         "model_type": "qwen3",
@@ -44,7 +46,7 @@ def engine_config(spec: BlockSpec, method: str, dtype: torch.dtype, target: Serv
     # Without `is_causal`, the engines make the layers with a window causal.
     if len(spec.causal_layers) in (0, spec.layers):
         config["is_causal"] = bool(spec.causal_layers)
-    if method == "dflash":
+    if method != "dspark":
         return config
     return {
         **config,
@@ -71,7 +73,5 @@ def check_export(draft: BlockDraft, served: BlockSpec, folder: Path, length: int
 
     loaded = read_draft(folder)
     found = loaded.served_states(embedding, loaded.fuse(aux_hidden_states, TORCH), tokens, *blocks)
-    heads = zip(
-        [draft.vocabulary, *draft.heads().parameters()], [loaded.vocabulary, *loaded.heads().parameters()], strict=False
-    )
-    require_same_draft(found, expected, loaded.spec == served and all(torch.equal(*pair) for pair in heads))
+    tensors = zip([draft.vocabulary, *draft.parameters()], [loaded.vocabulary, *loaded.parameters()], strict=False)
+    require_same_draft(found, expected, loaded.spec == served and all(torch.equal(*pair) for pair in tensors))

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from megatron_ext.block.plan import BlockBatch, HeadChunk
+from megatron_ext.block.selector import Candidates
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.prefix_weights import prefix_weights, smoothed_chances
 from megatron_ext.drafting.uploads import upload
@@ -46,6 +47,13 @@ class _Scored(NamedTuple):
     rates: Tensor
 
 
+class _Operands(NamedTuple):
+    states: Matrix
+    head: Matrix
+    markov: Sequence[Matrix]
+    selector: Sequence[Matrix]
+
+
 @dataclass(frozen=True)
 class HeadLoss:
     """The head's loss, a chunk of logits at a time."""
@@ -56,16 +64,21 @@ class HeadLoss:
     """The target's head, or None if neither the loss nor the acceptance rates need it."""
     draft_ids: Tensor
     gives_rates: bool
+    selector_top_k: int
 
-    def __call__(self, batch: BlockBatch, states: Tensor, head: Tensor, markov: Sequence[Tensor]) -> Scores:
+    def __call__(
+        self, batch: BlockBatch, states: Tensor, head: Tensor, markov: Sequence[Tensor], selector: Sequence[Tensor]
+    ) -> Scores:
         """Scores `states`, [anchors x depth, hidden].
 
         `markov` is empty, or holds each token's Markov embedding and the Markov output matrix.
+        `selector` is empty, or holds each prediction's query and the successors' codes.
         """
-        inputs = [states, head, *markov]
+        inputs, markov_end = [states, head, *markov, *selector], 2 + len(markov)
         operands = [Matrix(tensor.detach(), _buffer_for(tensor)) for tensor in inputs]
         wanted = self.draft_ids[batch.tokens.roll(-1)]
-        score = partial(self._score, batch, wanted, operands)
+        named = _Operands(operands[0], operands[1], operands[2:markov_end], operands[markov_end:])
+        score = partial(self._score, batch, wanted, named)
         with torch.no_grad():
             parts = _until_each_miss(batch, score) if self.config.chain_top_k else map(score, batch.chunks)
             scored = _Scored(*map(torch.cat, zip(*parts, strict=True)))
@@ -73,12 +86,13 @@ class HeadLoss:
         loss = hand_over((scored.losses * scored.weights).sum(), *map(list, zip(*trained, strict=True)))
         return Scores(loss, scored.predictions, scored.weights, scored.hits, scored.rates if self.gives_rates else None)
 
-    def _score(self, batch: BlockBatch, wanted: Tensor, operands: Sequence[Matrix], chunk: HeadChunk) -> _Scored:
+    def _score(self, batch: BlockBatch, wanted: Tensor, operands: _Operands, chunk: HeadChunk) -> _Scored:
         """Runs the chunk forward and backward, and adds to the operands' gradients."""
-        states, head, *markov = operands
+        states, head, markov, selector = operands
         rows, weights = states.value[chunk.predictions].to(head.value.dtype), batch.weights.view(-1)[chunk.predictions]
         teacher = self.teacher and self.teacher.logits(batch.target_states.final[chunk.labelled]).softmax(-1)
         logits = _bias(markov, chunk).to(rows.dtype).addmm_(rows, head.value.T) if markov else rows @ head.value.T
+        candidates = self._candidates(batch, selector, chunk, logits) if selector else None
         config, rates, tokens = self.config, torch.empty_like(weights), wanted[chunk.labelled]
         filled = rates if self.gives_rates or config.loss == "dpal" else None
         losses, hits, near = self.kernels.score(
@@ -88,12 +102,25 @@ class HeadLoss:
         if config.weighs_prefixes:
             chances = smoothed_chances(config.loss, losses, rates, tokens[chunk.places] >= 0)
             weights = weights * _prefix_weights(batch, chunk.predictions, chances)
+        if candidates:
+            assert selector[0].grad is not None
+            hits, near = candidates.placed(tokens[chunk.places], config.chain_top_k or 1)
+            selector_losses, query_grad = candidates.backward(logits, weights)
+            selector[0].grad.index_copy_(0, chunk.predictions, query_grad)
+            losses = losses + selector_losses
 
         assert states.grad is not None
         states.grad.index_copy_(0, chunk.predictions, head.backward(rows, logits, weights).to(states.grad.dtype))
         if markov:
             _bias_backward(markov, chunk, logits, weights)
         return _Scored(chunk.predictions, weights, losses, hits, near, rates)
+
+    def _candidates(
+        self, batch: BlockBatch, selector: Sequence[Matrix], chunk: HeadChunk, logits: Tensor
+    ) -> Candidates:
+        """The selector learns the target's most likely token, as in speculators."""
+        (queries, successors), labels = selector, self.draft_ids[batch.target_states.top[chunk.labelled[chunk.places]]]
+        return Candidates(logits, labels, queries.value[chunk.predictions], successors, self.selector_top_k)
 
 
 def _until_each_miss(batch: BlockBatch, score: Callable[[HeadChunk], _Scored]) -> Iterator[_Scored]:

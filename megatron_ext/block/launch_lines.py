@@ -20,8 +20,10 @@ def launch_lines(spec: BlockSpec, method: str, target: ServedTarget, draft: str,
 
 
 def _not_in_sglang(spec: BlockSpec, method: str, target: ServedTarget) -> str | None:
+    fix = "One that both serve has draft.vocab_size=null and draft.freeze_head=true."
+    if spec.own_head and spec.selector_rank:
+        return f"it refuses a DFlash 2 draft with its own head, which is for vLLM only. {fix}"
     if spec.vocab_size < spec.target_vocab_size or (spec.own_head and method == "dspark"):
-        fix = "One that both serve has draft.vocab_size=null and draft.freeze_head=true."
         return f"it would drop this draft's own head, which is for vLLM only. {fix}"
     if target.architecture is None or target.architecture in BLOCKS_IN_SGLANG:
         return None

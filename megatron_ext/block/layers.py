@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from megatron_ext.block.convolution import GroupedConv
 from megatron_ext.block.spec import BlockSpec
 from megatron_ext.drafting.layers import GatedMlp
 from megatron_ext.kernels.paths import Kernels
@@ -76,6 +78,8 @@ class Layer(nn.Module):
         self.self_attn = _Attention(spec, index)
         self.post_attention_layernorm = Norm(spec.hidden_size, spec.eps)
         self.mlp = GatedMlp(spec.hidden_size, spec.intermediate_size)
+        self.attention_conv = GroupedConv(spec) if spec.conv_kernel_size else None
+        self.mlp_conv = GroupedConv(spec) if spec.conv_kernel_size else None
 
     def forward(self, slots: Tensor, context: Tensor, run: Pass) -> Tensor:
         """Returns the new slots, [slots, hidden]. The context is [tokens, hidden]."""
@@ -84,7 +88,15 @@ class Layer(nn.Module):
         return self._run(slots, context, run)
 
     def _run(self, slots: Tensor, context: Tensor, run: Pass) -> Tensor:
-        kernels, mlp, norm = run.kernels, self.mlp, self.post_attention_layernorm
-        attended = self.self_attn(self.input_layernorm(slots, kernels), context, run)
+        kernels, norm = run.kernels, self.post_attention_layernorm
+        attention = partial(self.self_attn, context=context, run=run)
+        attended = _through(self.attention_conv, attention, self.input_layernorm(slots, kernels), run.slots)
         inner, slots = kernels.add_rms_norm(attended, slots, norm.weight, norm.eps)
-        return slots + mlp.down_proj(kernels.swiglu(mlp.gate_proj(inner), mlp.up_proj(inner)))
+        return slots + _through(self.mlp_conv, partial(self._mlp, kernels=kernels), inner, run.slots)
+
+    def _mlp(self, states: Tensor, kernels: Kernels) -> Tensor:
+        return self.mlp.down_proj(kernels.swiglu(self.mlp.gate_proj(states), self.mlp.up_proj(states)))
+
+
+def _through(conv: GroupedConv | None, sublayer: Callable[[Tensor], Tensor], states: Tensor, slots: int) -> Tensor:
+    return conv(sublayer, states, slots) if conv else sublayer(states)

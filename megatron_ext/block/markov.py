@@ -1,4 +1,4 @@
-"""Initialises DSpark's Markov head as a low-rank fit to the corpus's bigrams."""
+"""Initialises DSpark's Markov head, or DFlash 2's codebooks, as a low-rank fit to the corpus's bigrams."""
 
 from collections.abc import Iterable
 
@@ -19,7 +19,8 @@ _TRUST = 0.7
 @torch.no_grad()
 def fit_bigrams(draft: BlockDraft, examples: Iterable[Example]) -> None:
     """Fits the bias of each token pair to the log of how much the first token raises the second's probability."""
-    assert draft.markov_head is not None
+    factors = draft.bigram_factors()
+    assert factors is not None
     pairs = [np.stack([row.tokens[:-1], row.tokens[1:]])[:, row.mask[1:]] for row in examples]
     first, second = torch.from_numpy(np.concatenate(pairs, axis=1)).long()
     second = draft_ids(draft.vocabulary.cpu(), draft.spec)[second]
@@ -36,10 +37,10 @@ def fit_bigrams(draft: BlockDraft, examples: Iterable[Example]) -> None:
     # Frequent tokens matter most, so their rows and columns weigh more in the fit.
     row_weights, column_weights = totals**0.25, uses**0.25
     weighted = torch.log1p(3 * likelier) * row_weights[i] * column_weights[j]
-    rank = min(draft.spec.markov_rank, len(tokens), len(rows))
+    w1, w2 = factors
+    rank = min(w1.shape[1], len(tokens), len(rows))
     with torch.sparse.check_sparse_tensor_invariants():  # torch 2.11 warns unless it is told whether to check.
         left, sizes, right = torch.svd_lowrank(torch.sparse_coo_tensor(torch.stack([i, j]), weighted), q=rank)
     shares = (_TRUST * sizes).sqrt()
-    w1, w2 = draft.markov_head.markov_w1.weight, draft.markov_head.markov_w2.weight
     w1[tokens, :rank] += (left * shares / row_weights[:, None]).to(w1)
     w2[rows, :rank] += (right * shares / column_weights[:, None]).to(w2)

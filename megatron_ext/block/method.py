@@ -1,4 +1,4 @@
-"""The `Method`s through which the stages use DSpark and DFlash."""
+"""The `Method`s through which the stages use DSpark, DFlash and DFlash 2."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,8 @@ from megatron_ext.block.export import export_draft
 from megatron_ext.block.launch_lines import launch_lines
 from megatron_ext.block.model import BlockDraft
 from megatron_ext.block.objective import BlockObjective
-from megatron_ext.block.spec import BlockSpec, spec_for, unused_token
+from megatron_ext.block.selector_start import fit_selector_start
+from megatron_ext.block.spec import BlockSpec, as_dflash2, spec_for, unused_token
 from megatron_ext.block.start import fit_start
 from megatron_ext.drafting.config import DraftConfig
 from megatron_ext.drafting.fitting import Transitions, sample_tokens
@@ -47,7 +48,9 @@ class _BlockMethod(Method[BlockSpec, BlockDraft]):
         if config.attention_init == "copying":
             transitions = Transitions.of(sample.batches(sample_tokens(draft.spec.hidden_size)))
             fit_start(draft.to(frozen.embedding.device), frozen, transitions)
-            if draft.markov_head:
+            if draft.candidate_selector:
+                fit_selector_start(draft, frozen.embedding, transitions)
+            if draft.bigram_factors():
                 markov.fit_bigrams(draft, sample.examples(markov.SAMPLE_TOKENS))
 
     def objective(self, draft: BlockDraft, frozen: EmbeddingAndHead, config: DraftConfig) -> BlockObjective:
@@ -71,7 +74,7 @@ class _BlockMethod(Method[BlockSpec, BlockDraft]):
         return published.read_draft(folder, embedding, head)
 
     def serve_commands(self, spec: BlockSpec, target: ServedTarget, draft: str, count: int) -> list[str]:
-        return launch_lines(spec, self.name, target, draft, count)
+        return launch_lines(spec, self.served_as, target, draft, count)
 
 
 class DFlash(_BlockMethod):
@@ -79,6 +82,33 @@ class DFlash(_BlockMethod):
 
     name = "dflash"
     title = "DFlash"
+
+
+class DFlash2(_BlockMethod):
+    """DFlash, plus short convolutions along the block and a selector among each slot's top candidates."""
+
+    name = "dflash2"
+    title = "DFlash 2"
+    config_keys = published.CONFIG_KEYS | set(published.DFLASH2_KEYS)
+
+    @property
+    def served_as(self) -> str:
+        return DFlash.name
+
+    def new_spec(self, target: TargetFiles, config: DraftConfig) -> BlockSpec:
+        return _unpruned(as_dflash2(super().new_spec(target, config), config.block.markov_rank))
+
+    def warm_spec(self, published: BlockSpec, config: DraftConfig) -> BlockSpec:
+        return _unpruned(super().warm_spec(published, config))
+
+
+def _unpruned(spec: BlockSpec) -> BlockSpec:
+    require(
+        spec.vocab_size == spec.target_vocab_size,
+        f"draft.vocab_size={spec.vocab_size}, but the engines serve DFlash 2 only with the target's whole vocabulary. "
+        "Leave draft.vocab_size out. draft.loss_vocab_size makes training cheaper instead.",
+    )
+    return spec
 
 
 class DSpark(_BlockMethod):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from megatron_ext.block.layers import Attend, Layer, Norm, Pass
+from megatron_ext.block.selector import CandidateSelector
 from megatron_ext.block.spec import BlockSpec
 from megatron_ext.drafting.layers import Rotary
 from megatron_ext.drafting.protocols import Drafter
@@ -51,7 +52,7 @@ class ConfidenceHead(nn.Module):
 
 
 class BlockDraft(Drafter):
-    """A DFlash or DSpark draft: a few Qwen3 layers that fill in masked slots after the newest token, the anchor."""
+    """A block drafter: a few Qwen3 layers that fill in masked slots after the newest token, the anchor."""
 
     spec: BlockSpec
 
@@ -65,6 +66,7 @@ class BlockDraft(Drafter):
         self.lm_head = OutputMatrix(spec.hidden_size, spec.vocab_size, bias=False) if spec.own_head else None
         self.markov_head = MarkovHead(spec) if spec.markov_rank else None
         self.confidence_head = ConfidenceHead(spec) if spec.confidence_inputs else None
+        self.candidate_selector = CandidateSelector(spec) if spec.selector_rank else None
 
     def fuse(self, aux_hidden_states: Tensor, kernels: Kernels) -> Tensor:
         """Maps the auxiliary hidden states, [tokens, taps x hidden], to the context, [tokens, hidden]."""
@@ -127,24 +129,34 @@ class BlockDraft(Drafter):
 
     def _choose(self, states: Tensor, head: Tensor, previous: Tensor) -> Tensor:
         drafted = []
-        for logits in F.linear(states.to(head.dtype), head).unbind(1):
+        for logits, state in zip(F.linear(states.to(head.dtype), head).unbind(1), states.unbind(1), strict=True):
             if markov := self.markov_head:
                 logits = logits + F.linear(markov.markov_w1(previous), markov.markov_w2())
-            drafted.append(previous := self.vocabulary[logits.max(-1).indices])
+            selector = self.candidate_selector
+            chosen = selector.choose(logits, state, previous) if selector else logits.max(-1).indices
+            drafted.append(previous := self.vocabulary[chosen])
         return torch.stack(drafted, 1)
 
     def weights_read(self) -> int:
         spec = self.spec
         shared_head = 0 if spec.own_head else spec.vocab_size * spec.hidden_size
-        # The Markov embedding is only a lookup, so it isn't counted.
-        return super().weights_read() + shared_head - spec.target_vocab_size * spec.markov_rank
+        # The Markov embedding and the selector's codebooks are only looked up, so they aren't counted.
+        looked_up = spec.target_vocab_size * (spec.markov_rank + 2 * spec.selector_rank)
+        return super().weights_read() + shared_head - looked_up
 
     def passes(self, count: int) -> float:
         """Counts one pass, plus a read of the Markov head for each further draft token."""
         return 1 + (count - 1) * self.spec.vocab_size * self.spec.markov_rank / self.weights_read()
 
     def heads(self) -> nn.Module:
-        return nn.ModuleList(filter(None, [self.lm_head, self.markov_head, self.confidence_head]))
+        codebooks = self.candidate_selector and self.candidate_selector.codebooks()
+        return nn.ModuleList(filter(None, [self.lm_head, self.markov_head, self.confidence_head, codebooks]))
+
+    def bigram_factors(self) -> tuple[Tensor, Tensor] | None:
+        """Returns the codes of the token before and of the token after, if the draft has a bias for their pair."""
+        if selector := self.candidate_selector:
+            return selector.predecessor_codebook, selector.successor_codebook
+        return self.markov_head and (self.markov_head.markov_w1.weight, self.markov_head.markov_w2.weight)
 
 
 def _attend_densely(anchors: Tensor, query: Tensor, context: Context, own: OwnKeys, window: int | None) -> Tensor:

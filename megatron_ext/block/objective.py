@@ -26,7 +26,7 @@ def attention_within(visibilities: Sequence[Visibility], kernels: Kernels) -> At
 
 
 class BlockObjective(Objective):
-    """DeepSpec's loss: `draft.loss` for each prediction, and for DSpark its confidence's binary cross entropy."""
+    """`draft.loss` for each prediction, plus the cross entropy of DSpark's confidence or of DFlash 2's selector."""
 
     draft: BlockDraft
     fsdp_units = (Layer,)
@@ -42,7 +42,9 @@ class BlockObjective(Objective):
         self.flops, rated = Flops.of(as_in_loss(spec, config), config), bool(spec.confidence_inputs)
         teacher = frozen.head.restricted(ids) if len(ids) < spec.target_vocab_size else frozen.head
         soft = rated or config.token_loss != "hard_cross_entropy"
-        self._head_loss = HeadLoss(config, self.kernels, teacher if soft else None, draft_ids(ids, spec), rated)
+        self._head_loss = HeadLoss(
+            config, self.kernels, teacher if soft else None, draft_ids(ids, spec), rated, spec.selector_top_k
+        )
 
     def cost(self, length: int, supervised: int) -> float:
         blocks = anchor_count(supervised, self.settings)
@@ -63,7 +65,8 @@ class BlockObjective(Objective):
         head = draft.markov_head
         markov = [head.markov_w1(batch.tokens), self._in_loss(head.markov_w2())] if head else []
         states = states.flatten(0, 1)
-        scores = self._head_loss(batch, states, self._in_loss(draft.head_weight(self._frozen)), markov)
+        selector = self._selector_operands(batch, states)
+        scores = self._head_loss(batch, states, self._in_loss(draft.head_weight(self._frozen)), markov, selector)
         loss = scores.loss + self._confidence_loss(batch, states, markov, scores)
         predictions = len(scores.predictions)
         flops = self.flops.total(
@@ -71,16 +74,26 @@ class BlockObjective(Objective):
         )
         return LossSums(loss / batch.divisor, {"accuracy": _accuracy(scores, batch.weights)}, flops)
 
+    def _selector_operands(self, batch: BlockBatch, states: Tensor) -> list[Tensor]:
+        if not self.draft.candidate_selector:
+            return []
+        queries, successors = self.draft.candidate_selector(states, batch.tokens[self._followed(batch)])
+        return [queries, self._in_loss(successors)]
+
     def _confidence_loss(
         self, batch: BlockBatch, states: Tensor, markov: Sequence[Tensor], scores: Scores
     ) -> Tensor | float:
         if not self.draft.confidence_head or scores.rates is None:
             return 0.0
-        before = batch.anchors[:, None] + torch.arange(self.settings.guesses, device=states.device)
-        previous = F.embedding(before.flatten()[scores.predictions], markov[0]) if markov else None
+        previous = F.embedding(self._followed(batch)[scores.predictions], markov[0]) if markov else None
         confidence = self.draft.confidence_head(states.index_select(0, scores.predictions), previous)
         errors = F.binary_cross_entropy_with_logits(confidence.to(scores.rates.dtype), scores.rates, reduction="none")
         return (errors * scores.weights).sum()
+
+    def _followed(self, batch: BlockBatch) -> Tensor:
+        """Returns the index of the token that each prediction follows. One past the batch's end isn't counted."""
+        slots = torch.arange(self.settings.guesses, device=batch.anchors.device)
+        return (batch.anchors[:, None] + slots).flatten().clamp(max=len(batch.tokens) - 1)
 
     def _in_loss(self, by_token: Tensor) -> Tensor:
         return by_token if self._rows is None else by_token.index_select(0, self._rows)

@@ -15,8 +15,14 @@ from megatron_ext.publishing.layer_config import SLIDING, layers_of, read_shape
 
 logger = logging.getLogger(__name__)
 
-ARCHITECTURES = {"dspark": ("Qwen3DSparkModel", "DSparkDraftModel"), "dflash": ("DFlashDraftModel",)}
-"""The architectures of each method. An export uses the first."""
+ARCHITECTURES = {
+    "dspark": ("Qwen3DSparkModel", "DSparkDraftModel"),
+    "dflash2": ("DFlash2DraftModel",),
+    "dflash": ("DFlashDraftModel",),
+}
+"""The architectures of each method. An export uses the first. A name comes before any that it contains."""
+DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+"""These keys of DFlash 2's config are also fields of its spec."""
 OWN_HEAD = "has_own_lm_head"
 CONFIG_KEYS = key_names(
     f"""block_size mask_token_id target_layer_ids aux_hidden_state_layer_ids sample_from_anchor {OWN_HEAD} markov_rank
@@ -28,7 +34,7 @@ CONFIG_KEYS = key_names(
 def method_of(config: dict[str, Any]) -> str | None:
     """Returns the method that the config names, or None.
 
-    Matching by name lets a variant such as DFlash 2 be refused as what it is, and not mistaken for another method.
+    Matching by name lets a variant such as Domino be refused as what it is, and not mistaken for another method.
     """
     named = f"{config.get('speculators_model_type')} {config.get('architectures')}".lower()
     return next((method for method in ARCHITECTURES if method in named), None)
@@ -75,7 +81,7 @@ def _spec(config: dict[str, Any], folder: Path) -> BlockSpec:
         and keys.get("markov_head_type", "vanilla") != "vanilla",
         "interleaved RoPE": not keys.get("is_neox_style", True),
         "scaled values": keys.get("attention_value_scale") is not None,
-        "a first slot that predicts": method == "dflash" and bool(keys.get("sample_from_anchor")),
+        "a first slot that predicts": method != "dspark" and bool(keys.get("sample_from_anchor")),
     }
     shape = read_shape(config, folder, unsupported)
     inputs = config.get("aux_hidden_state_layer_ids") or config.get("eagle_aux_hidden_state_layer_ids")
@@ -85,7 +91,8 @@ def _spec(config: dict[str, Any], folder: Path) -> BlockSpec:
     confidence = shape["hidden_size"] + (rank if keys.get("confidence_head_with_markov") else 0)
     return BlockSpec(
         **shape,
-        **_attention(keys, layer["num_hidden_layers"], speculators_dflash=kind == "dflash"),
+        **_attention(keys, layer["num_hidden_layers"], speculators_dflash=kind in ("dflash", "dflash2")),
+        **(_dflash2_sizes(keys, shape, folder) if method == "dflash2" else {}),
         taps=sorted(taps),
         layers=layer["num_hidden_layers"],
         depth=keys["block_size"] - (not anchor_predicts),
@@ -95,6 +102,21 @@ def _spec(config: dict[str, Any], folder: Path) -> BlockSpec:
         confidence_inputs=confidence if method == "dspark" and keys.get("enable_confidence_head") else 0,
         own_head=shape["vocab_size"] < shape["target_vocab_size"] or bool(keys.get(OWN_HEAD)),
     )
+
+
+def _dflash2_sizes(keys: dict[str, Any], shape: dict[str, Any], folder: Path) -> dict[str, Any]:
+    sizes = {key: keys[key] for key in DFLASH2_KEYS}
+    require(
+        shape["vocab_size"] == shape["target_vocab_size"],
+        f"{folder} has a pruned vocabulary, with which no engine serves DFlash 2. Train a new draft.",
+    )
+    if (
+        not all(type(size) is int and size > 0 for size in sizes.values())
+        or shape["hidden_size"] % sizes["conv_group_size"]
+        or sizes["selector_top_k"] > shape["vocab_size"]
+    ):
+        raise ValueError(f"{sizes} must be positive, and fit the hidden size and the vocabulary")
+    return sizes
 
 
 def _attention(keys: dict[str, Any], count: int, speculators_dflash: bool) -> dict[str, Any]:

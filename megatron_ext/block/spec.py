@@ -1,7 +1,8 @@
 """A block drafter's shape, and how it follows from the target's."""
 
 import logging
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
@@ -14,11 +15,13 @@ from megatron_ext.target.files import TargetFiles
 logger = logging.getLogger(__name__)
 
 _LAYERS = _TAPS = 5
+_CONV_KERNEL_SIZE, _CONV_GROUP_SIZE, _CANDIDATES = 2, 16, 16
+"""These are the sizes that DFlash 2's authors publish with."""
 
 
 @dataclass(frozen=True)
 class BlockSpec(DecoderSpec):
-    """The shape of a DFlash or DSpark draft."""
+    """The shape of a DFlash, DFlash 2 or DSpark draft."""
 
     depth: int = 7
     """The number of draft tokens that the draft was trained to propose."""
@@ -35,6 +38,12 @@ class BlockSpec(DecoderSpec):
     """The layers that have no window, even if the others do."""
     causal_layers: list[int] = field(default_factory=list)
     """The layers in which a slot doesn't see the later slots."""
+    conv_kernel_size: int = 0
+    """The number of slots that each of DFlash 2's convolutions reads. 0 means no convolutions."""
+    conv_group_size: int = 0
+    selector_rank: int = 0
+    """The rank of DFlash 2's selector. 0 means no selector."""
+    selector_top_k: int = 0
 
     @property
     def slots(self) -> int:
@@ -69,6 +78,17 @@ def spec_for(target: TargetFiles, draft: DraftConfig, dspark: bool) -> BlockSpec
     )
     require_fits(spec, target)
     return spec
+
+
+def as_dflash2(spec: BlockSpec, rank: int) -> BlockSpec:
+    """Returns a DFlash spec with DFlash 2's convolutions and selector added."""
+    return replace(
+        spec,
+        conv_kernel_size=_CONV_KERNEL_SIZE,
+        conv_group_size=math.gcd(_CONV_GROUP_SIZE, spec.hidden_size),
+        selector_rank=rank,
+        selector_top_k=min(_CANDIDATES, spec.vocab_size),
+    )
 
 
 def _named_mask_token(target: TargetFiles, asked: int | None) -> int | None:

@@ -67,7 +67,8 @@ def fit_start(draft: BlockDraft, frozen: EmbeddingAndHead, sample: Transitions) 
     constant, of_name, of_value, of_summary = places
 
     groups = [(layer, group) for layer in range(spec.layers) for group in range(spec.kv_heads)]
-    copies = spec.anchor_predicts and len(groups) > 1  # DFlash's anchor slot predicts nothing.
+    # DFlash's anchor slot predicts nothing. DFlash 2 hands the anchor to the next slot, in `selector_start.py`.
+    copies = (spec.anchor_predicts or spec.conv_kernel_size > 1) and len(groups) > 1
     readers = list(zip(groups[copies:], of_summary.split(spec.head_dim), strict=False))
     from_summary = _fit_fc(draft, embedding, sample, name, value, sum(len(part) for _, part in readers))
     if copies:

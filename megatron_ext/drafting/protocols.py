@@ -143,6 +143,11 @@ class Method[S: Spec, D: Drafter](ABC):
     The value is None if the engines build the draft from the target's config.
     """
 
+    @property
+    def served_as(self) -> str:
+        """The method under which the engines serve this draft, as in vLLM's `--speculative-config`."""
+        return self.name
+
     def is_in(self, target: TargetFiles) -> bool:
         """Returns whether the target ships with a draft of this method, even one of a kind that is unsupported."""
         return False

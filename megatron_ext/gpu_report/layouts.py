@@ -45,7 +45,8 @@ def _variants() -> Iterator[tuple[str, Layout]]:
 
 LAYOUTS = dict([*_allowed(), *_variants()])
 # A run of another method is named LAYOUT+METHOD.
-BLOCK_LAYOUTS = [f"{name}+dspark" for name in LAYOUTS] + ["ddp-fp16-adamw+dflash", "fsdp-bf16_moments+dflash"]
+BLOCK_LAYOUTS = [f"{name}+{method}" for method in ("dspark", "dflash2") for name in LAYOUTS]
+BLOCK_LAYOUTS += ["ddp-fp16-adamw+dflash", "fsdp-bf16_moments+dflash"]
 MTP_LAYOUTS = [f"{name}+mtp" for name in LAYOUTS if "frozen_head" not in name]
 _references: dict[str, Outcome] = {}
 

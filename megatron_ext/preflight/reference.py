@@ -67,7 +67,8 @@ def _packs(tiny: TinyRun, task: DraftingTask, conversations: list[int]) -> list[
 
 def _optimizers(tiny: TinyRun, weights: dict[str, Tensor]) -> list[torch.optim.Optimizer]:
     config = tiny.layout.optimizer
-    matrices = {name for name, weight in weights.items() if weight.ndim == 2 and "_head" not in name}
+    heads = {name for name in weights if "_head" in name or name.endswith("_codebook")}
+    matrices = {name for name, weight in weights.items() if weight.ndim == 2} - heads
     by_muon = matrices if config.name == "muon" else set()
     groups = [
         {"params": [weight], "weight_decay": config.weight_decay if weight.ndim >= 2 else 0.0}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_ext.block.spec import BlockSpec
+from megatron_ext.block.spec import BlockSpec, as_dflash2
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.data.corpus.files import CorpusWriter
 from megatron_ext.data.corpus.order import Order
@@ -52,6 +52,7 @@ _MTP = replace(spec_of(_WITH_EXPERTS, "The tiny run"), router_bias=[0, 0, 0, 0, 
 _DRAFTS: dict[str, tuple[Any, str]] = {
     "eagle3": (SPEC, "cross_entropy"),
     "dflash": (_DFLASH, "hard_cross_entropy"),
+    "dflash2": (as_dflash2(replace(_DFLASH, vocab_size=_SHAPE.target_vocab_size), rank=8), "cross_entropy"),
     "dspark": (replace(_DFLASH, anchor_predicts=True, markov_rank=8, confidence_inputs=40), "dspark"),
     "mtp": (_MTP, "cross_entropy"),
 }
@@ -115,6 +116,9 @@ class TinyRun:
         torch.manual_seed(0)
         method = METHODS[self.draft.method]()
         draft = method.draft_type(self._spec, torch.arange(self._spec.vocab_size))
+        for weight in draft.parameters():
+            if not weight.any():  # The checks measure a weight's error against its size.
+                torch.nn.init.normal_(weight, std=0.1)
         objective = method.objective(draft, self._frozen, self.draft)
         return objective, DraftingTask(objective, self.corpus, self._cache, self.world.device, seed=0)
 

@@ -49,6 +49,8 @@ _HARMLESS = key_names(
 )
 _ONE_VALUE: dict[str, Any] = {
     **dict.fromkeys(key_names("partial_rotary_factor logit_scale parallel_draft_step"), 1),
+    **dict.fromkeys(key_names("input_embedding_scale output_multiplier"), 1),
+    "final_logit_softcapping": 0,
     **dict.fromkeys(key_names("use_aux_hidden_state is_causal is_neox_style rope_is_neox_style"), True),
     **dict.fromkeys(key_names("use_input_layernorm_in_first_layer use_last_layernorm"), True),
     **dict.fromkeys(key_names("bias attention_bias qkv_bias mlp_bias use_mtp_layernorm parallel_drafting"), False),

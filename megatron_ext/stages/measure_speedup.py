@@ -52,7 +52,7 @@ def measure_speedup(session: Session) -> dict[str, Any]:
     selection, requests = _requests(session, name)
     folder, about = draft_folder(session, name), header(session, name, selection)
     method = method_of_folder(folder)
-    speculation = {"method": method.name, "model": str(folder.absolute())}
+    speculation = {"method": method.served_as, "model": str(folder.absolute())}
     window = getattr(method.read_spec(folder, session.files.layer_count), "window", None)
     caching = "--enable-prefix-caching" if config.speedup.as_logged else "--no-enable-prefix-caching"
     flags = [caching, f"--max-num-seqs={max(config.speedup.concurrencies)}"]

@@ -1,4 +1,4 @@
-"""DSpark and DFlash, as a user runs them. test_serving_drafts.py has vLLM judge them."""
+"""DSpark, DFlash and DFlash 2, as a user runs them. test_serving_drafts.py has vLLM judge them."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from megatron_ext import api
 from megatron_ext.block.published import read_draft
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
-from tests.support.block_reference import block_states, slot_logits
+from tests.support.block_reference import block_states, selector_scores, slot_logits
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, column, draft_difference, rows, train, train_on_rank
 from tests.support.targets import greedy_rows, save_target, write_lines
@@ -30,7 +30,7 @@ def config_of(draft):
     return json.loads((draft / "config.json").read_text())
 
 
-@pytest.mark.parametrize("method", ["dspark", "dflash"])
+@pytest.mark.parametrize("method", ["dspark", "dflash", "dflash2"])
 def test_it_learns_resumes_exports_is_evaluated_and_is_fine_tuned(block, method, tmp_path):
     words = ["red", "fish", "sea"]
     target = save_target(tmp_path / "target", "granite", logits_scaling=0.02)  # Sure of each token.
@@ -51,10 +51,12 @@ def test_it_learns_resumes_exports_is_evaluated_and_is_fine_tuned(block, method,
     )
 
     config, card = config_of(result.draft), (result.draft / "README.md").read_text()
-    assert config["block_size"] == {"dspark": 3, "dflash": 4}[method]
-    assert config["dflash_config"] == {"mask_token_id": 287, "target_layer_ids": [1, 2, 3, 4]}
+    assert config["block_size"] == (3 if method == "dspark" else 4)
+    sizes = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 16}
+    inputs = {"mask_token_id": 287, "target_layer_ids": [1, 2, 3, 4]}
+    assert config["dflash_config"] == (inputs | sizes if method == "dflash2" else inputs)
     assert not {"lm_head.weight", "embed_tokens.weight", "d2t"} & load_file(result.draft / "model.safetensors").keys()
-    assert f'"method": "{method}"' in card
+    assert f'"method": "{method.removesuffix("2")}"' in card
 
     train(*settings, f"draft.path={result.draft}", f"output_dir={tmp_path / 'tuned'}", "train.max_steps=1")
     assert column(tmp_path / "tuned", "loss")[0] < column(tmp_path / "run", "loss")[0] / 2
@@ -100,9 +102,15 @@ def test_a_shape_that_cannot_be_served_is_refused(block, setting, cause):
         train(*block, setting)
 
 
-def test_the_dry_run_counts_its_weights(block, tmp_path, log):
-    train(*block, "dry_run=true")
-    tensors = load_file(train(*block, "train.max_steps=1").draft / "model.safetensors")
+def test_dflash2_is_refused_a_pruned_vocabulary(block):
+    with pytest.raises(api.UserError, match="serve DFlash 2 only with the target's whole vocabulary"):
+        train(*block, "draft=dflash2", "draft.vocab_size=100")
+
+
+@pytest.mark.parametrize("method", ["dspark", "dflash2"])
+def test_the_dry_run_counts_its_weights(block, method, log):
+    train(*block, f"draft={method}", "dry_run=true")
+    tensors = load_file(train(*block, f"draft={method}", "train.max_steps=1").draft / "model.safetensors")
     assert f"draft {sum(tensor.numel() for tensor in tensors.values()):,}" in log.text
 
 
@@ -126,12 +134,27 @@ def test_a_peers_draft_gives_that_peers_logits(name, tmp_path, log):
     assert guesses[0, 0] == stored["vocabulary"][stored["logits"][0].argmax()]
 
 
-def test_a_stored_dspark_run_and_its_draft_still_open(tmp_path):
-    first, run = STORED / "v1", shutil.copytree(STORED / "v1_dspark", tmp_path / "run")
+def test_speculators_dflash2_gives_its_logits_and_its_choices():
+    folder = STORED / "peers" / "speculators-dflash2"
+    stored = load_file(folder / "expected.safetensors")
+    embedding, head, tokens, taps = (stored[key] for key in ("embedding", "head", "tokens", "taps"))
+    draft, anchor = read_draft(folder, embedding, head), int(stored["anchor"])
+    weights = draft.state_dict()
+    states = block_states(draft.spec, weights, embedding, tokens, taps, anchor, 3)
+    found = [selector_scores(weights, head @ state, state, tokens[anchor + j]) for j, state in enumerate(states)]
+    torch.testing.assert_close(torch.stack(found), stored["logits"], rtol=1e-4, atol=1e-4)
+    frozen = EmbeddingAndHead(embedding, Head(head))
+    (guesses,) = draft.guess_at(frozen, tokens.numpy(), taps, stored["anchor"].numpy() - 1, [3])
+    assert guesses[0].tolist() == stored["choices"].tolist()
+
+
+@pytest.mark.parametrize("name", ["v1_dspark", "v2_dflash2"])
+def test_a_stored_run_and_its_draft_still_open(name, tmp_path):
+    first, run = STORED / "v1", shutil.copytree(STORED / name, tmp_path / "run")
     stored = json.loads((run / "settings.json").read_text())
     settings = [*stored["overrides"], f"target.name={first / 'target'}", f"data.train={first / 'train.jsonl'}"]
     api.export(api.load_config([*settings, f"output_dir={run}"]))
-    assert draft_difference(run, STORED / "v1_dspark") == 0
+    assert draft_difference(run, STORED / name) == 0
     train(*settings, f"output_dir={run}")
     assert column(run, "loss") == pytest.approx(stored["losses"], rel=1e-4)
-    assert train(*settings, f"output_dir={tmp_path}", f"draft.path={STORED / 'v1_dspark' / 'draft'}").draft
+    assert train(*settings, f"output_dir={tmp_path}", f"draft.path={STORED / name / 'draft'}").draft

@@ -11,13 +11,13 @@ from tests.support.weeks import Site, answered, calls, predictable_target
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("method", ["dflash", "dspark"])
-def test_a_block_drafter_goes_from_week_to_week(method, tmp_path):
+@pytest.mark.parametrize(("method", "served_as"), [("dflash", "dflash"), ("dflash2", "dflash"), ("dspark", "dspark")])
+def test_a_block_drafter_goes_from_week_to_week(method, served_as, tmp_path):
     site = Site(tmp_path, predictable_target(tmp_path / "target"))
     for week, steps in ((1, 10), (2, 40)):
         site.log(week)
         assert site.refresh(f"draft={method}", f"train.max_steps={steps}")["served"] == week
-    assert f'"method": "{method}"' in (site.home / "current" / "README.md").read_text()
+    assert f'"method": "{served_as}"' in (site.home / "current" / "README.md").read_text()
 
 
 def test_a_head_is_first_judged_against_the_one_that_its_target_ships_with(tmp_path):

@@ -1,9 +1,23 @@
-"""DSpark and DFlash, one block at a time, from their definitions. Shares no logic with the package."""
+"""DSpark, DFlash and DFlash 2, one block at a time, from their definitions. Shares no logic with the package."""
 
 import torch
 from torch.nn import functional as F
 
-from tests.support.reference import after_mlp, attended, chance, place_in, rms, roped, row_loss, token_weights
+from tests.support.reference import attended, chance, place_in, rms, roped, row_loss, token_weights
+
+
+def convolved(spec, w, name, side, states, inputs):
+    """`side` is 0 before a sublayer and 1 after it. The sublayer's `inputs` give the kernels for both."""
+    if not spec.conv_kernel_size:
+        return states
+    deltas = (inputs @ w[f"{name}.kernel_projection.weight"].T).view(len(inputs), 2, spec.conv_kernel_size, -1)
+    kernels = w[f"{name}.base_kernel"][side] + deltas[:, side].repeat_interleave(spec.conv_group_size, -1)
+    return torch.stack(
+        [
+            sum(kernel[back] * states[slot - back] for back in range(min(len(kernel), slot + 1)))
+            for slot, kernel in enumerate(kernels)
+        ]
+    )
 
 
 def block_states(spec, w, embedding, tokens, taps, anchor, count):
@@ -15,7 +29,8 @@ def block_states(spec, w, embedding, tokens, taps, anchor, count):
     behind = positions[anchor:, None] - positions
     for index in range(spec.layers):
         layer = f"layers.{index}"
-        inputs = torch.cat([context, rms(hidden, w[f"{layer}.input_layernorm.weight"], spec.eps)])
+        normed = rms(hidden, w[f"{layer}.input_layernorm.weight"], spec.eps)
+        inputs = torch.cat([context, convolved(spec, w, f"{layer}.attention_conv", 0, normed, normed)])
         query, key, value = (
             (inputs @ w[f"{layer}.self_attn.{name}_proj.weight"].T).view(len(inputs), -1, spec.head_dim)
             for name in "qkv"
@@ -25,8 +40,14 @@ def block_states(spec, w, embedding, tokens, taps, anchor, count):
         visible = behind.abs() < (torch.inf if index in spec.full_layers else spec.window or torch.inf)
         if index in spec.causal_layers:
             visible &= behind >= 0
-        mixed = attended(query[anchor:], key, value, visible)
-        hidden = after_mlp(spec, w, layer, hidden + mixed @ w[f"{layer}.self_attn.o_proj.weight"].T)
+        mixed = attended(query[anchor:], key, value, visible) @ w[f"{layer}.self_attn.o_proj.weight"].T
+        hidden = hidden + convolved(spec, w, f"{layer}.attention_conv", 1, mixed, normed)
+        normed = rms(hidden, w[f"{layer}.post_attention_layernorm.weight"], spec.eps)
+        inputs = convolved(spec, w, f"{layer}.mlp_conv", 0, normed, normed)
+        gate, up, down = (w[f"{layer}.mlp.{name}_proj.weight"].T for name in ("gate", "up", "down"))
+        hidden = hidden + convolved(
+            spec, w, f"{layer}.mlp_conv", 1, F.silu(inputs @ gate) * (inputs @ up) @ down, normed
+        )
     return rms(hidden, w["norm.weight"], spec.eps)[-count:]
 
 
@@ -37,11 +58,35 @@ def slot_logits(w, head, state, previous):
     return logits
 
 
+def selector_scores(w, logits, state, previous):
+    """Of every token, whether it is a candidate or not."""
+    gate = w["candidate_selector.hidden_projection.weight"] @ state
+    before = w["candidate_selector.predecessor_codebook"][previous]
+    return logits + w["candidate_selector.successor_codebook"] @ (before * gate)
+
+
+def ranking(spec, w, logits, state, previous):
+    """The tokens that may be drafted, the best first."""
+    tokens = logits.argsort(descending=True).tolist()
+    if not spec.selector_rank:
+        return tokens
+    scores = selector_scores(w, logits, state, previous)
+    return sorted(tokens[: spec.selector_top_k], key=lambda token: -scores[token].item())
+
+
+def selector_loss(spec, w, logits, state, previous, label):
+    candidates = logits.topk(spec.selector_top_k).indices.tolist()
+    if label not in candidates:
+        candidates[-1] = label
+    return -selector_scores(w, logits, state, previous)[candidates].log_softmax(0)[candidates.index(label)]
+
+
 def proposal(spec, w, vocabulary, embedding, head, tokens, taps, count):
     """After the last of `tokens`."""
     guesses = [tokens[-1]]
     for state in block_states(spec, w, embedding, tokens, taps, len(tokens) - 1, count):
-        guesses.append(int(vocabulary[slot_logits(w, head, state, guesses[-1]).argmax()]))
+        logits = slot_logits(w, head, state, guesses[-1])
+        guesses.append(int(vocabulary[ranking(spec, w, logits, state, guesses[-1])[0]]))
     return guesses[1:]
 
 
@@ -63,9 +108,12 @@ def block_loss(spec, w, vocabulary, embedding, head, conversations, config):
                     sure = w["confidence_head.proj.weight"][0] @ inputs + w["confidence_head.proj.bias"][0]
                     label = 1 - (p - logits.detach().softmax(-1)).abs().sum() / 2
                     loss = loss + F.binary_cross_entropy(sure.sigmoid(), label)
+                if spec.selector_rank and (label := place_in(vocabulary, target_logits[before].argmax())) >= 0:
+                    loss = loss + selector_loss(spec, w, logits, state, tokens[before], label)
                 losses.append(alive * config.depth_decay**j * loss)
                 chances.append(chance(config.loss, logits, p, wanted))
                 divisor += config.depth_decay**j
-                alive &= config.chain_top_k is None or wanted in logits.topk(config.chain_top_k).indices
+                best = ranking(spec, w, logits, state, tokens[before])[: config.chain_top_k]
+                alive &= config.chain_top_k is None or wanted in best
             total += sum(map(torch.mul, losses, token_weights(config.loss, chances)))
     return total / divisor

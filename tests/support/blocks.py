@@ -18,13 +18,16 @@ from tests.support.paper import paper_config
 
 DFLASH = BlockSpec(16, 24, 4, 2, 8, 1e-5, ROPES[0], 256, 7, 7, [1, 2, 4, 5], layers=2, depth=3, mask_token_id=6)
 DSPARK = replace(DFLASH, anchor_predicts=True, markov_rank=4, confidence_inputs=20)
+DFLASH2 = replace(DFLASH, conv_kernel_size=2, conv_group_size=4, selector_rank=4, selector_top_k=3)
 
 
 def random_block_draft(spec):
     draft = BlockDraft(spec, torch.randperm(spec.target_vocab_size)[: spec.vocab_size].sort().values)
     for name, parameter in draft.named_parameters():
-        if parameter.ndim == 1 or "markov" in name:
+        if parameter.ndim == 1 or "markov" in name or "selector" in name or "base_kernel" in name:
             torch.nn.init.uniform_(parameter, *((0.5, 1.5) if parameter.ndim == 1 else (-0.7, 0.7)))
+        elif "kernel_projection" in name:
+            torch.nn.init.normal_(parameter, std=0.1)
     return draft
 
 
@@ -47,6 +50,14 @@ def random_block_step(seed, shape=None, **settings):
     return random_block_draft(spec), random_embedding_and_head(spec), replace(config, **settings), packs
 
 
+def random_dflash2_step(seed, **settings):
+    """As `random_block_step`, with DFlash 2's sizes drawn too."""
+    torch.manual_seed(seed)
+    shape = {"vocab_size": 7, "conv_kernel_size": pick([1, 2, 2, 3]), "conv_group_size": pick([1, 4, 16])}
+    shape |= {"selector_rank": 4, "selector_top_k": pick([2, 3, 3, 7])}
+    return random_block_step(2 * seed + 1, shape, **{"chain_top_k": pick([None, 1, 2])} | settings)
+
+
 def block_loss_and_grads(draft, frozen, config, packs):
     def seeded(pack):
         return [Seeded(example, (0, len(example.tokens))) for example, _, _ in pack]
@@ -56,7 +67,8 @@ def block_loss_and_grads(draft, frozen, config, packs):
     draft.zero_grad()
     for pack, batch in zip(packs, objective.plan(step, map(seeded, packs)), strict=True):
         _, taps, finals = zip(*pack, strict=True)
-        features = Features(torch.cat(taps), torch.cat(finals), batch.tokens)
+        final = torch.cat(finals).to(frozen.embedding.device)
+        features = Features(torch.cat(taps), final, frozen.head.top_tokens(final))
         loss = objective(replace(batch, features=features).to(frozen.embedding.device)).loss
         loss.backward()
         total += loss.item()

@@ -35,8 +35,12 @@ def export_scrambled(config, folder):
     with open_session(config) as session:
         draft = load_draft(session, str(config.folder / "draft"))
         for name, weight in draft.named_parameters():
-            if "norm" in name or "markov" in name:
-                weight.uniform_(*((0.3, 2) if "norm" in name else (-0.4, 0.4)))
+            if "norm" in name:
+                weight.uniform_(0.3, 2)
+            elif "markov" in name:
+                weight.uniform_(-0.4, 0.4)
+            elif "codebook" in name or "base_kernel" in name:
+                weight.uniform_(-0.8, 0.8)
             elif weight.ndim == 2:
                 weight.normal_(0, weight.shape[1] ** -0.5)
         training_method(session).export(draft, folder, torch.float32, ServedTarget.of(session.files))

@@ -16,7 +16,7 @@ os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE="1"
 
 
 def let_the_cpu_run_v2():
-    """DSpark needs the V2 runner, whose Triton kernels can be interpreted. vLLM looks for a backend just once."""
+    """DSpark and DFlash 2 need the V2 runner, whose kernels Triton can interpret. vLLM seeks a backend only once."""
     os.environ.update(TRITON_INTERPRET="1", VLLM_USE_V2_MODEL_RUNNER="1")
     from triton.backends import backends
 

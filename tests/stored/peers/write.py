@@ -135,11 +135,11 @@ def qwen3(layers):
     return Qwen3Config(**{key: value for key, value in fields.items() if key != "model_type"})
 
 
-def save_block_logits(logits, head, vocabulary):
+def save_block_logits(logits, head, vocabulary, **more):
     """[depth, draft vocabulary], of the block at `ANCHOR`, with the true tokens before each slot."""
     inputs = {"tokens": TOKENS, "taps": TAPS, "embedding": EMBEDDING, "head": head.detach().clone()}
     given = {"vocabulary": vocabulary, "anchor": torch.tensor([ANCHOR]), "logits": logits.detach().contiguous()}
-    save_file(inputs | given, "expected.safetensors")
+    save_file(inputs | given | more, "expected.safetensors")
 
 
 def automodel_dspark():
@@ -162,11 +162,20 @@ def automodel_dspark():
     return "saved"
 
 
+def choices_of(selector, logits, states):
+    """The greedy path through DFlash 2's candidates."""
+    path = [TOKENS[ANCHOR]]
+    for slot_logits, state in zip(logits, states, strict=True):
+        candidates, scores = selector.select(slot_logits, state, path[-1])
+        path.append(candidates[scores.argmax()])
+    return torch.stack(path[1:])
+
+
 def speculators_block(method, vocabulary, **settings):
-    from speculators.models import dflash, dspark
+    from speculators import SpeculatorModel
     from speculators.train.checkpointer import SingleGPUCheckpointer
 
-    target, kind = save_target(PLAIN), dspark.DSparkDraftModel if method == "dspark" else dflash.DFlashDraftModel
+    target, kind = save_target(PLAIN), SpeculatorModel.registry[method]
     maps = vocabulary_maps(vocabulary) if len(vocabulary) < VOCAB_SIZE else (None, None)
     common = {"verifier_name_or_path": "target", "draft_vocab_size": len(vocabulary), "target_layer_ids": [2, 4, 5]}
     draft = kind.from_training_args(qwen3(2), *maps, draft_attn_impl="sdpa", mask_token_id=22, **common, **settings)
@@ -179,7 +188,13 @@ def speculators_block(method, vocabulary, **settings):
         logits = logits + draft.markov_head.block_bias(
             prev_token_ids=TOKENS[None, ANCHOR:][:, :DEPTH], hidden_states=states
         )
-    save_block_logits(logits[0, -DEPTH:], target.lm_head.weight, vocabulary)
+    more = {}
+    if method == "dflash2":
+        selector, states, logits = draft.candidate_selector, states[:, -DEPTH:], logits[:, -DEPTH:]
+        more["choices"] = choices_of(selector, logits[0], states[0])
+        every_token = vocabulary.expand_as(logits)
+        logits = selector.score_candidates(logits, states, TOKENS[None, ANCHOR:][:, :DEPTH], every_token)
+    save_block_logits(logits[0, -DEPTH:], target.lm_head.weight, vocabulary, **more)
     SingleGPUCheckpointer("saved").save_checkpoint(draft, torch.optim.AdamW(draft.parameters()), 0)
     return "saved/0"
 
@@ -198,6 +213,9 @@ DRAFTS = {
     "nemo-automodel-dspark": automodel_dspark,
     "speculators-dspark": lambda: speculators_block("dspark", PRUNED, block_size=DEPTH, markov_rank=4),
     "speculators-dflash": lambda: speculators_block("dflash", torch.arange(VOCAB_SIZE), block_size=DEPTH + 1),
+    "speculators-dflash2": lambda: speculators_block(
+        "dflash2", torch.arange(VOCAB_SIZE), block_size=DEPTH + 1, conv_group_size=4, selector_rank=8, selector_top_k=6
+    ),
 }
 
 if __name__ == "__main__":

@@ -6,10 +6,11 @@ import torch
 
 from megatron_ext.block.markov import fit_bigrams
 from megatron_ext.block.model import BlockDraft
+from megatron_ext.block.selector_start import fit_selector_start
 from megatron_ext.block.start import fit_start
 from megatron_ext.data.chat.rows import Example
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
-from tests.support.blocks import DFLASH, DSPARK
+from tests.support.blocks import DFLASH, DFLASH2, DSPARK
 from tests.support.drafts import transitions_of
 
 SIZES = {"hidden_size": 256, "head_dim": 64, "target_vocab_size": 500, "vocab_size": 500, "taps": [1, 2, 3]}
@@ -28,11 +29,16 @@ def accuracy_before_and_after(spec, conversation, anchors):
         return float((guesses[:, 0] == tokens[anchors + 2]).float().mean())
 
     before = accuracy()
-    fit_start(draft, frozen, transitions_of([conversation(embedding) for _ in range(40)]))
+    sample = transitions_of([conversation(embedding) for _ in range(40)])
+    fit_start(draft, frozen, sample)
+    if draft.candidate_selector:
+        fit_selector_start(draft, embedding, sample)
     return before, accuracy()
 
 
-@pytest.mark.parametrize("spec", [replace(DSPARK, kv_heads=1), DFLASH], ids=["dspark", "dflash"])
+@pytest.mark.parametrize(
+    "spec", [replace(DSPARK, kv_heads=1), DFLASH, replace(DFLASH2, kv_heads=1)], ids=["dspark", "dflash", "dflash2"]
+)
 def test_an_untrained_draft_guesses_what_the_newest_states_foretell(spec):
     mixing = torch.randn(256, 768) * torch.logspace(0, 2, 768)
 
@@ -44,15 +50,27 @@ def test_an_untrained_draft_guesses_what_the_newest_states_foretell(spec):
     assert before < 0.1 < 0.7 < after
 
 
-def test_an_untrained_dspark_continues_a_repeat():
+@pytest.mark.parametrize("spec", [DSPARK, DFLASH2], ids=["dspark", "dflash2"])
+def test_an_untrained_draft_continues_a_repeat(spec):
     mixing = torch.randn(512, 768)
 
     def conversation(embedding):
         tokens = torch.randperm(500)[:50].repeat(2)
         return tokens, torch.cat([embedding[tokens], embedding[tokens.roll(-1)]], 1) @ mixing, torch.randn(100, 256)
 
-    before, after = accuracy_before_and_after(DSPARK, conversation, np.arange(52, 96))
+    before, after = accuracy_before_and_after(spec, conversation, np.arange(52, 96))
     assert before < 0.1 < 0.7 < after
+
+
+def test_an_untrained_selector_follows_the_answers_bigrams():
+    spec = replace(DFLASH2, **SIZES | {"target_vocab_size": 20, "vocab_size": 20}, selector_rank=32, selector_top_k=20)
+    draft, embedding, cycle = BlockDraft(spec, torch.arange(20)), torch.randn(20, 256), torch.randperm(20)
+    tokens, taps = cycle.repeat(9), torch.randn(180, 768)
+    fit_selector_start(draft, embedding, transitions_of([(tokens, taps, torch.randn(180, 256))]))
+    fit_bigrams(draft, [Example(tokens.numpy(), np.ones(180, bool))])
+    frozen = EmbeddingAndHead(embedding, Head(torch.zeros(20, 256)))  # The slots' own logits say nothing.
+    (guesses,) = draft.guess_at(frozen, tokens.numpy(), torch.randn(180, 768), np.arange(40), [3])
+    assert guesses.tolist() == tokens[2:44].unfold(0, 3, 1).tolist()
 
 
 @pytest.mark.filterwarnings("error")

@@ -26,6 +26,7 @@ MAIN = [name for name in LAYOUTS if "no_overlap" not in name]
 # One for each wrapper and precision. EVERY_LAYOUT=1 runs them all, as the GPU report does.
 SOME_BLOCKS = ["ddp-bf16-muon+dspark", "distributed_optimizer-fp16-adamw+dspark", "fsdp-bf16_moments+dflash"]
 SOME_BLOCKS += ["fsdp_optim_grads_params-fp32-muon+dspark", "fsdp_optim_grads_params-no_overlap-frozen_head+dspark"]
+SOME_BLOCKS += ["distributed_optimizer-fp16-adamw+dflash2", "fsdp_optim_grads_params-fp32-muon+dflash2"]
 SOME_MTP = ["ddp-bf16-muon+mtp", "distributed_optimizer-fp16-adamw+mtp", "fsdp-bf16_moments+mtp"]
 SOME_MTP += ["fsdp_optim_grads_params-fp32-muon+mtp"]
 OTHER_METHODS = [*BLOCK_LAYOUTS, *MTP_LAYOUTS] if os.environ.get("EVERY_LAYOUT") else [*SOME_BLOCKS, *SOME_MTP]
