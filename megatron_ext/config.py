@@ -231,7 +231,7 @@ class Config:
 
     def _check_refresh(self) -> None:
         logs = [*self.data.train_sources(), *self.prompt_sources()]
-        require(logs, "refresh needs logs. Give their folder, or a glob, as data.train.")
+        require(logs or self.data.train is None, "data.train is empty. Leave it out to read the logs that serve wrote.")
         require(
             all(log.weight == 1 for log in logs), "refresh takes the traffic as it comes. Remove the logs' weights."
         )

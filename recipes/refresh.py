@@ -1,4 +1,4 @@
-"""Train the served draft on the new logs in data.train, and promote the result if it is better."""
+"""Train the served draft on the new logs in data.train or output_dir/logs, and promote the result if it is better."""
 
 from megatron_ext.recipes.launch import launch
 

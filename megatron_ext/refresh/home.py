@@ -1,7 +1,7 @@
 """The home folder of `refresh`: its numbered draft versions, the link to the one to serve, and its samples of logs."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +12,7 @@ from megatron_ext.refresh.ledger import FORMAT_VERSION as LEDGER_VERSION
 from megatron_ext.refresh.ledger import Attempt, Ledger, Outcome
 from megatron_ext.refresh.page import write_page
 from megatron_ext.run.folder import DATE, EVALUATION, SPEEDUP, RunFolder
+from megatron_ext.serving.plugin.megatron_eagle_live.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +30,11 @@ class Home:
         self.versions, self.text = path / "versions", path / "text"
         self.ledger, self.page = path / "refresh.json", path / "refresh.html"
         self.sides = path / "sides.safetensors"
+        self.logs, self.logs_read = Settings(path).logs, Settings(path).logs_read
         self.withdrawn = path / "withdrawn"
         """This link replaces `current` while the latest version is for an earlier target."""
         self._ours = [self.current, self.withdrawn, self.versions, self.text, self.ledger, self.page, self.sides]
-        self.no_logs = [*self._ours, self.lock, *(path / name for name in _OTHER_RECIPES_OUTPUTS)]
+        self.no_logs = [*self._ours, self.lock, self.logs_read, *(path / name for name in _OTHER_RECIPES_OUTPUTS)]
         """The paths that are never read as logs. The home may be inside the logs' folder, or the other way round."""
 
     def version(self, number: int) -> RunFolder:
@@ -110,6 +112,12 @@ class Home:
             remove(Path(folder))
         self._record(ledger)
         self._clear_earlier_text(attempt)
+
+    def note_read(self, sizes: Mapping[Path, int]) -> None:
+        """Tells the servers how many bytes of each log have been read, so that their cap can count what is lost."""
+        ours = {path.name: size for path, size in sizes.items() if path.parent.resolve() == self.logs.resolve()}
+        if ours:
+            write_json(self.logs_read, {"version": 1, "bytes": ours})
 
     def note_failure(self, cause: str) -> None:
         """Adds a failure to the history. Anyone may read the `cause`, so it must not contain the error's text."""

@@ -62,6 +62,7 @@ class Intake:
                 counts, most_new = self._write(sampler, logs, self._home.text_of(number))
         except sqlite3.OperationalError as error:
             raise UserError(f"The logs can't be sampled: {error}. Set TMPDIR to a folder with more room.") from error
+        self._home.note_read(logs.sizes)
         after = Memory(logs.marks, self._session.target_digest, sorter.models(inherited.so_far.models), most_new)
         digests = steps.settings_digest(config), steps.reading_digest(config), steps.target_sign(config)
         attempt = Attempt(number, self._home.served, *digests, inherited.before, after, counts | sorter.counts())

@@ -64,6 +64,8 @@ class Logs:
         self._skipped: dict[Path, str] = {}
         self.unreadable: dict[Path, str] = {}
         """The files and folders that couldn't be read, each with its error. They are not marked as read to the end."""
+        self.sizes: dict[Path, int] = {}
+        """The size of each file that was read to its end, from just before it was read."""
         self.plain_lines: dict[Path, int] = defaultdict(int)
 
     @property
@@ -134,6 +136,7 @@ class Logs:
         self._met.add(file)
         if (marks := self._by_file[file]) and all(mark.is_up_to_date(self._rules) for mark in marks):
             self._untouched += marks
+            self.sizes[path] = stat.st_size
             return
         known = self._known(path, source, max_chars)
         reading = _Reading(
@@ -143,6 +146,7 @@ class Logs:
         try:
             yield from self._beyond(reading, _records(path, source, max_chars), max_chars)
             reading.marks = [replace(mark, file=file) for mark in reading.marks] or [Mark(file)]
+            self.sizes[path] = stat.st_size
         finally:
             for mark in reading.marks:  # A copy of the file may come next.
                 self._by_first[mark.first].insert(0, mark)

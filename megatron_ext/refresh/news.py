@@ -9,9 +9,16 @@ from megatron_ext.data.reading.messages import NotACall
 from megatron_ext.data.reading.records import BadRecord, Record
 from megatron_ext.data.reading.shapes import models_of, parse, parse_without_reading
 from megatron_ext.data.reading.sources import read_sources
+from megatron_ext.refresh.home import Home
 from megatron_ext.refresh.logs import Logs
 
 logger = logging.getLogger(__name__)
+
+
+def with_served_logs(config: Config) -> Config:
+    """Fills in the folder where `serve` logs, unless other logs are named."""
+    values = {} if config.generate.prompts else {"data.train": str(Home(config.folder).logs)}
+    return config.fill(values, "the folder where serve logs")
 
 
 def log_sources(config: Config) -> list[Source]:

@@ -25,6 +25,10 @@ _READING: tuple[str, ...] = ("data.fields", "data.model", "data.max_record_chars
 _READING += ("data.image_folders", "data.image_hosts", "data.max_image_bytes", "data.max_image_pixels")
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _PROMPTING = ("data.chat_template", "data.template_args", "data.processor_args", "data.max_length")
+_HOW_TO_LOG = (
+    "Start vLLM with `megatron-eagle serve` and this output_dir, or give other logs as data.train. SGLang writes them "
+    "with --log-requests --log-requests-level 3 --log-requests-format json --log-requests-target FOLDER."
+)
 
 
 class Step(Enum):
@@ -42,14 +46,16 @@ def next_step(config: Config, home: Home, ledger: Ledger, target_digest: str | N
     """Returns the next step. Without `target_digest`, a change of target is detected only by its name and its files'
     dates.
     """
-    _require_same_start(config, home, ledger)
+    require_same_start(config, home, ledger)
+    if config.data.train == str(home.logs):  # Nothing may have been logged yet, or all of it purged.
+        home.logs.mkdir(0o700, exist_ok=True)
     last = ledger.attempt
     if last is None:
         places = ", ".join(source.path for source in log_sources(config))
         logs = Logs([], home.no_logs)
         if not has_news(config, logs):
             require(not logs.unreadable, logs.describe_unreadable())
-            raise UserError(f"There are no records in {places}. Name the logs' folder.")
+            raise UserError(f"There are no records in {places}. {_HOW_TO_LOG}")
         return Step.NEXT
     has_same_settings = last.settings == settings_digest(config)
     has_same_target = target_digest == last.after.target_digest if target_digest else last.target == target_sign(config)
@@ -115,7 +121,7 @@ def target_sign(config: Config) -> str:
     return digest([config.target.name, config.target.revision, dates])
 
 
-def _require_same_start(config: Config, home: Home, ledger: Ledger) -> None:
+def require_same_start(config: Config, home: Home, ledger: Ledger) -> None:
     """Refuses a `draft.path` other than the one that the home started from.
 
     A weekly command may keep that of its first week.

@@ -8,16 +8,17 @@ from megatron_ext.evaluation.ngram import LONGEST, SHORTEST
 from megatron_ext.refresh.ledger import Outcome
 
 _MOST_ANCESTORS = 12
+_RESTART = "Restart the engine, unless `serve` started it with a draft."
 
 
 def describe_outcome(outcome: Outcome) -> str:
     served = f"version {outcome['served']}" if outcome["served"] else None
     headline = {
-        "promoted": f"Promoted {served}. Restart the engine to serve it.",
+        "promoted": f"Promoted {served}. {_RESTART}",
         "kept": f"Kept {served}, as {outcome['cause']}."
         if served
         else f"There is no draft yet, as {outcome['cause']}.",
-        "rolled back": f"Went back from version {outcome['served_before']} to {served}. Restart the engine.",
+        "rolled back": f"Went back from version {outcome['served_before']} to {served}. {_RESTART}",
         "paused": "The candidate is not finished, so nothing was judged.",
         "nothing new": "The logs have nothing new.",
     }[outcome["outcome"]]

@@ -172,11 +172,11 @@ class EngineProcess:
             return _first_error(log.read())
 
 
-def serving_command(config: EngineConfig, flags: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Returns the command and the environment for the user's own server, which keeps all the user's variables."""
+def serving_command(config: EngineConfig) -> tuple[list[str], dict[str, str]]:
+    """Returns the command `vllm serve` for the user's own server, and its environment, with all their variables."""
     python = _python(config)
     loopback = {} if has_flag(config.args, *_BEYOND_ONE_HOST) else _LOOPBACK
-    return [python, str(_VLLM), "serve", *flags], _DEFAULTS | loopback | dict(os.environ) | _paths(python)
+    return [python, str(_VLLM), "serve"], _DEFAULTS | loopback | dict(os.environ) | _paths(python)
 
 
 def states_flags(layers: Sequence[int], folder: str, connector: Mapping[str, str] | None = None) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from megatron_ext.config import Config
 from megatron_ext.files import clear_abandoned
 from megatron_ext.refresh.fast_path import failure_in_history, outcome_without_training, rollback
+from megatron_ext.refresh.news import with_served_logs
 from megatron_ext.run.folder import RunFolder, require_no_run_in_former_default
 from megatron_ext.settings.defaults import with_method_defaults, with_refresh_defaults
 from megatron_ext.settings.overriding import overridden
@@ -33,12 +34,12 @@ def run(recipe: str, config: Config, stop: StopRequest | None = None) -> Any:
     config.check(recipe)
     config = with_method_defaults(config)
     if recipe == "serve":
-        return importlib.import_module(f"{__name__}.serve").serve(with_refresh_defaults(config))
+        return importlib.import_module(f"{__name__}.serve").serve(with_refresh_defaults(config), stop)
     if recipe not in ("refresh", "rollback"):
         require_no_run_in_former_default(config)
     if recipe != "refresh":
         return _run(recipe, config, stop, started)
-    config = with_refresh_defaults(config)
+    config = with_served_logs(with_refresh_defaults(config))
     with failure_in_history(config):
         return _run(recipe, config, stop, started)
 

@@ -12,12 +12,12 @@ from megatron_ext.evaluation.measurements import measurements_of, write_report
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.evaluation.unseen import trained_before
 from megatron_ext.files import staging
-from megatron_ext.methods import method_of_folder
 from megatron_ext.names import public_name
 from megatron_ext.parallel.world import Poll
 from megatron_ext.pipeline.training import Exported, card_of, train_and_export
 from megatron_ext.publishing.card import Advice, ModelCard
 from megatron_ext.publishing.copies import copy_draft
+from megatron_ext.refresh.adoption import adopt_start
 from megatron_ext.refresh.authorship import describe_foreign, foreign_logs
 from megatron_ext.refresh.gate import Gate, cause_to_keep
 from megatron_ext.refresh.home import Home, new_outcome
@@ -26,15 +26,13 @@ from megatron_ext.refresh.ledger import Attempt, Ledger, Outcome
 from megatron_ext.refresh.origins import CHECKED, Origins
 from megatron_ext.refresh.samples import GENERATED, SAMPLES
 from megatron_ext.refresh.sides import Sides, settle_samples
-from megatron_ext.refresh.steps import Step, next_step, nothing_new, start_digests, target_sign
+from megatron_ext.refresh.steps import Step, next_step, nothing_new, target_sign
 from megatron_ext.refresh.training import scratch_folders, training_session, with_samples
 from megatron_ext.refresh.wording import describe_calls, describe_gate, describe_lineage, describe_outcome
-from megatron_ext.run.drafts import draft_digest, draft_folder, load_draft, published_spec, shipped_head
+from megatron_ext.run.drafts import shipped_head
 from megatron_ext.run.folder import CARD, CONFIG, EVALUATION, METRICS, REPORT, TRAINED_PROMPTS
 from megatron_ext.run.resolve import resolve_inputs
 from megatron_ext.run.session import Session
-from megatron_ext.settings.draft import with_chain_lengths
-from megatron_ext.target.served import ServedTarget
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +44,7 @@ def refresh(session: Session) -> Outcome:
     ledger, outcome = world.by_leader(lambda _: home.open())
     if outcome is None:
         if session.config.draft.path and not ledger.versions:
-            ledger = _adopt_start(session, home, ledger)
+            ledger = adopt_start(session, home, ledger)
         _ = session.chat, session.target_digest  # Every rank takes part in these.
         served = world.by_leader(lambda _: home.served)
         seen = trained_before(session, str(home.version(served).draft)) if served else TrainedPrompts.unknown()
@@ -56,29 +54,6 @@ def refresh(session: Session) -> Outcome:
     logger.info("%s", describe_outcome(outcome))
     world.by_leader(lambda _: home.warn_if_stale(ledger))
     return outcome
-
-
-def _adopt_start(session: Session, home: Home, ledger: Ledger) -> Ledger:
-    """Stores a copy of `draft.path` as the first version, so that there is a version to keep or to roll back to."""
-    name = str(session.config.draft.path)
-    spec, source, trained = published_spec(session, name), draft_folder(session, name), trained_before(session, name)
-    load_draft(session, name)  # It is never served unless it loads.
-    outcome = new_outcome("adopted", before=None, after=1)
-    outcome |= {"source": public_name(name), "target_digest": session.target_digest}
-    count = with_chain_lengths(session.config, spec).eval.guesses
-    target = ServedTarget.of(session.files, session.config.data.processor_args)
-    card = ModelCard(method_of_folder(source), spec, target, "that of its source", count)
-
-    def adopt(_: Poll) -> Ledger:
-        with home.new_version(ledger, outcome) as version:
-            copy_draft(source, version.draft)
-            trained.save(version / TRAINED_PROMPTS, draft_digest(version.draft))
-            (version / CARD).write_text(replace(card, lineage=describe_lineage([outcome])).text(), encoding="utf-8")
-        ledger.start = start_digests(name)
-        home.adopt(ledger, outcome)
-        return ledger
-
-    return session.world.by_leader(adopt)
 
 
 def _with_attempt(session: Session, home: Home, ledger: Ledger, seen: TrainedPrompts, poll: Poll) -> Ledger:

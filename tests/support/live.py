@@ -1,5 +1,6 @@
 """`megatron-eagle serve` with real vLLM on loopback, as a user starts it. VLLM_PYTHON is vLLM's Python."""
 
+import json
 import os
 import signal
 import socket
@@ -70,3 +71,9 @@ def served(target, home, *overrides, args=(), environment=None):
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
+
+
+def logged_calls(home):
+    """Returns the whole records of a home's call log, oldest first."""
+    lines = (line for path in sorted(Path(home).glob("logs/*")) for line in path.read_bytes().split(b"\n")[:-1])
+    return list(map(json.loads, lines))

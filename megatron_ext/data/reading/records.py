@@ -32,6 +32,8 @@ MOST_INLINE_CHARS = 128_000_000
 """The limit on one record's base64 images, in characters. They don't count towards `data.max_record_chars`."""
 _BASE64_IMAGE = re.compile(r'(?:;base64,|"(?:iVBORw0KGgo|\\?/9j\\?/|R0lGOD|UklGR))')
 _HOLD_IMAGES = {"url", "image_url", "image", "images", "data", "bytes"}
+CALL_LOG_FIELD = "megatron_eagle_call"
+"""The first field of each record that `serve` logs. It has the format's version."""
 _DEEPEST = 100
 _TOO_DEEP = f"lists and objects nest more than {_DEEPEST} levels deep"
 _SHEETS = "Save it as CSV in UTF-8"
@@ -273,12 +275,16 @@ def _lines(text: TextIO, max_chars: int, image_chars: int = 0) -> Iterator[str |
 
 
 def _line_values(text: TextIO, kind: str, max_chars: int) -> Iterator[tuple[int, Any]]:
+    is_call_log = False
     for number, line in enumerate(_lines(text, max_chars, 0 if kind == ".txt" else MOST_INLINE_CHARS), 1):
         if line is None:
             yield number, _too_big(max_chars)
-        elif line := line.strip(f"{_BLANK}\0"):
-            value = {"prompt": line} if kind == ".txt" else _json_line(line, kind)
-            yield number, _within_limit(value, len(line), max_chars)
+        elif stripped := line.strip(f"{_BLANK}\0"):
+            value = {"prompt": stripped} if kind == ".txt" else _json_line(stripped, kind)
+            is_call_log = is_call_log or line.startswith(f'{{"{CALL_LOG_FIELD}"')
+            if is_call_log and isinstance(value, BadRecord) and not line.endswith("\n"):
+                return  # The server is still writing this line, or was killed as it did.
+            yield number, _within_limit(value, len(stripped), max_chars)
 
 
 def _sheet_values(path: Path, text: TextIO, names: Names, max_chars: int) -> Iterator[tuple[int, Any]]:

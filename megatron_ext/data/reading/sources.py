@@ -6,6 +6,7 @@ from contextlib import closing
 
 from megatron_ext.data.config import Source
 from megatron_ext.data.reading.batches import Batches
+from megatron_ext.data.reading.call_log import answers_of, is_logged_call
 from megatron_ext.data.reading.loggers import split_export
 from megatron_ext.data.reading.records import Record, read_records
 from megatron_ext.errors import UserError, require
@@ -27,7 +28,9 @@ def read_sources(
                 for count, record in enumerate(read(source, max_chars), 1):
                     if count % 1024 == 0:
                         poll()
-                    if not batches.set_aside(index, record):
+                    if is_logged_call(record):
+                        yield from ((index, answer) for answer in answers_of(record))
+                    elif not batches.set_aside(index, record):
                         yield from ((index, part) for part in split_export(record))
             yield from batches.joined()
         except sqlite3.OperationalError as error:

@@ -36,3 +36,8 @@ class Settings:
     @property
     def logs(self) -> Path:
         return self.home / "logs"
+
+    @property
+    def logs_read(self) -> Path:
+        """The file in which `refresh` says how far it has read each log."""
+        return self.home / "logs_read.json"
