@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save
 
 from megatron_ext import api
+from megatron_ext.methods import method_of_folder
 from tests.support.proposals import WORDS, cards_options, export_scrambled, our_proposals, prompts_of, served_by_vllm
 from tests.support.runs import train
 from tests.support.targets import greedy_rows, save_target, write_lines
@@ -30,6 +31,7 @@ DRAFTS = {  # By vLLM's runner.
     "V2": [
         ["draft=dspark", *BLOCK, TRAINED],
         ["draft=dspark", *BLOCK, "draft.vocab_size=200", "draft.window=12", RANDOM],
+        ["draft=dflash2", *BLOCK, "draft.window=12", "draft.depth=5", RANDOM],  # It is served with a shorter block.
     ],
 }
 
@@ -43,7 +45,7 @@ def bring_a_base_models_matrices(draft, target):
 
 
 def job_for(config, draft):
-    places = {"target": config.target.name, "draft": str(draft), "method": config.draft.method}
+    places = {"target": config.target.name, "draft": str(draft), "method": method_of_folder(draft).served_as}
     places["options"] = cards_options(draft)
     return places | {"prompts": prompts_of(config), "num_draft_tokens": 3, "max_new_tokens": config.eval.max_new_tokens}
 

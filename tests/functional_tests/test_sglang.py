@@ -19,6 +19,7 @@ pytestmark = pytest.mark.sglang
 
 BLOCK = ["draft.layers=2", "draft.block.markov_rank=16"]
 METHODS = {"eagle3": ["draft.vocab_size=200"], "dflash": ["draft=dflash", *BLOCK], "dspark": ["draft=dspark", *BLOCK]}
+METHODS["dflash2"] = ["draft=dflash2", *BLOCK]
 SHAPES = {
     "eagle3 with one tap": ["draft.taps=[3]", "draft.fc_norm=true", "draft.norm_output=false", "draft.vocab_size=200"],
     "eagle31 with every other key": [
@@ -30,6 +31,7 @@ SHAPES = {
         *("draft.freeze_head=false", "draft.block.mask_token_id=5"),
     ],
     "dspark with a window": ["draft=dspark", *BLOCK, "draft.window=12", "draft.intermediate_size=40", "draft.depth=5"],
+    "dflash2 with a window": ["draft=dflash2", *BLOCK, "draft.window=12", "draft.depth=5"],
 }
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
