@@ -14,7 +14,7 @@ _PREFIX_WEIGHTED = {"dpace": "hard_cross_entropy", "dpal": "cross_entropy"}
 
 @dataclass
 class BlockConfig:
-    """The `draft.block` keys, which are DSpark's and DFlash's."""
+    """The `draft.block` keys, which are the block drafters'."""
 
     anchors: int = 512
     mask_token_id: int | None = None
