@@ -11,7 +11,7 @@ import socket
 import time
 import uuid
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -196,7 +196,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def content_digest(paths: Sequence[Path], memo: Path) -> str:
+def content_digest(paths: Sequence[Path], memo: Path, after_each: Callable[[], None] = lambda: None) -> str:
     """Returns a short hash of the files' bytes.
 
     Each file's hash is cached in the folder `memo`, so an untouched file is read only once.
@@ -216,8 +216,12 @@ def content_digest(paths: Sequence[Path], memo: Path) -> str:
             logger.info("%s is read-only, so %s is read in full at every start.", memo, path)
         return found
 
+    digests = []
     with ThreadPoolExecutor(8) as pool:
-        return digest(list(pool.map(remembered, paths)))
+        for found in pool.map(remembered, paths):
+            digests.append(found)
+            after_each()
+    return digest(digests)
 
 
 def gigabytes(size: float) -> str:

@@ -10,6 +10,7 @@ from megatron_ext.evaluation.answers import counted
 from megatron_ext.evaluation.held_out import HeldOut
 from megatron_ext.evaluation.prompts import Prompt
 from megatron_ext.files import scratch_beside
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.run.drafts import training_method
 from megatron_ext.run.session import Session
 from megatron_ext.target.served import ServedTarget
@@ -20,6 +21,7 @@ _REPLAYED = 3
 _MARGIN = 1.5
 
 
+@progress("timing an export, for train.minutes")
 def export_s(session: Session, draft: Drafter) -> float:
     """Returns the seconds that the last save and the export will take. `draft` is on the host."""
 
@@ -32,6 +34,7 @@ def export_s(session: Session, draft: Drafter) -> float:
     return _EXPORTS * session.world.by_leader(export)
 
 
+@progress("timing an evaluation, for train.minutes")
 def evaluation_s(session: Session, draft: Drafter, prompts: Sequence[Prompt], temperatures: Sequence[float]) -> float:
     """Has the target answer the prompts now. Returns the time that replaying all the answers will take."""
     answers = [HeldOut(session, prompts, draft.spec, temperature) for temperature in temperatures]

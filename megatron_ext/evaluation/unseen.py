@@ -10,6 +10,7 @@ from megatron_ext.evaluation.measurements import Measurement, Subject
 from megatron_ext.evaluation.prompts import Prompt, Selection, answerable, read_eval_prompts, select
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.files import digest
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.run.corpus import corpus_to_evaluate_on, stored_corpus
 from megatron_ext.run.drafts import draft_digest, draft_folder
 from megatron_ext.run.folder import TRAINED_PROMPTS, RunFolder
@@ -20,6 +21,7 @@ _DRAWN_FROM = 16
 """The sample is drawn from this many times `eval.max_prompts`, which is enough to keep each group's proportion."""
 
 
+@progress("reading the evaluation prompts")
 def eval_prompts(session: Session) -> list[Prompt]:
     """Returns every prompt of `data.eval` that the target has room to answer."""
     config, chat = session.config, session.chat
@@ -62,6 +64,7 @@ def header(session: Session, draft: str, selection: Selection) -> Measurement:
     return subject.header(draft, session.files.name) | selection.facts()
 
 
+@progress("listing the prompts that are trained on")
 def trained_in_run(session: Session, corpus: Corpus) -> TrainedPrompts:
     """Returns the corpus's prompts, and those of the draft that the run starts from."""
     trained, start = TrainedPrompts.of(corpus, _chat_digest(session), session.world), session.config.draft.path

@@ -12,6 +12,7 @@ from torch import Tensor
 from megatron_ext.errors import one_line
 from megatron_ext.kernels.paths import PATHS, Kernels
 from megatron_ext.kernels.spans import Context, OwnKeys, Spans
+from megatron_ext.monitoring.progress import progress
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 8e-3, torch.bfloat16: 5e-2}
 """The limits on any result's worst row. Rounding stays well below them, and a wrong row is off by about a half."""
@@ -51,6 +52,7 @@ class Trial:
 
 
 @torch.enable_grad()
+@progress("compiling and checking the kernels")
 def run_trial(sizes: Sizes, loss: str, dtype: torch.dtype, device: torch.device) -> Trial:
     work, worst = _Work(sizes, loss, dtype, device), 0.0
     for name, part in work.parts.items():

@@ -15,6 +15,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import digest, file_digest
+from megatron_ext.monitoring.progress import progress
 
 _CARD, _SEALED_FILES = "README.md", ("config.json", "model.safetensors")
 _SEAL = "\n<!-- megatron-eagle seal 1: "
@@ -55,6 +56,7 @@ class Repository:
         )
         return cls(name, private, found.sha)
 
+    @progress("uploading the draft")
     def push(self, folder: Path, message: str) -> str:
         """Uploads the draft's own three files and no others. Returns the repository's address."""
         api = HfApi()

@@ -14,6 +14,7 @@ from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.features.batch import Batch
 from megatron_ext.features.source import read
 from megatron_ext.files import remove
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.parallel.world import Poll
 from megatron_ext.refresh.origins import CHECKED
 from megatron_ext.refresh.samples import Sample, read_calls
@@ -36,6 +37,7 @@ _MIN_TEMPERATURE = 0.3
 """The lowest temperature assumed. Rounding and quantisation can flip a near tie, which is still likely at this one."""
 
 
+@progress("checking that the target wrote the logs")
 def foreign_logs(session: Session, text: Path, origins: Sequence[int]) -> dict[int, float]:
     """Returns the logs whose new answers are not the target's, each with its share of unlikely tokens.
 

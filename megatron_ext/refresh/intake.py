@@ -18,6 +18,7 @@ from megatron_ext.evaluation.prompts import prompt_of
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.files import staging
 from megatron_ext.generation.sampling import default_temperature
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.parallel.world import Poll
 from megatron_ext.refresh import steps
 from megatron_ext.refresh.home import Home
@@ -48,6 +49,7 @@ class Intake:
         self._inherited = Inheritance(self._config, home, last, step, session.target_digest)
         self._sides = Sides.read(home.sides, self._config.data.held_out)
 
+    @progress("reading and sampling the logs")
     def take(self, poll: Poll) -> Attempt:
         """Writes the samples, and returns the attempt. It takes effect only once it is passed to `Home.begin`."""
         config, inherited, number = self._config, self._inherited, self._last.number + 1 if self._last else 1

@@ -8,6 +8,7 @@ from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.drafting.task import DraftingTask
 from megatron_ext.features.batch import Batch
 from megatron_ext.features.source import Sample
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.layouts import Layout
 from megatron_ext.parallel.updater import Updater
@@ -40,13 +41,15 @@ def build_trainer(
     sample = Sample(features, corpus, world.device)
     _warn_of_foreign_answers(sample.batches(2048))
     if config.draft.path is None:
-        method.initialise(draft, session.embedding_and_head, sample, config.draft)
+        with progress("fitting the draft's first weights to the target's states"):
+            method.initialise(draft, session.embedding_and_head, sample, config.draft)
     if draft.lm_head:
         draft.lm_head.requires_grad_(not config.draft.freeze_head)
     objective = method.objective(draft, session.embedding_and_head, config.draft)
     task = DraftingTask(objective, corpus, features, world.device, config.train.seed)
     layout = Layout(config.parallel, config.precision, config.optimizer)
-    updater = Updater(objective, layout, world, total_steps, head=draft.heads())
+    with progress("setting up the optimizer"):
+        updater = Updater(objective, layout, world, total_steps, head=draft.heads())
     collective = ["optimizer", *(["target"] if session.backend.reader.is_sharded else [])]
     detector = StragglerDetector(
         world.device, world.hosts, config.log.straggler_threshold, config.log.straggler_patience, collective
@@ -59,6 +62,7 @@ def build_trainer(
     return trainer
 
 
+@progress("comparing the answers with the target's")
 def _warn_of_foreign_answers(batches: Iterable[Batch]) -> None:
     same = total = 0
     for batch in batches:

@@ -12,6 +12,7 @@ from megatron_ext.drafting.vocabulary import most_frequent
 from megatron_ext.errors import UserError
 from megatron_ext.files import digest, file_digest
 from megatron_ext.methods import METHODS, SHIPPED, SHIPPED_METHOD, AnyMethod, method_of_folder
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.publishing.config_keys import require_known_keys
 from megatron_ext.publishing.launch_lines import no_line
 from megatron_ext.run.session import Session
@@ -63,6 +64,7 @@ def require_chains_fit(session: Session, spec: Spec) -> None:
     require_window_holds(spec, session.config.eval.chain_lengths[-1], "eval.longest_chain")
 
 
+@progress("loading a draft")
 def load_draft(session: Session, name: str) -> Drafter:
     """Loads an exported or published draft of any method, as vLLM would serve it."""
     spec = published_spec(session, name)
@@ -84,6 +86,7 @@ def _copies_in(draft: Drafter) -> str:
     return " and ".join(name for name, copy in copies.items() if copy is not None)
 
 
+@progress("building the draft")
 def initial_draft(session: Session, spec: Spec, counts: TokenCounts) -> Drafter:
     """Returns the draft with its initial weights, which are the same on every rank."""
     config = session.config.draft

@@ -17,6 +17,7 @@ from megatron_ext.generation.journal import PROMPTS, Journal
 from megatron_ext.generation.limits import Limits
 from megatron_ext.generation.sampling import FROM_THE_MODEL, Samplings
 from megatron_ext.generation.spool import Spool
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.parallel.world import Poll
 from megatron_ext.run.session import Session
 
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 _MOST_NAMED = 10
 
 
+@progress("reading the prompts")
 def claim_prompts(session: Session, journal: Journal, samplings: Samplings, model: dict[str, Any], poll: Poll) -> Spool:
     """Reads every prompt before any is answered, so that a broken one costs no GPU time."""
     config, chat = session.config, session.chat
@@ -70,6 +72,7 @@ def _read_prompts(session: Session, poll: Poll) -> Iterator[Dialogue]:
         yield dialogue
 
 
+@progress("tokenising the prompts")
 def prompt_lengths(session: Session, prompts: Spool, poll: Poll) -> np.ndarray:
     def measure(dialogue: Dialogue) -> int:
         if dialogue.index % 1024 == 0:

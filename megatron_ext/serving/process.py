@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.errors import UserError, require
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.serving.config import EngineConfig, has_flag
 from megatron_ext.serving.http import RequestFailed, Server
 
@@ -72,6 +73,7 @@ class Room:
     """The KV cache's size in tokens, for all sequences together. vLLM doesn't report it with --disable-log-stats."""
 
 
+@progress("importing vLLM")
 def ask_abilities(config: EngineConfig, flags: Sequence[str]) -> Abilities:
     """Asks vLLM what it supports for the target. This takes as long as importing vLLM, and loads no weights."""
     python = _python(config)
@@ -126,6 +128,7 @@ class EngineProcess:
                 start_new_session=True,
             )
 
+    @progress("starting vLLM")
     def wait_until_ready(self, poll: Callable[[], None]) -> None:
         deadline = time.monotonic() + self._config.start_timeout_s
         while not self._is_healthy():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.utils import logging as transformers_logging
 
 from megatron_ext.errors import require
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.target.files import TargetFiles
 
 
@@ -123,6 +124,7 @@ def head_of(model: Any) -> Head:
 
 
 @torch.no_grad()
+@progress("loading the target's embedding and head")
 def load_embedding_and_head(files: TargetFiles, device: torch.device) -> EmbeddingAndHead:
     """Loads the model with no layers, and checks that `Head` gives the logits that the model itself does."""
     config = copy.deepcopy(files.model_config)

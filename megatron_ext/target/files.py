@@ -19,6 +19,7 @@ from transformers.models.auto.modeling_auto import (
 
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import content_digest, read_json
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.target import lora
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.hub import USUAL_WEIGHTS, Source, locate, weights_in
@@ -178,7 +179,8 @@ class TargetFiles:
         # Stored runs fingerprinted such a model by these files alone.
         if any(path.match(USUAL_WEIGHTS) for path in weights):
             weights = [path for path in weights if path.match(USUAL_WEIGHTS) or path.name == lora.WEIGHTS]
-        return content_digest([*configs, *weights], memo)
+        with progress("hashing the target's file", len(configs) + len(weights)) as bar:
+            return content_digest([*configs, *weights], memo, bar.advance)
 
     def dtype(self, device_type: str) -> torch.dtype:
         if self.settings.dtype == "auto":  # CPUs multiply bf16 hundreds of times slower than fp32.

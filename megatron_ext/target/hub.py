@@ -23,6 +23,7 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import read_json
+from megatron_ext.monitoring.progress import progress
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ def locate(key: str, name: str, revision: str | None, patterns: list[str], newes
     repository = _Repository(name, revision, patterns)
     try:
         if newest or not repository.is_cached():
-            with patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", True):
+            with patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", True), progress(f"downloading {name}"):
                 repository.download()
         if folder := repository.folder:
             return folder

@@ -9,6 +9,7 @@ from transformers.distributed import DistributedConfig
 
 from megatron_ext.data.chat.images import ImageFormat
 from megatron_ext.errors import require
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, head_of, load_model
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.lora_merging import merge_adapter
@@ -18,6 +19,7 @@ from megatron_ext.target.unasked import nothing_unasked
 from megatron_ext.target.vision import Vision
 
 
+@progress("loading the target's layers")
 def load_target(
     files: TargetFiles,
     frozen: EmbeddingAndHead,

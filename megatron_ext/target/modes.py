@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.errors import one_line, require
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.target import experts, fusion, linear_attention
 from megatron_ext.target.decoding import choose_decoding
 from megatron_ext.target.fusion import Fusion
@@ -32,6 +33,7 @@ def pass_error(target: Target, lengths: Sequence[int] = (131, 1, 300, 64)) -> tu
     return comparison.error(target.mode), comparison.tolerance
 
 
+@progress("compiling and checking the target's pass")
 def choose_mode(target: Target, kernels: str, own_attention: bool = False) -> None:
     """Sets `target.mode` and logs it. With `own_attention`, the model keeps the attention that it was loaded with.
 

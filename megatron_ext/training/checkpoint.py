@@ -25,6 +25,7 @@ from megatron_ext.files import (
     require_version,
     write_sealed,
 )
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.parallel.world import World
 from megatron_ext.training.manifest_v1 import from_version_1
 
@@ -64,6 +65,7 @@ class Checkpoint:
             raise Damaged(damage)
         return self
 
+    @progress("checking a checkpoint")
     def damage(self, part: int = 0, parts: int = 1) -> str | None:
         """Describes any damage to the manifest or to this share of the files, or returns None."""
         try:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from megatron_ext.errors import UserError, one_line
 from megatron_ext.files import file_digest, flush, remove
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.parallel.world import SharedError, World
 from megatron_ext.training.checkpoint import Checkpoints
 
@@ -38,6 +39,7 @@ class Saver:
         self.newest_step = 0
         """The step of the latest save that this saver started."""
 
+    @progress("copying the weights for a checkpoint")
     def begin(self, step: int, slices: Iterable[tuple[str, int, Tensor]], contents: dict[str, Any]) -> None:
         """Starts a save, and returns once the `slices` are copied.
 
@@ -59,7 +61,7 @@ class Saver:
             return
         world, checkpoints = self._world, self._checkpoints
         try:
-            with world.together():
+            with progress("saving a checkpoint"), world.together():
                 entry = save.written.result()
             files = {name: value for one in world.collect(entry) for name, value in one.items()}
             folder = world.by_leader(lambda _: checkpoints.complete(save.step, files, save.contents))

@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_ext.data.corpus.order import GlobalBatch
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.errors import UserError
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.monitoring.straggler import StragglerDetector
 from megatron_ext.parallel.updater import Update, Updater
 from megatron_ext.parallel.world import SharedError
@@ -172,6 +173,7 @@ class Trainer:
         rest = {"position": asdict(self.position), "updater": self.updater.state(), "shapes": self.updater.shapes}
         return [*self.updater.slices(), *generators], rest
 
+    @progress("loading the checkpoint")
     def load(self, checkpoint: Checkpoint) -> None:
         self.position = Position(**checkpoint.manifest["position"])
         self.updater.load(checkpoint.read, checkpoint.manifest["updater"])

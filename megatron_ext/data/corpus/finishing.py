@@ -12,10 +12,12 @@ from megatron_ext.data.corpus.merging import Merger
 from megatron_ext.data.corpus.sharing import find_prefixes
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.files import clear_abandoned, staging
+from megatron_ext.monitoring.progress import progress
 
 _ROWS_BETWEEN_POLLS = 1024
 
 
+@progress("merging repeated conversations and finding shared prefixes")
 def finish_corpus(writer: CorpusWriter, folder: Path, groups: Sequence[int], poll: Callable[[], None]) -> None:
     """Merges the rows, finds their shared prefixes and seals the corpus.
 

@@ -14,6 +14,7 @@ from megatron_ext.data.reading.messages import Conversation
 from megatron_ext.data.reading.records import BadRecord, Record
 from megatron_ext.data.reading.shapes import parse
 from megatron_ext.data.reading.sources import read_sources
+from megatron_ext.monitoring.progress import progress
 
 _SAMPLE, _FROM_THE_FIRST = 512, 200_000
 
@@ -25,6 +26,7 @@ class RowSize(NamedTuple):
     answer_tokens: int
 
 
+@progress("measuring the conversations' lengths")
 def length_that_holds(
     share: float,
     sources: Sequence[Source],

@@ -26,6 +26,7 @@ from megatron_ext.data.reading.shapes import models_of, parse, refusal
 from megatron_ext.data.reading.sources import read_sources, require_most_usable
 from megatron_ext.errors import UserError, require
 from megatron_ext.files import content_digest, digest
+from megatron_ext.monitoring.progress import progress
 
 _BLOCK_RECORDS = 256
 _BLOCK_MESSAGES = 2048
@@ -109,10 +110,12 @@ def prepare_corpus(
         writer.manifest.held_out_fraction = config.held_out
         writer.manifest.processor = chat.images.fingerprint if chat.images else ""
         records = itertools.islice(read_sources(sources, config.max_record_chars, poll), writer.manifest.records, None)
+        bar = stack.enter_context(progress("tokenising record", done=writer.manifest.records))
         for outcomes in stack.enter_context(closing(in_workers(encode, _blocks(records), workers, poll))):
             for outcome in outcomes:
                 _write(outcome, writer)
             writer.commit()
+            bar.advance(len(outcomes))
             poll()
         _require_one_model(writer.manifest, config.models())
         _require_most_kept(writer.manifest, sources, config.max_length, chat.context_length)
@@ -120,6 +123,7 @@ def prepare_corpus(
     return folder
 
 
+@progress("choosing the conversations to hold out")
 def _split(sources: Sequence[Source], config: DataConfig, workers: int, poll: Callable[[], None]) -> Split:
     """Builds the held-out split.
 

@@ -16,6 +16,7 @@ from megatron_ext.data.reading.folders import COMPRESSIONS, files_of, format_of
 from megatron_ext.data.reading.spreadsheets import read_sheet
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.files import content_digest, digest
+from megatron_ext.monitoring.progress import progress
 
 # Concatenating files that each begin with a byte order mark leaves one at the start of a line.
 _BLANK = " \t\r\n\ufeff"
@@ -120,6 +121,7 @@ def _with_names(records: Iterable[Record], names: Names) -> Iterator[Record]:
     return (replace(record, names=names, first=index == 0) for index, record in enumerate(records))
 
 
+@progress("hashing the data")
 def source_digest(source: Source, memo: Path) -> str:
     """Returns a digest that changes whenever the source's records do."""
     paths = files_of(source)
@@ -128,6 +130,7 @@ def source_digest(source: Source, memo: Path) -> str:
     return digest([contents, by_name, source.fields]) if by_name or source.fields else contents
 
 
+@progress("fetching a dataset from the hub")
 def _hub_dataset(source: Source) -> Any:
     import datasets
 

@@ -10,6 +10,7 @@ import torch
 
 from megatron_ext.errors import one_line, require
 from megatron_ext.kernels.paged_attention import PAGE
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.target.decoding.graphs import Graphs
 from megatron_ext.target.decoding.padded import PaddedRunner
 from megatron_ext.target.decoding.paged import PagedRunner
@@ -45,6 +46,7 @@ class Decoding:
         return "with continuous batching" + (", and replays each step from a CUDA graph" if self.graphed else "")
 
 
+@progress("compiling and checking the target's decoder")
 def choose_decoding(target: Target, longest: int) -> Decoding:
     """Chooses a decoder for streams of at most `longest` tokens. All ranks of a sharded target must call it."""
     problem = _reason_not_to_page(target, longest)
