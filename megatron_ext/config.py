@@ -200,8 +200,8 @@ class Config:
             "target.name is not set. Give a hub id or a folder, as in target.name=Qwen/Qwen3-8B.",
         )
         require(
-            not self.dry_run or recipe in ("train", "serve"),
-            f"{recipe} has no dry run. Remove dry_run=true, which is for train, serve and submit.",
+            not self.dry_run or recipe in ("train", "refresh", "serve"),
+            f"{recipe} has no dry run. Remove dry_run=true, which is for train, refresh, serve and submit.",
         )
         self.engine.require_no_reserved_flag(recipe)
         require(

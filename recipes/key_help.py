@@ -19,7 +19,7 @@ _TRAIN = f"{_TRAINING} {_REPORT} eval.every dry_run slurm.nodes slurm.gpus_per_n
 PATTERNS = {
     "train": _TRAIN,
     "train_eagle3": _TRAIN,
-    "refresh": f"{_TRAINING} {_REPORT} eval.every refresh.*",
+    "refresh": f"{_TRAINING} {_REPORT} eval.every refresh.* dry_run slurm.nodes slurm.gpus_per_node",
     "generate": _CORPUS,
     "cache_features": _CORPUS,
     "prepare_data": "output_dir target.name target.revision target.trust_remote_code data.* generate.prompts "

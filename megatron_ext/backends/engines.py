@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from megatron_ext.backends.base import Host
+from megatron_ext.config import Config
 from megatron_ext.errors import require
 from megatron_ext.serving.process import Abilities, EngineProcess, Launch, Room, ask_abilities
 from megatron_ext.serving.prompts import IMAGE_FLAG
@@ -22,6 +23,8 @@ from megatron_ext.target.served import ONE_CACHE_GROUP
 
 logger = logging.getLogger(__name__)
 
+BESIDE_TRAINING = 0.5
+"""The part of its usual memory that an engine gets while training runs on the same GPUs."""
 _SPARE_BYTES = 4 << 30  # For the head's logits, and for what vLLM takes beyond its part.
 # Sequences at once, for each device. vLLM's own 1,024 take memory from the cache, and a hybrid model that lacks room
 # for the recurrent state of each does not start. On a CPU, more would only make each answer outlast its timeout.
@@ -152,10 +155,7 @@ class Engines:
 
     def _longest_sequence(self, longest_prompt: int) -> int:
         """Returns the engine's `--max-model-len`. vLLM doesn't start if it lacks the memory for one such sequence."""
-        config = self._host.config
-        evaluated = config.eval.max_new_tokens + config.eval.chain_lengths[-1]
-        in_training = config.data.max_length + max(config.generate.max_new_tokens, evaluated)
-        return min(max(in_training, longest_prompt + evaluated), self._abilities.context)
+        return min(longest_sequence(self._host.config, longest_prompt), self._abilities.context)
 
     def _held_at_once(self, room: Room) -> int:
         """Returns how many requests the KV cache holds. With more, vLLM preempts some and computes them again."""
@@ -210,7 +210,9 @@ class Engines:
             flags.append(f"--chat-template={Path(template).expanduser().absolute()}")
         if self._world.device.type != "cuda":
             return [*flags, "--enforce-eager"]
-        memory = min(resources.free_fraction for resources in ranks_resources) * (0.5 if beside_training else 1.0)
+        memory = min(resources.free_fraction for resources in ranks_resources) * (
+            BESIDE_TRAINING if beside_training else 1.0
+        )
         return [*flags, f"--gpu-memory-utilization={memory:.2f}"]
 
     def _sequences(self, beside_training: bool) -> int:
@@ -221,6 +223,17 @@ class Engines:
         else:
             each = _SEQUENCES_OF_A_HYBRID if is_hybrid(self._files.model_config) else _SEQUENCES
         return min(each * self._host.config.engine.tensor_parallel, _MOST_SEQUENCES)
+
+
+def longest_sequence(config: Config, longest_prompt: int = 0) -> int:
+    """Returns the most tokens that a run asks of the target in one sequence."""
+    evaluated = config.eval.max_new_tokens + config.eval.chain_lengths[-1]
+    return max(config.data.max_length + max(config.generate.max_new_tokens, evaluated), longest_prompt + evaluated)
+
+
+def memory_fraction(free: float, total: float) -> float:
+    """Returns the fraction of a GPU that an engine gets when no training runs beside it."""
+    return min((free - _SPARE_BYTES) / total, 0.9)
 
 
 def state_layers(files: TargetFiles, taps: Sequence[int]) -> tuple[int, ...]:
@@ -235,7 +248,4 @@ def _gpu_name(device: torch.device) -> str:
 
 
 def _free_fraction(device: torch.device) -> float:
-    if device.type != "cuda":
-        return 1.0
-    free, total = torch.cuda.mem_get_info(device)
-    return min((free - _SPARE_BYTES) / total, 0.9)
+    return memory_fraction(*torch.cuda.mem_get_info(device)) if device.type == "cuda" else 1.0

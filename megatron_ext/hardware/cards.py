@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-_USABLE = 0.97
+USABLE = 0.97
 """The fraction of a card's memory that is left once the driver and a process's context have theirs."""
 
 
@@ -20,7 +20,7 @@ class Card:
 
     @property
     def usable_bytes(self) -> int:
-        return round(_USABLE * self.memory_gib * 2**30)
+        return round(USABLE * self.memory_gib * 2**30)
 
 
 CARDS = (

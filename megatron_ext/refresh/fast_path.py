@@ -22,6 +22,8 @@ def outcome_without_training(config: Config) -> Outcome | None:
 
     Refuses if another refresh is running.
     """
+    if config.dry_run:  # Opening the home may change it.
+        return None
     home = Home(config.folder)
     with locked(home.lock):
         ledger, outcome = home.open()
@@ -45,7 +47,7 @@ def failure_in_history(config: Config) -> Iterator[None]:
         raise
     except Exception as error:
         home = Home(config.folder)
-        if home.ledger.exists() and find_placement().rank == 0:
+        if home.ledger.exists() and find_placement().rank == 0 and not config.dry_run:
             kind = "an error" if isinstance(error, UserError) else f"an error of type {type(error).__name__}"
             try:
                 with locked(home.lock):

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from megatron_ext.data.config import Source
 from megatron_ext.data.corpus.files import Manifest, read_checked
 from megatron_ext.data.corpus.prepare import corpus_folders, prepare_corpus
 from megatron_ext.data.corpus.stored import Corpus
@@ -51,11 +52,10 @@ def tokenised(session: Session) -> Corpus:
 
 
 @contextmanager
-def answered_corpus(session: Session, poll: Poll) -> Iterator[Corpus]:
-    """Yields a temporary corpus of `data.train` alone, for one rank to inspect."""
-    config = session.config
+def temporary_corpus(session: Session, sources: list[Source], poll: Poll) -> Iterator[Corpus]:
+    """Yields a corpus of these sources, for one rank to inspect. Nothing of it is kept."""
     with TemporaryDirectory() as scratch:
-        yield Corpus(prepare_corpus(config.answered_sources(), session.chat, config.data, Path(scratch), poll))
+        yield Corpus(prepare_corpus(sources, session.chat, session.config.data, Path(scratch), poll))
 
 
 def corpus_to_evaluate_on(session: Session) -> Path | None:

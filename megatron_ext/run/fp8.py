@@ -6,7 +6,8 @@ from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.drafting.spec import Spec
 from megatron_ext.errors import UserError, one_line, require
 from megatron_ext.features.fidelity import Fidelity
-from megatron_ext.kernels.fp8 import has_fp8
+from megatron_ext.monitoring.progress import progress
+from megatron_ext.run.device import device_of
 from megatron_ext.run.features import has_captured, is_cached
 from megatron_ext.run.session import Session
 from megatron_ext.run.sizes import fits_with_fp8
@@ -60,11 +61,9 @@ def _decided(session: Session, fp8: bool, source: str) -> Session:
 
 
 def _reason_not_to_try(session: Session, spec: Spec, scale: Scale) -> str | None:
-    world, reader = session.world, session.backend.reader
-    is_only_planned = scale.devices.type != world.device.type
-    if not (scale.devices.type == "cuda" if is_only_planned else all(world.gather(has_fp8(world.device)))):
+    if not device_of(session).has_fp8:
         return "the device has no FP8"
-    if not reader.loads_layers or session.config.target.shard:
+    if not session.backend.reader.loads_layers or session.config.target.shard:
         return "the target is sharded, or an engine runs it"
     if session.files.dtype_name(scale.devices.type) != "bfloat16":
         return "target.dtype is not bfloat16"
@@ -99,6 +98,7 @@ def _is_close(found: Fidelity) -> bool:
     return found.agreement >= LEAST_AGREEMENT and found.error <= MOST_ERROR
 
 
+@progress("comparing the target's FP8 pass with the exact one")
 def _compare(session: Session, corpus: Corpus, spec: Spec) -> Fidelity | str:
     """Returns the worst that any rank found, or why the FP8 pass failed."""
     compare = session.backend.reader.fp8_comparison(corpus, spec.taps)

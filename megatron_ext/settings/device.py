@@ -15,6 +15,13 @@ _FOR_BLOCKS = [(8192, 131_072), (8192, 65_536), (8192, 32_768), *_SMALLER]
 
 It gains only from a chunk so large that no layer is recomputed.
 """
+SMALLEST_SIZES = dict(zip(DEVICE_KEYS, _SMALLER[-1], strict=True))
+
+
+def with_open(config: Config) -> Config:
+    """Returns a copy in which the sizes and FP8 are left to the rules, even if the user set them."""
+    config = config.fill(SMALLEST_SIZES, "a trial", overrule=True)
+    return with_fp8(config, False, "a trial") if config.target.fp8 is True else config
 
 
 def with_kernels(config: Config, kernels: str) -> Config:

@@ -13,7 +13,7 @@ from megatron_ext.evaluation.prompts import prompt_of
 from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, held_out_prompts, trained_in_run
 from megatron_ext.evaluation.wording import describe_prompts
 from megatron_ext.parallel.world import Poll
-from megatron_ext.run.corpus import answered_corpus, tokenised
+from megatron_ext.run.corpus import temporary_corpus, tokenised
 from megatron_ext.run.data_limits import resolve_data
 from megatron_ext.run.folder import DATA_SAMPLE
 from megatron_ext.run.session import Session
@@ -50,7 +50,7 @@ def _before_generation(session: Session, poll: Poll) -> tuple[str, str]:
     about_prompts, prompts = _of_prompts(session, poll)
     if not session.config.answered_sources():
         return about_prompts, prompts
-    with answered_corpus(session, poll) as corpus:
+    with temporary_corpus(session, session.config.answered_sources(), poll) as corpus:
         about_rows, rows = _of_corpus(session, corpus)
     return f"{about_rows}\n{about_prompts}", f"{rows}\n{prompts}"
 

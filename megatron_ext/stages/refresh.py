@@ -19,6 +19,7 @@ from megatron_ext.publishing.card import Advice, ModelCard
 from megatron_ext.publishing.copies import copy_draft
 from megatron_ext.refresh.adoption import adopt_start
 from megatron_ext.refresh.authorship import describe_foreign, foreign_logs
+from megatron_ext.refresh.dry_run import refresh_dry_run
 from megatron_ext.refresh.gate import Gate, cause_to_keep
 from megatron_ext.refresh.home import Home, new_outcome
 from megatron_ext.refresh.intake import Intake
@@ -33,12 +34,15 @@ from megatron_ext.run.drafts import shipped_head
 from megatron_ext.run.folder import CARD, CONFIG, EVALUATION, METRICS, REPORT, TRAINED_PROMPTS
 from megatron_ext.run.resolve import resolve_inputs
 from megatron_ext.run.session import Session
+from megatron_ext.run.verdict import require_room_for_target
 
 logger = logging.getLogger(__name__)
 
 
 def refresh(session: Session) -> Outcome:
     """Returns the refresh's entry in the history. Only rank 0 writes in the home."""
+    if session.config.dry_run:
+        return refresh_dry_run(session)
     world, home = session.world, Home(session.config.folder)
     session.lock(home.lock)
     ledger, outcome = world.by_leader(lambda _: home.open())
@@ -145,6 +149,7 @@ def _leave_out_foreign_logs(
     origins = world.by_leader(lambda _: Origins.read(text, attempt))
     if set(origins.lines["new_answers"]) - {CHECKED}:  # Only then does the target read anything.
         session = resolve_inputs(session)
+        require_room_for_target(session)
     foreign = foreign_logs(session, text, origins.lines["new_answers"])
     has_own_log = any(origin >= 0 and origin not in foreign for origin in origins.lines["new_answers"])
     if foreign:

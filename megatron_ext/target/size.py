@@ -1,5 +1,6 @@
 """Counts a target's parameters, from its config alone."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,7 @@ def worth_quantising(decoder: Any) -> list[nn.Linear]:
     ]
 
 
+@functools.lru_cache(maxsize=1)  # Sizing a job asks many times, and a large model takes a second to build.
 def measure(files: TargetFiles) -> TargetSize:
     with torch.device("meta"), files.loading("config"):
         model = files.auto_class.from_config(files.model_config, trust_remote_code=files.settings.trust_remote_code)

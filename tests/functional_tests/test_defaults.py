@@ -154,12 +154,12 @@ def test_the_dry_run_shows_each_value_that_the_run_takes_with_its_rule(bare, one
         key: yaml.safe_load(value) for key, value in re.findall(r"^ +(\S+)=(\S+), from \w", log.text, re.MULTILINE)
     }
     taken = settings_of(one_epoch[0])
-    assert set(OPEN_KEYS) - shown.keys() == {"train.epochs"}
-    for key in set(OPEN_KEYS) - {"output_dir", "train.epochs"}:
+    assert set(OPEN_KEYS) - shown.keys() == {"train.epochs", "eval.max_new_tokens"}
+    for key in set(OPEN_KEYS) - {"output_dir", "train.epochs", "eval.max_new_tokens"}:
         section, name = key.split(".")
         assert shown[key] == taken[section][name], key
     assert f"steps: {len(column(one_epoch[0], 'step'))} (" in log.text
-    assert re.search(r"time: about [\d.]+ minutes .* may be off 2 times", log.text)
+    assert re.search(r"time: about [\d.]+ minutes \(start and end", log.text)
     assert "once the target and the data are known" not in log.text
 
 

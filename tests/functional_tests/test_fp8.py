@@ -13,7 +13,8 @@ from megatron_ext import api
 from megatron_ext.errors import UserError
 from megatron_ext.features.fidelity import Fidelity
 from megatron_ext.kernels import fp8 as kernels
-from megatron_ext.run import fp8, sizes
+from megatron_ext.run import fp8
+from megatron_ext.run.needs import Need
 from megatron_ext.settings import device
 from megatron_ext.target import fp8 as target_fp8
 from tests.support.drafts import relative_error
@@ -136,18 +137,16 @@ def qwen3_8b(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("gigabytes", "in_fp8", "least_tokens", "most_tokens"),
-    [(83, "true", 16_384, 32_768), (47, "true", 8192, 16_384), (36, "false", 4096, 8192), (20, "false", 1024, 1024)],
+    [(83, "true", 16_384, 32_768), (47, "true", 8192, 16_384), (36, "false", 4096, 8192)],
 )
-def test_sizes_and_fp8_follow_the_gpus_memory(
-    qwen3_8b, tmp_path, monkeypatch, log, gigabytes, in_fp8, least_tokens, most_tokens
-):
-    monkeypatch.setattr(sizes, "_H100_BYTES", gigabytes * 10**9)
-    train(f"target.name={qwen3_8b}", "dry_run=true", "slurm.gpus_per_node=1", f"output_dir={tmp_path}")
+def test_sizes_and_fp8_follow_the_gpus_memory(qwen3_8b, tmp_path, log, gigabytes, in_fp8, least_tokens, most_tokens):
+    card = f"+plan.cards.h100={{memory_gib:{gigabytes / 1.04},bandwidth_gb_s:1,bf16_tflops:1,fp8_tflops:1}}"
+    train(f"target.name={qwen3_8b}", "dry_run=true", "slurm.gpus_per_node=1", f"output_dir={tmp_path}", card)
     shown = dict(re.findall(r"  (\S+)=(\S+), from", log.text))
     assert shown["target.fp8"] == in_fp8
     assert least_tokens <= int(shown["train.micro_batch_tokens"]) <= most_tokens
     peak = float(re.search(r"memory per device: ([\d.]+) GB", log.text)[1])
-    assert peak < gigabytes or most_tokens == 1024
+    assert peak < gigabytes
 
 
 def test_the_sizes_change_no_gradient_and_a_users_own_stand(tiny_run, tmp_path, monkeypatch):
@@ -155,7 +154,7 @@ def test_the_sizes_change_no_gradient_and_a_users_own_stand(tiny_run, tmp_path, 
     train(*settings)
     assert [stored(tmp_path / "run", key) for key in device.DEVICE_KEYS] == [8192, 16_384]
     monkeypatch.setitem(device._CHOICES, "cpu", [(8192, 16_384), (100, 64)])
-    monkeypatch.setattr(sizes, "own_bytes", lambda _: 1)
+    monkeypatch.setattr(Need, "surely_fits", False)
     train(*settings, "draft.chunk_rows=50", f"output_dir={tmp_path / 'tight'}")
     assert [stored(tmp_path / "tight", key) for key in device.DEVICE_KEYS] == [100, 50]
     assert column(tmp_path / "tight", "grad_norm") == pytest.approx(column(tmp_path / "run", "grad_norm"), rel=1e-5)

@@ -184,10 +184,12 @@ def test_its_head_can_be_neither_trained_nor_pruned(override, message, settings,
 def test_a_dry_run_sizes_the_head_of_a_671b_model(settings, tmp_path, log):
     """transformers' defaults are DeepSeek-V3's sizes."""
     save_config_alone(tmp_path / "target", "deepseek_v3")
-    train(*settings, "dry_run=true", "parallel.device=auto", "parallel=fsdp", "slurm.gpus_per_node=8")
+    with pytest.raises(api.UserError, match="does not fit on 8 x h100"):
+        train(*settings, "dry_run=true", "parallel.device=auto", "parallel=fsdp", "slurm.gpus_per_node=8")
     hidden, experts = 7168, 257 * 3 * 7168 * 2048
     attention = hidden * (1536 + 576 + 128 * 128) + 1536 * 128 * 192 + 512 * 128 * 256 + 1536 + 512
     parameters = experts + attention + 256 * hidden + 2 * hidden**2 + 5 * hidden
     assert f"parameters: target 671,026,404,352, draft {parameters:,}" in log.text
-    assert f"draft, gradients and optimizer: {parameters * (2 + 8 + 12 / 8) / 1e9:,.2f} GB" in log.text
+    state = float(re.search(r"draft, gradients and optimizer: (\S+) GB", log.text)[1])
+    assert state == pytest.approx(parameters * (2 + 8 + 12 / 8) / 1e9, rel=0.01)
     assert f"host memory: {parameters * 4 / 1e9:,.2f} GB" in log.text

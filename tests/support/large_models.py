@@ -5,6 +5,7 @@ from pathlib import Path
 
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.files import TargetFiles
+from tests.support.targets import byte_tokenizer
 
 _QWEN3 = {"vocab_size": 151936, "head_dim": 128, "max_position_embeddings": 40960, "tie_word_embeddings": False}
 SHAPES = {
@@ -35,3 +36,9 @@ def save_config(name, folder, **changes):
 
 def files_of(name, folder, **changes):
     return TargetFiles(TargetConfig(name=str(save_config(name, folder, **changes))))
+
+
+def save_with_tokenizer(name, folder):
+    """Writes all that a dry run reads."""
+    byte_tokenizer().save_pretrained(save_config(name, folder))
+    return folder

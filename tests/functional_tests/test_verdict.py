@@ -1,0 +1,112 @@
+"""Whether a job fits: the dry run's verdict and its remedy, and the same check in a real run."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from megatron_ext.api import UserError
+from tests.support.large_models import save_with_tokenizer
+from tests.support.runs import recipe, train
+from tests.support.targets import conversations, write_lines
+
+ONE_H100 = ["plan.gpu=h100", "slurm.gpus_per_node=1"]
+ENGINE = ["engine.python=/no/such/python"]
+
+
+@pytest.fixture
+def planning(tmp_path, monkeypatch):
+    """Gives the settings of a dry run for a large model, which generates its own data. The disk has 1 GB free."""
+    usage = shutil.disk_usage(tmp_path)._replace(free=10**9)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    return lambda model: [
+        f"target.name={save_with_tokenizer(model, tmp_path / model)}",
+        f"output_dir={tmp_path / 'run'}",
+        "generate.num_prompts=200000",
+        "dry_run=true",
+    ]
+
+
+def remedy(*settings):
+    with pytest.raises(UserError, match="does not fit") as refusal:
+        train(*settings)
+    return shlex.split(str(refusal.value).rpartition(" with: ")[2])
+
+
+def shown(log):
+    return dict(re.findall(r"^ +(\S+)=(\S+), from \w", log.text, re.MULTILINE))
+
+
+def hours(log):
+    found = re.findall(r"([\d.]+) for (generating|training|evaluating)", log.text)
+    return {part: float(value) for value, part in found}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "settings", "keys"),
+    [
+        ("llama-70b", ENGINE, "slurm.gpus_per_node=8 engine.tensor_parallel=8 parallel.name=distributed_optimizer"),
+        ("qwen3-235b-fp8", [], "slurm.nodes=2 slurm.gpus_per_node=8 target.shard=true"),
+        (
+            "qwen3-235b-fp8",
+            ENGINE,
+            """slurm.gpus_per_node=8 engine.tensor_parallel=8 'engine.args=["--enable-expert-parallel"]'""",
+        ),
+    ],
+)
+def test_a_large_model_on_one_h100_is_refused_with_keys_that_are_accepted(planning, log, model, settings, keys):
+    settings = [*planning(model), *ONE_H100, *settings]
+    change = remedy(*settings)
+    assert change == shlex.split(keys)
+    train(*settings, *change)
+    assert "The job fits on" in log.records[-1].message
+
+
+@pytest.mark.slow
+def test_a_refusal_is_the_last_line_and_the_exit_status(planning, tmp_path):
+    last = recipe("train", *planning("llama-70b"), *ONE_H100, *ENGINE, succeeds=False).splitlines()[-1]
+    assert "does not fit on 1 x h100: the engine beside training needs 14" in last
+    assert "The largest part is the engine's weights, at 141.11 GB" in last
+    assert not (tmp_path / "run").exists()
+
+
+def test_sizes_that_the_user_set_are_lowered_before_a_gpu_is_added(planning):
+    settings = [*planning("qwen3-8b"), *ONE_H100, "train.micro_batch_tokens=200000", "draft.chunk_rows=2000000"]
+    change = remedy(*settings)
+    assert [key.partition("=")[0] for key in change] == ["train.micro_batch_tokens", "draft.chunk_rows"]
+    train(*settings, *change)
+
+
+def test_a_cache_is_the_remedy_if_the_disk_holds_it(planning, tmp_path):
+    data = write_lines(tmp_path / "data.jsonl", conversations(8))
+    settings = [*planning("qwen3-8b"), "slurm.gpus_per_node=1", "plan.gpu=a10", f"data.train={data}"]
+    settings += ["data.held_out=0", "draft.intermediate_size=12288"]
+    assert remedy(*settings) == ["features.cache=always"]
+    assert "features.cache=always" not in remedy(*settings, "data.train=null")
+
+
+@pytest.mark.slow
+def test_an_engines_own_flags_count(planning):
+    settings = [*planning("llama-70b"), *ENGINE, "plan.gpu=h100", "slurm.gpus_per_node=4", "engine.tensor_parallel=4"]
+    settings += ["parallel=distributed_optimizer"]
+    remedy(*settings)
+    train(*settings, "engine.args=[--quantization,fp8]")
+    train(*settings, "engine.args=['--gpu-memory-utilization=0.55']")
+    with pytest.raises(UserError, match="tensor_parallel=4 doesn't divide the 2 GPUs of a node"):
+        train(*settings, "slurm.gpus_per_node=2", "engine.args=[-q,fp8]")
+
+
+def test_the_planned_card_decides_the_precision_the_sizes_and_the_cost(planning, log):
+    found = {}
+    for card in ("h100", "a100-40gb"):
+        log.clear()
+        train(*planning("qwen3-8b"), "slurm.gpus_per_node=1", f"plan.gpu={card}")
+        found[card] = shown(log), hours(log)
+    (large, on_large), (small, on_small) = found.values()
+    assert (large["target.fp8"], small["target.fp8"], small["draft.kernels"]) == ("true", "false", "triton")
+    assert int(large["draft.chunk_rows"]) > int(small["draft.chunk_rows"])
+    # The target writes 641 tokens for each prompt. A full batch wrote 11,329 a second, at three times the context.
+    assert 0.6 < on_large["generating"] / (200_000 * 641 / 11_329 / 3600) < 1
+    assert 2 < on_small["training"] / on_large["training"] < 5
