@@ -11,14 +11,13 @@ from megatron_ext.data.reading.shapes import models_of, parse, parse_without_rea
 from megatron_ext.data.reading.sources import read_sources
 from megatron_ext.refresh.home import Home
 from megatron_ext.refresh.logs import Logs
+from megatron_ext.settings.logs import with_default_logs
 
 logger = logging.getLogger(__name__)
 
 
 def with_served_logs(config: Config) -> Config:
-    """Fills in the folder where `serve` logs, unless other logs are named."""
-    values = {} if config.generate.prompts else {"data.train": str(Home(config.folder).logs)}
-    return config.fill(values, "the folder where serve logs")
+    return with_default_logs(config, Home(config.folder).logs)
 
 
 def log_sources(config: Config) -> list[Source]:
