@@ -1,6 +1,5 @@
 """Counts acceptance as vLLM does, by replaying an answer."""
 
-import itertools
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -43,16 +42,6 @@ def tally_prompts(rounds: Rounds, num_draft_tokens: int) -> dict[str, Any]:
 def compare(rounds: Rounds, baseline: Rounds, num_draft_tokens: int) -> dict[str, Any]:
     """Returns the baseline's own figures, and how far the draft with these `rounds` is above it."""
     return tally_prompts(baseline, num_draft_tokens) | paired_difference(rounds, baseline)
-
-
-def best_chains(by_chain_length: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Returns the number of draft tokens to serve at each temperature, or None where a draft gains nothing."""
-    best = []
-    for temperature, rows in itertools.groupby(by_chain_length, lambda row: row["temperature"]):
-        row = max(rows, key=lambda row: row["estimated_speed_up"])
-        count = row["num_draft_tokens"] if row["estimated_speed_up"] > 1 else None
-        best.append({"temperature": temperature, "num_draft_tokens": count})
-    return best
 
 
 @torch.no_grad()

@@ -9,14 +9,16 @@ from typing import Any
 from megatron_ext.data.corpus.summary import spelt_out
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.errors import require
-from megatron_ext.evaluation.acceptance import best_chains, by_context, compare, tally_prompts
+from megatron_ext.evaluation.acceptance import by_context, compare, tally_prompts
 from megatron_ext.evaluation.answers import Answer, Answering, answer_prompts, by_group, by_images
-from megatron_ext.evaluation.chains import chain_table, draft_cost
+from megatron_ext.evaluation.estimate import Estimator, Proposer, lookup_proposer
 from megatron_ext.evaluation.intervals import CONFIDENCE
 from megatron_ext.evaluation.measurements import store
 from megatron_ext.evaluation.prompts import Prompt, Selection, public_group_names
+from megatron_ext.evaluation.subjects import own_head
 from megatron_ext.evaluation.unseen import header
-from megatron_ext.evaluation.wording import SPEED_UP_ASSUMES, describe, sample_pieces
+from megatron_ext.evaluation.wording import describe, describe_assumptions, sample_pieces
+from megatron_ext.methods import SHIPPED
 from megatron_ext.names import public_name
 from megatron_ext.run.drafts import draft_folder, load_draft, published_spec, require_chains_fit
 from megatron_ext.run.folder import EVALUATION
@@ -54,12 +56,15 @@ def evaluate_draft(
     baseline, about = find_baseline(session, name), header(session, name, selection)
     draft, prompts = load_to_evaluate(session, name), _with_shareable_groups(session, selection.prompts)
     answers = {t: answer(session, draft, prompts, t) for t in config.all_temperatures}
-    greedy = answers[0.0]
-    chains = [
-        {"temperature": temperature, **row}
-        for temperature, found in answers.items()
-        for row in chain_table(draft, session.files, found)
-    ]
+    greedy, estimator = answers[0.0], Estimator.of(session, answers[0.0])
+    proposers = {temperature: estimator.proposer(draft, found) for temperature, found in answers.items()}
+    theirs = answer(session, load_to_evaluate(session, str(baseline)), prompts, 0.0) if baseline else []
+    free = {"ngram": lookup_proposer(greedy)}
+    if head := own_head(session, name):
+        shipped = load_to_evaluate(session, head)
+        its = theirs if config.baseline == SHIPPED else answer(session, shipped, prompts, 0.0)
+        free["mtp"] = estimator.proposer(shipped, its)
+    serving = estimator.serving(proposers[0.0], free)
     by_temperature = [{"temperature": t, **_with_groups(found, count)} for t, found in answers.items()]
     evaluation = {
         **tally_prompts([one.accepted for one in greedy], count),
@@ -70,11 +75,12 @@ def evaluate_draft(
         "by_temperature": by_temperature,
         "by_images": {name: tally_prompts(rounds, count) for name, rounds in by_images(greedy).items()},
         "by_context": by_context(((len(one.prompt.tokens), one.accepted) for one in greedy), count),
-        "draft_cost": draft_cost(draft, session.files),
-        "speed_up_assumes": SPEED_UP_ASSUMES,
-        "by_chain_length": chains,
-        "recommended": best_chains(chains),
-        "baseline": _against(session, baseline, greedy, answer) if baseline else None,
+        "draft_cost": estimator.pass_cost(draft),
+        "speed_up_assumes": describe_assumptions(serving),
+        **_by_chain_length(estimator, proposers),
+        "serving": serving,
+        "free": {key: tally_prompts(proposer.chains[count - 1].accepted, count) for key, proposer in free.items()},
+        "baseline": _against(session, greedy, theirs) if baseline else None,
         "sample": _sample(session.files.tokenizer, greedy[0]) if config.sample else None,
     }
     session.world.by_leader(lambda _: store(session.folder, EVALUATION, evaluation))
@@ -85,6 +91,18 @@ def evaluate_draft(
 def greedy_acceptance(session: Session, name: str, prompts: Sequence[Prompt], answer: Answering) -> float:
     answers = answer(session, load_to_evaluate(session, name), prompts, 0.0)
     return tally_prompts([one.accepted for one in answers], session.config.eval.guesses)["acceptance_length"] or 1.0
+
+
+def _by_chain_length(estimator: Estimator, proposers: dict[float, Proposer]) -> dict[str, Any]:
+    """Returns each temperature's figures for every number of draft tokens, and the number to serve."""
+    rows, recommended = [], []
+    for temperature, proposer in proposers.items():
+        for chain, speed_up in zip(proposer.chains, estimator.speed_ups(proposer), strict=True):
+            counted = tally_prompts(chain.accepted, chain.limit)
+            rows.append({"temperature": temperature, **counted, "estimated_speed_up": speed_up})
+        count = estimator.best(proposer)["num_draft_tokens"]
+        recommended.append({"temperature": temperature, "num_draft_tokens": count})
+    return {"by_chain_length": rows, "recommended": recommended}
 
 
 def _with_groups(answers: Sequence[Answer], count: int) -> dict[str, Any]:
@@ -107,10 +125,9 @@ def _sample(tokenizer: Any, answer: Answer) -> dict[str, Any]:
     return {"prompt": spelt_out(answer.prompt.key, tokenizer), "pieces": pieces}
 
 
-def _against(session: Session, baseline: Path, ours: Sequence[Answer], answer: Answering) -> dict[str, Any]:
-    """Compares the draft with the baseline. The target answers again, since the baseline may read other layers."""
+def _against(session: Session, ours: Sequence[Answer], theirs: Sequence[Answer]) -> dict[str, Any]:
+    """Compares the draft with the baseline. The target answers for each, since they may read different layers."""
     config, count = session.config.eval, session.config.eval.guesses
-    theirs = answer(session, load_to_evaluate(session, str(baseline)), [one.prompt for one in ours], 0.0)
     groups, kinds = by_group(theirs), by_images(theirs)
     return {
         "draft": public_name(str(config.baseline)),

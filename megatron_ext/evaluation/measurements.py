@@ -1,17 +1,20 @@
 """Stores and finds `eval.json` and `speedup.json`. Each names its draft and its target by their digests."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.evaluation.advice import advice_from
 from megatron_ext.evaluation.prompts import public_group_names
+from megatron_ext.evaluation.summary import Summary
 from megatron_ext.evaluation.wording import describe_prompts
 from megatron_ext.files import json_text, read_json, require_version
 from megatron_ext.monitoring.report import render_report
+from megatron_ext.monitoring.spending import hours_spent
 from megatron_ext.monitoring.trackers import read_metrics
 from megatron_ext.names import public_name
+from megatron_ext.publishing.card import ModelCard
 from megatron_ext.run.drafts import draft_digest
 from megatron_ext.run.folder import EVALUATION, METRICS, REPORT, SPEEDUP, RunFolder
 
@@ -74,11 +77,12 @@ def measurements_of(subject: Subject, folder: RunFolder) -> dict[str, Measuremen
     return found
 
 
-def write_report(folder: RunFolder, measured: dict[str, Measurement], serving: Sequence[str] = ()) -> None:
-    """Writes `report.html`. `serving` has the launch lines from the draft's card."""
+def write_report(folder: RunFolder, measured: dict[str, Measurement], card: ModelCard | None = None) -> None:
+    """Writes `report.html`, with the advice and the launch lines of the draft's `card`."""
     rows = list(read_metrics(folder / METRICS)) if (folder / METRICS).exists() else []
     evaluation, speedup = measured.get(EVALUATION), measured.get(SPEEDUP)
-    page = render_report(folder.path.absolute().name, rows, evaluation, speedup, describe_prompts, serving)
+    summary = Summary.of(card, advice_from(evaluation, speedup), hours_spent(folder.path))
+    page = render_report(folder.path.absolute().name, rows, evaluation, speedup, describe_prompts, summary)
     folder.write(REPORT, page)
     logger.info("Wrote %s.", folder / REPORT)
 

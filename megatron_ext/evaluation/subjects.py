@@ -76,6 +76,17 @@ def resolve_baseline(session: Session, draft: str) -> Session:
     return session
 
 
+def own_head(session: Session, draft: str) -> str | None:
+    """Returns the name of the target's own MTP head, if it is to be shown beside `draft`.
+
+    The baseline must be resolved. If it is then empty, the target has no head, or the user wants no comparison.
+    """
+    baseline = session.config.eval.baseline
+    if draft == SHIPPED or not baseline:
+        return None
+    return SHIPPED if baseline == SHIPPED else shipped_head(session)
+
+
 def comparable_start(session: Session) -> str | None:
     """Returns `draft.path`, unless it is the run's own draft, or one that only an earlier release accepted."""
     start = session.config.draft.path

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from megatron_ext.evaluation.advice import FREE_TITLES, estimated_advice
 from megatron_ext.evaluation.intervals import CONFIDENCE
+from megatron_ext.publishing.advice import Advice
 
-SPEED_UP_ASSUMES = (
-    "The speed-up is an estimate: acceptance / (1 + draft passes x cost), where a draft pass costs its fraction of the "
-    "weights read. It assumes one request at a time, bound by memory bandwidth, and no engine overhead. Expect less."
-)
 _VERDICTS = {
     "better": "This draft is better than the baseline",
     "worse": "This draft is worse than the baseline",
@@ -38,6 +36,40 @@ def describe(evaluation: dict[str, Any], with_groups: bool = True) -> str:
             *(f"  {_quoted(name)}: {_difference(part)}" for name, part in baseline["by_group"].items() if with_groups),
             *(f"  {name}: {_difference(part)}" for name, part in baseline.get("by_images", {}).items()),
         ]
+    for name, counted in evaluation.get("free", {}).items():
+        speed_up = evaluation["serving"]["free"][name]["estimated_speed_up"]
+        lines.append(f"{FREE_TITLES[name]}, with no training: {_figure(counted)}; an estimated {speed_up:.2f}x")
+    lines += _by_chain_length(evaluation)
+    if len(evaluation["recommended"]) == 1:
+        lines.append("eval.temperatures=[0.7,1] measures sampling too.")
+    if "serving" not in evaluation:
+        return "\n  ".join([*lines, "The speed-up is an estimate for one request at a time."])
+    advice = estimated_advice(evaluation["serving"])
+    first = [f"{advice.free}\n"] if advice.free else []
+    return "".join(first) + "\n  ".join([*lines, *_by_load(advice), evaluation["speed_up_assumes"]])
+
+
+def describe_assumptions(serving: dict[str, Any]) -> str:
+    return (
+        f"The speed-up is estimated for {serving['hardware']} (plan.gpu) and {serving['concurrency']} requests in "
+        f"flight (plan.concurrency), with prompts of {serving['prompt_tokens']:,.0f} tokens and answers of "
+        f"{serving['answer_tokens']:,.0f}, and no prefix cache. measure_speedup gives the real figure."
+    )
+
+
+def _by_load(advice: Advice) -> list[str]:
+    gains = advice.shown
+    return [
+        "by load, greedy:",
+        "  requests     " + "".join(f"{gain.concurrency:>7}" for gain in gains),
+        "  draft tokens " + "".join(f"{gain.count or 'none':>7}" for gain in gains),
+        "  speed-up     " + "".join(f"{gain.speed_up:>6.2f}x" for gain in gains),
+        *advice.limit(),
+    ]
+
+
+def _by_chain_length(evaluation: dict[str, Any]) -> list[str]:
+    lines = []
     for best in evaluation["recommended"]:
         rows = [row for row in evaluation["by_chain_length"] if row["temperature"] == best["temperature"]]
         count = best["num_draft_tokens"]
@@ -48,7 +80,7 @@ def describe(evaluation: dict[str, Any], with_groups: bool = True) -> str:
             "  acceptance   " + "".join(f"{row['acceptance_length'] or 1:>7.3f}" for row in rows),
             "  speed-up     " + "".join(f"{row['estimated_speed_up']:>6.2f}x" for row in rows),
         ]
-    return "\n  ".join([*lines, SPEED_UP_ASSUMES, "eval.temperatures=[0.7,1] measures sampling too."])
+    return lines
 
 
 def describe_subject(measurement: dict[str, Any]) -> str:

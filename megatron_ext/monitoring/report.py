@@ -8,6 +8,8 @@ from typing import Any
 
 import jinja2
 
+from megatron_ext.monitoring.curve import more_data, more_steps
+
 TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
 _MOST_POINTS = 400
 _SECTIONS = ("data", "target", "draft", "optimizer", "waiting")
@@ -23,6 +25,12 @@ class Chart:
     lines: dict[str, Series]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    x_label: str
+
+    @property
+    def has_a_curve(self) -> bool:
+        """True if some line has several points. A page leaves out any other chart."""
+        return any(len(points) > 1 for points in self.lines.values())
 
 
 def render_report(
@@ -31,18 +39,23 @@ def render_report(
     evaluation: dict[str, Any] | None,
     speedup: dict[str, Any] | None,
     caveats: Callable[[dict[str, Any]], str],
-    serving: Sequence[str] = (),
+    summary: Any,
 ) -> str:
-    """Returns the report's HTML. `rows` come from `metrics.jsonl`, and `caveats` describes a measurement's prompts."""
+    """Returns the report's HTML. `rows` come from `metrics.jsonl`, and `caveats` describes a measurement's prompts.
+
+    `summary` is the evaluation's `Summary`, which the page opens with.
+    """
+    charts = [chart(title, lines, "step") for title, lines in _plots(rows, evaluation).items() if any(lines.values())]
     return TEMPLATES.get_template("report.html.jinja").render(
         name=name,
         caveats=caveats,
-        serving=serving,
+        summary=summary,
+        next_steps=[more_data(rows), more_steps(rows)] if rows else [],
         last=rows[-1] if rows else None,
         evaluation=evaluation,
-        charts=[chart(title, lines) for title, lines in _plots(rows, evaluation).items() if any(lines.values())],
+        charts=[one for one in charts if one.has_a_curve],
         speedup=speedup,
-        speedup_chart=speedup and chart("Speed-up, by draft tokens", _ratios(speedup["rows"])),
+        speedup_chart=speedup and chart("Speed-up", _ratios(speedup["rows"]), "draft tokens"),
         ranks=_rank_times(rows),
     )
 
@@ -63,12 +76,12 @@ def _plots(rows: Sequence[dict[str, Any]], evaluation: dict[str, Any] | None) ->
         [(rows[-1]["step"], evaluation["acceptance_length"])] if rows and evaluation and evaluation["rounds"] else []
     )
     return {
-        "Loss": {"loss": series("loss")},
-        "Accuracy by depth": by_depth,
         f"Acceptance length, {count} draft tokens{memorised}": {
             "in training": series("eval_acceptance_length"),
             "exported": final,
         },
+        "Accuracy by depth": by_depth,
+        "Loss": {"loss": series("loss")},
         "Learning rate": {"rate": series("lr")},
         "Gradient norm": {"norm": series("grad_norm")},
         "Parameter norm": {"norm": series("param_norm")},
@@ -84,7 +97,7 @@ def _ratios(rows: Sequence[dict[str, Any]]) -> dict[str, Series]:
     return lines
 
 
-def chart(title: str, lines: dict[str, Series]) -> Chart:
+def chart(title: str, lines: dict[str, Series], x_label: str = "") -> Chart:
     lines = {name: points[:: -math.ceil(len(points) / _MOST_POINTS)][::-1] for name, points in lines.items() if points}
     xs, ys = zip(*(point for points in lines.values() for point in points), strict=True)
     x_ticks, y_ticks = _ticks(0, max(*xs, 4)), _ticks(min(ys), max(ys))
@@ -95,8 +108,14 @@ def chart(title: str, lines: dict[str, Series]) -> Chart:
     return Chart(
         title,
         {name: [(place(x, x_ticks), place(y, y_ticks)) for x, y in points] for name, points in lines.items()},
-        *([(place(tick, ticks), f"{tick:,.6g}") for tick in ticks] for ticks in (x_ticks, y_ticks)),
+        [(place(tick, x_ticks), _label(tick)) for tick in x_ticks],
+        [(place(tick, y_ticks), _label(tick)) for tick in y_ticks],
+        x_label,
     )
+
+
+def _label(tick: float) -> str:
+    return f"{tick:,.0f}" if 1e5 <= abs(tick) < 1e12 else f"{tick:,.6g}"
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -8,7 +8,7 @@ import torch
 
 from megatron_ext.config import Config
 from megatron_ext.drafting.spec import Spec
-from megatron_ext.evaluation.chains import advice_from
+from megatron_ext.evaluation.advice import advice_from
 from megatron_ext.evaluation.measurements import Measurement, Subject, measurements_of, write_report
 from megatron_ext.evaluation.speedup import describe_speedup
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
@@ -62,7 +62,7 @@ def write_card_and_report(
     measured = measurements_of(subject, folder)
     card = model_card(config, record, measured, _describe_training(record, checkpoint.step, bool(start)), start)
     folder.write(CARD, card.text())
-    write_report(folder, measured, card.serving())
+    write_report(folder, measured, card)
     return card
 
 

@@ -17,10 +17,11 @@ from megatron_ext.evaluation.held_out import evaluation_in_training, replayed_an
 from megatron_ext.evaluation.measure import evaluate_draft, find_baseline, load_to_evaluate
 from megatron_ext.evaluation.measurements import Subject, write_report
 from megatron_ext.evaluation.prompts import Selection
-from megatron_ext.evaluation.subjects import comparable_start, resolve_baseline
+from megatron_ext.evaluation.subjects import comparable_start, own_head, resolve_baseline
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.evaluation.unseen import choose_prompts, eval_prompts, held_out_prompts, trained_in_run
 from megatron_ext.evaluation.wording import describe_prompts
+from megatron_ext.monitoring.spending import Spending
 from megatron_ext.monitoring.trackers import Trackers
 from megatron_ext.pipeline.exporting import export_checkpoint, write_card_and_report
 from megatron_ext.publishing.card import ModelCard
@@ -66,6 +67,7 @@ def train_and_export(session: Session, rehearse: Rehearsal = lambda *_: 0.0) -> 
     """Trains, exports and evaluates. Returns None if the run stopped at `train.exit_after_steps`."""
     world, folder = session.world, session.folder
     session.lock(folder.lock)
+    session.count_spending("train")
     world.by_leader(lambda _: folder.claim_export([CONFIG, VERSIONS, METRICS], session.config.inputs("train")))
     session.backend.reader.check()
     checkpoints = Checkpoints(folder.checkpoints, session.config.checkpoint.keep)
@@ -76,6 +78,7 @@ def train_and_export(session: Session, rehearse: Rehearsal = lambda *_: 0.0) -> 
         logger.info("All %d steps are already done.", plan.done)
     elif not _take_steps(session, plan, checkpoints, selection, trained, rehearse):
         logger.info("Stopped at train.exit_after_steps. The same command resumes the run.")
+        session.shared(Spending).note()
         world.by_leader(lambda _: write_report(folder, {}))
         return None
     del plan  # Its draft takes memory that the evaluation needs.
@@ -92,6 +95,7 @@ def train_and_export(session: Session, rehearse: Rehearsal = lambda *_: 0.0) -> 
 def card_of(exported: Exported) -> ModelCard:
     """Writes the model card and the report, and returns the card. Only one rank calls this."""
     config = exported.session.config
+    exported.session.shared(Spending).note()
     return write_card_and_report(config, exported.checkpoint, exported.record, exported.subject, exported.start)
 
 
@@ -180,6 +184,7 @@ def _rehearse_ending(session: Session, plan: Plan, selection: Selection, rehears
     if selection.prompts:
         evaluations = 2 if config.draft.path else 1  # The starting draft may take the trained one's place.
         seconds += evaluations * rehearsal.evaluation_s(session, draft, selection.prompts, config.eval.all_temperatures)
-        for rival in filter(None, dict.fromkeys([config.eval.baseline, comparable_start(session)])):
+        rivals = [config.eval.baseline, comparable_start(session), own_head(session, str(session.folder.draft))]
+        for rival in filter(None, dict.fromkeys(rivals)):
             seconds += rehearsal.evaluation_s(session, load_to_evaluate(session, rival), selection.prompts, [0])
     return seconds + rehearse(session, draft)

@@ -3,35 +3,21 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from megatron_ext.drafting.protocols import Method
 from megatron_ext.drafting.spec import Spec
+from megatron_ext.publishing.advice import Advice
 from megatron_ext.publishing.families import NEW_IN_VLLM
 from megatron_ext.publishing.images import image_caveats
-from megatron_ext.publishing.launch_lines import MERGED
+from megatron_ext.publishing.launch_lines import MERGED, with_schedule
 from megatron_ext.target.served import ServedTarget
 
 logger = logging.getLogger(__name__)
 
 _SPEEDUP, _SERVING = "## Measured speed-up", "## Serving"
+_TRAINED_WITH = "Trained with megatron-eagle, for speculative decoding. It changes none of its target's output."
 _ANY_DRAFT = "/path/to/draft"
 _NOT_MEASURED = "Not measured. `megatron-eagle evaluate` does that, and `export` then quotes it here."
-
-
-@dataclass(frozen=True)
-class Advice:
-    """The recommended number of draft tokens, and how it was found."""
-
-    count: int | None
-    """The number of draft tokens, or None if no number is faster than serving without a draft."""
-    found: Literal["estimated", "measured"]
-    conditions: str = ""
-
-    def __str__(self) -> str:
-        if self.count is None:
-            return f"No chain length is {self.found} to gain, so serving this draft is not recommended."
-        return f"A chain of {self.count} is {self.found} to be the fastest {self.conditions}."
 
 
 @dataclass(frozen=True)
@@ -54,11 +40,9 @@ class ModelCard:
 
     def text(self, draft: str = _ANY_DRAFT) -> str:
         """Returns the card's Markdown. `draft` is the draft's path or hub id in the launch commands."""
-        base_model = [f"base_model: {self.target.name}"] if self.target.on_hub else []
         sections = [
-            "\n".join(["---", *base_model, f"tags: [{self.method.name}, speculative-decoding]", "---"]),
-            f"# {self.method.title} draft",
-            "Trained with megatron-eagle, for speculative decoding. It changes none of its target's output.",
+            self._opening(),
+            _TRAINED_WITH,
             _verbatim(self._facts()),
             "## Acceptance",
             _verbatim(self.acceptance) if self.acceptance else _NOT_MEASURED,
@@ -67,10 +51,24 @@ class ModelCard:
         ]
         return "\n\n".join(sections)
 
-    def with_new_ending(self, text: str) -> str:
-        """Returns an earlier card's `text`, with its speed-up and launch commands replaced by this card's."""
+    def with_new_advice(self, text: str) -> str:
+        """Returns an earlier card's `text`, with its verdict, speed-up and launch commands replaced by this card's."""
         kept = text.partition(f"\n{_SERVING}\n")[0].partition(f"\n{_SPEEDUP}\n")[0]
-        return f"{kept}\n{self._ending(_ANY_DRAFT)}"
+        middle = "".join(kept.partition(_TRAINED_WITH)[1:])
+        return f"{self._opening()}\n\n{middle}\n{self._ending(_ANY_DRAFT)}"
+
+    @property
+    def is_recommended(self) -> bool:
+        """True unless something is known against serving the draft."""
+        return not self.is_beaten and (self.advice is None or self.advice.recommends)
+
+    def reasons(self) -> list[str]:
+        """Returns the sentences for or against serving the draft. There are none before an evaluation."""
+        said = self.advice.sentences() if self.advice else []
+        return [*said, "Its baseline accepts more."] if self.is_beaten else said
+
+    def verdict(self) -> list[str]:
+        return self.reasons() if self.is_recommended else [*self.reasons(), "Serving this draft is not recommended."]
 
     def serving(self, draft: str = _ANY_DRAFT) -> list[str]:
         """Returns the caveats and each engine's launch command, without any local path."""
@@ -87,24 +85,28 @@ class ModelCard:
             caveats.append("# For this family, the line needs vLLM 0.36. Version 0.32 can't give a draft its states.")
         if self.target.is_adapter:
             caveats.append(f"# The target is a LoRA adapter. Merge it into its base, and save that in {MERGED}.")
-        if self.advice:
-            caveats.append(f"# {self.advice}")
-        if self.is_beaten:
-            caveats.append("# Its baseline accepts more, so serving this draft in that one's place is not recommended.")
+        if self.advice and self.advice.free:
+            caveats.append(f"# To do without this draft, give vLLM {self.advice.free.flag}")
         return caveats
 
     def log_command(self, draft: Path) -> None:
         """Logs the first engine's launch command for the draft in that folder, or why there is none."""
         lines = self._lines(self.target, str(draft.absolute()))
         if command := next((line for line in lines if not line.startswith("#")), None):
-            heading = "Its launch line:" if self.is_beaten else "Serve it with:"
-            logger.info("%s", "\n".join([heading, *self.caveats(), command]))
+            heading = "Serve it with:" if self.is_recommended else "Its launch line:"
+            logger.info("%s", "\n".join([*self.verdict(), heading, *self.caveats(), command]))
         else:
             logger.warning("No engine is known to serve this draft:\n%s", "\n".join(lines))
 
     def _lines(self, target: ServedTarget, draft: str) -> list[str]:
-        advised = self.advice.count if self.advice else None
-        return self.method.serve_commands(self.spec, target, draft, advised or self.num_draft_tokens)
+        count, schedule = (self.advice.most_draft_tokens, self.advice.schedule) if self.advice else (0, [])
+        lines = self.method.serve_commands(self.spec, target, draft, count or self.num_draft_tokens)
+        return [with_schedule(line, schedule) for line in lines]
+
+    def _opening(self) -> str:
+        base_model = [f"base_model: {self.target.name}"] if self.target.on_hub else []
+        metadata = "\n".join(["---", *base_model, f"tags: [{self.method.name}, speculative-decoding]", "---"])
+        return "\n\n".join(filter(None, [metadata, f"# {self.method.title} draft", " ".join(self.verdict())]))
 
     def _ending(self, draft: str) -> str:
         speedup = [_SPEEDUP, _verbatim(self.speedup)] if self.speedup else []

@@ -9,6 +9,11 @@ from megatron_ext.publishing.families import engines_for, gives_last_layer
 from megatron_ext.target.served import ONE_CACHE_GROUP, ServedTarget
 
 MERGED = "/path/to/merged"
+_ADAPTIVE_IN_SGLANG = ("EAGLE", "EAGLE3")
+_SGLANG = "python -m sglang.launch_server "
+
+type Schedule = list[tuple[int, int, int]]
+"""The fewest and the most requests of each range of loads, and its draft tokens. The last has no upper end."""
 
 
 def no_line(engine: str, reason: str) -> str:
@@ -52,7 +57,7 @@ def sglang_line(target: ServedTarget, options: dict[str, Any]) -> str:
     """Returns SGLang's launch command. `options` holds the `--speculative-` flags, without that prefix."""
     flags = [word for name, value in options.items() for word in (f"--speculative-{name}", str(value))]
     model = ["--model-path", *_loading(target, "--trust-remote-code")]
-    return shlex.join(["python", "-m", "sglang.launch_server", *model, *flags])
+    return _SGLANG + shlex.join([*model, *flags])
 
 
 def tensorrt_llm_line(target: ServedTarget, speculative_config: dict[str, Any]) -> str:
@@ -60,9 +65,31 @@ def tensorrt_llm_line(target: ServedTarget, speculative_config: dict[str, Any]) 
 
     It writes the settings to a YAML file, the only way that they are accepted.
     """
-    settings, file = json.dumps({"speculative_config": speculative_config}, ensure_ascii=False), "trtllm-draft.yaml"
+    file = "trtllm-draft.yaml"
     serve = ["trtllm-serve", *_loading(target, "--trust_remote_code"), "--config", file]
-    return f"printf %s {shlex.quote(settings)} > {file} && {shlex.join(serve)}"
+    return _after_writing(file, {"speculative_config": speculative_config}, serve)
+
+
+def with_schedule(line: str, schedule: Schedule) -> str:
+    """Returns a launch command that changes its number of draft tokens with the load, if its engine can do that."""
+    if len(schedule) > 1 and line.startswith("vllm serve "):
+        words = shlex.split(line)
+        place = words.index("--speculative-config") + 1
+        words[place] = json.dumps(json.loads(words[place]) | {"num_speculative_tokens_per_batch_size": schedule})
+        return shlex.join(words)
+    if len(schedule) > 1 and line.startswith(_SGLANG):
+        words, file = shlex.split(line), "sglang-draft.json"
+        if words[words.index("--speculative-algorithm") + 1] in _ADAPTIVE_IN_SGLANG:
+            steps = {fewest: {"candidate_steps": [count]} for fewest, _, count in schedule}
+            return _after_writing(
+                file, steps, [*words, "--speculative-adaptive", "--speculative-adaptive-config", file]
+            )
+    return line
+
+
+def _after_writing(file: str, settings: dict[Any, Any], command: list[str]) -> str:
+    """Returns a shell line that writes the settings to a file, and then runs the command."""
+    return f"printf %s {shlex.quote(json.dumps(settings, ensure_ascii=False))} > {file} && {shlex.join(command)}"
 
 
 def _loading(target: ServedTarget, trust_flag: str) -> list[str]:

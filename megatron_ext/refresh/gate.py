@@ -12,14 +12,14 @@ from megatron_ext.data.reading.calls import Call
 from megatron_ext.drafting.protocols import Drafter
 from megatron_ext.evaluation import rehearsal
 from megatron_ext.evaluation.acceptance import tally_prompts
+from megatron_ext.evaluation.advice import advice_for_traffic
 from megatron_ext.evaluation.answers import Answer
-from megatron_ext.evaluation.chains import advice_for_traffic
 from megatron_ext.evaluation.held_out import replayed_answers
 from megatron_ext.evaluation.intervals import FEWEST_PROMPTS, paired_gain
 from megatron_ext.evaluation.ngram import lookup_rounds
 from megatron_ext.evaluation.prompts import Prompt, images_folder, prompt_of
 from megatron_ext.evaluation.unseen import choose_prompts, trained_in_run
-from megatron_ext.publishing.card import Advice
+from megatron_ext.publishing.advice import Advice
 from megatron_ext.refresh.samples import KINDS, Sample, read_calls
 from megatron_ext.refresh.sides import Sides, beginnings_in
 from megatron_ext.run.corpus import tokenised
@@ -114,7 +114,7 @@ class Judge:
             age: self._compare(requests, answers[age], served) if requests else None
             for age, requests in self._requests.items()
         }
-        return figures, advice_for_traffic(candidate, self._session.files, answers["new"]) if answers["new"] else None
+        return figures, advice_for_traffic(self._session, candidate, answers["new"]) if answers["new"] else None
 
     def _compare(self, requests: list[Request], answers: list[Answer], served: Drafter | None) -> Comparison:
         """Compares the candidate, whose replayed `answers` are given, with the served draft and with n-gram lookup."""

@@ -21,6 +21,7 @@ from megatron_ext.data.chat.templating import ChatFormat
 from megatron_ext.errors import UserError
 from megatron_ext.files import digest
 from megatron_ext.locks import locked
+from megatron_ext.monitoring.spending import Spending
 from megatron_ext.parallel.world import World, join_world
 from megatron_ext.run.chat import chat_format
 from megatron_ext.run.folder import RunFolder
@@ -140,6 +141,17 @@ class Session:
         self.world.by_leader(lambda _: files.weight_files)  # One rank downloads them, with no time limit.
         with self.world.together():
             return load_embedding_and_head(files, self.world.device)
+
+    def count_spending(self, recipe: str) -> None:
+        """Adds this command's device time to that of the run, until the session ends."""
+        world, engine = self.world, self.config.engine
+        on_gpus = world.device.type == "cuda"
+        devices = max(world.size, engine.tensor_parallel if engine.python else 1) if on_gpus else 1
+        if world.leads:
+            counting = self.shared(Spending).counting(
+                self.folder.path, recipe, world.device.type, devices, self.started
+            )
+            self.stack.enter_context(counting)
 
     def lock(self, path: Path) -> None:
         """Holds `path` until the session ends."""

@@ -17,6 +17,9 @@ from megatron_ext.settings.overriding import overridden
 from megatron_ext.slurm.environment import find_placement
 from megatron_ext.training.preemption import StopRequest
 
+_COUNTED = ("generate", "cache_features", "evaluate", "measure_speedup")
+"""These recipes' time is part of a draft's cost. Training counts its own, in a refresh too."""
+
 
 @dataclass(frozen=True)
 class Result:
@@ -62,6 +65,8 @@ def _run(recipe: str, config: Config, stop: StopRequest | None, started: float) 
     with open_session(config, stop, started) as session:
         if not config.dry_run:
             session.world.by_leader(lambda _: _clear_after_kills(config))
+        if recipe in _COUNTED and not config.dry_run:
+            session.count_spending(recipe)
         return stage(session)
 
 

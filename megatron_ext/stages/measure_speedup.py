@@ -21,6 +21,7 @@ from megatron_ext.evaluation.subjects import draft_to_measure, resolve_answer_le
 from megatron_ext.evaluation.unseen import header, unseen_prompts
 from megatron_ext.generation.sampling import request_fields
 from megatron_ext.methods import method_of_folder
+from megatron_ext.monitoring.spending import Spending
 from megatron_ext.parallel.world import Poll
 from megatron_ext.pipeline.exporting import model_card
 from megatron_ext.publishing.launch_lines import cache_flags
@@ -73,6 +74,7 @@ def measure_speedup(session: Session) -> dict[str, Any]:
     speedup = {
         **about,
         "device": _device_name(session),
+        "concurrency": config.plan.concurrency,
         "max_new_tokens": config.eval.max_new_tokens,
         "repeats": config.speedup.repeats,
         "as_logged": config.speedup.as_logged,
@@ -81,6 +83,7 @@ def measure_speedup(session: Session) -> dict[str, Any]:
         "recommended": recommend(rows),
     }
     logger.info("%s", describe_speedup(speedup))
+    session.shared(Spending).note()
     world.by_leader(lambda _: _publish(config, speedup, folder))
     return speedup
 
@@ -96,9 +99,9 @@ def _publish(config: Config, speedup: dict[str, Any], draft: Path) -> None:
         write_report(folder, measured)
         return
     card = model_card(config, record, measured)
-    write_report(folder, measured, card.serving())
+    write_report(folder, measured, card)
     if folder.wrote(CARD):
-        folder.write(CARD, card.with_new_ending((folder / CARD).read_text(encoding="utf-8")))
+        folder.write(CARD, card.with_new_advice((folder / CARD).read_text(encoding="utf-8")))
         card.log_command(folder.draft)
 
 

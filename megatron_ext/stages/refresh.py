@@ -15,7 +15,8 @@ from megatron_ext.files import staging
 from megatron_ext.names import public_name
 from megatron_ext.parallel.world import Poll
 from megatron_ext.pipeline.training import Exported, card_of, train_and_export
-from megatron_ext.publishing.card import Advice, ModelCard
+from megatron_ext.publishing.advice import Advice
+from megatron_ext.publishing.card import ModelCard
 from megatron_ext.publishing.copies import copy_draft
 from megatron_ext.refresh.adoption import adopt_start
 from megatron_ext.refresh.authorship import describe_foreign, foreign_logs
@@ -196,7 +197,7 @@ def _write_version(
     session: Session, home: Home, ledger: Ledger, exported: Exported, outcome: Outcome, advice: Advice | None
 ) -> ModelCard:
     card = replace(card_of(exported), advice=advice)
-    write_report(session.folder, measurements_of(exported.subject, session.folder), card.serving())
+    write_report(session.folder, measurements_of(exported.subject, session.folder), card)
     acceptance = "\n".join([*describe_gate(outcome), *filter(None, [card.acceptance])])
     card = replace(card, acceptance=acceptance, lineage=describe_lineage([*ledger.history, outcome]))
     with home.new_version(ledger, outcome) as version:

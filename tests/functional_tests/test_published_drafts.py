@@ -130,7 +130,8 @@ def test_a_draft_keeps_its_block_and_its_tap_on_the_last_layer(dflash, tmp_path,
     exported = json.loads((result.draft / "config.json").read_text())
     assert (exported["block_size"], exported["dflash_config"]["target_layer_ids"]) == (16, [1, 4, 6])
     card = (result.draft / "README.md").read_text()
-    assert f'"num_speculative_tokens": {result.evaluation["recommended"][0]["num_draft_tokens"] or 15}}}' in card
+    most = max(row["num_draft_tokens"] or 0 for row in result.evaluation["serving"]["by_load"])
+    assert f'"num_speculative_tokens": {most or 15}' in card
     assert [row["num_draft_tokens"] for row in result.evaluation["by_chain_length"]] == list(range(1, 16))
     assert "no launch line for SGLang" in log.text.partition("Training for")[0]
     assert "# SGLang: not known to give a draft the last layer's output of a LlamaForCausalLM." in card

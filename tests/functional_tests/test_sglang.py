@@ -96,7 +96,7 @@ def test_it_accepts_as_much_as_evaluate_says(sglang, llama, tmp_path, method):
     settings += ["optimizer=adamw", "optimizer.lr=3e-3", "optimizer.eps=1e-5", "draft.depth=3"]
     result, config = train(*settings), api.load_config(settings)
     served = sglang.speculate(config.target.name, result.draft, prompts_of(config), 16)
-    count = result.evaluation["recommended"][0]["num_draft_tokens"]
+    count = len(served.proposals[0])
     expected = result.evaluation["by_chain_length"][count - 1]["acceptance_length"]
     print(f"With {count} draft tokens, evaluate: {expected:.4f}, SGLang: {served.acceptance_length:.4f}")
     assert served.proposals == our_proposals(config, result.draft, served.texts, count)

@@ -24,8 +24,9 @@ class Served(NamedTuple):
 
 
 def cards_arguments(target, draft):
-    """The card's line, with the paths that it leaves to the user."""
-    (line,) = re.findall(r"^ *python -m sglang\.launch_server (.*)", (draft / "README.md").read_text(), re.MULTILINE)
+    """The card's line, with the paths that it leaves to the user, and the same number of draft tokens at any load."""
+    (line,) = re.findall(r"python -m sglang\.launch_server (.*)", (draft / "README.md").read_text())
+    line = line.partition(" --speculative-adaptive ")[0]
     paths = {"/path/to/target": str(target), "/path/to/draft": str(draft)}
     return [paths.get(word, word) for word in shlex.split(line)]
 

@@ -5,7 +5,8 @@ from dataclasses import asdict, replace
 from transformers import LlamaConfig
 
 from megatron_ext.eagle3.method import Eagle3
-from megatron_ext.publishing.card import Advice, ModelCard
+from megatron_ext.publishing.advice import Advice, Gain
+from megatron_ext.publishing.card import ModelCard
 from megatron_ext.target.config import TargetConfig
 from megatron_ext.target.files import TargetFiles
 from megatron_ext.target.served import ServedTarget
@@ -21,11 +22,13 @@ def test_the_card_names_no_local_path(tmp_path, monkeypatch):
     assert ServedTarget(**json.loads(json.dumps(asdict(target)))) == target
     assert shlex.split(Eagle3().serve_commands(SPEC, target, "draft", 3)[0])[2] == str(tmp_path / "secret" / "model")
     speedup = "on CPU\n# 1, greedy"
-    estimated = ModelCard(Eagle3(), SPEC, target, ABOUT, 3, "1.5", advice=Advice(5, "estimated", "when cold"))
-    measured = replace(estimated, speedup=speedup, advice=Advice(None, "measured"))
+    estimated = ModelCard(
+        Eagle3(), SPEC, target, ABOUT, 3, "1.5", advice=Advice((Gain(8, 5, 1.5, "estimated", "h100"),), 8)
+    )
+    measured = replace(estimated, speedup=speedup, advice=Advice((Gain(8, None, 0.9, "measured", "1 x CPU"),), 8))
     card = measured.text()
-    assert measured.with_new_ending(estimated.text()) == card
-    assert measured.with_new_ending(replace(estimated, speedup="another").text()) == card
+    assert measured.with_new_advice(estimated.text()) == card
+    assert measured.with_new_advice(replace(estimated, speedup="another").text()) == card
     assert not [word for word in ("secret", str(tmp_path), "base_model") if word in card]
     expected = ["vllm serve /path/to/target", ABOUT, "not recommended", "on CPU\n    # 1, greedy"]
     assert [part for part in expected if part in card] == expected

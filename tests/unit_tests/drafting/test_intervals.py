@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from megatron_ext.evaluation import intervals
-from megatron_ext.evaluation.acceptance import best_chains, tally_prompts
+from megatron_ext.evaluation.acceptance import tally_prompts
 from megatron_ext.evaluation.intervals import acceptance_interval, paired_difference, paired_gain
 
 TRIALS = 400
@@ -72,13 +72,3 @@ def test_too_little_evidence_gives_no_interval_and_no_verdict():
     assert paired_difference(rounds, rounds) == {"difference": 0, "difference_interval": [0, 0], "verdict": "unclear"}
     assert paired_difference([[3, 3], *rounds[1:]], rounds)["verdict"] == "unclear"
     assert paired_difference([[]], [[]]) == {"difference": None, "difference_interval": None, "verdict": "unclear"}
-
-
-def test_no_chain_is_recommended_when_none_gains():
-    speed_ups = {0: [1.2, 1.4, 1.3], 1: [1.0, 0.9, 0.8]}
-    rows = [
-        {"temperature": temperature, "num_draft_tokens": count, "estimated_speed_up": speed_up}
-        for temperature, row in speed_ups.items()
-        for count, speed_up in enumerate(row, 1)
-    ]
-    assert [best["num_draft_tokens"] for best in best_chains(rows)] == [2, None]

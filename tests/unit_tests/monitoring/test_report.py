@@ -25,7 +25,7 @@ def test_the_page_is_whole_and_self_contained_and_data_stays_text(tiny_run, tmp_
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": MARKUP, "source": MARKUP}])
     train(*tiny_run, f"data.eval={prompts}", "eval.sample=true")
     page = Page((tmp_path / "run" / "report.html").read_text())
-    assert page.tags.count("svg") == 8
+    assert page.tags.count("svg") == 7  # One evaluation is no curve.
     assert not {"script", "img", "link"} & set(page.tags)
     assert not {"src", "href"} & page.attributes
     assert page.text.count(MARKUP) == 2
