@@ -14,6 +14,7 @@ from megatron_ext.evaluation.speedup import describe_speedup
 from megatron_ext.evaluation.trained_prompts import TrainedPrompts
 from megatron_ext.evaluation.wording import describe
 from megatron_ext.files import scratch_beside
+from megatron_ext.monitoring.progress import progress
 from megatron_ext.names import public_name
 from megatron_ext.publishing.card import ModelCard
 from megatron_ext.run.drafts import draft_digest, draft_from
@@ -26,6 +27,7 @@ from megatron_ext.training.trainer import Position
 logger = logging.getLogger(__name__)
 
 
+@progress("exporting the draft, and checking it")
 def export_checkpoint(checkpoint: Checkpoint, record: RunRecord, folder: RunFolder) -> Subject:
     """Writes the draft's config and weights. Other files in its folder stay."""
     Position(**checkpoint.manifest["position"]).require_trained(checkpoint.folder)

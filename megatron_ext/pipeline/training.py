@@ -32,11 +32,12 @@ from megatron_ext.run.corpus import training_corpus
 from megatron_ext.run.drafts import warn_of_missing_lines
 from megatron_ext.run.features import reason_not_to_cache
 from megatron_ext.run.folder import CONFIG, METRICS, VERSIONS
-from megatron_ext.run.plan import Plan, begin, plan_training
+from megatron_ext.run.plan import Plan, begin, note_little_data, plan_training
 from megatron_ext.run.record import RunRecord
 from megatron_ext.run.recording import checked_origin, tracked_settings
 from megatron_ext.run.resolve import provisional_spec, resolve_inputs, resolve_kernels
 from megatron_ext.run.session import Session
+from megatron_ext.run.verdict import require_room, require_room_for_target
 from megatron_ext.settings.budget import GENERATING
 from megatron_ext.training.checkpoint import Checkpoint, Checkpoints
 from megatron_ext.training.loop import Loop, Saving
@@ -81,12 +82,14 @@ def train_and_export(session: Session, rehearse: Rehearsal = lambda *_: 0.0) -> 
         session.shared(Spending).note()
         world.by_leader(lambda _: write_report(folder, {}))
         return None
+    steps_per_epoch = plan.order.steps_per_epoch
     del plan  # Its draft takes memory that the evaluation needs.
     gc.collect()  # The wrappers' hooks hold the optimizer's memory in a cycle.
 
     newest = checkpoints.newest(world)
     assert newest is not None
     last = world.by_leader(lambda _: checkpoints.to_export(newest))
+    note_little_data(newest.step, steps_per_epoch, "saw")
     record = RunRecord.of(last)
     subject = world.by_leader(lambda _: export_checkpoint(last, record, folder))
     return Exported(session, last, record, subject, selection, evaluate_export(session, selection))
@@ -118,10 +121,12 @@ def _prepare(session: Session, checkpoints: Checkpoints) -> tuple[Plan, Selectio
     session = resolve_baseline(session, str(session.folder.draft))
     find_baseline(session, str(session.folder.draft))
     if session.config.trains_on_generated:
+        require_room_for_target(session)
         session = resolve_kernels(session, spec)
 
     cached_next = not reason_not_to_cache(session, reused=_may_repeat(session.config))
     corpus = training_corpus(session, cached_next, budget.time_at(session, GENERATING))
+    require_room(session, corpus)
     plan = plan_training(session, origin, corpus, checkpoints)
     session = session.with_config(plan.config)
     warn_of_missing_lines(session, plan.draft.spec, SGLANG)  # Its line depends on the head, which the rules choose.

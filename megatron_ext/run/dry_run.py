@@ -14,6 +14,7 @@ from megatron_ext.run.drafts import warn_of_missing_lines
 from megatron_ext.run.duration import Duration
 from megatron_ext.run.job import Job, survey
 from megatron_ext.run.needs import Need, estimate_for
+from megatron_ext.run.plan import note_little_data
 from megatron_ext.run.resolve import provisional_spec, resolve_inputs
 from megatron_ext.run.session import Session
 from megatron_ext.run.verdict import as_typed, describe_fit, require_fit
@@ -35,12 +36,11 @@ def dry_run(session: Session, judged: tuple[int, ...] = ()) -> tuple[Config, Spe
     provisional_spec(session)  # A draft that can't be built is refused before the data is read.
     job = Job.of(*survey(session), planned_devices(session))
     warn_of_missing_lines(job.session, job.spec, VLLM, SGLANG)
-    config, devices, duration = job.session.config, job.scale.devices, Duration(job)
+    config, duration = job.session.config, Duration(job)
     parameters = estimate_for(job.session, job.spec, job.scale).draft_parameters
     seconds = _seconds(job, duration, judged)
     lines = [
-        f"Dry run for {devices.ranks} x {devices.type} ({job.device.name}). plan.gpu, the slurm keys and "
-        "parallel.device change that",
+        _heading(job),
         f"parameters: target {job.scale.target.total:,}, draft {parameters:,}",
         _length(job, duration),
         _time(job, seconds),
@@ -49,9 +49,19 @@ def dry_run(session: Session, judged: tuple[int, ...] = ()) -> tuple[Config, Spe
         *_memory(job),
     ]
     logger.info("%s", "\n  ".join(lines))
+    note_little_data(duration.steps, duration.steps_an_epoch, "would see")
     require_fit(job)
     logger.info("%s\n  %s", describe_fit(job), _cost(job, seconds))
     return config, job.spec
+
+
+def _heading(job: Job) -> str:
+    devices = job.scale.devices
+    card = f" ({job.device.name})" if devices.type == "cuda" else ""
+    heading = f"Dry run for {devices.ranks} x {devices.type}{card}. "
+    if devices.ranks > job.session.world.size:
+        return heading + "That is the job of the slurm keys. For one process, set slurm.nodes=1 slurm.gpus_per_node=1"
+    return heading + "plan.gpu, the slurm keys and parallel.device change that"
 
 
 def _length(job: Job, duration: Duration) -> str:

@@ -83,14 +83,17 @@ class Job:
 
 def survey(session: Session) -> tuple[Session, Data]:
     """Tokenises the data without keeping it. If the corpus is too small to split, the session holds nothing out."""
-    config = session.config
-    generates = config.trains_on_generated and not session.world.by_leader(lambda _: config.generated_file.exists())
-    unwritten = _unwritten(session) if generates else None
+    unwritten = _unwritten(session) if will_generate(session) else None
     data = _data(session, unwritten)
     if data.manifest and is_too_small_to_split(session, data.manifest):
-        session = session.with_config(without_held_out(config))
+        session = session.with_config(without_held_out(session.config))
         data = _data(session, unwritten)
     return session, data
+
+
+def will_generate(session: Session) -> bool:
+    config = session.config
+    return config.trains_on_generated and not session.world.by_leader(lambda _: config.generated_file.exists())
 
 
 def _assume_kernels(session: Session, spec: Spec, devices: Devices) -> Session:

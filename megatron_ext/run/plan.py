@@ -28,6 +28,8 @@ from megatron_ext.training.trainer import Position
 
 logger = logging.getLogger(__name__)
 
+_MOST_OF_AN_EPOCH = 0.75
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -58,6 +60,16 @@ def scale_for(session: Session, corpus: Corpus, spec: Spec) -> Scale:
     # Every rank must come to the same settings, even if the nodes' cores differ.
     devices = world.broadcast(Devices.here(world.device.type, world.size))
     return scale_of(session, spec, size, devices, is_cached(session, corpus, spec, session.config.target.fp8 is True))
+
+
+def note_little_data(steps: int, steps_per_epoch: int, verb: str) -> None:
+    """Logs how much of its data a run trains on, if that is little."""
+    if steps < _MOST_OF_AN_EPOCH * steps_per_epoch:
+        logger.info(
+            "The run %s only %.2g%% of its data: %d of an epoch's %d steps. Raise train.minutes or train.max_steps "
+            "to use the rest.",
+            *(verb, 100 * steps / steps_per_epoch, steps, steps_per_epoch),
+        )
 
 
 def stored_steps(session: Session) -> int | None:

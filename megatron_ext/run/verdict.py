@@ -10,11 +10,12 @@ from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.errors import UserError
 from megatron_ext.files import gigabytes
 from megatron_ext.run.device import planned_devices, ranks_on_a_node
-from megatron_ext.run.job import Data, Job, survey
+from megatron_ext.run.job import Data, Job, survey, will_generate
 from megatron_ext.run.needs import ESTIMATE_ERROR, Need
 from megatron_ext.run.plan import stored_steps
 from megatron_ext.run.remedy import Change, smallest_change
 from megatron_ext.run.session import Session
+from megatron_ext.settings.data import without_held_out
 from megatron_ext.settings.scale import CorpusSize
 from megatron_ext.training.checkpoint import Checkpoints
 
@@ -25,6 +26,8 @@ def require_room(session: Session, corpus: Corpus) -> None:
     """Refuses a run that is beyond its devices by more than the estimate's error, and warns of one within it."""
     if _has_trained(session):
         return
+    if not corpus.manifest.held_out:
+        session = session.with_config(without_held_out(session.config))
     data = Data.of(session, corpus, _may_be_cached(session))
     job = Job.of(session, data, planned_devices(session))
     if not all(need.may_fit for need in job.needs):
@@ -37,10 +40,10 @@ def require_room_for_target(session: Session) -> None:
     """Works as `require_room` does before there is a corpus. It assumes the least data, and so the smallest draft."""
     if session.resumed_run:
         return
-    least, config = CorpusSize.guessed(np.ones(1, int), max_new_tokens=1), session.config
-    generates = config.trains_on_generated and not session.world.by_leader(lambda _: config.generated_file.exists())
-    data, devices = Data(least, None, least if generates else None, _may_be_cached(session)), planned_devices(session)
-    if not all(need.may_fit for need in Job.of(session, data, devices).needs):
+    least, devices = CorpusSize.guessed(np.ones(1, int), max_new_tokens=1), planned_devices(session)
+    data = Data(least, None, least if will_generate(session) else None, _may_be_cached(session))
+    smallest = Job.of(session.with_config(without_held_out(session.config)), data, devices)
+    if not all(need.may_fit for need in smallest.needs):
         raise UserError(refusal(Job.of(*survey(session), devices)))
 
 
@@ -82,7 +85,10 @@ def _remedy(job: Job) -> str:
     if found is None:
         return "No layout makes it fit. Lower data.max_length, or choose a smaller draft or a larger device."
     change, changed = found
-    return " ".join([*_notes(job, change, changed), f"It fits on {_devices(changed)} with: {_keys(change)}"])
+    notes = _notes(job, change, changed)
+    if job.session.config.engine.args and "engine.args" in change:  # The user's own flags may hold a secret.
+        notes.append(f"Add {change.pop('engine.args')[-1]} to engine.args.")
+    return " ".join([*notes, f"It fits on {_devices(changed)} with: {_keys(change)}"])
 
 
 def _notes(job: Job, change: Change, changed: Job) -> list[str]:

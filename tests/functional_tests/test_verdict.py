@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from megatron_ext.api import UserError
+from megatron_ext.run import device
 from tests.support.large_models import save_with_tokenizer
 from tests.support.runs import recipe, train
 from tests.support.targets import conversations, write_lines
@@ -110,3 +111,33 @@ def test_the_planned_card_decides_the_precision_the_sizes_and_the_cost(planning,
     # The target writes 641 tokens for each prompt. A full batch wrote 11,329 a second, at three times the context.
     assert 0.6 < on_large["generating"] / (200_000 * 641 / 11_329 / 3600) < 1
     assert 2 < on_small["training"] / on_large["training"] < 5
+
+
+@pytest.mark.parametrize("generates", [False, True])
+def test_a_real_run_is_refused_before_any_weights_are_read(planning, tiny_data, generates):
+    data = "generate.num_prompts=10" if generates else f"data.train={tiny_data[0]}"
+    with pytest.raises(UserError, match=r"does not fit on 1 x cpu: .* The largest part is the target's layers"):
+        train(*planning("qwen3-235b-fp8"), data, "dry_run=false", "parallel.device=cpu")
+
+
+def test_a_real_run_only_warns_within_the_estimates_error(tiny_run, monkeypatch, log):
+    monkeypatch.setattr(device, "own_bytes", lambda _: 0.8e9)  # A tiny run's estimate is the runtime's 1 GB.
+    with pytest.raises(UserError, match="does not fit on 1 x cpu"):
+        train(*tiny_run, "train.max_steps=1")
+    monkeypatch.setattr(device, "own_bytes", lambda _: 0.95e9)
+    assert train(*tiny_run, "train.max_steps=1").draft.exists()
+    assert "The job may run out of memory on 1 x cpu" in log.text
+
+
+def test_a_remedy_never_quotes_the_users_flags(planning):
+    with pytest.raises(UserError, match=r"Add --enable-expert-parallel to engine\.args") as refusal:
+        train(*planning("qwen3-235b-fp8"), *ONE_H100, *ENGINE, "engine.args=[--hf-token,secret]")
+    assert "secret" not in str(refusal.value)
+
+
+def test_a_run_that_saw_little_of_its_data_says_so(tiny_run, log):
+    train(*tiny_run, "train.max_steps=4", "dry_run=true")
+    assert "of its data" not in log.text
+    for dry_run, verb in (("true", "would see"), ("false", "saw")):
+        train(*tiny_run, "train.max_steps=1", f"dry_run={dry_run}")
+        assert f"The run {verb} only 20% of its data: 1 of an epoch's 5 steps" in log.text
