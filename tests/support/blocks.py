@@ -18,7 +18,8 @@ from tests.support.paper import paper_config
 
 DFLASH = BlockSpec(16, 24, 4, 2, 8, 1e-5, ROPES[0], 256, 7, 7, [1, 2, 4, 5], layers=2, depth=3, mask_token_id=6)
 DSPARK = replace(DFLASH, anchor_predicts=True, markov_rank=4, confidence_inputs=20)
-DFLASH2 = replace(DFLASH, conv_kernel_size=2, conv_group_size=4, selector_rank=4, selector_top_k=3)
+DFLASH2_SHAPE = {"vocab_size": 7, "conv_kernel_size": 2, "conv_group_size": 4, "selector_rank": 4, "selector_top_k": 3}
+DFLASH2 = replace(DFLASH, **DFLASH2_SHAPE)
 
 
 def random_block_draft(spec):
@@ -53,8 +54,8 @@ def random_block_step(seed, shape=None, **settings):
 def random_dflash2_step(seed, **settings):
     """As `random_block_step`, with DFlash 2's sizes drawn too."""
     torch.manual_seed(seed)
-    shape = {"vocab_size": 7, "conv_kernel_size": pick([1, 2, 2, 3]), "conv_group_size": pick([1, 4, 16])}
-    shape |= {"selector_rank": 4, "selector_top_k": pick([2, 3, 3, 7])}
+    shape = DFLASH2_SHAPE | {"conv_kernel_size": pick([1, 2, 2, 3]), "conv_group_size": pick([1, 4, 16])}
+    shape |= {"selector_top_k": pick([2, 3, 3, 7])}
     return random_block_step(2 * seed + 1, shape, **{"chain_top_k": pick([None, 1, 2])} | settings)
 
 

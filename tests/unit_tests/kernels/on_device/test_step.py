@@ -4,7 +4,7 @@ import torch
 from megatron_ext.mtp.objective import MtpObjective
 from megatron_ext.mtp.published import read_draft
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead, Head
-from tests.support.blocks import assert_blocks_match_reference, random_block_step
+from tests.support.blocks import DFLASH2_SHAPE, assert_blocks_match_reference, random_block_step
 from tests.support.drafts import assert_matches_reference, batch_of, random_conversation, random_step, relative_error
 from tests.support.mtp import save_target_with_head
 from tests.support.paper import paper_config
@@ -36,6 +36,13 @@ def test_so_do_dspark_and_dflash(seed, shape, loss, top_k, device):
     settings = {"kernels": "triton", "depth": 3, "chunk_rows": 40, "loss": loss, "chain_top_k": top_k}
     draft, frozen, config, packs = random_block_step(seed, shape, **settings)
     assert_blocks_match_reference(draft, frozen, config, packs[:1], device)
+
+
+@pytest.mark.parametrize("top_k", [None, 2])
+def test_so_does_dflash2(top_k, device):
+    settings = {"kernels": "triton", "depth": 3, "chunk_rows": 40, "loss": "cross_entropy", "chain_top_k": top_k}
+    draft, frozen, config, packs = random_block_step(1, {"layers": 1, **DFLASH2_SHAPE}, **settings)
+    assert_blocks_match_reference(draft, frozen, config, packs[1:], device)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3"])
