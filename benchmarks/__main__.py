@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks import (
+    block_agreement,
     context,
     counts,
     lengths,
@@ -28,7 +29,7 @@ from megatron_ext.parallel.world import choose_device
 
 NAMES = ["step", "memory", "dspark", "race", "loop", "counts", "lengths", "monitoring", "preparation", "estimate"]
 NAMES += ["pipeline", "scale", "states", "sweep", "context", "repeats"]
-NAMES += ["mtp", "mtp_memory"]
+NAMES += ["mtp", "mtp_memory", "block_agreement"]
 
 
 def main() -> None:
@@ -87,6 +88,8 @@ def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: 
             overheads.loop_share(scratch, api.load_config(overrides).features_folder)
         case "counts":
             counts.count(scratch, peers[0], tiny)
+        case "block_agreement":
+            block_agreement.compare(overrides, scratch, peers, tiny)
         case "lengths":
             lengths.memory_by_length(scratch, tiny)
         case "monitoring":

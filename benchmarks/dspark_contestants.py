@@ -1,4 +1,4 @@
-"""One DSpark step, by us and by each peer, with DeepSpec's loss.
+"""A block drafter's step, by us and by each peer. The loss is DeepSpec's, or else speculators' default, KL.
 
 A conversation with at most 512 possible anchors has them all, on every side, so the gradients should agree. A peer is
 told the very number, which spares it its padding.
@@ -14,9 +14,13 @@ from torch.nn import functional as F
 
 from benchmarks.peers import Peer
 from megatron_ext.gpu_report.cases import Case, Conversation
-from megatron_ext.gpu_report.contestants import Ours
+from megatron_ext.gpu_report.contestants import Contestant, Ours
 
 ANCHORS, DECAY = 512, 4.0
+WITH_KL = "trained_with_kl"
+"""The key with which a case's config asks for speculators' default loss."""
+RECIPE = {"lr": 4e-3, "muon_momentum": 0.95, "muon_steps": 5, "beta2": 0.999, "weight_decay": 0.0, "clip_grad": 1.0}
+"""speculators' optimizer settings under our names, but for a rate that suits a short run, and no weight decay."""
 
 
 class OurDSpark(Ours):
@@ -29,8 +33,9 @@ class OurDSpark(Ours):
         from megatron_ext.drafting.config import DraftConfig
 
         draft = BlockDraft.from_weights(BlockSpec(**self.case.spec), self.case.vocabulary, weights)
+        loss = "cross_entropy" if WITH_KL in self.case.config else "dspark"
         return BlockObjective(
-            draft, frozen, DraftConfig(**settings, chain_top_k=None, loss="dspark", depth_decay=math.exp(-1 / DECAY))
+            draft, frozen, DraftConfig(**settings, chain_top_k=None, loss=loss, depth_decay=math.exp(-1 / DECAY))
         )
 
 
@@ -47,8 +52,10 @@ class _DSparkPeer(Peer):
 
     def _load_all(self, *heads: nn.Linear) -> None:
         for head in heads:
-            head.requires_grad_(False).weight.data.copy_(self.case.head)
+            head.requires_grad_(False).weight.data.copy_(self._teacher())
+        self.draft.lm_head.requires_grad_("lm_head.weight" in self.case.weights)
         self._load(self.draft.embed_tokens)
+        self.draft.lm_head.requires_grad_(False)
 
 
 class Automodel(_DSparkPeer):
@@ -85,19 +92,28 @@ class Speculators(_DSparkPeer):
     """speculators 0.9."""
 
     def __init__(self, case: Case, depth: int) -> None:
+        from speculators import SpeculatorModel
         from speculators.losses import resolve_loss_config
-        from speculators.models.dspark import DSparkDraftModel, DSparkSpeculatorConfig
 
         super().__init__(case, depth)
-        losses = resolve_loss_config('{"ce": 0.1, "tv": 1.8}', "fused" if case.device == "cuda" else "eager")
+        kernels = "fused" if case.device == "cuda" else "eager"
+        losses = resolve_loss_config('{"ce": 0.1, "tv": 1.8}', kernels)
         self._losses = {"loss_config": losses, "tv_loss_fn": losses["tv"][0]}
-        config = DSparkSpeculatorConfig(
+        if WITH_KL in case.config:  # Our cross entropy is KL plus the target's entropy, which has no gradient.
+            self._losses["loss_config"] = resolve_loss_config("kl_div", kernels) | {"entropy": (_entropy, 1.0)}
+        kind = SpeculatorModel.registry["dspark" if case.spec["markov_rank"] else "dflash2"]
+        sizes = {
+            key: size for key, size in case.spec.items() if size and key.startswith(("markov", "conv", "selector"))
+        }
+        config = kind.config_class(
             transformer_layer_config=self._layers(),
             draft_vocab_size=len(case.vocabulary),
             aux_hidden_state_layer_ids=case.spec["taps"],
-            **{key: case.config[key] for key in ("block_size", "mask_token_id", "markov_rank")},
+            block_size=case.config["block_size"],
+            mask_token_id=case.spec["mask_token_id"],
+            **sizes,
         )
-        self.module = self.draft = DSparkDraftModel(config)
+        self.module = self.draft = kind(config)
         self.draft.verifier_norm = nn.Identity()  # The features are already normed.
         self._load_all(self.draft.lm_head, self.draft.verifier_lm_head)
 
@@ -106,12 +122,13 @@ class Speculators(_DSparkPeer):
         return ["simple_flex_attention" if device == "cuda" else "sdpa"]
 
     def prepare(self, conversations: Sequence[Conversation]) -> Any:
-        """speculators takes no anchor among a row's last tokens, and its mask marks the token before a prediction."""
+        """speculators takes no anchor among a row's last tokens. Its mask marks the positions of the counted slots."""
         (one,) = conversations
-        mask = one.mask & F.pad(one.mask[1:], (0, 1))
+        anchors, slots = one.mask & F.pad(one.mask[1:], (0, 1)), self.case.config["block_size"]
+        mask = anchors if self.case.spec["anchor_predicts"] else one.mask
         columns = one.aux_hidden_states, one.tokens, mask, one.final, torch.zeros_like(one.tokens)
-        inputs = [self._aligned(F.pad(part, (0, 0) * (part.ndim - 1) + (0, self.depth))[None]) for part in columns]
-        counted = torch.tensor([int(mask.sum()) - slot for slot in range(self.depth)]).clamp(min=0)
+        inputs = [self._aligned(F.pad(part, (0, 0) * (part.ndim - 1) + (0, slots))[None]) for part in columns]
+        counted = torch.tensor([int(anchors.sum()) - slot for slot in range(self.depth)]).clamp(min=0)
         # It divides by the number of predictions, and DeepSpec by the sum of their weights.
         factor = float(counted.sum() / (counted * (-torch.arange(self.depth) / DECAY).exp()).sum())
         return inputs, min(int(mask.sum()), ANCHORS), factor
@@ -119,6 +136,34 @@ class Speculators(_DSparkPeer):
     def loss(self, batch: Any) -> Tensor:
         inputs, anchors, factor = batch
         return self.draft(*inputs, **self._losses, gamma=DECAY, max_anchors=anchors)[1] * factor
+
+
+def _entropy(_: Tensor, target_logits: Tensor) -> Tensor:
+    return torch.special.entr(target_logits.float().softmax(-1)).sum(-1)
+
+
+def losses_in_training(contestant: Contestant, conversations: Sequence[Conversation]) -> list[float]:
+    """Takes a step on each conversation, with torch's Muon and AdamW as speculators sets them up."""
+    weights = {name: weight for name, weight in contestant.named().items() if name != "lm_head.weight"}
+    matrices = [name for name, weight in weights.items() if weight.ndim == 2 and "_head" not in name]
+    shared = {"lr": RECIPE["lr"], "weight_decay": RECIPE["weight_decay"]}
+    muon = {"momentum": RECIPE["muon_momentum"], "ns_steps": RECIPE["muon_steps"], "adjust_lr_fn": "match_rms_adamw"}
+    optimizers = [
+        torch.optim.Muon([weights[name] for name in matrices], **shared, **muon),
+        torch.optim.AdamW(
+            [w for name, w in weights.items() if name not in matrices], betas=(0.9, RECIPE["beta2"]), **shared
+        ),
+    ]
+    losses = []
+    for conversation in conversations:
+        contestant.module.zero_grad()
+        loss = contestant.loss(contestant.prepare([conversation]))
+        loss.backward()
+        losses.append(loss.item())
+        torch.nn.utils.clip_grad_norm_(weights.values(), RECIPE["clip_grad"])
+        for optimizer in optimizers:
+            optimizer.step()
+    return losses
 
 
 DSPARK_PEERS = {"nemo-automodel": Automodel, "speculators": Speculators}

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.dspark_contestants import DSPARK_PEERS, OurDSpark
+from benchmarks.dspark_contestants import DSPARK_PEERS, OurDSpark, losses_in_training
 from benchmarks.gauges import LiveBytes, extra_peak_bytes
 from benchmarks.mtp_contestants import MTP_PEERS, OurMtp
 from benchmarks.peers import PEERS
@@ -36,7 +36,7 @@ def read_conversations(folder: Path, stored: dict[str, torch.Tensor]) -> Iterato
 def _contestants_for(config: dict[str, Any]) -> tuple[type[Ours], dict[str, Any]]:
     if "mtp_num_hidden_layers" in config:
         return OurMtp, MTP_PEERS
-    return (OurDSpark, DSPARK_PEERS) if "markov_rank" in config else (Ours, PEERS)
+    return (OurDSpark, DSPARK_PEERS) if "dflash_config" in config else (Ours, PEERS)
 
 
 def _product_flops(_: torch.Size, left: torch.Size, right: torch.Size, *__: Any, **___: Any) -> int:
@@ -63,6 +63,12 @@ class Worker:
         ours, peers = _contestants_for(config)
         self.contestant = ours(case, depth, kernels, chunk_rows) if name == "ours" else peers[name](case, depth)
         return list(self.contestant.batchings)
+
+    def loss(self, index: int) -> float:
+        return self.contestant.loss(self.contestant.prepare([self.conversations[index]])).item()
+
+    def losses_in_training(self) -> list[float]:
+        return losses_in_training(self.contestant, self.conversations)
 
     def time(self, indices: list[int], batching: str) -> float:
         return seconds(partial(self.contestant.step, self._batches(indices, batching)), self.case.device)

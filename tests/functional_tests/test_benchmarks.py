@@ -20,6 +20,7 @@ LAST_LINES = {
     "memory": r"256 tokens against 32: \d.*K = 3: \d",
     "dspark": r"from a gradient of ours: 0\.0e\+00\n.*\n  1\.00 of the",
     "mtp": r"64 experts, K = 3.*Gradients differ by 0\.0e\+00",
+    "block_agreement": r"(?s)gradient: 0\.0e\+00\n.*ours: \d.*at the first step: (0\.0e|\d\.\de-0[6-9])",
     "mtp_memory": r"64 experts, K = 3.* 1\.00 of the",
     "scale": r"With ten times as many: step \d",
     "states": r"against one plain copy: \d",
