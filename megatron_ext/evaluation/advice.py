@@ -21,15 +21,17 @@ def advice_from(evaluation: dict[str, Any] | None, speedup: dict[str, Any] | Non
     estimate = estimated_advice(serving) if serving else _for_one_request(evaluation)
     if not speedup:
         return estimate
-    measured = [_measured(speedup, choice) for choice in speedup["recommended"]]
-    loads = [gain.concurrency for gain in measured]
-    beyond = [gain for gain in (estimate.gains if estimate else ()) if not min(loads) <= gain.concurrency <= max(loads)]
-    highest = max(measured, key=lambda gain: gain.concurrency)
-    if not highest.count:  # An estimate must not bring back a gain that was measured to be gone.
-        beyond = [gain for gain in beyond if gain.concurrency < highest.concurrency]
+    choices = sorted(speedup["recommended"], key=lambda choice: choice["concurrency"])
+    measured = [_measured(speedup, choice) for choice in choices]
+    beyond = [gain for gain in (estimate.gains if estimate else ()) if _continues(gain, measured[-1])]
     concurrency = speedup.get("concurrency") or (serving or {}).get("concurrency") or PlanConfig.concurrency
-    gains = sorted([*measured, *beyond], key=lambda gain: gain.concurrency)
-    return Advice(tuple(gains), concurrency, estimate.free if estimate else None)
+    return Advice((*measured, *beyond), concurrency, estimate.free if estimate else None)
+
+
+def _continues(estimated: Gain, measured: Gain) -> bool:
+    """True if the estimate is for a higher load on the same kind of device, and promises no more than was measured."""
+    is_modest = estimated.speed_up <= measured.speed_up and (estimated.count or 0) <= (measured.count or 0)
+    return estimated.concurrency > measured.concurrency and estimated.device_type == measured.device_type and is_modest
 
 
 def advice_for_traffic(session: Session, draft: Drafter, answers: Sequence[Answer]) -> Advice:
@@ -45,7 +47,7 @@ def estimated_advice(serving: dict[str, Any]) -> Advice:
     rivals = [
         Free(FREE_TITLES[name], best["estimated_speed_up"], _free_settings(name, best["num_draft_tokens"]), ours)
         for name, best in serving["free"].items()
-        if best["num_draft_tokens"] and best["estimated_speed_up"] >= ours.speed_up
+        if best["num_draft_tokens"]
     ]
     return Advice(tuple(gains.values()), ours.concurrency, max(rivals, key=lambda free: free.speed_up, default=None))
 

@@ -1,5 +1,6 @@
 """Measures a draft's acceptance, by replaying speculative decoding on the target's answers."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +19,6 @@ from megatron_ext.evaluation.prompts import Prompt, Selection, public_group_name
 from megatron_ext.evaluation.subjects import own_head
 from megatron_ext.evaluation.unseen import header
 from megatron_ext.evaluation.wording import describe, describe_assumptions, sample_pieces
-from megatron_ext.methods import SHIPPED
 from megatron_ext.names import public_name
 from megatron_ext.run.drafts import draft_folder, load_draft, published_spec, require_chains_fit
 from megatron_ext.run.folder import EVALUATION
@@ -58,12 +58,16 @@ def evaluate_draft(
     answers = {t: answer(session, draft, prompts, t) for t in config.all_temperatures}
     greedy, estimator = answers[0.0], Estimator.of(session, answers[0.0])
     proposers = {temperature: estimator.proposer(draft, found) for temperature, found in answers.items()}
-    theirs = answer(session, load_to_evaluate(session, str(baseline)), prompts, 0.0) if baseline else []
+
+    @functools.cache
+    def rival(its_name: str) -> tuple[list[Answer], Proposer]:
+        other = load_to_evaluate(session, its_name)
+        found = answer(session, other, prompts, 0.0)
+        return found, estimator.proposer(other, found)
+
     free = {"ngram": lookup_proposer(greedy)}
     if head := own_head(session, name):
-        shipped = load_to_evaluate(session, head)
-        its = theirs if config.baseline == SHIPPED else answer(session, shipped, prompts, 0.0)
-        free["mtp"] = estimator.proposer(shipped, its)
+        _, free["mtp"] = rival(head)
     serving = estimator.serving(proposers[0.0], free)
     by_temperature = [{"temperature": t, **_with_groups(found, count)} for t, found in answers.items()]
     evaluation = {
@@ -80,7 +84,7 @@ def evaluate_draft(
         **_by_chain_length(estimator, proposers),
         "serving": serving,
         "free": {key: tally_prompts(proposer.chains[count - 1].accepted, count) for key, proposer in free.items()},
-        "baseline": _against(session, greedy, theirs) if baseline else None,
+        "baseline": _against(session, greedy, rival(str(config.baseline))[0]) if baseline else None,
         "sample": _sample(session.files.tokenizer, greedy[0]) if config.sample else None,
     }
     session.world.by_leader(lambda _: store(session.folder, EVALUATION, evaluation))

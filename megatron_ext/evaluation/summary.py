@@ -27,6 +27,8 @@ class Summary:
     def of(cls, card: ModelCard | None, advice: Advice | None, hours: dict[str, Counter[str]]) -> Self:
         """`advice` is used only for a draft that has no card."""
         advice = card.advice if card else advice
+        if not any("train" in by_recipe for by_recipe in hours.values()):
+            hours = {}  # The draft was trained elsewhere, or before hours were counted.
         is_recommended = card.is_recommended if card else bool(advice and advice.recommends)
         reasons = card.reasons() if card else advice.sentences() if advice else []
         payback = _payback(hours, advice.gain) if advice and is_recommended else []

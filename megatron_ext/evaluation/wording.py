@@ -45,7 +45,7 @@ def describe(evaluation: dict[str, Any], with_groups: bool = True) -> str:
     if "serving" not in evaluation:
         return "\n  ".join([*lines, "The speed-up is an estimate for one request at a time."])
     advice = estimated_advice(evaluation["serving"])
-    first = [f"{advice.free}\n"] if advice.free else []
+    first = [f"{advice.beaten_by}\n"] if advice.beaten_by else []
     return "".join(first) + "\n  ".join([*lines, *_by_load(advice), evaluation["speed_up_assumes"]])
 
 

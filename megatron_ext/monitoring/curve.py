@@ -11,7 +11,7 @@ type Rows = Sequence[dict[str, Any]]
 
 _PAYS = 0.02
 """The least rise in acceptance length for which doubling a run is worth it."""
-_DEPTHS = 3
+_DEPTHS, _LEAST_POINTS = 3, 4
 _LEAST_TOKENS = 2000
 """With fewer answer tokens in a stretch of the curve, its accuracy is mostly noise."""
 
@@ -50,13 +50,13 @@ def more_steps(rows: Rows) -> str:
 
 
 def _rise_in_last_doubling(rows: Rows) -> float | None:
-    """Compares the last quarter of the tokens with the stretch that ends at half of them. None if that is too short."""
+    """Compares the last quarter of the tokens with that of their first half. Returns None for a short curve."""
     rows = [row for row in rows if row.get("accuracy") and None not in row["accuracy"][:_DEPTHS]]
     tokens = np.array([row["tokens"] for row in rows], float)
-    middles = (tokens.cumsum() - tokens / 2) / max(tokens.sum(), 1)
-    lengths = np.array([1 + sum(itertools.accumulate(row["accuracy"][:_DEPTHS], operator.mul)) for row in rows])
-    before, after = (middles >= 3 / 8) & (middles <= 1 / 2), middles >= 3 / 4
-    if tokens[before].sum() < _LEAST_TOKENS or not after.any():
+    if len(rows) < _LEAST_POINTS or tokens.sum() / 8 < _LEAST_TOKENS:
         return None
-    then, now = (np.average(lengths[stretch], weights=tokens[stretch]) for stretch in (before, after))
+    lengths = [1 + sum(itertools.accumulate(row["accuracy"][:_DEPTHS], operator.mul)) for row in rows]
+    middles = (tokens.cumsum() - tokens / 2) / tokens.sum()
+    last_quarter = np.linspace(3 / 4, 1, 256)
+    then, now = (np.interp(stretch, middles, lengths).mean() for stretch in (last_quarter / 2, last_quarter))
     return float(now / then - 1)

@@ -38,7 +38,7 @@ class Gain:
 
 @dataclass(frozen=True)
 class Free:
-    """A way to speculate that needs no training, and is estimated to be at least as fast as the draft."""
+    """A way to speculate that needs no training, and its estimated speed-up."""
 
     title: str
     speed_up: float
@@ -48,10 +48,16 @@ class Free:
     """The draft's estimate under the same assumptions."""
 
     @property
+    def wins(self) -> bool:
+        return self.speed_up >= self.drafts_gain.speed_up
+
+    @property
     def flag(self) -> str:
         return shlex.join(["--speculative-config", json.dumps(self.settings)])
 
     def __str__(self) -> str:
+        if not self.wins:
+            return f"{self.title} would give an estimated {self.speed_up:.2f}x with no training."
         return (
             f"{self.title} needs no training, and this draft doesn't beat it: an estimated {self.speed_up:.2f}x "
             f"against the draft's {self.drafts_gain.speed_up:.2f}x, {self.drafts_gain.conditions}."
@@ -65,6 +71,11 @@ class Advice:
     gains: tuple[Gain, ...]
     concurrency: int
     free: Free | None = None
+    """The best that the user could have without the draft, if anything gains."""
+
+    @property
+    def beaten_by(self) -> Free | None:
+        return self.free if self.free and self.free.wins else None
 
     @property
     def gain(self) -> Gain:
@@ -73,7 +84,7 @@ class Advice:
 
     @property
     def recommends(self) -> bool:
-        return bool(self.gain.count and not self.free)
+        return bool(self.gain.count and not self.beaten_by)
 
     @property
     def shown(self) -> list[Gain]:
@@ -98,12 +109,12 @@ class Advice:
     def sentences(self) -> list[str]:
         """Returns the reasons for or against serving the draft, the weightiest first."""
         gain = self.gain
-        said = [str(self.free)] if self.free else []
+        said = [str(self.beaten_by)] if self.beaten_by else []
         if not gain.count:
             said.append(f"No number of draft tokens is {gain.found} to gain {gain.conditions}.")
-        elif not self.free or gain.found == "measured":
+        elif not self.beaten_by or gain.found == "measured":
             said.append(f"A chain of {gain.count} is {gain.found} to give {gain.speed_up:.2f}x {gain.conditions}.")
-        return [*said, *self.limit()]
+        return [*said, *self.limit(), *([str(self.free)] if self.free and not self.beaten_by else [])]
 
     def limit(self) -> list[str]:
         """Returns a sentence on the load at which the draft stops paying, unless it never pays or one load is known."""

@@ -85,8 +85,8 @@ class ModelCard:
             caveats.append("# For this family, the line needs vLLM 0.36. Version 0.32 can't give a draft its states.")
         if self.target.is_adapter:
             caveats.append(f"# The target is a LoRA adapter. Merge it into its base, and save that in {MERGED}.")
-        if self.advice and self.advice.free:
-            caveats.append(f"# To do without this draft, give vLLM {self.advice.free.flag}")
+        if self.advice and self.advice.beaten_by:
+            caveats.append(f"# To do without this draft, give vLLM {self.advice.beaten_by.flag}")
         return caveats
 
     def log_command(self, draft: Path) -> None:

@@ -83,15 +83,21 @@ def test_what_is_free_and_faster_is_said_first_even_if_it_accepts_less(name, tit
     assert not card.is_recommended
     assert card.text().partition("# EAGLE-3 draft\n\n")[2].startswith(f"{title} needs no training")
     assert json.loads(shlex.split(card.advice.free.flag)[1])["method"] == name
-    assert card_with(estimated_advice(serving(**{name: proposer(1.5, share=0)}))).is_recommended
+    ahead = card_with(estimated_advice(serving(**{name: proposer(1.5, share=0)})))
+    assert ahead.is_recommended
+    assert ahead.verdict()[-1] == f"{title} would give an estimated 1.50x with no training."
 
 
 def test_measurements_replace_the_estimate_at_their_loads():
     speedup = read_json(ROOT / "tests" / "stored" / "speedup-v1.json")
-    advice = advice_from({"serving": serving()}, speedup)
-    assert (advice.gain.concurrency, advice.gain.found) == (12, "estimated")
-    measured = [(gain.concurrency, gain.count, round(gain.speed_up, 2)) for gain in advice.gains[:2]]
-    assert measured == [(1, 1, 1.34), (8, 1, 1.17)]
+    advice = advice_from({"serving": serving()}, speedup)  # The estimate is for a GPU, and the measurement of a CPU.
+    assert [(gain.concurrency, gain.count, round(gain.speed_up, 2)) for gain in advice.gains] == [
+        (1, 1, 1.34),
+        (8, 1, 1.17),
+    ]
+    advice = advice_from({"serving": serving() | {"device_type": "cpu"}}, speedup)
+    assert (advice.gain.concurrency, advice.gain.found) == (8, "measured")
+    assert advice.schedule == [(1, 72, 1), (73, 512, 0)]
 
     speedup["recommended"][1]["num_draft_tokens"] = None
     advice = advice_from({"serving": serving()}, speedup)
@@ -111,3 +117,4 @@ def test_the_hours_are_won_back_by_the_time_that_the_draft_saves():
     assert spent == "This run's commands took 10 GPU-hours (train 7.5, generate 2.5)."
     assert "after about 72 million served answer tokens" in payback
     assert len(Summary.of(card_with(advice), None, {"cpu": Counter(train=1)}).cost) == 1
+    assert Summary.of(card_with(advice), None, {"cuda": Counter(evaluate=1)}).cost == []

@@ -1,6 +1,8 @@
 import json
 from html.parser import HTMLParser
 
+from megatron_ext import api
+from megatron_ext.monitoring.spending import hours_spent
 from tests.support.runs import train
 from tests.support.targets import write_lines
 
@@ -31,3 +33,16 @@ def test_the_page_is_whole_and_self_contained_and_data_stays_text(tiny_run, tmp_
     assert page.text.count(MARKUP) == 2
     pieces = json.loads((tmp_path / "run" / "eval.json").read_text())["sample"]["pieces"]
     assert page.tags.count("mark") == 1 + sum(piece["guessed"] for piece in pieces)
+
+
+def test_the_page_counts_every_command_and_has_no_chart_of_one_point(tiny_run, tiny_data, tmp_path):
+    settings, folder = [*tiny_run, f"data.eval={tiny_data[1]}", "train.max_steps=2"], tmp_path / "run"
+    api.cache_features(api.load_config(settings))
+    train(*settings, "train.exit_after_steps=1")
+    paused, hours = Page((folder / "report.html").read_text()), hours_spent(folder)["cpu"]
+    assert ("svg" in paused.tags, "The run is not finished" in paused.text) == (False, True)
+    train(*settings)
+    assert hours_spent(folder)["cpu"]["train"] > hours["train"]
+    text = Page((folder / "report.html").read_text()).text
+    assert "hours on a CPU (" in text
+    assert "cache_features " in text
