@@ -28,6 +28,7 @@ __all__ = [
     "l2_norm",
     "load_config",
     "measure_speedup",
+    "monitor",
     "parameter_statistics",
     "prepare_data",
     "refresh",
@@ -49,6 +50,11 @@ def refresh(config: Config) -> dict[str, Any]:
 def rollback(config: Config) -> dict[str, Any]:
     """Points `output_dir/current` at the version that it came from, and returns that entry of the history."""
     return run("rollback", config)
+
+
+def monitor(config: Config) -> dict[str, Any]:
+    """Holds `monitor.server` against the card of `output_dir/current`. Returns the `outcome` and its figures."""
+    return run("monitor", config)
 
 
 def generate(config: Config) -> Path:

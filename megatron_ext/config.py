@@ -17,7 +17,7 @@ from megatron_ext.features.config import FeaturesConfig
 from megatron_ext.generation.config import GenerateConfig
 from megatron_ext.hardware.config import PlanConfig
 from megatron_ext.methods import METHODS
-from megatron_ext.monitoring.config import LogConfig
+from megatron_ext.monitoring.config import LogConfig, MonitorConfig
 from megatron_ext.parallel.config import OptimizerConfig, ParallelConfig, PrecisionConfig, require_compatible
 from megatron_ext.publishing.config import ExportConfig
 from megatron_ext.refresh.config import RefreshConfig
@@ -86,6 +86,7 @@ class Config:
     export: ExportConfig = field(default_factory=ExportConfig)
     refresh: RefreshConfig = field(default_factory=RefreshConfig)
     serve: ServeConfig = field(default_factory=ServeConfig)
+    monitor: MonitorConfig = field(default_factory=MonitorConfig)
     speedup: SpeedupConfig = field(default_factory=SpeedupConfig)
     plan: PlanConfig = field(default_factory=PlanConfig)
     log: LogConfig = field(default_factory=LogConfig)
@@ -196,12 +197,16 @@ class Config:
             if is_dataclass(section):
                 section.__post_init__()  # type: ignore[union-attr]
         require(
-            self.target.name or recipe in ("export", "preflight", "rollback"),
+            self.target.name or recipe in ("export", "preflight", "rollback", "monitor"),
             "target.name is not set. Give a hub id or a folder, as in target.name=Qwen/Qwen3-8B.",
         )
         require(
             not self.dry_run or recipe in ("train", "refresh", "serve"),
             f"{recipe} has no dry run. Remove dry_run=true, which is for train, refresh, serve and submit.",
+        )
+        require(
+            recipe != "monitor" or self.monitor.server,
+            "monitor.server is not set. Give the server's address, as in monitor.server=http://127.0.0.1:8000.",
         )
         self.engine.require_no_reserved_flag(recipe)
         require(

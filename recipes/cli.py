@@ -16,7 +16,7 @@ RECIPES = (
     "preflight",
     "submit",
 )
-COMMANDS = (*RECIPES, "serve", "rollback", "gpu_report")
+COMMANDS = (*RECIPES, "serve", "monitor", "rollback", "gpu_report")
 
 
 def main() -> None:

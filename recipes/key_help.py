@@ -32,6 +32,7 @@ PATTERNS = {
     "preflight": "output_dir target.* draft.* optimizer.* parallel.* precision.* train.deterministic",
     "serve": "output_dir dry_run target.name target.revision target.trust_remote_code engine.python "
     "engine.tensor_parallel engine.args serve.* draft.path eval.num_draft_tokens",
+    "monitor": "output_dir monitor.*",
     "rollback": "output_dir",
     "submit": "output_dir dry_run recipe slurm.*",
 }

@@ -25,7 +25,7 @@ from megatron_ext.training.preemption import TERMINATED, StopRequest
 logger = logging.getLogger("megatron_ext")
 
 _UNFINISHED = os.EX_TEMPFAIL
-_NOT_PROMOTED = {"kept": 3, "paused": _UNFINISHED}
+_STATUS_BY_OUTCOME = {"kept": 3, "fallen": 3, "paused": _UNFINISHED}
 
 
 def launch(name: str, description: str | None, stage: str | None = None) -> None:
@@ -42,8 +42,8 @@ def launch(name: str, description: str | None, stage: str | None = None) -> None
             print(config.as_yaml(), end="")
             return
         result = run(stage or name, config, stop)
-        if name == "refresh" and result["outcome"] in _NOT_PROMOTED:
-            sys.exit(_NOT_PROMOTED[result["outcome"]])
+        if name in ("refresh", "monitor") and result["outcome"] in _STATUS_BY_OUTCOME:
+            sys.exit(_STATUS_BY_OUTCOME[result["outcome"]])
 
 
 def parse_arguments(name: str, description: str | None) -> argparse.Namespace:

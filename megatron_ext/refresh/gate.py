@@ -47,6 +47,17 @@ class Request:
     """The hash of the common opening that the request has, if any."""
 
 
+@dataclass(frozen=True)
+class Judgement:
+    """The gate's findings."""
+
+    figures: dict[str, Comparison | None]
+    """The comparisons on `new` and `old` traffic."""
+    chains: list[dict[str, Any]]
+    """The candidate's acceptance on new traffic, for each number of draft tokens."""
+    advice: Advice | None
+
+
 class Gate:
     """The held-out requests of new and old traffic, which are read before training to see whether there are enough."""
 
@@ -104,17 +115,17 @@ class Judge:
             for temperature, prompts in groups
         )
 
-    def compare(self, candidate: Drafter, served: Drafter | None) -> tuple[dict[str, Comparison | None], Advice | None]:
-        """Returns the comparisons on `new` and `old` traffic, and the best number of draft tokens on the new.
-
-        If no draft is served, the acceptance length to beat is 1.
-        """
+    def compare(self, candidate: Drafter, served: Drafter | None) -> Judgement:
+        """Compares the drafts. If none is served, the acceptance length to beat is 1."""
         answers = {age: self._answers(candidate, requests) for age, requests in self._requests.items()}
         figures = {
             age: self._compare(requests, answers[age], served) if requests else None
             for age, requests in self._requests.items()
         }
-        return figures, advice_for_traffic(self._session, candidate, answers["new"]) if answers["new"] else None
+        if not (new := answers["new"]):
+            return Judgement(figures, [], None)
+        chains = [tally_prompts([answer.replayed[count] for answer in new], count) for count in new[0].replayed]
+        return Judgement(figures, chains, advice_for_traffic(self._session, candidate, new))
 
     def _compare(self, requests: list[Request], answers: list[Answer], served: Drafter | None) -> Comparison:
         """Compares the candidate, whose replayed `answers` are given, with the served draft and with n-gram lookup."""

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 """The format version of `lineage.json`."""
 LINEAGE = "lineage.json"
-_OTHER_RECIPES_OUTPUTS = ("slurm", "engines", "cache", "earlier", "others", EVALUATION, SPEEDUP, DATE)
+_OTHER_RECIPES_OUTPUTS = ("slurm", "engines", "cache", "earlier", "others", "served", EVALUATION, SPEEDUP, DATE)
 
 
 class Home:

@@ -38,6 +38,8 @@ def run(recipe: str, config: Config, stop: StopRequest | None = None) -> Any:
     config = with_method_defaults(config)
     if recipe == "serve":
         return importlib.import_module(f"{__name__}.serve").serve(with_refresh_defaults(config), stop)
+    if recipe == "monitor":
+        return importlib.import_module(f"{__name__}.monitor").monitor(with_refresh_defaults(config))
     if recipe not in ("refresh", "rollback"):
         require_no_run_in_former_default(config)
     if recipe != "refresh":

@@ -15,13 +15,13 @@ from megatron_ext.files import staging
 from megatron_ext.names import public_name
 from megatron_ext.parallel.world import Poll
 from megatron_ext.pipeline.training import Exported, card_of, train_and_export
-from megatron_ext.publishing.advice import Advice
 from megatron_ext.publishing.card import ModelCard
 from megatron_ext.publishing.copies import copy_draft
 from megatron_ext.refresh.adoption import adopt_start
 from megatron_ext.refresh.authorship import describe_foreign, foreign_logs
 from megatron_ext.refresh.dry_run import refresh_dry_run
-from megatron_ext.refresh.gate import Gate, cause_to_keep
+from megatron_ext.refresh.expectation import write_chains
+from megatron_ext.refresh.gate import Gate, Judgement, cause_to_keep
 from megatron_ext.refresh.home import Home, new_outcome
 from megatron_ext.refresh.intake import Intake
 from megatron_ext.refresh.ledger import Attempt, Ledger, Outcome
@@ -124,8 +124,8 @@ def _train_and_judge(session: Session, home: Home, ledger: Ledger, attempt: Atte
     if exported is None:
         return new_outcome("paused", attempt.served, attempt.served)
     session = exported.session
-    figures, advice = gate.judge(session).compare(load_to_evaluate(session, str(session.folder.draft)), rival(session))
-    outcome = kept | figures | {"cause": cause_to_keep(figures["new"], figures["old"])}
+    judgement = gate.judge(session).compare(load_to_evaluate(session, str(session.folder.draft)), rival(session))
+    outcome = kept | judgement.figures | {"cause": cause_to_keep(**judgement.figures)}
 
     def decide(_: Poll) -> Outcome:
         _keep_generated(session, text)
@@ -134,7 +134,7 @@ def _train_and_judge(session: Session, home: Home, ledger: Ledger, attempt: Atte
         source = None if attempt.served else public_name(session.config.draft.path or "nothing")
         promoted = outcome | {"outcome": "promoted", "served": ledger.versions + 1, "source": source}
         promoted["target_digest"] = session.target_digest
-        card = _write_version(session, home, ledger, exported, promoted, advice)
+        card = _write_version(session, home, ledger, exported, promoted, judgement)
         home.decide(ledger, promoted, keep)
         card.log_command(home.current)
         return promoted
@@ -194,15 +194,16 @@ def _keep_generated(session: Session, text: Path) -> None:
 
 
 def _write_version(
-    session: Session, home: Home, ledger: Ledger, exported: Exported, outcome: Outcome, advice: Advice | None
+    session: Session, home: Home, ledger: Ledger, exported: Exported, outcome: Outcome, judgement: Judgement
 ) -> ModelCard:
-    card = replace(card_of(exported), advice=advice)
+    card = replace(card_of(exported), advice=judgement.advice)
     write_report(session.folder, measurements_of(exported.subject, session.folder), card)
     acceptance = "\n".join([*describe_gate(outcome), *filter(None, [card.acceptance])])
     card = replace(card, acceptance=acceptance, lineage=describe_lineage([*ledger.history, outcome]))
     with home.new_version(ledger, outcome) as version:
         copy_draft(session.folder.draft, version.draft)
         (version / CARD).write_text(card.text(), encoding="utf-8")
+        write_chains(version, judgement.chains)
         for name in (TRAINED_PROMPTS, CONFIG, METRICS, REPORT, EVALUATION):
             if (session.folder / name).exists():
                 shutil.copy(session.folder / name, version / name)

@@ -84,6 +84,7 @@ config:
   export: {push_to: null, private: true}
   refresh: {max_new: 100000, max_old: 50000, keep: 2}
   serve: {sample: 1.0, max_gb: 20.0}
+  monitor: {server: null, api_key_env: null}
   speedup:
     concurrencies: [1, 8, 32]
     chain_lengths: [1, 3, 5]
