@@ -11,7 +11,7 @@ _CARD = "README.md"
 _OURS = "Trained with megatron-eagle"
 _LINE = re.compile(r"^    vllm serve .*", re.MULTILINE)
 _NO_LINE = re.compile(r"^    # vLLM: (.*)", re.MULTILINE)
-_SPECULATION = "--speculative-config"
+_SPECULATION, _BY_LOAD = "--speculative-config", "num_speculative_tokens_per_batch_size"
 
 
 def draft_flags(draft: Path, count: int | None = None) -> list[str]:
@@ -28,15 +28,16 @@ def draft_flags(draft: Path, count: int | None = None) -> list[str]:
     place = flags.index(_SPECULATION) + 1
     speculation = json.loads(flags[place]) | {"model": str(draft)}
     if count:
-        speculation.pop("num_speculative_tokens_per_batch_size", None)
+        speculation.pop(_BY_LOAD, None)
         speculation["num_speculative_tokens"] = count
     flags[place] = json.dumps(speculation)
     return flags
 
 
-def draft_tokens_on_card(draft: Path) -> int | None:
-    """Returns the line's number of draft tokens, or None if the draft has no card of ours with such a line."""
+def draft_tokens_on_card(draft: Path) -> tuple[int | None, list[tuple[int, int, int]]]:
+    """Returns the line's number of draft tokens, and its schedule by load. Another trainer's card gives neither."""
     card = (draft / _CARD).read_text(encoding="utf-8", errors="replace") if (draft / _CARD).is_file() else ""
-    line = _LINE.search(card) if _OURS in card else None
-    count = re.search(r'"num_speculative_tokens": (\d+)', line[0]) if line else None
-    return int(count[1]) if count else None
+    line = found[0] if _OURS in card and (found := _LINE.search(card)) else ""
+    count = re.search(r'"num_speculative_tokens": (\d+)', line)
+    loads = re.findall(r"\[(\d+), (\d+), (\d+)\]", line.partition(_BY_LOAD)[2].partition("}")[0])
+    return int(count[1]) if count else None, [(int(fewest), int(most), int(tokens)) for fewest, most, tokens in loads]

@@ -102,7 +102,7 @@ def trained_on(calls, folder):
 
 def count(server, outcome):
     return float(
-        re.search(rf'megatron_eagle_calls_total{{outcome="{outcome}"}} (\S+)', server.client.get("/metrics").text)[1]
+        re.search(rf'megatron_eagle:calls_total{{outcome="{outcome}"}} (\S+)', server.client.get("/metrics").text)[1]
     )
 
 

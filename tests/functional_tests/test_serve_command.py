@@ -10,6 +10,7 @@ import pytest
 
 from megatron_ext import api
 from megatron_ext.errors import UserError
+from megatron_ext.publishing.launch_lines import with_schedule
 from megatron_ext.serving.card_line import draft_flags
 from megatron_ext.serving.process import PLUGIN_FOLDER
 from megatron_ext.stages import run
@@ -59,7 +60,9 @@ def test_the_user_may_name_a_host_for_serve_alone(printed, args):
 def test_a_draft_begins_the_home_and_is_served_as_its_card_says(printed, tiny_run, tiny_target, tmp_path):
     draft = train(*tiny_run, "train.max_steps=1", "draft.window=64", "eval.num_draft_tokens=2").draft
     line = next(line for line in (draft / "README.md").read_text().splitlines() if "vllm serve" in line)
-    *flags, speculation = shlex.split(line)[3:]
+    *flags, speculation = shlex.split(with_schedule(line.strip(), [(1, 4, 2), (5, 64, 1)]))[3:]
+    card = (draft / "README.md").read_text().replace(line, "    vllm serve a/b " + shlex.join([*flags, speculation]))
+    (draft / "README.md").write_text(card)
     current, settings = tmp_path / "home" / "current", [f"target.name={tiny_target}", f"draft.path={draft}"]
     for given in (settings, settings, settings[:1]):
         words = printed(*given)[1]
@@ -67,7 +70,8 @@ def test_a_draft_begins_the_home_and_is_served_as_its_card_says(printed, tiny_ru
         assert json.loads(words[2 + len(flags)]) == json.loads(speculation) | {"model": str(current)}
         assert "megatron_eagle_live.worker.WorkerExtension" in words
     assert current.readlink().parts == ("versions", "0001", "draft")
-    assert '"num_speculative_tokens": 5' in printed(*settings, "eval.num_draft_tokens=5")[1][2 + len(flags)]
+    overridden = json.loads(printed(*settings, "eval.num_draft_tokens=5")[1][2 + len(flags)])
+    assert overridden == {"method": "eagle3", "model": str(current), "num_speculative_tokens": 5}
     with pytest.raises(UserError, match="can only begin a home"):
         printed(settings[0], "draft.path=another/draft")
     with pytest.raises(UserError, match=f"folder of a training run, .* draft.path={draft}"):

@@ -19,7 +19,7 @@ logger = logging.getLogger("vllm.megatron_eagle")
 # vLLM imports this module as it builds its app. An error here stops the server, and a later one would not.
 SETTINGS = Settings.from_environment()
 require_known_request_path()
-_CALLS = Counter("megatron_eagle_calls", "Calls that the draft's log took or lost, by outcome.", ["outcome"])
+_CALLS = Counter("megatron_eagle:calls", "Calls that the draft's log took or lost, by outcome.", ["outcome"])
 
 
 class Middleware:
