@@ -15,8 +15,8 @@ from megatron_ext.kernels.paths import TORCH
 _LEFT_IN_PLACE = 0.1
 """The share of its own input that a slot keeps. With none, the anchor's slot would have no key to norm."""
 _LEFT_RANDOM = 0.1
-_TOKENS, _STATES = 512, 2048
-"""The projection is fitted on about this many of the draft's states, in a context of this many tokens."""
+_TOKENS, _ANCHOR_STRIDE, _DEPTH = 512, 2, 2
+"""The projection is fitted on the draft's states in short blocks, over pieces of the sample of this many tokens."""
 
 
 @torch.no_grad()
@@ -26,10 +26,10 @@ def fit_selector_start(draft: BlockDraft, embedding: Tensor, sample: Transitions
     on_input = draft.get_parameter("layers.0.attention_conv.base_kernel")[0]
     on_input[0], on_input[1] = _LEFT_IN_PLACE, 1.0
 
-    part, depth = next(sample.chunks()), draft.spec.depth
-    tokens, context = part.tokens[:_TOKENS], draft.fuse(part.aux_hidden_states[:_TOKENS], TORCH)
-    anchors = torch.arange(0, len(tokens), max(len(tokens) * depth // _STATES, 1), device=tokens.device)
-    states = draft.served_states(embedding, context, tokens, anchors, depth).flatten(0, 1)
-    fit = LeastSquares(states.shape[1], 1, states.device)
-    fit.add(states, torch.ones_like(states[:, :1]))
+    part, fit = next(sample.chunks()), LeastSquares(draft.spec.hidden_size, 1, embedding.device)
+    contexts = draft.fuse(part.aux_hidden_states, TORCH).split(_TOKENS)
+    for tokens, context in zip(part.tokens.split(_TOKENS), contexts, strict=True):
+        anchors = torch.arange(0, len(tokens), _ANCHOR_STRIDE, device=tokens.device)
+        states = draft.served_states(embedding, context, tokens, anchors, _DEPTH).flatten(0, 1)
+        fit.add(states, torch.ones_like(states[:, :1]))
     draft.candidate_selector.hidden_projection.weight.mul_(_LEFT_RANDOM).add_(fit.solve(ridge=1.0).T)

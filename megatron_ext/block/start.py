@@ -18,6 +18,7 @@ from torch import Tensor
 
 from megatron_ext.block.model import BlockDraft
 from megatron_ext.drafting.fitting import Codes, LeastSquares, Transitions, embedded, fit_logit_map, slow_and_fast, unit
+from megatron_ext.kernels.paths import TORCH
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
 
 _SIGNAL = 1.5
@@ -85,6 +86,23 @@ def fit_start(draft: BlockDraft, frozen: EmbeddingAndHead, sample: Transitions) 
         _look_back(draft, reader, constant, in_states if layer else in_embeddings)
         reader.read(part)
         reader.outputs[:, 0, : len(part)] += from_summary[:, part - of_summary[0]]
+    if not spec.anchor_predicts:
+        _cancel_mask(draft, embedding, sample)
+
+
+def _cancel_mask(draft: BlockDraft, embedding: Tensor, sample: Transitions) -> None:
+    """Spends the first attention's last value on a constant, with which it subtracts the mask's embedding.
+
+    That embedding would otherwise reach the head, which reads it as a vote for every token as rare as the mask.
+    """
+    spec, attention = draft.spec, draft.get_submodule("layers.0.self_attn")
+    context = draft.fuse(next(sample.chunks()).aux_hidden_states, TORCH)
+    fit = LeastSquares(spec.hidden_size, 1, context.device)
+    fit.add(context, torch.ones_like(context[:, :1]))
+    attention.get_parameter("v_proj.weight")[-1] = fit.solve(ridge=0.1)[:, 0]
+    outputs = attention.get_parameter("o_proj.weight").view(spec.hidden_size, spec.kv_heads, -1, spec.head_dim)
+    outputs[:, -1, :, -1] = 0
+    outputs[:, -1, -1, -1] = -embedding[spec.mask_token_id]  # The last head looks furthest back, past the block.
 
 
 def _fit_fc(

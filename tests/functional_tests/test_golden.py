@@ -16,7 +16,7 @@ from tests.support.targets import save_target
 GOLDEN = Path(__file__).with_name("golden")
 
 
-@pytest.mark.parametrize("method", ["eagle3", "dspark", "dflash", "mtp"])
+@pytest.mark.parametrize("method", ["eagle3", "dspark", "dflash", "dflash2", "mtp"])
 def test_a_default_run_is_the_golden_one(method, tiny_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if method == "mtp":
@@ -37,8 +37,8 @@ def test_a_default_run_is_the_golden_one(method, tiny_data, tmp_path, monkeypatc
         pytest.fail(f"Wrote {path}.")
     golden = yaml.safe_load(path.read_text())
     assert (found["config"], found["lr"]) == (golden["config"], pytest.approx(golden["lr"]))
-    # The bigrams of so little text don't fix all the directions of DSpark's Markov head, so a CPU's rounding does.
-    tolerance = 2e-2 if method == "dspark" else 2e-3
+    # So few bigrams don't fix all the directions of a Markov head or a selector, so a CPU's rounding does.
+    tolerance = 2e-2 if method in ("dspark", "dflash2") else 2e-3
     assert found["loss"] == pytest.approx(golden["loss"], rel=tolerance)
     assert found["grad_norm"] == pytest.approx(golden["grad_norm"], rel=10 * tolerance)
     assert found["rounds"] == pytest.approx(golden["rounds"], rel=5 * tolerance)

@@ -17,10 +17,11 @@ SIZES = {"hidden_size": 256, "head_dim": 64, "target_vocab_size": 500, "vocab_si
 SIZES |= {"layers": 1, "rope": {"rope_type": "default", "rope_theta": 1e5}}
 
 
-def accuracy_before_and_after(spec, conversation, anchors):
+def accuracy_before_and_after(spec, conversation, anchors, mask_scale=1):
     """Of the first guess. `conversation(embedding)` gives tokens, taps and final states."""
     embedding = (torch.randn(500, 256) + torch.randn(256)) / 20  # As in a real table: small, with a shared direction.
     frozen = EmbeddingAndHead(embedding, Head(embedding - embedding.mean(0)))
+    embedding[spec.mask_token_id] *= mask_scale
     draft = BlockDraft(replace(spec, **SIZES), torch.arange(500))
 
     def accuracy():
@@ -40,13 +41,14 @@ def accuracy_before_and_after(spec, conversation, anchors):
     "spec", [replace(DSPARK, kv_heads=1), DFLASH, replace(DFLASH2, kv_heads=1)], ids=["dspark", "dflash", "dflash2"]
 )
 def test_an_untrained_draft_guesses_what_the_newest_states_foretell(spec):
+    """The mask's embedding is large, so a head that it reached would choose the mask."""
     mixing = torch.randn(256, 768) * torch.logspace(0, 2, 768)
 
     def conversation(embedding):
         tokens = torch.randperm(500)[:100]
         return tokens, embedding[tokens.roll(-2)] @ mixing, embedding[tokens.roll(-1)]
 
-    before, after = accuracy_before_and_after(spec, conversation, np.arange(10, 90))
+    before, after = accuracy_before_and_after(spec, conversation, np.arange(10, 90), mask_scale=10)
     assert before < 0.1 < 0.7 < after
 
 
