@@ -62,7 +62,12 @@ class _Runner:
     least_pass_s: float = 0.0
 
     def seconds(self, rows: float, tokens: float, context: float, scored: float | None = None) -> float:
-        return max(pass_seconds(self.shape, self.rates, rows, tokens, context, scored), self.least_pass_s)
+        limits = [self.rates]
+        if self.rates.name.endswith("cpu"):  # It first copies the weights into blocks, and only then multiplies.
+            only_reading = replace(self.rates, flops=math.inf, fp8_flops=math.inf, layer_s=0)
+            limits = [only_reading, replace(self.rates, bytes_per_s=math.inf)]
+        seconds = sum(pass_seconds(self.shape, rates, rows, tokens, context, scored) for rates in limits)
+        return max(seconds, self.least_pass_s)
 
 
 class Duration:
@@ -193,14 +198,14 @@ class Duration:
         return float(seconds)
 
     def _answering(self, answers: Answers) -> float:
-        """A batch stays full until the prompts run out. Its longest answers then end in a batch that is thin."""
+        """A batch stays full until the prompts run out. Its longest answers then end in one that is a quarter full."""
         runner, count = self._runner, math.ceil(answers.count / self._runner.replicas)
         context = answers.prompt + answers.answer / 2
         most = answers.at_once or MOST_SLOTS[self._job.device.type]
         rows = max(min(most, count, runner.cached_tokens // (answers.prompt + answers.answer)), 1)
         host_s = _HOST_S_A_TOKEN if self._on_gpu else 0
         full = count * answers.answer / rows * (runner.seconds(rows, 1, context) + host_s)
-        thin = max(answers.longest - answers.answer, 0) * (runner.seconds(1, 1, context) + host_s)
+        thin = max(answers.longest - answers.answer, 0) * (runner.seconds(max(rows / 4, 1), 1, context) + host_s)
         return count / rows * runner.seconds(rows, answers.prompt, 0, scored=1) + full + thin
 
     @cached_property

@@ -52,7 +52,8 @@ class Need:
 
     @property
     def may_fit(self) -> bool:
-        return self.total <= ESTIMATE_ERROR * self.available
+        """False only if the tensors alone, without the runtime's allowance, are over by more than the error."""
+        return sum(self.tensors.values()) <= ESTIMATE_ERROR * self.available
 
 
 def needs_of(session: Session, spec: Spec, scale: Scale, device: Device, generates: bool) -> list[Need]:

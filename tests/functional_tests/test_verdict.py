@@ -121,11 +121,15 @@ def test_a_real_run_is_refused_before_any_weights_are_read(planning, tiny_data, 
 
 
 def test_a_real_run_only_warns_within_the_estimates_error(tiny_run, monkeypatch, log):
-    monkeypatch.setattr(device, "own_bytes", lambda _: 0.8e9)  # A tiny run's estimate is the runtime's 1 GB.
+    settings = [*tiny_run, "train.max_steps=1", "train.micro_batch_tokens=1024", "draft.chunk_rows=2048"]
+    train(*settings, "dry_run=true")
+    size, unit = re.search(r"memory per device: (\S+) (.)B", log.text).groups()
+    tensors = float(size) * {"M": 1e6, "G": 1e9}[unit]
+    monkeypatch.setattr(device, "own_bytes", lambda _: tensors / 1.25)
     with pytest.raises(UserError, match="does not fit on 1 x cpu"):
-        train(*tiny_run, "train.max_steps=1")
-    monkeypatch.setattr(device, "own_bytes", lambda _: 0.95e9)
-    assert train(*tiny_run, "train.max_steps=1").draft.exists()
+        train(*settings)
+    monkeypatch.setattr(device, "own_bytes", lambda _: tensors / 1.05)
+    assert train(*settings).draft.exists()
     assert "The job may run out of memory on 1 x cpu" in log.text
 
 
