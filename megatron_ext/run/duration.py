@@ -29,8 +29,8 @@ _HOST_S_A_TOKEN = 1.5e-3
 """The host's assumed part in one decoding step on a GPU."""
 _OPTIMIZER_BYTES = 40
 """The bytes that a step reads and writes for each parameter, apart from Muon's products."""
-_CPU_REACHED = 0.6
-"""The fraction of a CPU's measured rates that whole runs reach."""
+_CPU_REACHED = 0.65
+"""The fraction of a CPU's measured rates that whole runs of SmolLM2-135M reached on one thread."""
 _GATHER_BYTES_PER_S, _DISK_BYTES_PER_S = 100e9, 1e9
 _IMPORTS_S, _ENGINE_START_S = 10, 90
 _TRIALS_S = {"cpu": 0, "cuda": 30}
