@@ -24,6 +24,8 @@ def advice_from(evaluation: dict[str, Any] | None, speedup: dict[str, Any] | Non
     choices = sorted(speedup["recommended"], key=lambda choice: choice["concurrency"])
     measured = [_measured(speedup, choice) for choice in choices]
     beyond = [gain for gain in (estimate.gains if estimate else ()) if _continues(gain, measured[-1])]
+    if all(gain.count == measured[-1].count for gain in beyond):  # The estimate is kept only to lower the count.
+        beyond = []
     concurrency = speedup.get("concurrency") or (serving or {}).get("concurrency") or PlanConfig.concurrency
     return Advice((*measured, *beyond), concurrency, estimate.free if estimate else None)
 

@@ -29,8 +29,8 @@ class Chart:
 
     @property
     def has_a_curve(self) -> bool:
-        """True if some line has several points. A page leaves out any other chart."""
-        return any(len(points) > 1 for points in self.lines.values())
+        """True if some line has points at several values of x. A page leaves out any other chart."""
+        return any(len(dict(points)) > 1 for points in self.lines.values())
 
 
 def render_report(

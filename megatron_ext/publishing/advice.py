@@ -56,12 +56,10 @@ class Free:
         return shlex.join(["--speculative-config", json.dumps(self.settings)])
 
     def __str__(self) -> str:
+        both = f"an estimated {self.speed_up:.2f}x against the draft's {self.drafts_gain.speed_up:.2f}x"
         if not self.wins:
-            return f"{self.title} would give an estimated {self.speed_up:.2f}x with no training."
-        return (
-            f"{self.title} needs no training, and this draft doesn't beat it: an estimated {self.speed_up:.2f}x "
-            f"against the draft's {self.drafts_gain.speed_up:.2f}x, {self.drafts_gain.conditions}."
-        )
+            return f"{self.title} needs no training, but is slower: {both}."
+        return f"{self.title} needs no training, and this draft doesn't beat it: {both}, {self.drafts_gain.conditions}."
 
 
 @dataclass(frozen=True)
@@ -123,6 +121,6 @@ class Advice:
             return []
         last, *later = self.gains[paying[-1] :]
         if not later:
-            return [f"The draft is {last.found} to gain even with {last.concurrency} requests."]
+            return [f"The draft is {last.found} to still gain with {last.concurrency} requests."]
         when = "at" if later[0].concurrency == last.concurrency + 1 else f"between {last.concurrency} and"
         return [f"The draft is {later[0].found} to stop paying {when} {later[0].concurrency} requests."]

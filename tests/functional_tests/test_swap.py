@@ -169,4 +169,4 @@ def test_monitor_judges_only_the_traffic_since_a_swap_and_the_page_shows_it(runn
 
     days, _ = served_days(running.site.home)
     assert sum(one.requests for one in days.totals.values()) >= running.reading().at_swap.requests > 100
-    assert "Served acceptance length, by date" in (running.site.home / "refresh.html").read_text()
+    assert "These are the engines' own counters" in (running.site.home / "refresh.html").read_text()

@@ -85,7 +85,10 @@ def test_what_is_free_and_faster_is_said_first_even_if_it_accepts_less(name, tit
     assert json.loads(shlex.split(card.advice.free.flag)[1])["method"] == name
     ahead = card_with(estimated_advice(serving(**{name: proposer(1.5, share=0)})))
     assert ahead.is_recommended
-    assert ahead.verdict()[-1] == f"{title} would give an estimated 1.50x with no training."
+    assert (
+        ahead.verdict()[-1]
+        == f"{title} needs no training, but is slower: an estimated 1.50x against the draft's 1.91x."
+    )
 
 
 def test_measurements_replace_the_estimate_at_their_loads():

@@ -2,6 +2,7 @@ import json
 from html.parser import HTMLParser
 
 from megatron_ext import api
+from megatron_ext.monitoring.report import chart
 from megatron_ext.monitoring.spending import hours_spent
 from tests.support.runs import train
 from tests.support.targets import write_lines
@@ -33,6 +34,11 @@ def test_the_page_is_whole_and_self_contained_and_data_stays_text(tiny_run, tmp_
     assert page.text.count(MARKUP) == 2
     pieces = json.loads((tmp_path / "run" / "eval.json").read_text())["sample"]["pieces"]
     assert page.tags.count("mark") == 1 + sum(piece["guessed"] for piece in pieces)
+
+
+def test_points_above_each_other_are_no_curve():
+    lines = [[(0, 1.0)], [(0, 1.0), (0, 2.0)], [(0, 1.0), (1, 1.0)]]
+    assert [chart("", {"line": points}).has_a_curve for points in lines] == [False, False, True]
 
 
 def test_the_page_counts_every_command_and_has_no_chart_of_one_point(tiny_run, tiny_data, tmp_path):
