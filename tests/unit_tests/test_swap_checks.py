@@ -173,7 +173,8 @@ def test_nothing_is_loaded_anywhere_if_one_worker_of_the_last_engine(first, faul
 
 def test_a_server_that_fails_its_rehearsal_never_swaps_and_asks_for_a_restart(first, caplog):
     rehearsal = {"load": lambda: {"reason": "it is odd", "remedy": "restart"}}
-    assert after_a_promotion(first, rehearsal) == ([], [1])
+    # The link is younger than this process, so nobody knows which draft vLLM loaded.
+    assert after_a_promotion(first, rehearsal) == ([], [1, None])
     assert "it is odd" in caplog.messages[-1] and "A restart is needed" in caplog.messages[-1]
 
 

@@ -5,9 +5,11 @@ import logging
 import time
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
 from .errors import Refusal
 from .settings import Settings
-from .versions import Sighting, look_at
+from .versions import Sighting, changed_since, look_at
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -70,8 +72,7 @@ class Follower:
     async def rehearse(self) -> None:
         """Loads the served draft once more, so that a server that can't swap says so now, and not at a promotion."""
         self._served = self._seen = await self._look()
-        self._recorder.begin(self._served and self._served.version)
-        self._recorder.is_current.set(self._served is not None)
+        self._announce()
         try:
             if self._served is None:
                 raise Refusal(f"{self._settings.current} disappeared during the start", "restart")
@@ -79,6 +80,9 @@ class Follower:
         except Refusal as refusal:
             self._obstacle = f"this server failed to reload its first draft: {refusal.reason}"
             logger.warning("A restart is needed after each promotion, because %s.", self._obstacle)
+            if await asyncio.to_thread(changed_since, self._settings.current, psutil.Process().create_time()):
+                self._served = None  # vLLM may have loaded the link's earlier draft.
+                self._announce()
         else:
             logger.info("Serving %s, and following %s.", self._served, self._settings.current)
 
@@ -103,9 +107,12 @@ class Follower:
             return
         await self._recorder.record()
         self._served = sighting
-        self._recorder.begin(sighting.version)
-        self._recorder.is_current.set(True)
+        self._announce()
         logger.info("Serving %s.", sighting)
+
+    def _announce(self) -> None:
+        self._recorder.begin(self._served.version if self._served else None)
+        self._recorder.is_current.set(self._served is not None)
 
     async def _swap(self, sighting: Sighting) -> bool:
         """Has every worker check the draft, and only then load it. Returns False if they already have it."""

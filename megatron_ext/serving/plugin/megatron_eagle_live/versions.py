@@ -35,6 +35,13 @@ def look_at(link: Path) -> Sighting | None:
     return Sighting(folder, (_stamp(folder / CONFIG), _stamp(folder / WEIGHTS)))
 
 
+def changed_since(link: Path, moment: float) -> bool:
+    try:
+        return link.lstat().st_ctime > moment
+    except OSError:
+        return True
+
+
 def target_of(folder: Path) -> str | None:
     """Returns the digest of the target that the draft was made for, or None if its version has no record of that."""
     lineage = folder.parent / "lineage.json"
