@@ -18,6 +18,7 @@ from megatron_ext.refresh.home import Home
 from megatron_ext.refresh.readings import RECENT_REQUESTS, Reading, Watch
 from megatron_ext.refresh.served import served_days
 from megatron_ext.serving.plugin.megatron_eagle_live.counters import Counts
+from tests.support.swaps import copy_of, point
 
 STORED = Path(__file__).parents[1] / "stored"
 COPY = {"symlinks": True, "copy_function": shutil.copyfile, "dirs_exist_ok": True}
@@ -94,6 +95,14 @@ def test_a_server_without_the_plugin_is_recorded_once_and_shown_beside_the_gate(
     assert re.search(rf"<td>2\.250\s*<td>{gate['candidate']:.3f}", (home / "refresh.html").read_text())
 
 
+def test_a_server_that_was_not_restarted_after_a_promotion_is_told_so(server, home, log):
+    Vllm(server.registry).serves(20, 2.5)
+    server.check()
+    point(home, copy_of(home / "versions" / "0001" / "draft", 2))
+    server.check()
+    assert "The server has version 1, and version 2 is current. Restart it" in log.text
+
+
 def test_a_restart_and_a_swap_each_begin_the_traffic_anew():
     def traffic(requests):
         return Counts(requests, 10 * requests, 30 * requests, 15 * requests)
@@ -110,7 +119,7 @@ def test_a_restart_and_a_swap_each_begin_the_traffic_anew():
 
 
 def test_correlated_rounds_raise_few_false_alarms_and_a_fall_of_a_fifth_is_found():
-    """Each request has its own rate and length. Taking rounds as independent would fail one healthy check in four."""
+    """Each request has its own rate and length, so its rounds are not independent."""
     random = np.random.default_rng(0)
 
     def requests(count, scale=1.0):
