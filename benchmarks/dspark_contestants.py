@@ -146,10 +146,10 @@ def losses_in_training(contestant: Contestant, conversations: Sequence[Conversat
     """Takes a step on each conversation, with torch's Muon and AdamW as speculators sets them up."""
     weights = {name: weight for name, weight in contestant.named().items() if name != "lm_head.weight"}
     matrices = [name for name, weight in weights.items() if weight.ndim == 2 and "_head" not in name]
-    shared = {"lr": RECIPE["lr"], "weight_decay": RECIPE["weight_decay"]}
-    muon = {"momentum": RECIPE["muon_momentum"], "ns_steps": RECIPE["muon_steps"], "adjust_lr_fn": "match_rms_adamw"}
+    shared: dict[str, Any] = {"lr": RECIPE["lr"], "weight_decay": RECIPE["weight_decay"]}
+    muon: dict[str, Any] = {"momentum": RECIPE["muon_momentum"], "ns_steps": RECIPE["muon_steps"]}
     optimizers = [
-        torch.optim.Muon([weights[name] for name in matrices], **shared, **muon),
+        torch.optim.Muon([weights[name] for name in matrices], adjust_lr_fn="match_rms_adamw", **shared, **muon),
         torch.optim.AdamW(
             [w for name, w in weights.items() if name not in matrices], betas=(0.9, RECIPE["beta2"]), **shared
         ),

@@ -156,7 +156,9 @@ class BlockDraft(Drafter):
         """Returns the codes of the token before and of the token after, if the draft has a bias for their pair."""
         if selector := self.candidate_selector:
             return selector.predecessor_codebook, selector.successor_codebook
-        return self.markov_head and (self.markov_head.markov_w1.weight, self.markov_head.markov_w2.weight)
+        if markov := self.markov_head:
+            return markov.markov_w1.weight, markov.markov_w2.weight
+        return None
 
 
 def _attend_densely(anchors: Tensor, query: Tensor, context: Context, own: OwnKeys, window: int | None) -> Tensor:
