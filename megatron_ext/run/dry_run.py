@@ -101,6 +101,8 @@ def _given_prompts(session: Session) -> list[int]:
 
 
 def _time(job: Job, seconds: dict[str, float]) -> str:
+    if not all(need.fits for need in job.needs):
+        return "time: known once the job fits"
     parts = ", ".join(f"{part} {value / 60:,.1f}" for part, value in seconds.items() if value)
     minutes, limit = sum(seconds.values()) / 60, job.session.config.train.minutes
     return f"time: about {minutes:,.1f} minutes ({parts}). train.minutes " + (
