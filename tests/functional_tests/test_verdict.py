@@ -5,12 +5,13 @@ import shlex
 import shutil
 
 import pytest
+from safetensors.torch import load_file
 
 from megatron_ext.api import UserError
 from megatron_ext.run import device
 from tests.support.large_models import save_with_tokenizer
 from tests.support.runs import recipe, train
-from tests.support.targets import conversations, write_lines
+from tests.support.targets import conversations, save_target, write_lines
 
 ONE_H100 = ["plan.gpu=h100", "slurm.gpus_per_node=1"]
 ENGINE = ["engine.python=/no/such/python"]
@@ -145,3 +146,11 @@ def test_a_run_that_saw_little_of_its_data_says_so(tiny_run, log):
     for dry_run, verb in (("true", "would see"), ("false", "saw")):
         train(*tiny_run, "train.max_steps=1", f"dry_run={dry_run}")
         assert f"The run {verb} only 20% of its data: 1 of an epoch's 5 steps" in log.text
+
+
+@pytest.mark.parametrize("kind", ["gemma4_text", "gpt_oss", "llama4_text"])
+def test_an_engine_on_a_cpu_holds_the_weights_of_the_targets_files(tiny_run, tmp_path, log, kind):
+    target = save_target(tmp_path / "target", kind)
+    train(*tiny_run, f"target.name={target}", *ENGINE, "dry_run=true")
+    stored = sum(tensor.nbytes for tensor in load_file(target / "model.safetensors").values())
+    assert float(re.search(r"engine's weights (\S+) MB", log.text)[1]) == pytest.approx(stored / 1e6, abs=0.01)
