@@ -41,12 +41,12 @@ def main() -> None:
         "--peer",
         action="append",
         choices=[*PEERS, "ours"],
-        help="default: all. The race takes the first, and ours against itself shows a measure's noise",
+        help="default: all. The race is against speculators. Ours against itself shows a measure's noise",
     )
     parser.add_argument("--tiny", action="store_true", help="shrink the sizes that no other option sets, to try it out")
-    parser.add_argument("--seconds", type=float, default=300, help="the peer's time in the race")
     parser.add_argument("--trial-seconds", type=float, default=40, help="of each training in sweep and context")
     parser.add_argument("--peer-lr", action="append", type=float, help="rates to tune the peer over")
+    parser.add_argument("--peer-batch", action="append", type=int, help="tokens a step to tune the peer over")
     parser.add_argument("--chats", type=int, default=2, help="of the repeats benchmark")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_intermixed_args()
@@ -60,7 +60,7 @@ def main() -> None:
 
 def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: argparse.Namespace) -> None:
     peers, tiny = arguments.peer or PEERS, arguments.tiny
-    mtp_peer = "ours" if "ours" in peers else "speculators"
+    only_peer = "ours" if "ours" in peers else "speculators"
     match name:
         case "step":
             with open_workload([*overrides, *step.SETTINGS]) as workload:
@@ -72,12 +72,12 @@ def run(name: str, overrides: list[str], device: str, scratch: Path, arguments: 
             with open_workload([*overrides, *step.DSPARK]) as workload:
                 step.compare_dspark(workload, scratch, peers, arguments.rounds, tiny)
         case "mtp":
-            mtp.compare_speed(api.load_config(overrides).draft, device, scratch, mtp_peer, arguments.rounds, tiny)
+            mtp.compare_speed(api.load_config(overrides).draft, device, scratch, only_peer, arguments.rounds, tiny)
         case "mtp_memory":
-            mtp.compare_memory(api.load_config(overrides).draft, device, scratch, mtp_peer, tiny)
+            mtp.compare_memory(api.load_config(overrides).draft, device, scratch, only_peer, tiny)
         case "race":
-            rates = arguments.peer_lr or [5e-4, 1e-3, 2e-3]
-            Race(overrides, peers[0], arguments.seconds, rates, arguments.seeds, scratch).run()
+            rates, batches = arguments.peer_lr or [2e-3, 4e-3, 8e-3], arguments.peer_batch or [1024, 512, 2048]
+            Race(overrides, only_peer, rates, batches, arguments.seeds, scratch).run()
         case "sweep":
             sweep.compare(overrides, arguments.trial_seconds, arguments.seeds)
         case "context":

@@ -1,7 +1,8 @@
-"""Ways to measure memory, and to give a spread, that need only torch."""
+"""Ways to measure time and memory, and to give a spread, that need only torch."""
 
 import re
 import statistics
+import time
 import weakref
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -10,6 +11,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+
+def clock_for(device: str) -> Callable[[], float]:
+    """Returns the wall clock for a GPU. A CPU's is the process's own time, which a shared host disturbs less."""
+    return time.process_time if device == "cpu" else time.perf_counter
 
 
 def extra_peak_bytes(work: Callable[[], object], device: str) -> int:

@@ -121,12 +121,11 @@ class Speculators(Peer):
 
         super().__init__(case, depth, kernels)
         attention, fused, _ = self.kernels.partition(_WITH_FUSED_LOSS)
-        self._loss = resolve_loss_config("kl_div", "fused" if fused else "eager")
+        self.loss_config = resolve_loss_config("kl_div", "fused" if fused else "eager")
         config = Eagle3SpeculatorConfig(
             transformer_layer_config=LlamaConfig(**case.config, attn_implementation=attention),
             draft_vocab_size=len(case.vocabulary),
-            norm_before_residual=False,
-            fc_norm=case.config["fc_norm"],
+            **{key: case.config[key] for key in ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")},
         )
         with torch.device(case.device):
             self.module = self.draft = Eagle3DraftModel(config)
@@ -157,7 +156,8 @@ class Speculators(Peer):
         }
 
     def loss(self, batch: Any) -> Tensor:
-        _, loss, _ = self.module(**batch, ttt_steps=self.depth, ttt_step_loss_decay=DEPTH_DECAY, loss_config=self._loss)
+        settings = {"ttt_steps": self.depth, "ttt_step_loss_decay": DEPTH_DECAY, "loss_config": self.loss_config}
+        _, loss, _ = self.module(**batch, **settings)
         return loss * self._shares()[0]  # Its depths' shares start at 1, and ours add up to 1.
 
 

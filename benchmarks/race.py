@@ -1,83 +1,101 @@
-"""Training time to the acceptance length that a peer reaches, from cached features.
+"""The time to the acceptance length that a tuned speculators reaches in one epoch, from cached features.
 
-The peer is tuned on the held-out split, as our settings were. Both are scored on `data.eval`.
+The peer's rate and batch are tuned on the held-out split, as our rules were. That sweep runs its recipe in our trainer,
+which is several times faster. Both sides are scored on `data.eval`.
 """
 
+import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safetensors.torch import load_file
 
-from benchmarks.arena import Remote, contestant, corpus_case
-from benchmarks.gauges import spread
-from benchmarks.workload import PLAIN_DRAFT, open_workload
+from benchmarks.arena import contestant, corpus_case
+from benchmarks.gauges import clock_for, spread
+from benchmarks.workload import PLAIN_DRAFT, Point, Workload, open_workload
 
-# The peers' own kind of draft, with the vocabulary and the depth that served them best on a small corpus.
-PEER_SETTINGS = [*PLAIN_DRAFT, "draft.depth=4", "draft.fc_norm=true", "draft.vocab_size=4096"]
-PEER_BATCH, PEER_BATCHING = 2, "one by one"
-_NARROW, _THE_TARGETS_WIDTH = ("draft.intermediate_size=512",), ("draft.intermediate_size=null",)
-_TIMES_SOONER = (40, 30, 20, 15, 10, 7, 5, 3, 2, 1)
+_PEER_RECIPE = [
+    *PLAIN_DRAFT,
+    *("draft.freeze_head=true", "draft.norm_output=true", "draft.depth=3", "draft.depth_decay=1"),
+    *("optimizer.muon_momentum=0.95", "optimizer.muon_steps=5", "optimizer.weight_decay=0.1"),
+    "optimizer.muon_balance=0",
+]
+"""speculators' defaults. It gets our rules' vocabulary and MLP, so that both drafts cost the same to serve."""
+_FRACTIONS = (1 / 8, 1 / 6, 1 / 4, 1 / 3, 1 / 2, 2 / 3, 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Race:
-    """A race to the acceptance length that a peer reaches."""
+    """A race against speculators' own trainer, or with the `peer` "ours", against its recipe in our trainer."""
 
     overrides: list[str]
     peer: str
-    seconds: float
     rates: Sequence[float]
+    batches: Sequence[int]
+    """The tokens of one step, prompts included."""
     seeds: int
     scratch: Path
 
     def run(self) -> None:
+        rate = max(self.rates, key=lambda rate: self.train_peer(rate, self.batches[0], 0, "ours")[1])
+        batch = max(self.batches, key=lambda batch: self.train_peer(rate, batch, 0, "ours")[1])
+        times, tokens = [], []
+        for seed in range(self.seeds):
+            theirs, _, goal = self.train_peer(rate, batch, seed, self.peer)
+            ours = self.train_ours(goal, seed)
+            times.append(theirs.seconds / ours.seconds if ours else math.nan)
+            tokens.append(theirs.tokens / ours.tokens if ours else math.nan)
+        print(f"We reach that acceptance {spread(times)} times sooner, on {spread(tokens)} times fewer tokens.")
+
+    @functools.cache  # noqa: B019
+    def train_peer(self, rate: float, batch: int, seed: int, trainer: str) -> tuple[Point, float, float]:
+        """Returns the peer's run, and its acceptance on the held-out split and on `data.eval`."""
+        with self._workload(seed) as workload:
+            layers = workload.session.files.layer_count
+            size = max(round(batch / workload.corpus.lengths.mean()), 1)
+        settings = [f"draft.taps=[2,{layers // 2},{layers - 3}]", f"optimizer.lr={rate}"]
+        with self._workload(seed, 1, *_PEER_RECIPE, *settings, f"train.global_batch_size={size}") as workload:
+            if trainer == "ours":
+                point = workload.train(None, _clock(workload))
+            else:
+                point = self._train_speculators(workload, rate, batch, seed)
+            tuning, score = (workload.acceptance(point.draft, one) for one in (workload.tuning, workload.scoring))
+        run = f"its recipe in {trainer}, seed {seed}, rate {rate:g}, batch {batch}"
+        print(f"  {run}: {_line(point, score)}; held out {tuning:.3f}", flush=True)
+        return point, tuning, score
+
+    def train_ours(self, goal: float, seed: int, fractions: Sequence[float] = _FRACTIONS) -> Point | None:
+        """Returns the shortest of our whole runs, with the defaults for part of the corpus, that reaches `goal`."""
+        for fraction in fractions:
+            with self._workload(seed, fraction) as workload:
+                point = workload.train(None, _clock(workload))
+                score = workload.acceptance(point.draft, workload.scoring)
+            print(f"  our defaults, seed {seed}: {_line(point, score)}", flush=True)
+            if score >= goal:
+                return point
+        return None
+
+    def _workload(self, seed: int, fraction: float = 1, *settings: str) -> AbstractContextManager[Workload]:
+        return open_workload([*self.overrides, "train.epochs=1", f"train.seed={seed}", *settings], None, fraction)
+
+    def _train_speculators(self, workload: Workload, rate: float, batch: int, seed: int) -> Point:
+        session, path = workload.session, self.scratch / "trained.safetensors"
+        device, dtype = session.world.device, session.config.precision.dtype_name(session.world.device.type)
+        workload.spec = replace(workload.spec, norm_before_fc=True, norm_before_residual=True)  # type: ignore[type-var]
         with contestant(self.peer) as peer:
-            rate, width = self._tuned(peer)
-            ratios = []
-            for seed in range(self.seeds):
-                goal = self._train_peer(peer, rate, width, seed, scored=True)
-                ratios.append(self.seconds / self._time_to(goal, seed))
-        print(f"Time to the acceptance that {self.peer} has after {self.seconds:g} s: {spread(ratios)} times sooner")
+            peer.load(corpus_case(self.scratch / "race", workload), device.type, session.config.draft.guesses)
+            seconds, tokens = peer.call("train", rate=rate, batch=batch, dtype=dtype, seed=seed, path=path)
+        draft = workload.new_draft()
+        draft.load_state_dict(load_file(path))
+        return Point(seconds, tokens, draft.to(device, session.embedding_and_head.embedding.dtype))
 
-    def _tuned(self, peer: Remote) -> tuple[float, Sequence[str]]:
-        """Finds the peer's best learning rate with a narrow MLP, and then the better MLP width."""
-        reached = {rate: self._train_peer(peer, rate, _NARROW) for rate in self.rates}
-        rate = max(reached, key=reached.__getitem__)
-        is_wider_better = self._train_peer(peer, rate, _THE_TARGETS_WIDTH) > reached[rate]
-        return rate, _THE_TARGETS_WIDTH if is_wider_better else _NARROW
 
-    def _train_peer(
-        self, peer: Remote, rate: float, width: Sequence[str], seed: int = 0, scored: bool = False
-    ) -> float:
-        """A run that is not `scored` is for tuning, and a fifth as long."""
-        seconds, path = self.seconds if scored else self.seconds / 5, self.scratch / "trained.safetensors"
-        with open_workload([*self.overrides, *PEER_SETTINGS, *width, f"train.seed={seed}"], seconds) as workload:
-            device, draft = workload.session.world.device, workload.new_draft()
-            peer.load(corpus_case(self.scratch / "race", workload), device.type, workload.session.config.draft.guesses)
-            settings = {"lr": rate, "batch_size": PEER_BATCH, "batching": PEER_BATCHING, "seed": seed}
-            tokens = peer.call("train", budget=seconds, path=path, **settings)
-            draft.load_state_dict(load_file(path))
-            reached = workload.acceptance(draft.to(device), workload.scoring if scored else workload.tuning)
-        run = f"seed {seed}" if scored else "tuning"
-        shape = f"lr {rate:g}, MLP {workload.spec.intermediate_size}"
-        print(f"  {self.peer}, {run}, {shape}: {reached:.3f} after {seconds:g} s and {tokens:,} tokens", flush=True)
-        return reached
+def _clock(workload: Workload) -> Callable[[], float]:
+    return clock_for(workload.session.world.device.type)
 
-    def _time_to(self, goal: float, seed: int) -> float:
-        """Returns our time to reach `goal`.
 
-        It tries whole runs with the defaults for their budgets, the shortest first.
-        """
-        for seconds in (self.seconds / times for times in _TIMES_SOONER):
-            with open_workload([*self.overrides, f"train.seed={seed}"], seconds) as workload:
-                point = workload.train(seconds)
-                reached = workload.acceptance(point.draft, workload.scoring)
-            print(
-                f"  ours, seed {seed}: {reached:.3f} after {point.seconds:.1f} s and {point.tokens:,} tokens",
-                flush=True,
-            )
-            if reached >= goal:
-                return point.seconds
-        return math.inf
+def _line(point: Point, score: float) -> str:
+    return f"{score:.3f} after {point.seconds:.1f} s and {point.tokens:,} tokens"

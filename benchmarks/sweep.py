@@ -1,7 +1,6 @@
 """The default rate and batch against others around them, at equal time."""
 
-import time
-
+from benchmarks.gauges import clock_for
 from benchmarks.workload import open_workload
 
 _AROUND = [(1, 1), (0.5, 1), (2, 1), (1, 0.5), (1, 2)]
@@ -9,9 +8,8 @@ _AROUND = [(1, 1), (0.5, 1), (2, 1), (1, 0.5), (1, 2)]
 
 
 def compare(overrides: list[str], seconds: float, seeds: int) -> None:
-    """The clock counts CPU time on a CPU, so that a shared host disturbs it less."""
     with open_workload(overrides, seconds) as workload:
-        config, on_cpu = workload.session.config, workload.session.world.device.type == "cpu"
+        config, clock = workload.session.config, clock_for(workload.session.world.device.type)
     print(f"A chain of 3 on the held-out split after {seconds:g} s, as a mean over {seeds} seeds:")
     gains = []
     for rate, batch in _AROUND:
@@ -20,7 +18,7 @@ def compare(overrides: list[str], seconds: float, seeds: int) -> None:
         reached = []
         for seed in range(seeds):
             with open_workload([*overrides, *trial, f"train.seed={seed}"], seconds) as workload:
-                point = workload.train(seconds, time.process_time if on_cpu else time.perf_counter)
+                point = workload.train(seconds, clock)
                 reached.append(workload.acceptance(point.draft, workload.tuning))
         gains.append(sum(reached) / seeds - 1)
         print(f"  {' '.join(trial)}: {1 + gains[-1]:.3f} ({min(reached):.3f} to {max(reached):.3f})", flush=True)

@@ -1,8 +1,6 @@
 """Serves one contestant: reads a call as a line of JSON, and answers with one."""
 
 import json
-import math
-import random
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -16,7 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.dspark_contestants import DSPARK_PEERS, OurDSpark, losses_in_training
 from benchmarks.gauges import LiveBytes, extra_peak_bytes
 from benchmarks.mtp_contestants import MTP_PEERS, OurMtp
-from benchmarks.peers import PEERS
+from benchmarks.peers import PEERS, Speculators
+from benchmarks.speculators_training import train_epoch
 from megatron_ext.gpu_report.cases import Case, Conversation, seconds
 from megatron_ext.gpu_report.contestants import Contestant, Ours
 
@@ -89,31 +88,14 @@ class Worker:
         self.contestant.step(self._batches(indices, "together"))
         save_file({name: grad.float().cpu().contiguous() for name, grad in self.contestant.gradient().items()}, path)
 
-    def train(self, budget: float, lr: float, batch_size: int, batching: str, seed: int, path: str) -> int:
-        """Trains for `budget` seconds with AdamW, warm-up and a cosine schedule. Making the batches is not timed."""
-        weights, members = self.contestant.named(), self.members
-        masters = [weight.detach().float() for weight in weights.values()]  # In fp32, these are the weights.
-        optimizer = torch.optim.AdamW(masters, betas=(0.9, 0.95), weight_decay=0, fused=True)
-
-        def step(batches: list[Any]) -> None:
-            self.contestant.step(batches)
-            for master, grad in zip(masters, self.contestant.gradient().values(), strict=True):
-                master.grad = grad.float()
-            torch.nn.utils.clip_grad_norm_(masters, 1.0)
-            optimizer.step()
-            for master, weight in zip(masters, weights.values(), strict=True):
-                weight.data.copy_(master)
-
-        generator, spent, tokens = random.Random(seed), 0.0, 0
-        order: list[int] = []
-        while (done := spent / budget) < 1:
-            order = order or generator.sample(members, len(members))
-            indices, order = order[:batch_size], order[batch_size:]
-            optimizer.param_groups[0]["lr"] = lr * min(0.01 + done / 0.05, 0.55 + 0.45 * math.cos(math.pi * done))
-            spent += seconds(partial(step, self._batches(indices, batching)), self.case.device)
-            tokens += sum(int(self.conversations[index].mask.sum()) for index in indices)
-        save_file({name: master.cpu() for name, master in zip(weights, masters, strict=True)}, path)
-        return tokens
+    def train(self, rate: float, batch: int, dtype: str, seed: int, path: str) -> tuple[float, int]:
+        """Trains speculators' draft for an epoch, and saves its weights. Returns the seconds and the answer tokens."""
+        peer, members = self.contestant, [self.conversations[index] for index in self.members]
+        assert isinstance(peer, Speculators)
+        weights = peer.named()
+        spent = train_epoch(peer, members, rate, batch, getattr(torch, dtype), seed)
+        save_file({name: weight.detach().cpu() for name, weight in weights.items()}, path)
+        return spent, sum(int(one.mask.sum()) for one in members)
 
     def _batches(self, indices: list[int], batching: str) -> list[Any]:
         return self.contestant.batches([self.conversations[index] for index in indices], batching)
