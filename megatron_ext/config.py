@@ -29,7 +29,7 @@ from megatron_ext.training.config import CheckpointConfig, TrainConfig
 
 METHOD_KEYS = (
     *(f"draft.{key}" for key in ("loss", "depth_decay", "chain_top_k", "fc_norm", "norm_output", "attention_init")),
-    *(f"optimizer.{key}" for key in ("name", "schedule", "warmup_fraction", "min_lr_ratio")),
+    *(f"optimizer.{key}" for key in ("name", "schedule", "warmup_fraction", "min_lr_ratio", "muon_balance")),
     "data.on_bad_record",
 )
 """These keys' defaults depend only on `draft.method` and the recipe, and are filled when the config is loaded."""

@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from megatron_ext.drafting.config import DraftConfig
-from megatron_ext.drafting.spec import DecoderSpec, require_fits, shape_like
+from megatron_ext.drafting.spec import DecoderSpec, require_fits, shape_like, spread_taps
 from megatron_ext.errors import require
 from megatron_ext.target.files import TargetFiles
 
 logger = logging.getLogger(__name__)
 
-_LAYERS = _TAPS = 5
+_LAYERS = 5
 _CONV_KERNEL_SIZE, _CONV_GROUP_SIZE, _CANDIDATES = 2, 16, 16
 """These are the sizes that DFlash 2's authors publish with."""
 
@@ -56,18 +56,12 @@ class BlockSpec(DecoderSpec):
         return None if layer in self.full_layers else self.window
 
 
-def default_taps(layers: int) -> list[int]:
-    """Returns DeepSpec's default: five layer outputs, spread from 1 to L - 3."""
-    require(layers >= 4, f"The target has {layers} layers, and the default taps need 4. Set draft.taps=[i,j].")
-    return sorted({round(output) + 1 for output in np.linspace(1, layers - 3, _TAPS).tolist()})
-
-
 def spec_for(target: TargetFiles, draft: DraftConfig, dspark: bool) -> BlockSpec:
     """Returns a new draft's spec. The engines build a draft from Qwen3 layers, whatever the target's family."""
     shape, rank = shape_like(target, draft), draft.block.markov_rank if dspark else 0
     spec = BlockSpec(
         **shape,
-        taps=list(draft.taps or default_taps(target.layer_count)),
+        taps=list(draft.taps or spread_taps(target.layer_count)),
         layers=draft.layers or _LAYERS,
         depth=draft.guesses,
         mask_token_id=_named_mask_token(target, draft.block.mask_token_id),

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 from megatron_ext.errors import require, require_at_least, require_at_most, require_choice, require_positive
 from megatron_ext.sections import Section
 
-LONGEST_CHAIN, _MOST_LAYERS, _HIGHEST_RANK = 1024, 128, 16_384
+LONGEST_CHAIN, _MOST_LAYERS, _HIGHEST_RANK, _MOST_GROWTH = 1024, 128, 16_384, 10**6
 USUAL_DEPTH = 7
 _PREFIX_WEIGHTED = {"dpace": "hard_cross_entropy", "dpal": "cross_entropy"}
 """The losses that weight each draft token by its prefixes, each with the loss of one token."""
@@ -34,7 +35,8 @@ class DraftConfig(Section):
     path: str | None = None
     vocab_size: int | None = 32_000
     loss_vocab_size: int | None = None
-    taps: list[int] | None = None
+    taps: Any = None
+    growth: float | None = None
     layers: int | None = None
     window: int | None = None
     intermediate_size: int | None = None
@@ -54,8 +56,11 @@ class DraftConfig(Section):
 
     def __post_init__(self) -> None:
         self.block.__post_init__()
+        if self.taps == "auto":
+            self.taps = None
         sizes = ("vocab_size", "layers", "window", "intermediate_size", "depth", "chain_top_k", "chunk_rows")
-        require_positive("draft", self, *sizes, "loss_vocab_size", "depth_decay")
+        require_positive("draft", self, *sizes, "loss_vocab_size", "depth_decay", "growth")
+        require_at_most(_MOST_GROWTH, "draft", self, "growth")
         require_at_most(LONGEST_CHAIN, "draft", self, "depth")
         require_at_most(_MOST_LAYERS, "draft", self, "layers")
         require(0 < self.anchor_fraction <= 1, f"draft.anchor_fraction={self.anchor_fraction} must be in (0, 1].")
@@ -76,7 +81,7 @@ class DraftConfig(Section):
         # SGLang counts layer outputs, so it has no number for tap 0. Both engines collect taps in layer order.
         require(
             self.taps is None or _rising_from_one(self.taps),
-            f"draft.taps={self.taps} must be rising layer numbers from 1 up, such as [2,16,29].",
+            f"draft.taps={self.taps} must be auto, or rising layer numbers from 1 up, such as [2,16,29].",
         )
 
     @property
@@ -95,5 +100,7 @@ class DraftConfig(Section):
         return _PREFIX_WEIGHTED.get(self.loss, self.loss)
 
 
-def _rising_from_one(taps: list[int]) -> bool:
-    return bool(taps) and all(type(tap) is int for tap in taps) and all(a < b for a, b in pairwise([0, *taps]))
+def _rising_from_one(taps: object) -> bool:
+    if not taps or not isinstance(taps, list):
+        return False
+    return all(type(tap) is int for tap in taps) and all(a < b for a, b in pairwise([0, *taps]))

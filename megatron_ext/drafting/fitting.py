@@ -24,7 +24,7 @@ def sample_tokens(width: int) -> int:
     A fit has `width` inputs for each auxiliary hidden state, and needs several tokens for each input. The limit is
     there because each rank holds the whole sample in host memory.
     """
-    return min(14 * width, 60_000)
+    return min(40 * width, 60_000)
 
 
 @dataclass(frozen=True)

@@ -155,6 +155,10 @@ class Method[S: Spec, D: Drafter](ABC):
     @abstractmethod
     def new_spec(self, target: TargetFiles, config: DraftConfig) -> S: ...
 
+    def conventional_taps(self, target_layers: int) -> list[int] | None:
+        """Returns the taps that engines and other trainers assume, if those aren't a new draft's."""
+        return None
+
     def stored_spec(self, stored: dict[str, Any]) -> S:
         """Rebuilds the spec from a checkpoint's manifest, of this release or an earlier one."""
         unknown = sorted(stored.keys() - {field.name for field in fields(self.spec_type)})

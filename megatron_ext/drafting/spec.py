@@ -10,6 +10,8 @@ from megatron_ext.errors import require
 from megatron_ext.kernels.trial import Sizes
 from megatron_ext.target.files import TargetFiles
 
+_TAPS = 5
+
 
 class Spec(Sizes, Protocol):
     """A draft's shape: a dataclass of JSON values, with at least these fields and the `Sizes`.
@@ -65,6 +67,12 @@ def shape_like(target: TargetFiles, draft: DraftConfig) -> dict[str, Any]:
         "vocab_size": min(draft.vocab_size or config.vocab_size, config.vocab_size),
         "window": draft.window,
     }
+
+
+def spread_taps(layers: int) -> list[int]:
+    """Returns a new draft's taps, which are DeepSpec's: five layer outputs, spread evenly from 1 to L - 3."""
+    require(layers >= 4, f"The target has {layers} layers, and the default taps need 4. Set draft.taps=[i,j].")
+    return sorted({round(1 + place * (layers - 4) / (_TAPS - 1)) + 1 for place in range(_TAPS)})
 
 
 def mlp_width(config: Any) -> int:

@@ -15,7 +15,7 @@ from megatron_ext.eagle3.export import export_draft
 from megatron_ext.eagle3.launch_lines import launch_lines
 from megatron_ext.eagle3.model import Eagle3Draft
 from megatron_ext.eagle3.objective import Eagle3Objective
-from megatron_ext.eagle3.spec import Eagle3Spec, spec_for
+from megatron_ext.eagle3.spec import Eagle3Spec, paper_taps, spec_for
 from megatron_ext.eagle3.start import fit_start
 from megatron_ext.features.source import Sample
 from megatron_ext.target.embedding_and_head import EmbeddingAndHead
@@ -34,6 +34,9 @@ class Eagle3(Method[Eagle3Spec, Eagle3Draft]):
 
     def new_spec(self, target: TargetFiles, config: DraftConfig) -> Eagle3Spec:
         return spec_for(target, config)
+
+    def conventional_taps(self, target_layers: int) -> list[int] | None:
+        return paper_taps(target_layers)
 
     def initialise(self, draft: Eagle3Draft, frozen: EmbeddingAndHead, sample: Sample, config: DraftConfig) -> None:
         if config.attention_init == "copying":

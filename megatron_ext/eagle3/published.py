@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_ext.eagle3.engine_form import UNUSED_TAP, without_additions
 from megatron_ext.eagle3.model import Eagle3Draft
-from megatron_ext.eagle3.spec import Eagle3Spec, default_taps
+from megatron_ext.eagle3.spec import Eagle3Spec, paper_taps
 from megatron_ext.errors import require
 from megatron_ext.publishing.folders import assemble, read_config, read_tensors, reading_config
 from megatron_ext.publishing.layer_config import SLIDING, layers_of, read_shape
@@ -90,7 +90,8 @@ def _spec(config: dict[str, Any], folder: Path, target_layers: int | None) -> Ea
     }
     # vLLM assumes norm_before_residual for a speculators draft that doesn't set it.
     flags = {"norm_before_residual": layer is not config, **nested, **config}
-    taps = _named_taps(config) or default_taps(target_layers or 0)
+    taps = _named_taps(config) or paper_taps(target_layers or 0) or []
+    require(taps, "The draft names no taps, and the three that engines then assume need a target of 7 layers or more.")
     return Eagle3Spec(
         **read_shape(config, folder, unsupported),
         **dict[str, Any]({flag: bool(flags.get(flag)) for flag in _FLAGS}),

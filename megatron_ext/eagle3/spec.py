@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from megatron_ext.drafting.config import DraftConfig
-from megatron_ext.drafting.spec import DecoderSpec, require_fits, shape_like
-from megatron_ext.errors import require
+from megatron_ext.drafting.spec import DecoderSpec, require_fits, shape_like, spread_taps
 from megatron_ext.target.files import TargetFiles
 
 
@@ -24,16 +23,16 @@ class Eagle3Spec(DecoderSpec):
         return ["midlayer", *(f"layers.{index}" for index in range(1, self.layers))]
 
 
-def default_taps(layers: int) -> list[int]:
-    require(layers >= 7, f"The target has {layers} layers, and the default taps need 7. Set draft.taps=[i,j,k].")
-    return [2, layers // 2, layers - 3]
+def paper_taps(layers: int) -> list[int] | None:
+    """Returns the three taps that engines assume of a draft that names none, or None if the target is too shallow."""
+    return [2, layers // 2, layers - 3] if layers >= 7 else None
 
 
 def spec_for(target: TargetFiles, draft: DraftConfig) -> Eagle3Spec:
     """Returns a new draft's spec. The engines build a draft from Llama layers, whatever the target's family."""
     spec = Eagle3Spec(
         **shape_like(target, draft),
-        taps=list(draft.taps or default_taps(target.layer_count)),
+        taps=list(draft.taps or spread_taps(target.layer_count)),
         layers=draft.layers or 1,
         fc_norm=draft.fc_norm,
         norm_output=draft.norm_output,

@@ -1,9 +1,11 @@
 """Offline training's features, kept in safetensors shards."""
 
 import itertools
+import json
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from megatron_ext.data.corpus.shares import ALONE, Ranks
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.features.batch import STORED_NAMES, Batch, Features
 from megatron_ext.features.checked import CHECKSUM_CHARS, checksum, reading, require_checksum
-from megatron_ext.files import digest, require_version, staging
+from megatron_ext.files import DamagedFile, digest, require_version, staging
 from megatron_ext.target.model import packing_limit
 
 logger = logging.getLogger(__name__)
@@ -38,6 +40,15 @@ def usable_prefixes(corpus: Corpus, target_config: Any) -> Prefixes:
     if corpus.lengths.max() > packing_limit(target_config):
         return Prefixes.unshared(corpus.lengths)
     return corpus.prefixes
+
+
+def cached_taps(root: Path) -> list[list[int]]:
+    """Returns the taps of the caches under `root`, without repeats."""
+    found = set()
+    for path in root.glob("*/shard-000000.safetensors"):
+        with suppress(DamagedFile), reading(path), safe_open(path, "pt") as file:  # A run that reads it reports it.
+            found.add((file.metadata() or {}).get("taps", "[]"))
+    return [json.loads(taps) for taps in sorted(found)]
 
 
 class FeatureCache:

@@ -73,6 +73,7 @@ class OptimizerConfig(Section):
     clip_grad: float | None = 1.0
     muon_momentum: float = 0.95
     muon_steps: int = 5
+    muon_balance: float = 0.5
 
     def __post_init__(self) -> None:
         require_choice("optimizer.name", self.name, ["adamw", "muon"])
@@ -84,7 +85,8 @@ class OptimizerConfig(Section):
         require_at_most(100, "optimizer", self, "muon_steps")
         for key in ("warmup_fraction", "beta1", "beta2", "muon_momentum"):
             require(0 <= getattr(self, key) < 1, f"optimizer.{key}={getattr(self, key)} must be in [0, 1).")
-        require(0 <= self.min_lr_ratio <= 1, f"optimizer.min_lr_ratio={self.min_lr_ratio} must be in [0, 1].")
+        for key in ("min_lr_ratio", "muon_balance"):
+            require(0 <= getattr(self, key) <= 1, f"optimizer.{key}={getattr(self, key)} must be in [0, 1].")
 
 
 def require_compatible(parallel: ParallelConfig, precision: PrecisionConfig) -> None:

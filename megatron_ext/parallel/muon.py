@@ -22,6 +22,9 @@ from megatron_ext.parallel.world import World
 
 _ADAMS_RMS = 0.2
 """An update is scaled to the RMS of a typical AdamW update, so that one learning rate suits both."""
+_LEAST_SQUARE = 1e-3
+"""This is added to each column's relative square, so that the noise of an unused input is not made large."""
+_TINY = torch.finfo(torch.float32).tiny
 
 
 class Muon:
@@ -81,9 +84,16 @@ class Muon:
         return whole
 
     def _orthogonalised(self, direction: Tensor) -> Tensor:
+        """Returns Muon's update, as if each input had been divided by a power of its size.
+
+        A column of the gradient is as large as its input, and a target's channels differ a hundredfold. Without this,
+        the few large ones would take most of the update's effect on the output.
+        """
+        scales = _column_scales(direction, self._config.muon_balance)
         with fp32_matmul_precision(self._precision):
-            orthogonal = newton_schulz(direction, self._config.muon_steps)
-        return orthogonal.mul_(_ADAMS_RMS * max(direction.shape) ** 0.5).contiguous()
+            orthogonal = newton_schulz(direction.mul_(scales), self._config.muon_steps)
+        size = orthogonal.norm() * _ADAMS_RMS * max(direction.shape) ** 0.5
+        return orthogonal.mul_(scales).mul_(size / orthogonal.norm().clamp(min=_TINY)).contiguous()
 
     def _apply(self, shard: Shard, update: Tensor, lr: float) -> None:
         master = shard.tensors()["weight"]
@@ -92,6 +102,12 @@ class Muon:
 
     def _zeros(self, name: str) -> Tensor:
         return torch.zeros(self._shapes[name], device=self._world.device)
+
+
+def _column_scales(direction: Tensor, power: float) -> Tensor:
+    """Returns each column's norm to the `-power`, relative to that of a typical column."""
+    squares = torch.linalg.vector_norm(direction, dim=0).square()
+    return (squares / squares.mean().clamp(min=_TINY) + _LEAST_SQUARE) ** (-power / 2)
 
 
 def _piece(whole: Tensor, shard: Shard) -> Tensor:

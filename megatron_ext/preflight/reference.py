@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from megatron_ext.data.corpus.order import balance_ranks, micro_batches
 from megatron_ext.drafting.task import DraftingTask
@@ -89,6 +90,15 @@ def _optimizers(tiny: TinyRun, weights: dict[str, Tensor]) -> list[torch.optim.O
         extra_scale_factor=0.2,
         fp32_matmul_prec=tiny.layout.muon_precision(tiny.world.device),
     )
+    plain = muon.scaled_orthogonalize_fn
+
+    def balanced(direction: Tensor) -> Tensor:
+        squares = direction.square().mean(0)
+        scales = (squares + 1e-3 * squares.mean() + 1e-30) ** (-config.muon_balance / 2)
+        update = plain(direction * scales)
+        return F.normalize((update * scales).flatten(), dim=0).view_as(update) * update.norm()
+
+    muon.scaled_orthogonalize_fn = balanced
     return [adam, muon]
 
 

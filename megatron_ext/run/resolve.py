@@ -23,6 +23,7 @@ from megatron_ext.run.drafts import (
     training_method,
 )
 from megatron_ext.run.session import Session
+from megatron_ext.run.taps import taps_in_use
 from megatron_ext.run.vocabulary import with_vocabulary_size
 from megatron_ext.settings.answers import with_answer_length
 from megatron_ext.settings.device import with_kernels
@@ -30,6 +31,7 @@ from megatron_ext.settings.draft import SHAPE_KEYS, unsupported_values, with_met
 from megatron_ext.settings.rules import with_rules
 from megatron_ext.settings.scale import CorpusSize, Devices, Scale
 from megatron_ext.target.files import has_only_full_attention, is_hybrid
+from megatron_ext.target.shape import shape_of
 from megatron_ext.target.size import measure
 
 logger = logging.getLogger(__name__)
@@ -50,7 +52,10 @@ def provisional_spec(session: Session) -> Spec:
     method = training_method(session)
     session = session.with_config(with_method_limits(session.config, method))
     config = session.config.draft
-    spec = _warm_spec(session, config.path) if config.path else method.new_spec(session.files, config)
+    if config.path:
+        spec = _warm_spec(session, config.path)
+    else:
+        spec = method.new_spec(session.files, replace(config, taps=config.taps or taps_in_use(session, method)))
     require_fits(spec, session.files)
     return spec
 
@@ -61,7 +66,7 @@ def scale_of(session: Session, spec: Spec, corpus: CorpusSize, devices: Devices,
     if is_hybrid(files.model_config) or not session.config.features.kept_tokens:  # It then reads whole rows.
         corpus = replace(corpus, common_tokens=0, borrowed=())
     is_full = has_only_full_attention(files.model_config)
-    return Scale(*target, corpus, devices, is_cached, bool(block_of(spec)), has_only_full_attention=is_full)
+    return Scale(*target, shape_of(files, "cuda"), corpus, devices, is_cached, bool(block_of(spec)), is_full)
 
 
 def resolve_draft(session: Session, scale: Scale) -> tuple[Session, Spec]:

@@ -11,6 +11,7 @@ _REASONS = {
     "optimizer.schedule": "a straight line from the peak to almost nothing",
     "optimizer.warmup_fraction": "a fiftieth of the run",
     "optimizer.min_lr_ratio": "a fiftieth of the peak",
+    "optimizer.muon_balance": "a target's channels differ a hundredfold in size",
     "draft.attention_init": "a start fitted to the target's states",
     "draft.chain_top_k": "a chain ends at its first miss, as it does in an engine",
 }
@@ -31,4 +32,5 @@ def with_method_defaults(config: Config) -> Config:
 def with_refresh_defaults(config: Config) -> Config:
     """Fills a refresh's defaults. Nobody watches a refresh, and a week of logs has a broken line or two."""
     values = {"output_dir": "outputs/refresh", "data.held_out": 0.1, "data.on_bad_record": "skip"}
+    values["draft.growth"] = 20.0  # The first draft's shape stays for all the weeks to come.
     return config.fill(values, "the default for refresh")

@@ -4,18 +4,23 @@ Most rules look at T, the answer tokens that the run will train on. docs/default
 """
 
 import math
+from dataclasses import asdict, fields
 
 import numpy as np
 
 from megatron_ext.config import Config, Filled
 from megatron_ext.drafting.spec import Spec
+from megatron_ext.hardware.rates import Rates
+from megatron_ext.hardware.rounds import Load, Server
 from megatron_ext.settings import budget
 from megatron_ext.settings.scale import Scale
+from megatron_ext.settings.shape import MOST_SHARE, Shape, fastest_shape
 
 type Rules = dict[str, Filled]
 
 _MOST_EPOCHS, _ENOUGH_TOKENS = 5, 500e6
 _LEAST_WINDOW = 128
+_USUAL_CARD = "h100"
 
 
 def with_rules(config: Config, scale: Scale, spec: Spec) -> Config:
@@ -67,24 +72,29 @@ def _length(config: Config, scale: Scale) -> Rules:
 
 
 def _shape(config: Config, scale: Scale, tokens: float, spec: Spec) -> Rules:
-    mlp = min(_multiple(64, max(scale.width, tokens**0.5)), scale.mlp_width)
-    rules = {
-        "draft.intermediate_size": _rule(mlp, "sqrt(T), from the target's width to its MLP's"),
-        "draft.window": _window(config, scale),
-    }
-    if scale.guesses_in_blocks:
-        block = 15 if tokens >= 1e9 else _depth(tokens)
-        return rules | {
-            "draft.vocab_size": _rule(None, "the target's own head, which both engines share with a block drafter"),
-            "draft.layers": _rule(_within(1, round(math.log10(tokens)) - 3, 5), "log10(T) - 3, from 1 to 5"),
-            "draft.depth": _rule(block, "log10(T) - 1, from 3 to 7, and 15 from a billion tokens"),
-        }
-    rows = _power_of_two(0.02 * (scale.target.active + scale.target.head) / scale.width)
-    rows = min(max(rows, 1024), spec.target_vocab_size)
+    rules = {"draft.window": _window(config, scale)}
+    lifetime = tokens * (config.draft.growth or 1)
+    if not scale.guesses_in_blocks:
+        return rules | _fastest_shape(config, scale, lifetime, spec)
+    mlp = min(_multiple(64, max(scale.width, lifetime**0.5)), scale.mlp_width)
+    block = 15 if tokens >= 1e9 else _depth(tokens)
     return rules | {
-        "draft.vocab_size": _rule(rows, "a head that costs the engine 2% of the target's pass"),
-        "draft.layers": _rule(1, "one, since the engine runs it for every draft token"),
+        "draft.intermediate_size": _rule(mlp, "sqrt(T), from the target's width to its MLP's"),
+        "draft.vocab_size": _rule(None, "the target's own head, which both engines share with a block drafter"),
+        "draft.layers": _rule(_within(1, round(math.log10(lifetime)) - 3, 5), "log10(T) - 3, from 1 to 5"),
+        "draft.depth": _rule(block, "log10(T) - 1, from 3 to 7, and 15 from a billion tokens"),
     }
+
+
+def _fastest_shape(config: Config, scale: Scale, tokens: float, spec: Spec) -> Rules:
+    """Sizes the draft for `plan.gpu`, and never for the card that is present, so that a dry run elsewhere agrees."""
+    card, corpus = config.plan.known_cards()[(config.plan.gpu or _USUAL_CARD).lower()], scale.corpus
+    load = Load(config.plan.concurrency, corpus.mean_length - corpus.mean_answer, corpus.mean_answer)
+    names = [field.name for field in fields(Shape)]
+    given = {name: getattr(spec, name, 1) for name in names if f"draft.{name}" not in config.pending()}
+    shape = fastest_shape(Server(scale.served, Rates.of(card), load), spec, scale.mlp_width, tokens, given)
+    wording = f"the fastest to serve on {card.name}, with at most {MOST_SHARE:.1%} of the target's weights"
+    return {f"draft.{name}": _rule(size, wording) for name, size in asdict(shape).items()}
 
 
 def _window(config: Config, scale: Scale) -> Filled:
@@ -105,12 +115,9 @@ def _objective(config: Config, scale: Scale, tokens: float, spec: Spec) -> Rules
     draft, is_block = config.draft, scale.guesses_in_blocks
     served = spec.vocab_size if draft.path else min(draft.vocab_size or math.inf, spec.target_vocab_size)
     in_loss = max(_power_of_two(16 * tokens**0.5), 1024)
-    can_learn_head = not is_block and tokens >= 1000 * served
-    is_frozen = draft.head_init == "target" and not can_learn_head
-    if "draft.freeze_head" not in config.pending():
-        is_frozen = draft.freeze_head
+    is_frozen = draft.head_init == "target" if "draft.freeze_head" in config.pending() else draft.freeze_head
     rules = {
-        "draft.freeze_head": _rule(is_frozen, "for a block drafter, and below 1,000 tokens for each row"),
+        "draft.freeze_head": _rule(is_frozen, "unless the head starts at random"),
         "draft.loss_vocab_size": _rule(
             in_loss if is_frozen and in_loss < served else None, "16 sqrt(T) of a frozen head's most frequent rows"
         ),
@@ -133,7 +140,7 @@ def _least_step_tokens(scale: Scale) -> float:
 
 def _rates(config: Config, scale: Scale) -> Rules:
     steps, step_tokens = planned_steps(config, scale), config.train.global_batch_size * scale.corpus.mean_answer
-    rate, wording = min(0.5 / scale.width**0.5 / max(steps, 25) ** 0.25, 1e-2), "0.5 / sqrt(width) / steps^(1/4)"
+    rate, wording = min(0.3 / scale.width**0.5 / max(steps, 25) ** 0.125, 1e-2), "0.3 / sqrt(width) / steps^(1/8)"
     if config.optimizer.name == "adamw":
         rate, wording = rate / 4, f"{wording}, a quarter of that for AdamW"
     if config.draft.path:

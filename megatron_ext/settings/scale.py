@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from megatron_ext.data.corpus.stored import Corpus
+from megatron_ext.hardware.roofline import ModelShape
 from megatron_ext.target.decoding.capacity import MOST_SLOTS
 from megatron_ext.target.size import TargetSize
 
@@ -93,11 +94,6 @@ class Devices:
         each = _GPU_FLOPS if device_type == "cuda" else _CPU_THREAD_FLOPS * torch.get_num_threads()
         return cls(device_type, ranks, ranks * each)
 
-    @property
-    def error(self) -> int:
-        """The factor by which a time may be off."""
-        return 4 if self.type == "cuda" else 2
-
 
 @dataclass(frozen=True)
 class Scale:
@@ -107,6 +103,8 @@ class Scale:
     mlp_width: int
     context: int | None
     target: TargetSize
+    served: ModelShape
+    """The target as an engine runs it on a GPU."""
     corpus: CorpusSize
     devices: Devices
     is_cached: bool

@@ -15,7 +15,7 @@ _FORMER_DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["draft.vocab_size", "draft.intermediate_size", "draft.layers", "draft.window"]),
     **{"optimizer.name": "adamw", "optimizer.lr": 1e-4, "optimizer.schedule": "cosine"},
     **{"optimizer.warmup_fraction": 0.015, "optimizer.min_lr_ratio": 0.1},
-    **{"optimizer.muon_momentum": 0.95, "optimizer.muon_steps": 5},
+    **{"optimizer.muon_momentum": 0.95, "optimizer.muon_steps": 5, "optimizer.muon_balance": 0.0},
     **{"train.global_batch_size": 32, "eval.max_prompts": 256, "eval.max_new_tokens": 128},
 }
 """The values that a run had if it is so old that it recorded no value for the key."""

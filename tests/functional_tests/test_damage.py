@@ -92,7 +92,7 @@ def test_a_full_disks_error_names_the_file(tmp_path):
 
 
 def test_a_warm_start_keeps_the_taps_that_it_began_with(tiny_run, tmp_path):
-    start = train(*tiny_run, f"output_dir={tmp_path / 'start'}", "train.max_steps=1").draft
+    start = train(*tiny_run, f"output_dir={tmp_path / 'start'}", "train.max_steps=1", "draft.taps=[2,3,4]").draft
     train(*tiny_run, f"draft.path={start}", "train.exit_after_steps=1")
     config = json.loads((start / "config.json").read_text())
     del config["eagle_config"]

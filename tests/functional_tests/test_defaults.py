@@ -16,6 +16,8 @@ from megatron_ext.data.corpus.held_out import read_held_out
 from megatron_ext.data.corpus.split import Split, beginnings_of
 from megatron_ext.data.corpus.stored import Corpus
 from megatron_ext.data.reading.messages import Conversation
+from megatron_ext.run.resolve import provisional_spec
+from megatron_ext.run.session import open_session
 from megatron_ext.settings import rules
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, column, draft_difference, evaluate, train, train_on_rank
@@ -181,11 +183,23 @@ def test_at_an_8b_targets_size_the_rules_come_near_what_is_published(tmp_path, l
     shown = {
         key: yaml.safe_load(value) for key, value in re.findall(r"^ +(\S+)=(\S+), from \w", log.text, re.MULTILINE)
     }
-    assert 0.7e-3 < shown["optimizer.lr"] < 1.5e-3
+    assert 1e-3 < shown["optimizer.lr"] < 2e-3
     assert 16 <= shown["train.global_batch_size"] <= 128
     assert (shown["draft.depth"], shown["draft.layers"]) == (7, 1 if method == "eagle3" else 5)
-    assert shown["draft.vocab_size"] == (32_768 if method == "eagle3" else None)
+    assert shown["draft.vocab_size"] == (40_960 if method == "eagle3" else None)
     assert "no launch line" not in log.text
+
+
+def test_a_new_draft_has_spread_taps_unless_a_cache_or_a_server_has_the_papers_three(bare, tmp_path):
+    def taps(*settings):
+        config = api.load_config([*bare, f"output_dir={tmp_path}", *settings])
+        with open_session(config) as session:
+            return provisional_spec(session).taps
+
+    assert taps() == taps("draft.taps=auto") == [2, 3, 4, 5]
+    assert taps("features.server=http://127.0.0.1:1") == [2, 3, 4]
+    api.cache_features(api.load_config([*bare, f"output_dir={tmp_path}", "draft.taps=[2,3,4]"]))
+    assert (taps(), taps("draft=dspark"), taps("draft.taps=[1,3]")) == ([2, 3, 4], [2, 3, 4, 5], [1, 3])
 
 
 def test_the_manual_has_a_rule_for_every_key_that_waits_for_one():

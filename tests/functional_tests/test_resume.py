@@ -94,7 +94,7 @@ def test_another_run_in_the_folder_is_refused_with_the_difference(stopped, tmp_p
         f"data.train={write_lines(tmp_path / 'other.jsonl', conversations(22))}": "was 23 conversations.*is now 22",
         f"target.name={save_target(tmp_path / 'other', seed=1)}": "the target",
         "draft.vocab_size=100": "draft.vocab_size was 200 and is now 100",
-        "draft.taps=[1,2,3]": r"draft.taps was \[2, 3, 4\]",
+        "draft.taps=[1,2,3]": r"draft.taps was \[2, 3, 4, 5\]",
         "train.global_batch_size=4": "global_batch_size was 5",
     }.items():
         with pytest.raises(api.UserError, match=difference):

@@ -25,7 +25,7 @@ GOLDEN = json.loads((ROOT / "tests" / "functional_tests" / "golden_losses.json")
 def finished(plain_settings, tiny_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "a run's $folder"
     settings = [*plain_settings, f"output_dir={folder}", f"data.eval={tiny_data[1]}", "train.epochs=2"]
-    settings += ["draft.fc_norm=false", "draft.norm_output=false", "draft.freeze_head=false"]
+    settings += ["draft.fc_norm=false", "draft.norm_output=false", "draft.freeze_head=false", "draft.taps=[2,3,4]"]
     extras = [
         "eval.every=4",
         "checkpoint.keep=1",

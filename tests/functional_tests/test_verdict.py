@@ -84,7 +84,7 @@ def test_sizes_that_the_user_set_are_lowered_before_a_gpu_is_added(planning):
 def test_a_cache_is_the_remedy_if_the_disk_holds_it(planning, tmp_path):
     data = write_lines(tmp_path / "data.jsonl", conversations(8))
     settings = [*planning("qwen3-8b"), "slurm.gpus_per_node=1", "plan.gpu=a10", f"data.train={data}"]
-    settings += ["data.held_out=0", "draft.intermediate_size=12288"]
+    settings += ["data.held_out=0", "draft.intermediate_size=12288", "draft.vocab_size=32768", "draft.taps=[2,18,33]"]
     assert remedy(*settings) == ["features.cache=always"]
     assert "features.cache=always" not in remedy(*settings, "data.train=null")
 

@@ -1,7 +1,7 @@
-loss: [2.546785354614258, 2.5003678798675537, 2.458388090133667, 2.4251022338867188, 2.385050058364868]
+loss: [2.5563552379608154, 2.5328896045684814, 2.5137581825256348, 2.498049259185791, 2.4863593578338623]
 lr: [0.01, 0.00804, 0.0060799999999999995, 0.0041199999999999995, 0.0021599999999999996]
-grad_norm: [0.9068689928164609, 1.1568318211182163, 1.943834862268965, 2.894743076371573, 3.1504565267701854]
-rounds: 480
+grad_norm: [0.8342828362783211, 0.7947863305603752, 0.8760256196282046, 1.0017108285500709, 1.123693386561656]
+rounds: 452
 config:
   output_dir: outputs/dflash
   dry_run: false
@@ -45,6 +45,7 @@ config:
     vocab_size: null
     loss_vocab_size: null
     taps: [2, 4, 6, 8, 10]
+    growth: null
     layers: 1
     window: 128
     intermediate_size: 48
@@ -64,7 +65,7 @@ config:
   train: {epochs: 5, max_steps: null, seed: 0, global_batch_size: 31, micro_batch_tokens: 8192, patience: null, exit_after_steps: null,
     max_skipped_steps: 5, exit_margin_s: 180.0, deterministic: false, minutes: null}
   optimizer: {name: muon, lr: 0.01, head_lr: 0.001, schedule: linear, warmup_fraction: 0.02, min_lr_ratio: 0.02, beta1: 0.9,
-    beta2: 0.95, eps: 1.0e-08, weight_decay: 0.0, clip_grad: 1.0, muon_momentum: 0.8, muon_steps: 5}
+    beta2: 0.95, eps: 1.0e-08, weight_decay: 0.0, clip_grad: 1.0, muon_momentum: 0.8, muon_steps: 5, muon_balance: 0.5}
   parallel: {name: ddp, sharding: optim_grads_params, overlap: true, device: cpu, timeout_s: 1200.0}
   precision: {name: auto, exp_avg_dtype: fp32, exp_avg_sq_dtype: fp32, initial_loss_scale: 65536.0}
   checkpoint: {every: 500, keep: 2, path: null}
@@ -84,7 +85,6 @@ config:
   export: {push_to: null, private: true}
   refresh: {max_new: 100000, max_old: 50000, keep: 2}
   serve: {sample: 1.0, max_gb: 20.0}
-  monitor: {server: null, api_key_env: null}
   speedup:
     concurrencies: [1, 8, 32]
     chain_lengths: [1, 3, 5]

@@ -1,7 +1,7 @@
-loss: [1.0168355703353882, 0.9701560139656067, 0.9295259118080139, 0.9243795871734619, 0.908837080001831]
+loss: [1.0034536123275757, 0.9779555201530457, 0.9440923929214478, 0.9297876954078674, 0.9187167286872864]
 lr: [0.01, 0.00804, 0.0060799999999999995, 0.0041199999999999995, 0.0021599999999999996]
-grad_norm: [2.7622782603132605, 1.3811703124037082, 0.9922117103379006, 0.9214333540566337, 0.9034132102403947]
-rounds: 444
+grad_norm: [2.9883141598922585, 2.479498657219973, 1.6349691238205164, 1.2059796859864433, 1.0956712987438555]
+rounds: 490
 config:
   output_dir: outputs/dspark
   dry_run: false
@@ -45,6 +45,7 @@ config:
     vocab_size: null
     loss_vocab_size: null
     taps: [2, 4, 6, 8, 10]
+    growth: null
     layers: 1
     window: 128
     intermediate_size: 48
@@ -64,7 +65,7 @@ config:
   train: {epochs: 5, max_steps: null, seed: 0, global_batch_size: 31, micro_batch_tokens: 8192, patience: null, exit_after_steps: null,
     max_skipped_steps: 5, exit_margin_s: 180.0, deterministic: false, minutes: null}
   optimizer: {name: muon, lr: 0.01, head_lr: 0.001, schedule: linear, warmup_fraction: 0.02, min_lr_ratio: 0.02, beta1: 0.9,
-    beta2: 0.95, eps: 1.0e-08, weight_decay: 0.0, clip_grad: 1.0, muon_momentum: 0.8, muon_steps: 5}
+    beta2: 0.95, eps: 1.0e-08, weight_decay: 0.0, clip_grad: 1.0, muon_momentum: 0.8, muon_steps: 5, muon_balance: 0.5}
   parallel: {name: ddp, sharding: optim_grads_params, overlap: true, device: cpu, timeout_s: 1200.0}
   precision: {name: auto, exp_avg_dtype: fp32, exp_avg_sq_dtype: fp32, initial_loss_scale: 65536.0}
   checkpoint: {every: 500, keep: 2, path: null}

@@ -1,7 +1,7 @@
-loss: [2.3514163494110107, 2.3362982273101807, 2.3414976596832275, 2.338024377822876, 2.343318223953247]
+loss: [2.3291568756103516, 2.3076212406158447, 2.316347599029541, 2.3352253437042236, 2.3483474254608154]
 lr: [0.01, 0.00804, 0.0060799999999999995, 0.0041199999999999995, 0.0021599999999999996]
-grad_norm: [0.2234513417203157, 0.18656196304108572, 0.15800658777644364, 0.13771282257418566, 0.1269028435917281]
-rounds: 491
+grad_norm: [0.30805837065125613, 0.2783253767542005, 0.2512721065192206, 0.22932805546096402, 0.2144235109906501]
+rounds: 503
 config:
   output_dir: outputs/eagle3
   dry_run: false
@@ -44,10 +44,11 @@ config:
     path: null
     vocab_size: 288
     loss_vocab_size: null
-    taps: [2, 6, 9]
+    taps: [2, 4, 6, 8, 10]
+    growth: null
     layers: 1
     window: 128
-    intermediate_size: 48
+    intermediate_size: 32
     fc_norm: true
     norm_output: true
     head_init: target
@@ -64,7 +65,7 @@ config:
   train: {epochs: 5, max_steps: null, seed: 0, global_batch_size: 31, micro_batch_tokens: 8192, patience: null, exit_after_steps: null,
     max_skipped_steps: 5, exit_margin_s: 180.0, deterministic: false, minutes: null}
   optimizer: {name: muon, lr: 0.01, head_lr: 0.001, schedule: linear, warmup_fraction: 0.02, min_lr_ratio: 0.02, beta1: 0.9,
-    beta2: 0.95, eps: 1.0e-08, weight_decay: 0.0, clip_grad: 1.0, muon_momentum: 0.8, muon_steps: 5}
+    beta2: 0.95, eps: 1.0e-08, weight_decay: 0.0, clip_grad: 1.0, muon_momentum: 0.8, muon_steps: 5, muon_balance: 0.5}
   parallel: {name: ddp, sharding: optim_grads_params, overlap: true, device: cpu, timeout_s: 1200.0}
   precision: {name: auto, exp_avg_dtype: fp32, exp_avg_sq_dtype: fp32, initial_loss_scale: 65536.0}
   checkpoint: {every: 500, keep: 2, path: null}

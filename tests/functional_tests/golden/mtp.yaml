@@ -45,6 +45,7 @@ config:
     vocab_size: 288
     loss_vocab_size: null
     taps: null
+    growth: null
     layers: null
     window: null
     intermediate_size: null
@@ -64,7 +65,7 @@ config:
   train: {epochs: 5, max_steps: null, seed: 0, global_batch_size: 31, micro_batch_tokens: 8192, patience: null, exit_after_steps: null,
     max_skipped_steps: 5, exit_margin_s: 180.0, deterministic: false, minutes: null}
   optimizer: {name: adamw, lr: 0.00063, head_lr: 0.00063, schedule: linear, warmup_fraction: 0.02, min_lr_ratio: 0.02, beta1: 0.9,
-    beta2: 0.95, eps: 1.0e-08, weight_decay: 0.0, clip_grad: 1.0, muon_momentum: 0.8, muon_steps: 5}
+    beta2: 0.95, eps: 1.0e-08, weight_decay: 0.0, clip_grad: 1.0, muon_momentum: 0.8, muon_steps: 5, muon_balance: 0.5}
   parallel: {name: ddp, sharding: optim_grads_params, overlap: true, device: cpu, timeout_s: 1200.0}
   precision: {name: auto, exp_avg_dtype: fp32, exp_avg_sq_dtype: fp32, initial_loss_scale: 65536.0}
   checkpoint: {every: 500, keep: 2, path: null}

@@ -10,9 +10,10 @@ from benchmarks.tally import tallied
 from megatron_ext.block.cost import activation_bytes, recomputed_layers
 from megatron_ext.block.objective import BlockObjective
 from megatron_ext.block.plan import draw_anchors
-from megatron_ext.block.spec import default_taps, unused_token
+from megatron_ext.block.spec import unused_token
 from megatron_ext.drafting.config import BlockConfig
 from megatron_ext.drafting.protocols import Outline, Seeded
+from megatron_ext.drafting.spec import spread_taps
 from megatron_ext.drafting.wgrad import Matrix
 from megatron_ext.features.batch import Features
 from tests.support.block_reference import proposal
@@ -98,7 +99,7 @@ def test_guesses_are_the_references(seed):
 
 
 def test_the_default_taps_are_deepspecs_for_qwen3_8b():
-    assert [tap - 1 for tap in default_taps(36)] == [1, 9, 17, 25, 33]
+    assert [tap - 1 for tap in spread_taps(36)] == [1, 9, 17, 25, 33]
 
 
 def test_the_mask_token_is_an_unused_row_that_is_not_padding():

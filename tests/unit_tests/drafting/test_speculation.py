@@ -15,14 +15,16 @@ from tests.support.speculation import speculate
 from tests.support.targets import load_target, save_target
 
 
-@pytest.fixture(scope="module", params=[{}, {"layers": 2, "window": 8, "taps": [1, 5]}], ids=["one layer", "two"])
+@pytest.fixture(
+    scope="module", params=[{"taps": [2, 3, 4]}, {"layers": 2, "window": 8, "taps": [1, 5]}], ids=["one layer", "two"]
+)
 def pair(request, tmp_path_factory):
     """With three tokens in all, a random draft is often right."""
     folder = save_target(
         tmp_path_factory.mktemp("three"), vocab_size=3, eos_token_id=None, sliding_window=5, family="mistral"
     )
     spec = spec_for(TargetFiles(TargetConfig(str(folder))), paper_config(norm_output=True, **request.param))
-    if request.param:
+    if "layers" in request.param:
         torch.manual_seed(6)  # Most deeper ones are too seldom right to show anything.
     return load_target(folder, spec.taps), random_draft(spec)
 

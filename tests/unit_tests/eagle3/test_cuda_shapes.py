@@ -21,7 +21,7 @@ SHALLOW = replace(SPEC, taps=[1, 2, 3])  # Its target has six layers, and is qui
 def test_a_default_step_on_an_h100_keeps_within_its_launches_and_waits(tmp_path):
     """On that card, a trace of a whole step may have 8,000 and 40. The optimizer and cuBLAS's own fills come on top."""
     config, spec = resolved(WORKLOADS["cuda"], "eagle3", tmp_path)
-    assert (config.target.fp8, config.draft.chain_top_k, config.draft.depth, spec.vocab_size) == (True, 1, 7, 32_768)
+    assert (config.target.fp8, config.draft.chain_top_k, config.draft.depth, spec.vocab_size) == (True, 1, 7, 40_960)
     step = count_step(WORKLOADS["cuda"], config, spec, 72_000)
     assert step.tokens >= 72_000
     assert step.launches <= 6000

@@ -119,8 +119,8 @@ def test_a_models_own_code_is_not_run_unasked(tmp_path):
 
 
 def test_a_shallow_target_needs_explicit_taps(tmp_path):
-    files = TargetFiles(TargetConfig(str(save_target(tmp_path, num_hidden_layers=4))))
+    files = TargetFiles(TargetConfig(str(save_target(tmp_path, num_hidden_layers=3))))
     with pytest.raises(UserError, match=r"draft\.taps"):
         spec_for(files, paper_config())
-    with pytest.raises(UserError, match="reach past the 4 layers"):
-        spec_for(files, paper_config(taps=[1, 2, 5]))
+    with pytest.raises(UserError, match="reach past the 3 layers"):
+        spec_for(files, paper_config(taps=[1, 2, 4]))
