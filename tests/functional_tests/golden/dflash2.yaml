@@ -1,7 +1,7 @@
-loss: [4.254096031188965, 3.8983266353607178, 3.845566987991333, 3.8237056732177734, 3.7850515842437744]
+loss: [4.171815395355225, 3.8908157348632812, 3.828488826751709, 3.8008077144622803, 3.784660577774048]
 lr: [0.01, 0.00804, 0.0060799999999999995, 0.0041199999999999995, 0.0021599999999999996]
-grad_norm: [10.39307948468936, 5.828851214771889, 2.2172767531090765, 1.0611497934904022, 0.8078674048414995]
-rounds: 415
+grad_norm: [12.13269228308544, 7.2569414730890704, 2.8331137413264686, 1.4391616945716064, 1.088552880614193]
+rounds: 459
 config:
   output_dir: outputs/dflash2
   dry_run: false
@@ -45,6 +45,7 @@ config:
     vocab_size: null
     loss_vocab_size: null
     taps: [2, 4, 6, 8, 10]
+    growth: null
     layers: 1
     window: 128
     intermediate_size: 48
@@ -64,7 +65,7 @@ config:
   train: {epochs: 5, max_steps: null, seed: 0, global_batch_size: 31, micro_batch_tokens: 8192, patience: null, exit_after_steps: null,
     max_skipped_steps: 5, exit_margin_s: 180.0, deterministic: false, minutes: null}
   optimizer: {name: muon, lr: 0.01, head_lr: 0.001, schedule: linear, warmup_fraction: 0.02, min_lr_ratio: 0.02, beta1: 0.9,
-    beta2: 0.95, eps: 1.0e-08, weight_decay: 0.0, clip_grad: 1.0, muon_momentum: 0.8, muon_steps: 5}
+    beta2: 0.95, eps: 1.0e-08, weight_decay: 0.0, clip_grad: 1.0, muon_momentum: 0.8, muon_steps: 5, muon_balance: 0.5}
   parallel: {name: ddp, sharding: optim_grads_params, overlap: true, device: cpu, timeout_s: 1200.0}
   precision: {name: auto, exp_avg_dtype: fp32, exp_avg_sq_dtype: fp32, initial_loss_scale: 65536.0}
   checkpoint: {every: 500, keep: 2, path: null}
