@@ -12,7 +12,7 @@ VERSION_FIELD = "megatron_eagle_call"
 """The first field of every record."""
 
 _OF_ANY_PROMPT = ("add_special_tokens", "truncate_prompt_tokens")
-_OF_ANY_CHAT = ("tools", "tool_choice", "chat_template", "chat_template_kwargs", *_OF_ANY_PROMPT)
+_OF_ANY_CHAT: tuple[str, ...] = ("tools", "tool_choice", "chat_template", "chat_template_kwargs", *_OF_ANY_PROMPT)
 _OF_ANY_CHAT += ("mm_processor_kwargs", "media_io_kwargs", "add_generation_prompt", "continue_final_message")
 KEPT_FIELDS = {
     "/v1/chat/completions": ("messages", "documents", "reasoning_effort", *_OF_ANY_CHAT),
