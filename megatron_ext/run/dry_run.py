@@ -138,7 +138,9 @@ def _memory(job: Job) -> list[str]:
 
 def _describe(need: Need) -> str:
     parts = need.tensors if need.phase != "training" else {"tensors": sum(need.tensors.values())}
-    listed = ", ".join(f"{part} {gigabytes(size)}" for part, size in (parts | {"runtime": need.runtime}).items())
+    listed = ", ".join(
+        f"{part} {gigabytes(size)}" for part, size in (parts | {"runtime": need.runtime}).items() if size
+    )
     return f"{need.phase}: {gigabytes(need.total)} of {gigabytes(need.available)} ({listed})"
 
 

@@ -18,8 +18,10 @@ from megatron_ext.settings.scale import Scale
 from megatron_ext.target.memory import TargetMemory
 
 ESTIMATE_ERROR = 1.15
-_RUNTIME_BYTES = {"cpu": 10**9, "cuda": 3 * 10**9}
+_RUNTIME_BYTES = {"cpu": 0, "cuda": 3 * 10**9}
 """The memory that the estimate of tensors leaves out: the libraries' workspaces and NCCL's buffers."""
+_SPARE_BYTES = {"cpu": 10**9, "cuda": 0}
+"""A CPU's runtime is loaded before its memory is measured. Training's sizes still leave this much for it to grow."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Need:
     runtime: int
     available: int
     in_worst_case: int = 0
-    """The further bytes of tensors in the worst micro-batch that there could be."""
+    """The further bytes that are needed in the worst micro-batch that there could be."""
 
     @property
     def total(self) -> int:
@@ -69,7 +71,7 @@ def needs_of(session: Session, spec: Spec, scale: Scale, device: Device, generat
             if config.engine.python
             else _target_need(session, spec, scale, device)
         )
-    return sorted(needs, key=lambda need: need.available / need.total)
+    return sorted(needs, key=lambda need: need.available / max(need.total, 1))
 
 
 def training_need(session: Session, spec: Spec, scale: Scale, device: Device, live: bool = False) -> Need:
@@ -80,7 +82,8 @@ def training_need(session: Session, spec: Spec, scale: Scale, device: Device, li
         usual, worst = usual.from_cache, worst.from_cache
     elif session.config.engine.python and not session.backend.reader.is_users and device.type == "cuda":
         available = round(available * (1 - (EngineSize.of(session, device.type).asked_fraction or BESIDE_TRAINING)))
-    return Need("training", usual.at_peak, _RUNTIME_BYTES[device.type], available, max(worst.peak - usual.peak, 0))
+    in_worst_case = max(worst.peak - usual.peak, 0) + _SPARE_BYTES[device.type]
+    return Need("training", usual.at_peak, _RUNTIME_BYTES[device.type], available, in_worst_case)
 
 
 def estimate_for(

@@ -3,6 +3,7 @@
 import json
 import logging
 import shlex
+from contextlib import suppress
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from megatron_ext.run.remedy import Change, smallest_change
 from megatron_ext.run.session import Session
 from megatron_ext.settings.data import without_held_out
 from megatron_ext.settings.scale import CorpusSize
-from megatron_ext.training.checkpoint import Checkpoints
+from megatron_ext.training.checkpoint import Checkpoints, Damaged
 
 logger = logging.getLogger(__name__)
 
@@ -115,8 +116,16 @@ def _devices(job: Job) -> str:
 
 
 def _has_trained(session: Session) -> bool:
-    steps, checkpoints = stored_steps(session), Checkpoints(session.folder.checkpoints)
-    return bool(steps) and session.world.by_leader(lambda _: any(one.step >= (steps or 0) for one in checkpoints.all()))
+    """Returns True if a resumed run has taken all its steps. Resuming reports a damaged checkpoint."""
+    steps = stored_steps(session)
+
+    def has_last_step(_: object) -> bool:
+        for checkpoint in reversed(Checkpoints(session.folder.checkpoints).all()):
+            with suppress(Damaged):
+                return steps is not None and checkpoint.step >= steps
+        return False
+
+    return session.world.by_leader(has_last_step)
 
 
 def _may_be_cached(session: Session) -> bool:
