@@ -62,6 +62,7 @@ def estimate(
     loads_layers: bool = True,
     kept_tokens: int = 0,
     longest_row: int | None = None,
+    rows_a_step: int | None = None,
     anchored: float | None = None,
 ) -> Estimate:
     """Estimates the memory of training.
@@ -77,8 +78,8 @@ def estimate(
     parameters, head = (sum(w.numel() for w in part.parameters()) if part else 0 for part in (draft, draft.lm_head))
     longest = longest_row or config.data.max_length
     tokens = max(config.train.micro_batch_tokens, longest)
-    if longest_row:  # A micro-batch holds no more than a whole step.
-        tokens = min(tokens, config.train.global_batch_size * longest_row)
+    if rows_a_step:  # A micro-batch holds no more than a whole step.
+        tokens = min(tokens, rows_a_step * longest)
     layers = size.total - size.embedding_and_head
     if config.target.shard and ranks > 1:  # Its share, and what is gathered: two layers and its own two ends.
         layers = size.total // ranks + 2 * layers // size.layers + size.embedding_and_head

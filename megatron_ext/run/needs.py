@@ -1,5 +1,6 @@
 """The memory that each phase of a job needs on a device, and what the device has for it."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -96,6 +97,7 @@ def estimate_for(
         loads_layers=session.backend.reader.loads_layers if loads_layers is None else loads_layers,
         kept_tokens=min(corpus.common_tokens, config.features.kept_tokens),
         longest_row=_longest_row(config, scale),
+        rows_a_step=min(config.train.global_batch_size, math.ceil(corpus.rows_an_epoch)),
         anchored=None if in_worst_case else min(float(anchors.sum() / corpus.lengths.sum()), 1),
     )
 

@@ -88,8 +88,8 @@ def test_every_layout_and_source_of_features_gives_it_the_same_run(toy, tmp_path
 
 
 def test_its_dry_run_counts_five_taps(toy, log):
-    train(*toy, "dry_run=true", "train.micro_batch_tokens=4096", "train.global_batch_size=4096")
-    assert f"features: {4096 * (6 * 32 * 4 + 8) / 1e6:.2f} MB" in log.text
+    train(*toy, "dry_run=true", "train.micro_batch_tokens=512", "train.global_batch_size=20")
+    assert f"features: {512 * (6 * 32 * 4 + 8) / 1e6:.2f} MB" in log.text
 
 
 def test_evaluation_gives_the_rounds_of_real_speculative_decoding(plain_run, tiny_data):
