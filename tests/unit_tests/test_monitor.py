@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import threading
+from datetime import date
 from http.server import HTTPServer
 from pathlib import Path
 
@@ -15,8 +16,11 @@ from megatron_ext import api
 from megatron_ext.evaluation.acceptance import tally_prompts
 from megatron_ext.refresh.expectation import Chain, Expectation, expectation_of
 from megatron_ext.refresh.home import Home
+from megatron_ext.refresh.ledger import Ledger
+from megatron_ext.refresh.page import write_page
 from megatron_ext.refresh.readings import RECENT_REQUESTS, Reading, Watch
 from megatron_ext.refresh.served import served_days
+from megatron_ext.serving.plugin.megatron_eagle_live.acceptance import Days
 from megatron_ext.serving.plugin.megatron_eagle_live.counters import Counts
 from tests.support.swaps import copy_of, point
 
@@ -172,6 +176,17 @@ def test_stored_records_open_and_a_damaged_one_is_named_on_the_page(server, home
     page = (home / "refresh.html").read_text()
     assert "are left out: &lt;cut&gt;.json" in page
     assert all(f"<td>{one.acceptance_length:.3f}" in page for one in stored.values())
+
+
+def test_the_chart_of_several_servers_days_has_dates(home):
+    for server, day in [("a", 27), ("b", 27), ("b", 31)]:
+        days = Days()
+        days.add(Counts(1, 10, 30, 10 if server == "a" else 20), 1, date(2031, 1, day))
+        days.write(home / "served" / f"{server}{day}.json")
+    write_page(home / "refresh.html", Ledger.read(home / "refresh.json").history)
+    page = (home / "refresh.html").read_text()
+    assert re.findall(r">Jan (\d+)<", page) == ["27", "28", "29", "30", "31"]
+    assert re.search(r"2031-01-27<td>1<td>2\s*<td>3\.0<td>2\.500", page)
 
 
 def test_each_mistake_is_named(server, home):

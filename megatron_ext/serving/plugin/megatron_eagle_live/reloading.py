@@ -49,7 +49,7 @@ class ServedDraft:
     def __init__(self, worker: Any) -> None:
         self._worker, self._config = worker, worker.vllm_config
         _require_reloadable(self._config)
-        self._model = worker.get_draft_model() if _pipeline().is_last_rank else nn.Module()
+        self._model: Any = worker.get_draft_model() if _pipeline().is_last_rank else nn.Module()
         if self._model is None:
             raise Refusal("vLLM's model runner doesn't give its draft", "restart")
         targets = set(worker.get_model().modules())
@@ -57,7 +57,7 @@ class ServedDraft:
         self._own = {name: module for name, module in self._model.named_modules() if module not in targets}
         borrowed = {name.rpartition(".")[2] for name, module in modules.items() if module in targets}
         self.slot = Slot(self._config.model_config.dtype, self._config.model_config.get_vocab_size(), borrowed)
-        self._fused = next((m for m in self._own.values() if hasattr(m, "_build_fused_kv_buffers")), None)
+        self._fused: Any = next((m for m in self._own.values() if hasattr(m, "_build_fused_kv_buffers")), None)
         """A block drafter's module that keeps its layers' K and V projections in one more matrix."""
 
     def load(self, tensors: Mapping[str, Tensor], is_rehearsal: bool) -> None:
