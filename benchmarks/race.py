@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 from safetensors.torch import load_file
 
 from benchmarks.arena import contestant, corpus_case
 from benchmarks.gauges import clock_for, spread
 from benchmarks.workload import PLAIN_DRAFT, Point, Workload, open_workload
+from megatron_ext.eagle3.spec import Eagle3Spec
 
 _PEER_RECIPE = [
     *PLAIN_DRAFT,
@@ -24,7 +26,7 @@ _PEER_RECIPE = [
     "optimizer.muon_balance=0",
 ]
 """speculators' defaults. It gets our rules' vocabulary and MLP, so that both drafts cost the same to serve."""
-_FRACTIONS = (1 / 8, 1 / 6, 1 / 4, 1 / 3, 1 / 2, 2 / 3, 1)
+_FRACTIONS = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 3, 1 / 2, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +86,7 @@ class Race:
     def _train_speculators(self, workload: Workload, rate: float, batch: int, seed: int) -> Point:
         session, path = workload.session, self.scratch / "trained.safetensors"
         device, dtype = session.world.device, session.config.precision.dtype_name(session.world.device.type)
-        workload.spec = replace(workload.spec, norm_before_fc=True, norm_before_residual=True)  # type: ignore[type-var]
+        workload.spec = replace(cast(Eagle3Spec, workload.spec), norm_before_fc=True, norm_before_residual=True)
         with contestant(self.peer) as peer:
             peer.load(corpus_case(self.scratch / "race", workload), device.type, session.config.draft.guesses)
             seconds, tokens = peer.call("train", rate=rate, batch=batch, dtype=dtype, seed=seed, path=path)

@@ -69,6 +69,7 @@ class Workload:
         others = np.random.default_rng(0).permutation(corpus.trained)
         self.members = rows = np.sort(others[: round(fraction * len(others))])
         """The conversations to train on."""
+        corpus.trained = rows  # The start is fitted on these alone.
         size = CorpusSize(corpus.lengths[rows], corpus.supervised[rows], np.ones(len(rows)))
         devices = Devices.here(world.device.type, world.size)
         self._scale = scale_of(session, provisional_spec(session), size, devices, is_cached=True)
