@@ -94,7 +94,7 @@ def reason_not_to_cache(session: Session, reused: bool) -> str | None:
         return "a cache might not pay within train.minutes" if session.config.train.minutes else "each is used once"
     if session.backend.reader.is_users:
         return "features.server gives them"
-    # A disk needs about 4 GB/s a node to win there, and free space may ignore quotas.
+    # A disk needs about 6 GB/s a node to win there, and free space may ignore quotas.
     return "GPUs outrun most disks" if session.world.device.type == "cuda" else None
 
 
