@@ -62,7 +62,7 @@ def files_in_flight():
 
 def test_a_servers_states_give_the_losses_and_acceptance_of_transformers(server, settings, tiny_data, tmp_path, log):
     settings = [*settings, f"data.eval={tiny_data[1]}", "eval.every=5"]
-    expected = train(*settings, f"output_dir={tmp_path / 'local'}").evaluation
+    expected = train(*settings, f"output_dir={tmp_path / 'local'}", "draft.taps=[2,3,4]").evaluation
     log.clear()
     found = train(*settings, f"features.server={server}/v1").evaluation
     assert "Loading the layers" not in log.text
