@@ -74,7 +74,7 @@ def test_a_dry_run_needs_no_weights(tiny_data, tmp_path, log):
         "draft.norm_output=true",
         "draft.intermediate_size=null",
     ]
-    sizes += ["draft.vocab_size=32000", "data.held_out=0"]
+    sizes += ["draft.vocab_size=32000", "data.held_out=0", "draft.taps=[2,16,29]"]
     train("experiment=llama31_8b", *settings, *sizes, "dry_run=true")
     assert "Dry run for 8 x cuda" in log.text
     assert "target 8,030,261,248, draft 424,701,952" in log.text

@@ -70,10 +70,10 @@ def test_a_stale_cache_is_never_used(plain_run, tiny_target, tmp_path):
 def test_a_cache_that_does_not_fit_is_refused_or_done_without(plain_run, monkeypatch, log):
     usage = shutil.disk_usage("/")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
-    with pytest.raises(api.UserError, match=r"need 0\.79 MB.*features\.dir"):
+    with pytest.raises(api.UserError, match=r"need 0\.98 MB.*features\.dir"):
         cache(*plain_run)
     train(*plain_run, "train.epochs=2", "train.exit_after_steps=1")
-    assert "Computing features live: a cache needs 0.79 MB" in log.text
+    assert "Computing features live: a cache needs 0.98 MB" in log.text
 
 
 def test_a_preempted_cache_keeps_its_shards_and_other_ranks_finish_it(plain_run, tmp_path):

@@ -61,7 +61,7 @@ def test_traffic_that_opens_alike_is_trained_on_and_judged(site, shot):
     assert (outcome["outcome"], new_calls(outcome)) == ("promoted", 100)
     assert 17 <= len(questions(site, "new_held_out")) <= 37
     assert outcome["new"]["conversations"] == outcome["calls"]["new_held_out"]
-    assert "estimated" in (site.home / "current" / "README.md").read_text().partition("## Serving")[2]
+    assert "estimated" in (site.home / "current" / "README.md").read_text().partition("\n## ")[0]
 
 
 def test_no_conversation_changes_sides_when_its_opening_becomes_common_or_more_are_held_out(site):

@@ -41,7 +41,7 @@ def failure_on_rank(_, overrides):
 @pytest.fixture(scope="module")
 def unbroken(plain_settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    train(*plain_settings, f"output_dir={folder}")
+    train(*plain_settings, f"output_dir={folder}", "draft.taps=[2,3,4]")  # A run beside a server has these.
     return folder
 
 
