@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from benchmarks.arena import contestant, corpus_case
 from benchmarks.gauges import clock_for, spread
 from benchmarks.workload import PLAIN_DRAFT, Point, Workload, open_workload
-from megatron_ext.eagle3.spec import Eagle3Spec
+from megatron_ext.eagle3.spec import Eagle3Spec, paper_taps
 
 _PEER_RECIPE = [
     *PLAIN_DRAFT,
@@ -56,9 +56,9 @@ class Race:
     def train_peer(self, rate: float, batch: int, seed: int, trainer: str) -> tuple[Point, float, float]:
         """Returns the peer's run, and its acceptance on the held-out split and on `data.eval`."""
         with self._workload(seed) as workload:
-            layers = workload.session.files.layer_count
+            taps = paper_taps(workload.session.files.layer_count)
             size = max(round(batch / workload.corpus.lengths.mean()), 1)
-        settings = [f"draft.taps=[2,{layers // 2},{layers - 3}]", f"optimizer.lr={rate}"]
+        settings = [f"draft.taps={taps}", f"optimizer.lr={rate}"]
         with self._workload(seed, 1, *_PEER_RECIPE, *settings, f"train.global_batch_size={size}") as workload:
             if trainer == "ours":
                 point = workload.train(None, _clock(workload))
@@ -69,9 +69,9 @@ class Race:
         print(f"  {run}: {_line(point, score)}; held out {tuning:.3f}", flush=True)
         return point, tuning, score
 
-    def train_ours(self, goal: float, seed: int, fractions: Sequence[float] = _FRACTIONS) -> Point | None:
+    def train_ours(self, goal: float, seed: int) -> Point | None:
         """Returns the shortest of our whole runs, with the defaults for part of the corpus, that reaches `goal`."""
-        for fraction in fractions:
+        for fraction in _FRACTIONS:
             with self._workload(seed, fraction) as workload:
                 point = workload.train(None, _clock(workload))
                 score = workload.acceptance(point.draft, workload.scoring)
